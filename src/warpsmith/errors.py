@@ -1,0 +1,21 @@
+"""Every error that Warpsmith raises on purpose."""
+
+
+class WarpsmithError(Exception):
+    """The base of them all. The message names the argument or file, what it was and what it should be."""
+
+
+class ArgumentError(WarpsmithError, ValueError):
+    """An argument has the wrong type, shape, device or value."""
+
+
+class FileError(WarpsmithError):
+    """A file is missing, damaged or describes something that Warpsmith does not support."""
+
+
+class CapacityError(WarpsmithError):
+    """The work does not fit in memory."""
+
+
+class DeviceError(WarpsmithError):
+    """The GPU, its driver or its compiler is missing or has failed."""

@@ -1,0 +1,119 @@
+// The primitives on NVIDIA GPUs from Ampere on.
+#pragma once
+
+namespace ws {
+
+constexpr uint32 kAllLanes = 0xffffffff;
+
+WS_DEVICE float as_float(uint32 bits) { return __uint_as_float(bits); }
+WS_DEVICE uint32 as_bits(float value) { return __float_as_uint(value); }
+WS_DEVICE int count_bits(uint32 bits) { return __popc(bits); }
+
+WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
+  uint32 result;  // __byte_perm would spend an instruction on masking the selector
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+template <class Element>
+WS_DEVICE uint32 pack(float low, float high) {
+  uint32 bits;
+  if constexpr (kSame<Element, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
+template <class Element>
+WS_DEVICE Pair unpack(uint32 bits) {
+  if constexpr (kSame<Element, bf16>) {
+    return {as_float(bits << 16), as_float(bits & 0xffff0000)};
+  } else {
+    Pair pair;
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+        : "=f"(pair.low), "=f"(pair.high)
+        : "r"(bits));
+    return pair;
+  }
+}
+
+#define WS_SPECIAL_FUNCTION(name, instruction)                     \
+  WS_DEVICE float name(float x) {                                  \
+    float y;                                                       \
+    asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); \
+    return y;                                                      \
+  }
+WS_SPECIAL_FUNCTION(fast_exp2, "ex2")
+WS_SPECIAL_FUNCTION(fast_log2, "lg2")
+WS_SPECIAL_FUNCTION(fast_rsqrt, "rsqrt")
+WS_SPECIAL_FUNCTION(fast_reciprocal, "rcp")
+#undef WS_SPECIAL_FUNCTION
+
+WS_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __shfl_sync(kAllLanes, value, from_lane); }
+WS_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask) {
+  return __shfl_xor_sync(kAllLanes, value, lane_mask);
+}
+WS_DEVICE uint32 ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+WS_DEVICE uint32 warp_max(uint32 value) { return __reduce_max_sync(kAllLanes, value); }
+WS_DEVICE void sync_warp() { __syncwarp(); }
+
+#define WS_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+template <class Element>
+WS_DEVICE void mma(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+  if constexpr (kSame<Element, bf16>) {
+    WS_MMA("bf16");
+  } else {
+    WS_MMA("f16");
+  }
+}
+#undef WS_MMA
+
+WS_DEVICE void sync_block() { __syncthreads(); }
+
+WS_DEVICE void* dynamic_shared() {
+  extern __shared__ Words launch_shared[];
+  return launch_shared;
+}
+
+// Not ld.global.nc, which ptxas moves below griddepcontrol.wait.
+WS_DEVICE Words load_once(const Words* address) {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  Words words;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words.word[0]), "=r"(words.word[1]), "=r"(words.word[2]), "=r"(words.word[3])
+               : "l"(address), "l"(policy));
+  return words;
+}
+
+WS_DEVICE uint32 load_fresh(const uint32* address) { return __ldcg(address); }
+
+WS_DEVICE void prefetch(const void* address, uint32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#else
+  constexpr uint32 kLine = 128;
+  for (uint32 offset = 0; offset < bytes; offset += kLine) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(address) + offset));
+  }
+#endif
+}
+
+WS_DEVICE uint32 atomic_add(uint32* address, uint32 value) { return atomicAdd(address, value); }
+WS_DEVICE uint64 atomic_add(uint64* address, uint64 value) { return atomicAdd(address, value); }
+WS_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+WS_DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace ws

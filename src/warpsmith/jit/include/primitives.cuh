@@ -1,0 +1,118 @@
+// Everything that device code may ask of the hardware. Each target defines these functions in a header of
+// its own, so that kernels hold no assembly and one source serves every target.
+#pragma once
+
+#if defined(__CUDA_ARCH__)
+#define WS_DEVICE __device__ __forceinline__
+#else
+#include "host_dialect.h"  // the tests' emulator: threadIdx, __shared__, WS_DEVICE and their like
+#endif
+
+namespace ws {
+
+using int8 = signed char;
+using uint8 = unsigned char;
+using uint16 = unsigned short;
+using uint32 = unsigned int;
+using int64 = long long;
+using uint64 = unsigned long long;
+
+constexpr int kWarp = 32;
+
+// The 16-bit floats are storage only: all arithmetic outside `mma` is FP32.
+struct bf16 {
+  uint16 bits;
+};
+struct f16 {
+  uint16 bits;
+};
+
+struct Pair {
+  float low, high;
+};
+
+// The widest load: 16 bytes a lane.
+struct alignas(16) Words {
+  uint32 word[4];
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+// ---- Bits and numbers
+
+WS_DEVICE float as_float(uint32 bits);
+WS_DEVICE uint32 as_bits(float value);
+WS_DEVICE int count_bits(uint32 bits);
+
+// Byte i of the result is byte `selector >> 4i & 7` of the eight in (low, high). Bit 3 of each nibble is 0.
+WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector);
+
+// Two 16-bit floats in a word, the first in its low half. Packing rounds to the nearest even.
+template <class Element>
+WS_DEVICE uint32 pack(float low, float high);
+template <class Element>
+WS_DEVICE Pair unpack(uint32 bits);
+
+// The special-function unit's own results, good to about 22 bits.
+WS_DEVICE float fast_exp2(float x);
+WS_DEVICE float fast_log2(float x);
+WS_DEVICE float fast_rsqrt(float x);
+WS_DEVICE float fast_reciprocal(float x);
+
+// ---- Warps. All 32 lanes make each call together.
+
+WS_DEVICE uint32 shuffle(uint32 value, int from_lane);
+WS_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask);
+WS_DEVICE uint32 ballot(bool vote);
+WS_DEVICE uint32 warp_max(uint32 value);
+WS_DEVICE void sync_warp();
+
+// sums[16 x 8] += a[16 x 16] * b[16 x 8], in FP32. With quad = lane / 4 and j = lane % 4 * 2, a lane holds
+//   a:    [quad][j, j+1], [quad + 8][j, j+1], [quad][j+8, j+9], [quad + 8][j+8, j+9]
+//   b:    [j, j+1][quad], [j+8, j+9][quad]
+//   sums: [quad][j], [quad][j+1], [quad + 8][j], [quad + 8][j+1]
+template <class Element>
+WS_DEVICE void mma(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]);
+
+// ---- Blocks
+
+WS_DEVICE void sync_block();
+
+// The shared memory that the launch asked for, aligned to 16 bytes.
+WS_DEVICE void* dynamic_shared();
+
+// ---- Memory
+
+// Data that is read once: it bypasses L1 and is the first to leave L2. The load is issued where it is
+// written, so one that stands before `wait_for_inputs` overlaps the previous kernel.
+WS_DEVICE Words load_once(const Words* address);
+
+// Data that another block of this launch wrote, before a `fence_device` on each side.
+WS_DEVICE uint32 load_fresh(const uint32* address);
+
+// Starts to bring `bytes` into L2, from one lane. Both arguments are multiples of 16.
+WS_DEVICE void prefetch(const void* address, uint32 bytes);
+
+// In shared or global memory; returns the old value. There is none for floats: sums keep a fixed order.
+WS_DEVICE uint32 atomic_add(uint32* address, uint32 value);
+WS_DEVICE uint64 atomic_add(uint64* address, uint64 value);
+
+WS_DEVICE void fence_device();
+
+// ---- Dependent launch
+
+// Waits until the previous kernel has finished, then lets the next one start. So a kernel overlaps its
+// predecessor only: before this call it may read whatever that one does not write, and may write nothing.
+// Every thread of every kernel makes the call, once.
+WS_DEVICE void wait_for_inputs();
+
+}  // namespace ws
+
+#if defined(__CUDA_ARCH__)
+#include "nvidia.cuh"
+#else
+#include "host.h"
+#endif
