@@ -1,0 +1,55 @@
+"""Where the tokens of a step stand in their sequences, and where those lie in the paged cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+PAGE_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Span:
+    """A sequence's new tokens, at positions `start` to `stop - 1`."""
+
+    start: int
+    count: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The tokens of one step.
+
+    With `spans`, they are each sequence's new tokens, packed in order. Without, this is a decode step: token
+    i is the next of sequence i, and only the device knows the lengths. A position of -1 then marks a padding
+    row, which writes nothing and gives zeros; so does any position beyond the page table or the RoPE table.
+    """
+
+    positions: Tensor  # int32 [tokens]
+    page_table: Tensor  # int32 [sequences, pages]; entries that hold no visible key are never read
+    spans: tuple[Span, ...] | None = None
+
+    @cached_property
+    def sequences(self) -> Tensor:
+        """int32 [tokens]: the sequence of each token of `spans`. Made on the device, so nothing waits."""
+        assert self.spans is not None
+        return torch.cat([self.positions.new_full((span.count,), i) for i, span in enumerate(self.spans)])
+
+
+def gather(keys: Tensor, values: Tensor, pages: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """Copy positions `start` to `stop - 1` of the sequence that owns `pages`, as [heads, positions, width]."""
+    _, heads, _, width = keys.shape
+    first, skipped = divmod(start, PAGE_TOKENS)
+    pages = pages[first : (stop - 1) // PAGE_TOKENS + 1]
+    blocks = torch.arange(heads, device=pages.device)[:, None].add(pages, alpha=heads).flatten()
+
+    def read(cache: Tensor) -> Tensor:
+        whole_pages = cache.flatten(0, 1).index_select(0, blocks).view(heads, -1, width)
+        return whole_pages.narrow(1, skipped, stop - start)
+
+    return read(keys), read(values)
