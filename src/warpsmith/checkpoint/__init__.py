@@ -1,0 +1,65 @@
+"""A hub id or a folder, as one ModelSpec, named weights and a tokenizer. Nothing in it is ever executed."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from warpsmith.checkpoint.config import read_sampling, read_spec
+from warpsmith.checkpoint.folder import CONFIG_FILE, find_folder
+from warpsmith.checkpoint.random_weights import RandomWeights
+from warpsmith.checkpoint.settings import Settings
+from warpsmith.checkpoint.shards import INDEX_FILE, shard_names
+from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MixtureSpec, ModelSpec, RopeSpec
+from warpsmith.checkpoint.stored_weights import StoredWeights
+from warpsmith.checkpoint.tokenizer import TextStream, Tokenizer
+from warpsmith.checkpoint.tokenizer_files import TOKENIZER_FILES, read_tokenizer
+from warpsmith.checkpoint.weights import WeightName, Weights, weight_shapes
+
+__all__ = [
+    "AttentionSpec",
+    "Checkpoint",
+    "LayerSpec",
+    "MixtureSpec",
+    "ModelSpec",
+    "RopeSpec",
+    "TextStream",
+    "Tokenizer",
+    "WeightName",
+    "Weights",
+    "open_checkpoint",
+    "weight_shapes",
+]
+
+_GENERATION_FILE = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: ModelSpec
+    weights: Weights
+    tokenizer: Tokenizer | None
+    sampling: Mapping[str, float]
+
+
+def open_checkpoint(model: str | os.PathLike[str], *, random_weights: bool = False) -> Checkpoint:
+    """Fetch and check a model's files without loading its weights.
+
+    The small files come first, so that a model that cannot run is refused before its weights are downloaded.
+    """
+    folder = find_folder(model)
+    spec = read_spec(Settings.read(folder.path / CONFIG_FILE))
+    folder.fetch([_GENERATION_FILE, *TOKENIZER_FILES])
+    generation = Settings.read(folder.path / _GENERATION_FILE, optional=True)
+    sampling = read_sampling(generation)
+    tokenizer = read_tokenizer(folder.path)
+    ends = spec.end_tokens.union(
+        generation.integers("eos_token_id"), tokenizer.end_tokens if tokenizer else ()
+    )
+    spec = replace(spec, end_tokens=frozenset(token for token in ends if 0 <= token < spec.vocabulary))
+    if random_weights:
+        return Checkpoint(spec, RandomWeights(), tokenizer, sampling)
+
+    folder.fetch([INDEX_FILE])
+    folder.fetch(shard_names(folder.path))
+    weights = StoredWeights(folder.path, spec)
+    return Checkpoint(weights.spec, weights, tokenizer, sampling)

@@ -1,0 +1,126 @@
+"""A checkpoint's text and JSON files, read so that a bad value is reported with its file and key."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from warpsmith.errors import FileError
+
+T = TypeVar("T")
+
+_LARGEST_COUNT = 2**31 - 1
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise FileError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, 16 or 32, with or without a byte order mark."""
+    try:
+        data = path.read_bytes()
+        refuse_lfs_pointer(path, data)
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise FileError(f"{path} should be UTF-8 text, but byte {error.start} is not") from error
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A JSON object. Each getter takes null as absent, and without a default requires its key."""
+
+    path: Path
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> Self:
+        if optional and not path.exists():
+            return cls(path, {})
+        try:
+            values = json.loads(read_text(path))
+        except (ValueError, RecursionError) as error:
+            raise FileError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(values, dict):
+            raise FileError(f"{path} holds {_show(values)}, but should hold a JSON object")
+        return cls(path, values)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key] if key in self else default
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        return replace(self, values={**defaults, **self.values})
+
+    def error(self, key: str, expected: str) -> FileError:
+        found = _show(self.values[key]) if key in self.values else "missing"
+        return FileError(f"{self.path}: {self.prefix}{key} is {found}, but should be {expected}")
+
+    def integer(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int | None = None
+    ) -> int:
+        value = self.get(key, default)
+        if not _is_whole(value) or value < least:
+            raise self.error(key, f"a whole number, at least {least}")
+        if value > (most := most or _LARGEST_COUNT):
+            raise self.error(key, f"at most {most}")
+        return int(value)
+
+    def integers(self, key: str) -> frozenset[int]:
+        """One whole number, a list of them, or none."""
+        value = self.get(key, [])
+        items = value if isinstance(value, list) else [value]
+        if not all(map(_is_whole, items)):
+            raise self.error(key, "a whole number or a list of them")
+        return frozenset(map(int, items))
+
+    def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max or not (value or zero):
+            raise self.error(key, "a number, at least 0" if zero else "a number above 0")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.error(key, "true or false")
+        return value
+
+    def text(self, key: str) -> str:
+        value = self.get(key)
+        if not isinstance(value, str):
+            raise self.error(key, "a string")
+        return value
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        value = self.get(key, default)
+        if not isinstance(value, str) or value not in options:
+            raise self.error(key, f"one that Warpsmith supports: {', '.join(options)}")
+        return options[value]
+
+    def section(self, key: str) -> Self:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "a JSON object")
+        return replace(self, values=value, prefix=f"{self.prefix}{key}.")
+
+    def spelling(self, *keys: str) -> str:
+        """Of a setting's names, the first that this file uses, or else the last."""
+        return next((key for key in keys if key in self), keys[-1])
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
+def _show(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

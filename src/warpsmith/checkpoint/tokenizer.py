@@ -1,0 +1,98 @@
+"""Text to token ids and back, whichever file the vocabulary came from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+
+from warpsmith.checkpoint.chat import ChatTemplate, Message
+from warpsmith.errors import ArgumentError
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class TextStream:
+    """Decodes token by token, holding back a character until all its bytes have come."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+        self._decode = decode
+        # A token's text depends on what precedes it (a leading space is dropped at the start),
+        # so the window keeps the tokens of the last piece in front of the new ones.
+        self._window: list[int] = []
+        self._old_tokens = 0
+        self._sent = 0  # characters of the window's text
+
+    def push(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        piece = text.rstrip(_INCOMPLETE)[self._sent :]
+        self._sent += len(piece)
+        if piece and self._sent == len(text):
+            del self._window[: self._old_tokens]
+            self._old_tokens = len(self._window)
+            self._sent = len(self._decode(self._window))
+        return piece
+
+    def flush(self) -> str:
+        """Whatever is still held back, as replacement characters. This ends the text."""
+        rest = self._decode(self._window)[self._sent :]
+        self._window, self._old_tokens, self._sent = [], 0, 0
+        return rest
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: tokenizers.Tokenizer
+    special_tokens: Mapping[str, str]  # by the names that templates use, such as bos_token
+    templates: Mapping[str, ChatTemplate]
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.templates)
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        end = self.special_tokens.get("eos_token")
+        token = self.backend.token_to_id(end) if end else None
+        return frozenset(() if token is None else (token,))
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """With `special`, adds what the model expects around a text, such as its start token."""
+        if not isinstance(text, str):
+            raise ArgumentError(f"text is {text!r:.60}, but should be a string")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(
+                f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
+            ) from error
+        return list(self.backend.encode(text, add_special_tokens=special).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without special tokens. An id in the padding past the vocabulary has none."""
+        return str(self.backend.decode(list(ids), skip_special_tokens=True))
+
+    def stream(self) -> TextStream:
+        return TextStream(self.decode)
+
+    def chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
+        """The ids of a conversation, up to where the assistant's answer begins."""
+        return self.encode(self.render(messages, **variables), special=False)
+
+    def render(
+        self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: Any
+    ) -> str:
+        """The same as text. `chat_template` picks one of several by name; the rest go to the template."""
+        if not self.templates:
+            raise ArgumentError(
+                "this model has no chat template, so give it a plain prompt instead of messages"
+            )
+        for_tools = variables.get("tools") is not None and "tool_use" in self.templates
+        name = chat_template or ("tool_use" if for_tools else "default")
+        if name not in self.templates:
+            raise ArgumentError(
+                f"chat_template is {name!r:.60}, but should be one of {', '.join(self.templates)}"
+            )
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.special_tokens}
+        return self.templates[name].render(messages, defaults | variables)
