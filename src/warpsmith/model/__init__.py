@@ -1,0 +1,7 @@
+"""One decoder for every family, assembled from a ModelSpec."""
+
+from warpsmith.model.decoder import Cache, Decoder
+from warpsmith.model.loading import load_decoder
+from warpsmith.model.memory import choose_dtype, page_bytes, weight_bytes
+
+__all__ = ["Cache", "Decoder", "choose_dtype", "load_decoder", "page_bytes", "weight_bytes"]
