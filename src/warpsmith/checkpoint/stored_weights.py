@@ -90,8 +90,8 @@ def _copy(destination: torch.Tensor, source: torch.Tensor) -> None:
         for to, part in zip(destination, source, strict=True):
             _copy(to, part)
         return
-    pieces = zip(destination.view(-1).split(PIECE_VALUES), source.view(-1).split(PIECE_VALUES), strict=True)
-    for to, piece in pieces:
+    for start in range(0, source.numel(), PIECE_VALUES):
+        to, piece = (tensor.view(-1)[start : start + PIECE_VALUES] for tensor in (destination, source))
         to.copy_(piece if to.is_cpu else piece.to(to.dtype))
 
 

@@ -60,7 +60,7 @@ class _Loader:
         shape = list(self.shapes[names[0]])
         shape[axis] = sum(rows)
         stacked = torch.empty(shape, dtype=resident_dtype(names[0], self.dtype), device=self.device)
-        for name, destination in zip(names, stacked.split(rows, axis), strict=True):
+        for name, destination in zip(names, stacked.split_with_sizes(rows, axis), strict=True):
             self.weights.read_into(name, destination)
             self.advance(destination.nbytes)
         return stacked

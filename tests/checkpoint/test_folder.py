@@ -1,0 +1,130 @@
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from tests.checkpoints import edit_json, write_checkpoint
+from warpsmith.checkpoint import hub, open_checkpoint
+from warpsmith.errors import ArgumentError, FileError
+
+COMMIT = "a" * 40
+SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+
+
+class FakeHub:
+    """Serves a folder as every repository, into a cache laid out as the real client's."""
+
+    def __init__(self, source, cache):
+        self.source, self.cache, self.downloads, self.failure = source, cache, [], None
+
+    def model_info(self, name, timeout):
+        if self.failure:
+            raise self.failure
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=p.name) for p in self.source.iterdir()])
+
+    def download(self, name, file, revision):
+        assert revision in (None, COMMIT)
+        self.downloads.append(file)
+        root = self.cache / f"models--{name.replace('/', '--')}"
+        (root / "snapshots" / COMMIT).mkdir(parents=True, exist_ok=True)
+        if revision is None:
+            (root / "refs").mkdir(exist_ok=True)
+            (root / "refs" / "main").write_text(COMMIT)
+        return shutil.copy(self.source / file, root / "snapshots" / COMMIT)
+
+
+@pytest.fixture(autouse=True)
+def fake_hub(folder, tmp_path, monkeypatch):
+    fake = FakeHub(folder, tmp_path / "cache")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(fake.cache))
+    monkeypatch.setattr(hub, "model_info", fake.model_info)
+    monkeypatch.setattr(hub, "hf_hub_download", fake.download)
+    monkeypatch.chdir(tmp_path)
+    return fake
+
+
+def test_only_the_needed_files_are_downloaded(fake_hub, tmp_path):
+    fake_hub.source = write_checkpoint(tmp_path / "sharded", shard_size="300KB")
+    needed = SMALL_FILES | {path.name for path in fake_hub.source.glob("model*")}
+    for name in ("consolidated.safetensors", "pytorch_model.bin", "modeling.py"):
+        (fake_hub.source / name).touch()
+    open_checkpoint("owner/name")
+    assert sorted(fake_hub.downloads) == sorted(needed)
+
+
+def test_random_weights_download_no_weights(fake_hub):
+    open_checkpoint("owner/name", random_weights=True)
+    assert set(fake_hub.downloads) == SMALL_FILES
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(fake_hub, folder):
+    edit_json(folder / "config.json", model_type="gpt2")
+    with pytest.raises(FileError, match="gpt2"):
+        open_checkpoint("owner/name")
+    assert fake_hub.downloads == ["config.json"]
+
+
+def test_a_cached_model_opens_offline(fake_hub):
+    online = open_checkpoint("owner/name")
+    fake_hub.failure, fake_hub.downloads = ConnectionError("no route"), []
+    offline = open_checkpoint("owner/name")
+    assert offline.spec == online.spec
+    assert offline.tokenizer is not None
+    assert fake_hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (ConnectionError("no\nroute"), "no model of that name is cached .*: no route"),
+        (RepositoryNotFoundError("404", response=MagicMock()), "the hub has no public model owner/name"),
+        (GatedRepoError("403", response=MagicMock()), "the hub's owner/name is gated"),
+    ],
+    ids=["offline", "unknown", "gated"],
+)
+def test_hub_failures_are_told_apart(fake_hub, failure, message):
+    fake_hub.failure = failure
+    with pytest.raises(FileError, match=f"^there is no folder owner/name, and {message}"):
+        open_checkpoint("owner/name")
+
+
+@pytest.mark.parametrize(
+    "path", ["./modle", "modle", "../a/b", "a/b/c", "/no/such", "~/no/such/model", "a/b/"]
+)
+def test_a_mistyped_path_is_not_sent_to_the_hub(fake_hub, path):
+    with pytest.raises(FileError, match=r"^there is no folder .*; a model is a folder"):
+        open_checkpoint(path)
+    assert fake_hub.downloads == []
+
+
+def test_a_near_miss_is_suggested():
+    with pytest.raises(FileError, match=r"did you mean model\?"):
+        open_checkpoint("./modell")
+
+
+def test_things_that_are_not_a_models_folder(folder, tmp_path):
+    with pytest.raises(FileError, match="is a file, but should be a folder"):
+        open_checkpoint(folder / "model.safetensors")
+    with pytest.raises(FileError, match=r"has no config\.json"):
+        open_checkpoint(tmp_path)
+    with pytest.raises(ArgumentError, match="model is ''"):
+        open_checkpoint("")
+
+
+def test_opening_runs_no_code_from_the_checkpoint_and_never_imports_transformers(folder):
+    (folder / "custom.py").write_text("raise SystemExit('ran')")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.Config"})
+    script = (
+        "import sys, warpsmith.model, warpsmith.checkpoint as c;"
+        "c.open_checkpoint(sys.argv[1]).tokenizer.chat([{'role': 'user', 'content': 'Hi'}]);"
+        "print('transformers' in sys.modules)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, folder], capture_output=True, text=True, check=True
+    )
+    assert result.stdout == "False\n"

@@ -1,0 +1,71 @@
+import itertools
+
+import pytest
+import torch
+
+from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, write_checkpoint
+from warpsmith.checkpoint import open_checkpoint
+from warpsmith.model import load_decoder
+from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
+
+CPU = torch.device("cpu")
+SLIDING = {"use_sliding_window": True, "sliding_window": 5}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
+VARIANTS = [
+    *((family, {}) for family in FAMILIES),
+    ("qwen3_moe", {"norm_topk_prob": False, "attention_bias": True, "mlp_only_layers": [0]}),
+    ("qwen3_moe", {**SLIDING, "rope_parameters": YARN}),
+    ("qwen2_moe", {"decoder_sparse_step": 2, "norm_topk_prob": True, "qkv_bias": False}),
+    ("qwen2_moe", SLIDING),
+    ("qwen3", {**SLIDING, "max_window_layers": 1, "tie_word_embeddings": True}),
+    ("mixtral", {"sliding_window": 5, "head_dim": 16, "hidden_act": "gelu_pytorch_tanh"}),
+    ("olmoe", {"clip_qkv": None, "num_key_value_heads": 4, "attention_bias": True}),
+    ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "rms_norm_eps": 0.1}),
+]
+
+
+def random_tokens(count):
+    return torch.randint(VOCABULARY, (count,), generator=torch.Generator().manual_seed(count)).tolist()
+
+
+def run(decoder, tokens, prefill):
+    """Logits for every token: the first `prefill` in one pass, and the rest as decode steps."""
+
+    def ints(values):
+        return torch.tensor(values, dtype=torch.int32, device=decoder.device)
+
+    pages = len(tokens) // PAGE_TOKENS + 1
+    cache, table = decoder.new_cache(pages), ints([list(reversed(range(pages)))])
+    logits = []
+    for start, end in itertools.pairwise([0, *range(prefill, len(tokens) + 1)]):
+        batch = Batch(ints(list(range(start, end))), table, None if start else (Span(0, end),))
+        logits.append(decoder.logits(decoder.forward(ints(tokens[start:end]), batch, cache)))
+    return torch.cat(logits).cpu()
+
+
+@pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
+def test_logits_equal_transformers(family, config, tmp_path):
+    folder = write_checkpoint(tmp_path, family, tokenizer=False, **config)
+    decoder = load_decoder(open_checkpoint(folder), CPU, torch.float32)
+    tokens = random_tokens(PAGE_TOKENS + 3)
+    actual = run(decoder, tokens, prefill=PAGE_TOKENS - 2)
+    torch.testing.assert_close(actual, reference_logits(folder, tokens), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [*((family, torch.bfloat16) for family in FAMILIES), ("qwen2_moe", torch.float16)],
+    ids=str,
+)
+def test_kernels_are_as_close_to_fp32_as_transformers_in_the_same_type(family, dtype, device, tmp_path):
+    folder = write_checkpoint(tmp_path, family, tokenizer=False)
+    tokens = random_tokens(7)
+    actual = run(load_decoder(open_checkpoint(folder), device, dtype), tokens, prefill=5)
+    expected = reference_logits(folder, tokens)
+
+    def errors(logits):
+        return (logits - expected).norm(dim=1) / expected.norm(dim=1)
+
+    assert errors(actual).max() <= errors(reference_logits(folder, tokens, dtype)).max()
+    assert errors(actual).max() < 2 * torch.finfo(dtype).eps

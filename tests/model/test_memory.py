@@ -1,0 +1,77 @@
+import dataclasses
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.checkpoints import FAMILIES, write_checkpoint
+from warpsmith.checkpoint import open_checkpoint
+from warpsmith.model import choose_dtype, load_decoder, memory, page_bytes, weight_bytes
+
+CPU = torch.device("cpu")
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in(tuple(getattr(value, field.name) for field in dataclasses.fields(value)))
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def allocated(value):
+    storages = [tensor.untyped_storage() for tensor in tensors_in(value)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.fixture(scope="module")
+def spec(tmp_path_factory):
+    return open_checkpoint(write_checkpoint(tmp_path_factory.mktemp("model"))).spec
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sizes_are_known_before_loading(family, tmp_path):
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, family))
+    decoder = load_decoder(checkpoint, CPU, BF16, context=16)
+    rope = decoder.layers[0].attention.rope
+    assert len(rope.table) == 16
+    assert allocated(decoder) - allocated(rope) == weight_bytes(checkpoint.spec, BF16)
+    assert allocated(decoder.new_cache(3)) == 3 * page_bytes(checkpoint.spec, BF16)
+
+
+@pytest.mark.parametrize(
+    ("machine", "stored", "free", "expected"),
+    [
+        ("gpu", BF16, 2**40, BF16),
+        ("gpu", FP32, 2**40, BF16),
+        ("gpu", FP16, 2**40, FP16),
+        ("cpu with bf16", BF16, 2**40, BF16),
+        ("cpu with bf16", FP16, 2**40, FP32),
+        ("cpu with bf16", FP32, 2**40, FP32),
+        ("cpu", BF16, 2**40, FP32),
+        ("cpu", BF16, 2**20, BF16),
+        ("cpu", FP16, 2**20, FP16),
+    ],
+    ids=str,
+)
+def test_choice_of_type(spec, monkeypatch, machine, stored, free, expected):
+    monkeypatch.setattr(memory.jit, "gpu_for", lambda device: object() if machine == "gpu" else None)
+    monkeypatch.setattr(memory, "_cpu_has_bf16", lambda: machine == "cpu with bf16")
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    assert choose_dtype(dataclasses.replace(spec, dtype=stored), CPU) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("random_weights", [False, True])
+def test_loading_makes_no_temporary_on_the_gpu(tmp_path, fused, random_weights):
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, fused=fused), random_weights=random_weights)
+    gc.collect()
+    before = torch.cuda.memory_stats().get("allocated_bytes.all.freed", 0)
+    decoder = load_decoder(checkpoint, torch.device("cuda"), BF16)
+    assert decoder.head.is_cuda
+    assert torch.cuda.memory_stats()["allocated_bytes.all.freed"] == before
