@@ -1,0 +1,20 @@
+"""`warpsmith doctor`."""
+
+from typing import Annotated
+
+import typer
+
+_COLOURS = {"ok": "green", "note": "yellow", "fault": "red"}
+
+
+def doctor(
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
+) -> None:
+    """Check the GPU, its driver, NVRTC and the kernel cache, and say what to do about anything missing."""
+    from warpsmith.jit import health, resolve_device
+
+    findings = list(health.examine(resolve_device(device)))
+    for subject, verdict, text in findings:
+        typer.echo(f"{subject:8} {typer.style(f'{verdict:6}', fg=_COLOURS[verdict])} {text}")
+    if any(finding.verdict == "fault" for finding in findings):
+        raise typer.Exit(1)

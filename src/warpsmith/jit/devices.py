@@ -1,0 +1,67 @@
+"""From PyTorch's devices to the GPUs behind them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from warpsmith.errors import ArgumentError, DeviceError
+from warpsmith.jit.gpu import Gpu
+
+_gpus: dict[torch.device, Gpu | None] = {}
+
+
+def gpu_for(device: torch.device) -> Gpu | None:
+    """The GPU that runs kernels on tensors of this device, or None where the references run."""
+    try:
+        return _gpus[device]
+    except KeyError:
+        pass
+    if device.type != "cuda":
+        return _gpus.setdefault(device, None)
+    if device.index is None:
+        return gpu_for(resolve_device(device))
+    return _gpus.setdefault(device, _open(device.index))
+
+
+@contextmanager
+def standing_in(gpu: Gpu, device: torch.device) -> Iterator[None]:
+    """Inside, `gpu` runs the kernels for tensors of `device`."""
+    previous = gpu_for(device)
+    _gpus[device] = gpu
+    try:
+        yield
+    finally:
+        _gpus[device] = previous
+
+
+def resolve_device(device: str | torch.device | None = None) -> torch.device:
+    """The CPU, or a GPU that exists, with its index. The default is the current GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        parsed = torch.device(device) if isinstance(device, str | torch.device) else None
+    except RuntimeError:
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ArgumentError(f"device is {str(device)!r}; it should be cpu, cuda or cuda:N")
+    if parsed.type == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ArgumentError(
+            f"device is {str(device)!r}, but PyTorch sees no GPU; use cpu, or see `warpsmith doctor`"
+        )
+    index = torch.cuda.current_device() if parsed.index is None else parsed.index
+    if not 0 <= index < (count := torch.cuda.device_count()):
+        raise ArgumentError(f"device is {str(device)!r}, but the last GPU is cuda:{count - 1}")
+    return torch.device("cuda", index)
+
+
+def _open(index: int) -> Gpu:
+    if torch.version.hip:
+        raise DeviceError("this PyTorch is built for ROCm, and the kernels need an NVIDIA GPU; use the CPU")
+    try:
+        from warpsmith.jit.nvidia import NvidiaGpu
+    except ImportError as error:
+        raise DeviceError("cuda-bindings is not installed; `pip install cuda-bindings` adds it") from error
+    return NvidiaGpu(index)

@@ -1,0 +1,76 @@
+"""A loaded kernel: what every back end's launch has in common."""
+
+import threading
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from warpsmith.errors import ArgumentError
+from warpsmith.jit.signature import Argument, ArgumentBlock, read_parameters
+from warpsmith.jit.variant import Variant
+
+Grid = int | tuple[int, ...]
+
+_MOST_BLOCKS_X = 2**31 - 1
+_MOST_BLOCKS_YZ = 2**16 - 1
+
+
+class Resources(NamedTuple):
+    registers: int  # a thread
+    local_bytes: int  # a thread: spilled registers, and arrays indexed at run time
+    static_shared_bytes: int
+    most_dynamic_shared_bytes: int
+    most_threads: int  # a block
+
+
+class Kernel(ABC):
+    def __init__(self, variant: Variant, binary: bytes, resources: Resources) -> None:
+        self.variant = variant
+        self.name = variant.name
+        self.resources = resources
+        self._arguments = ArgumentBlock(variant.name, read_parameters(binary))
+        # Launches reuse one block of arguments, and a driver reads it with the interpreter lock released.
+        self._lock = threading.Lock()
+
+    def launch(
+        self, grid: Grid, threads: int, *arguments: Argument, shared: int = 0, dependent: bool = True
+    ) -> None:
+        """Queue the kernel on PyTorch's current stream of its GPU. An empty grid does nothing.
+
+        There is one argument a parameter: a tensor or None for a pointer, a number for a number, a tuple for
+        a struct of pointers and int64. `shared` is the bytes of dynamic shared memory. A `dependent` launch
+        may start while the previous kernel still runs, on GPUs that can.
+        """
+        x, y, z = (grid, 1, 1) if isinstance(grid, int) else grid + (1,) * (3 - len(grid))
+        if not (0 < x <= _MOST_BLOCKS_X and 0 < y <= _MOST_BLOCKS_YZ and 0 < z <= _MOST_BLOCKS_YZ):
+            if min(x, y, z) == 0:
+                return
+            raise ArgumentError(
+                f"the grid of the kernel {self.name} is {grid}; "
+                f"it should be within {(_MOST_BLOCKS_X, _MOST_BLOCKS_YZ, _MOST_BLOCKS_YZ)}"
+            )
+        self._check_block(threads, shared)
+        with self._lock:
+            self._arguments.write(arguments)
+            self._submit(x, y, z, threads, shared, dependent)
+
+    def resident_blocks(self, threads: int, shared: int = 0) -> int:
+        """How many blocks of this size one multiprocessor holds at once."""
+        self._check_block(threads, shared)
+        with self._lock:
+            return self._resident_blocks(threads, shared)
+
+    def _check_block(self, threads: int, shared: int) -> None:
+        limits = self.resources
+        if not (0 < threads <= limits.most_threads and 0 <= shared <= limits.most_dynamic_shared_bytes):
+            raise ArgumentError(
+                f"a block of the kernel {self.name} has {threads} threads and {shared} bytes of dynamic "
+                f"shared memory; it may have 1 to {limits.most_threads} threads and up to "
+                f"{limits.most_dynamic_shared_bytes} bytes"
+            )
+
+    @abstractmethod
+    def _submit(self, x: int, y: int, z: int, threads: int, shared: int, dependent: bool) -> None:
+        """Launch with the arguments at `self._arguments.address`."""
+
+    @abstractmethod
+    def _resident_blocks(self, threads: int, shared: int) -> int: ...

@@ -1,0 +1,151 @@
+"""The back end for NVIDIA GPUs, on the driver API and in the context that PyTorch uses."""
+
+import ctypes
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from warpsmith.errors import DeviceError
+from warpsmith.jit import nvrtc
+from warpsmith.jit.gpu import Gpu
+from warpsmith.jit.kernel import Kernel, Resources
+from warpsmith.jit.variant import Variant
+
+# CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. Filling it with one call
+# is several times as fast as going through the bindings' ten setters.
+_CONFIG = struct.Struct("3I3IIPPI")
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    number: int = _call(driver.cuDriverGetVersion)
+    return number // 1000, number % 1000 // 10
+
+
+class NvidiaGpu(Gpu):
+    def __init__(self, index: int) -> None:
+        _call(driver.cuInit, 0)
+        device = _call(driver.cuDeviceGet, index)
+
+        def attribute(name: str) -> int:
+            which = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            return int(_call(driver.cuDeviceGetAttribute, which, device))
+
+        name = _call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        if capability < 80:
+            raise DeviceError(
+                f"cuda:{index} ({name}) is sm_{capability}; the kernels need sm_80 (Ampere) or newer, "
+                "so use the CPU"
+            )
+        super().__init__(
+            name=name,
+            arch="sm_90a" if capability == 90 else f"sm_{capability}",  # "a" adds wgmma and setmaxnreg
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            l2_bytes=attribute("L2_CACHE_SIZE"),
+            dependent_launch=capability >= 90,
+        )
+        self.index = index
+        self.context = _call(driver.cuDevicePrimaryCtxRetain, device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this GPU current in this thread, and allow set-up calls although a graph is being captured."""
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _call(driver.cuCtxPushCurrent, self.context)
+        try:
+            mode = _call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+            try:
+                yield
+            finally:
+                driver.cuThreadExchangeStreamCaptureMode(mode)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def _load(self, variant: Variant) -> Kernel:
+        return NvidiaKernel(self, variant, nvrtc.cubin(variant, self.arch))
+
+
+class NvidiaKernel(Kernel):
+    def __init__(self, gpu: NvidiaGpu, variant: Variant, cubin: bytes) -> None:
+        def attribute(name: str) -> int:
+            which = driver.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+            return int(_call(driver.cuFuncGetAttribute, which, self._function))
+
+        with gpu.current():
+            # The module is never unloaded: a captured graph may outlive any Python object.
+            module = _call(driver.cuModuleLoadData, cubin)
+            self._function = _call(driver.cuModuleGetFunction, module, variant.name.encode())
+            static_shared = attribute("SHARED_SIZE_BYTES")
+            resources = Resources(
+                registers=attribute("NUM_REGS"),
+                local_bytes=attribute("LOCAL_SIZE_BYTES"),
+                static_shared_bytes=static_shared,
+                most_dynamic_shared_bytes=gpu.shared_bytes - static_shared,
+                most_threads=attribute("MAX_THREADS_PER_BLOCK"),
+            )
+            self._shared_allowed = attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        super().__init__(variant, cubin, resources)
+        self._gpu = gpu
+        self._cubin = cubin  # a driver that loads lazily may read it later
+        self._context = int(gpu.context)
+        self._config = driver.CUlaunchConfig()
+        self._config_memory = (ctypes.c_char * _CONFIG.size).from_address(self._config.getPtr())
+        self._overlap = driver.CUlaunchAttribute()
+        self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        self._overlap.value.programmaticStreamSerializationAllowed = 1
+        self._overlap_address = self._overlap.getPtr()
+
+    def _submit(self, x: int, y: int, z: int, threads: int, shared: int, dependent: bool) -> None:
+        gpu = self._gpu
+        if shared > self._shared_allowed:
+            self._allow_shared(shared)
+        stream = torch._C._cuda_getCurrentRawStream(gpu.index)  # `current_stream` costs as much as a launch
+        attributes = (self._overlap_address, 1) if dependent and gpu.dependent_launch else (0, 0)
+        _CONFIG.pack_into(self._config_memory, 0, x, y, z, threads, 1, 1, shared, stream, *attributes)
+        status, context = driver.cuCtxGetCurrent()
+        if not status and int(context) == self._context:
+            (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._arguments.address, 0)
+        else:  # another GPU is current, or this thread has not used one yet
+            with gpu.current():
+                (status,) = driver.cuLaunchKernelEx(self._config, self._function, self._arguments.address, 0)
+        if status:
+            raise _failure(f"launching {self.variant}", status)
+
+    def _resident_blocks(self, threads: int, shared: int) -> int:
+        if shared > self._shared_allowed:
+            self._allow_shared(shared)
+        with self._gpu.current():
+            occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            return int(_call(occupancy, self._function, threads, shared))
+
+    def _allow_shared(self, shared: int) -> None:
+        """A kernel gets more than 48 KB only if it asks."""
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._gpu.current():
+            _call(driver.cuFuncSetAttribute, self._function, limit, shared)
+        self._shared_allowed = shared
+
+
+def _call(function: Any, *arguments: object) -> Any:
+    """The result of a driver function, if it has one."""
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:  # the library is missing, or too old to have this function
+        raise DeviceError(f"the NVIDIA driver cannot be used: {error}") from error
+    if status:
+        raise _failure(function.__name__, status)
+    return results[0] if results else None
+
+
+def _failure(action: str, status: Any) -> DeviceError:
+    _, text = driver.cuGetErrorString(status)
+    message = f"{action} failed: {(text or b'unknown error').decode()} ({status.name})"
+    if status.name in ("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_NO_BINARY_FOR_GPU"):
+        message += "; `warpsmith doctor` says whether NVRTC and the driver match"
+    return DeviceError(message)

@@ -1,0 +1,123 @@
+"""A kernel's parameters, as `signature.cuh` records them, and Python's arguments laid out to match."""
+
+import ctypes
+import struct
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from warpsmith.errors import ArgumentError
+
+Argument: TypeAlias = Tensor | int | float | tuple["Argument", ...] | None
+
+HEADER = Path(__file__).with_name("signature.cuh")
+_MARKER = b"<ws parameters>\0"
+
+_SCALARS: dict[str, tuple[str, tuple[type, ...]]] = {
+    "P": ("a tensor or None", (Tensor, type(None))),
+    "?": ("a bool", (bool,)),
+    "i": ("an int that fits int32", (int,)),
+    "I": ("an int that fits uint32", (int,)),
+    "q": ("an int that fits int64", (int,)),
+    "Q": ("an int that fits uint64", (int,)),
+    "f": ("a float", (float, int)),
+}
+
+
+class Parameter(NamedTuple):
+    """A scalar, by its code in the `struct` module, or "S" for a struct of 64-bit `fields`."""
+
+    code: str
+    fields: int
+
+    @property
+    def layout(self) -> str:
+        return f"{self.fields}q" if self.code == "S" else self.code
+
+    @property
+    def expectation(self) -> str:
+        return f"a tuple of {self.fields} tensors and ints" if self.code == "S" else _SCALARS[self.code][0]
+
+    def accepts(self, argument: Argument) -> bool:
+        if not isinstance(argument, tuple if self.code == "S" else _SCALARS[self.code][1]):
+            return False
+        try:
+            struct.pack(self.layout, *_flatten([argument]))
+        except (struct.error, OverflowError):
+            return False
+        return True
+
+
+def read_parameters(binary: bytes) -> tuple[Parameter, ...]:
+    start = binary.index(_MARKER) + len(_MARKER)
+    parameters: list[Parameter] = []
+    while True:
+        code, fields = struct.unpack_from("ii", binary, start + 8 * len(parameters))
+        if not code:
+            return tuple(parameters)
+        parameters.append(Parameter(chr(code), fields))
+
+
+class ArgumentBlock:
+    """The memory from which a launch copies its arguments. `address` is the `void**` that drivers take."""
+
+    def __init__(self, kernel: str, parameters: Sequence[Parameter]) -> None:
+        self._kernel = kernel
+        self._parameters = parameters
+        layout, offsets = "", []
+        for parameter in parameters:
+            layout += parameter.layout
+            offsets.append(struct.calcsize(layout) - struct.calcsize(parameter.layout))
+        self._pack_into = struct.Struct(layout).pack_into
+        self._values = (ctypes.c_uint64 * (struct.calcsize(layout) // 8 + 1))()
+        base = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_void_p * len(offsets))(*(base + offset for offset in offsets))
+        self._checked = False
+        self.address = ctypes.addressof(self._pointers)
+
+    def write(self, arguments: Sequence[Argument]) -> None:
+        """The first call checks every argument's type; later ones only that the values fit."""
+        if not self._checked:
+            self.check(arguments)
+            self._checked = True
+        try:
+            self._pack_into(self._values, 0, *_flatten(arguments))
+        except (struct.error, OverflowError):
+            self.check(arguments)
+            raise
+
+    def check(self, arguments: Sequence[Argument]) -> None:
+        if len(arguments) != len(self._parameters):
+            raise ArgumentError(
+                f"the kernel {self._kernel} takes {len(self._parameters)} arguments, not {len(arguments)}"
+            )
+        for index, (parameter, argument) in enumerate(zip(self._parameters, arguments, strict=True)):
+            if not parameter.accepts(argument):
+                raise ArgumentError(
+                    f"argument {index} of the kernel {self._kernel} is {_describe(argument)}; "
+                    f"it should be {parameter.expectation}"
+                )
+
+
+def _flatten(arguments: Iterable[Argument]) -> list[object]:
+    values: list[object] = []
+    for argument in arguments:
+        if type(argument) is int:  # first, since `isinstance(_, Tensor)` is slow to say no
+            values.append(argument)
+        elif argument is None:
+            values.append(0)
+        elif isinstance(argument, Tensor):
+            values.append(argument.data_ptr())
+        elif isinstance(argument, tuple):
+            values += _flatten(argument)
+        else:
+            values.append(argument)
+    return values
+
+
+def _describe(argument: Argument) -> str:
+    if isinstance(argument, tuple):
+        return f"({', '.join(map(_describe, argument))})"
+    return "a tensor" if isinstance(argument, Tensor) else repr(argument)
