@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import launched
+from tests.emulator import EMULATOR
+from warpsmith import jit
+from warpsmith.jit.devices import standing_in
+
+
+def pytest_configure():
+    os.environ.setdefault("WARPSMITH_CACHE", str(Path(__file__).parents[1] / "build" / "cache"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    if "launches" in item.fixturenames and "device" in item.fixturenames:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # so that a fault is this test's, and not the next one's
+        if not item.funcargs["launches"]:
+            pytest.fail("the test took the `device` fixture and launched no kernel", pytrace=False)
+    return result
+
+
+@pytest.fixture
+def launches():
+    """The names of the kernels launched so far in this test. Replaying a graph adds none."""
+    names = []
+
+    def noting(submit):
+        def noted(kernel, *configuration):
+            names.append(kernel.name)
+            launched.record(kernel.variant)
+            submit(kernel, *configuration)
+
+        return noted
+
+    jit.gpu_for(jit.resolve_device())  # imports the GPU's back end, if there is one
+    with pytest.MonkeyPatch.context() as patch:
+        for back_end in jit.Kernel.__subclasses__():
+            patch.setattr(back_end, "_submit", noting(back_end._submit))
+        yield names
+
+
+@pytest.fixture
+def device(launches):
+    """A device on which ops launch their kernels: the GPU, or else the CPU with the emulator standing in."""
+    device = jit.resolve_device()
+    if device.type == "cuda":
+        yield device
+    else:
+        with standing_in(EMULATOR, device):
+            yield device

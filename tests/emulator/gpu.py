@@ -1,0 +1,129 @@
+"""The emulator as a back end of `warpsmith.jit`."""
+
+import ctypes
+import functools
+import os
+import threading
+
+import torch
+
+from tests.emulator import build
+from warpsmith.errors import DeviceError
+from warpsmith.jit import Gpu, Kernel
+from warpsmith.jit.kernel import Resources
+
+MOST_THREADS = 1024
+MOST_STATIC_SHARED = 48 * 1024
+
+
+class KernelFault(DeviceError):
+    """The kernel did something that is wrong on a GPU."""
+
+
+class Range(ctypes.Structure):
+    _fields_ = (("begin", ctypes.c_size_t), ("end", ctypes.c_size_t))
+
+
+class Image(ctypes.Structure):
+    _fields_ = (("run", ctypes.c_void_p), ("constants", Range), ("static_shared", Range))
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("image", ctypes.POINTER(Image)),
+        ("arguments", ctypes.c_void_p),
+        ("tensors", ctypes.POINTER(Range)),
+        ("tensor_count", ctypes.c_uint),
+        ("grid", ctypes.c_uint * 3),
+        ("threads", ctypes.c_uint),
+        ("shared_bytes", ctypes.c_uint),
+        ("seed", ctypes.c_uint64),
+        ("failed_at", ctypes.c_size_t),
+        ("failure", ctypes.c_char * 512),
+    )
+
+
+class EmulatedGpu(Gpu):
+    """Few multiprocessors keep persistent grids small; the shared memory is the least of any target."""
+
+    def __init__(self):
+        super().__init__(
+            name="emulator",
+            arch="host",
+            multiprocessors=4,
+            shared_bytes=99 * 1024,
+            l2_bytes=4 << 20,
+            dependent_launch=False,
+        )
+        self.seed = int(os.environ.get("WARPSMITH_EMULATOR_SEED", 0))  # of the order of blocks, warps, lanes
+
+    def _load(self, variant):
+        return EmulatedKernel(self, variant)
+
+
+class EmulatedKernel(Kernel):
+    _one_at_a_time = threading.Lock()  # the runtime's state is global
+
+    def __init__(self, gpu, variant):
+        self._gpu = gpu
+        self._run = runtime().emulator_run
+        self._binary = build.kernel_binary(variant)
+        library = build.load(self._binary)
+        self._image = Image.in_dll(library, "emulator_image")
+        shared = self._image.static_shared.end - self._image.static_shared.begin
+        if shared > MOST_STATIC_SHARED:
+            raise KernelFault(f"{variant} has {shared} bytes of static shared memory; 48 KB is the most")
+        resources = Resources(
+            registers=0,
+            local_bytes=0,
+            static_shared_bytes=shared,
+            most_dynamic_shared_bytes=gpu.shared_bytes - shared,
+            most_threads=min(library.emulator_launch_bound() or MOST_THREADS, MOST_THREADS),
+        )
+        super().__init__(variant, self._binary, resources)
+
+    def launch(self, grid, threads, *arguments, **options):
+        self._arguments.check(arguments)  # a GPU's launch can afford this only once
+        storages = [tensor.untyped_storage() for tensor in tensors_in(arguments)]
+        with self._one_at_a_time:
+            self._tensors = [Range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+            super().launch(grid, threads, *arguments, **options)
+
+    def _submit(self, x, y, z, threads, shared, dependent):
+        launch = Launch(
+            image=ctypes.pointer(self._image),
+            arguments=self._arguments.address,
+            tensors=(Range * len(self._tensors))(*self._tensors),
+            tensor_count=len(self._tensors),
+            grid=(x, y, z),
+            threads=threads,
+            shared_bytes=shared,
+            seed=self._gpu.seed,
+        )
+        if self._run(ctypes.byref(launch)):
+            return
+        message = f"{self.variant}, {launch.failure.decode()}"
+        if launch.failed_at:
+            call = launch.failed_at - 1 - self._image.constants.begin  # the byte before the return address
+            message += "".join(f"\n  at {line}" for line in build.source_lines(self._binary, call))
+        raise KernelFault(message)
+
+    def _resident_blocks(self, threads, shared):
+        fits_twice = 2 * (shared + self.resources.static_shared_bytes) <= self._gpu.shared_bytes
+        return 2 if fits_twice else 1
+
+
+@functools.cache
+def runtime():
+    options = ["-DWS_PORTABLE_FIBERS"] if os.environ.get("WARPSMITH_EMULATOR_PORTABLE") else []
+    library = build.load(build.runtime_binary(*options), ctypes.RTLD_GLOBAL)  # kernels link against it
+    library.emulator_run.restype = ctypes.c_bool
+    return library
+
+
+def tensors_in(arguments):
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            yield argument
+        elif isinstance(argument, tuple):
+            yield from tensors_in(argument)
