@@ -1,0 +1,168 @@
+// The narrow half of sampling. A block owns one row: it finds the winner of the race among the tokens that
+// pass the filters, and advances the row, so that the next decode step needs nothing from the host.
+//
+// Every filter is a floor under the score, and a pass over the row skips the groups that lie wholly below
+// it. Min-p's floor follows from the highest score and top-k's from a radix select. Top-p's is never
+// found: it is enough to weigh the tokens above the winner, and in the 1 - p of cases where they are too
+// heavy, to race those alone.
+#include "race.cuh"
+
+using namespace ws;
+
+constexpr int kVocabulary = VOCABULARY;
+constexpr int kWarps = WARPS;
+constexpr int kThreads = kWarps * kWarp;
+constexpr int kGroups = (kVocabulary + kGroupTokens - 1) / kGroupTokens;
+
+constexpr int kDigitBits = 8;
+constexpr int kDigits = 1 << kDigitBits;
+
+// Each warp brings one value, and lane w of every warp leaves with warp w's. Lanes to spare get `T{}`.
+template <class T>
+WS_DEVICE T exchange(T value) {
+  __shared__ T board[kWarps];
+  sync_block();
+  if (lane_index() == 0) board[warp_index()] = value;
+  sync_block();
+  return lane_index() < kWarps ? board[lane_index()] : T{};
+}
+WS_DEVICE float block_sum(float value) { return warp_sum(exchange(warp_sum(value))); }
+WS_DEVICE uint32 block_max(uint32 value) { return warp_max(exchange(warp_max(value))); }
+WS_DEVICE Runner block_winner(Runner runner) { return warp_winner(exchange(warp_winner(runner))); }
+
+// The key of the given rank, counting from 1 at the highest, among those that `each` passes to its argument.
+template <class Each>
+WS_DEVICE uint32 radix_select(uint32 rank, Each each) {
+  __shared__ uint32 counts[kDigits];
+  constexpr int kLaneDigits = kDigits / kWarp;
+  uint32 found = 0;
+  for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
+    sync_block();
+    for (int digit = threadIdx.x; digit < kDigits; digit += kThreads) counts[digit] = 0;
+    sync_block();
+    each([&](uint32 key) {
+      const uint32 digit = (key ^ found) >> shift;  // out of range unless the digits before it match
+      if (digit < kDigits) atomic_add(&counts[digit], 1u);
+    });
+    sync_block();
+
+    // Every warp walks down the counts for itself, lane 0 holding the highest digits.
+    int digit = kDigits - 1 - lane_index() * kLaneDigits;
+    uint32 own = 0;
+    for (int i = 0; i < kLaneDigits; ++i) own += counts[digit - i];
+    uint32 above = warp_running_sum(own) - own;
+    const int holder = first_lane(above + own >= rank);
+    if (lane_index() == holder) {
+      while (above + counts[digit] < rank) above += counts[digit--];
+    }
+    found |= shuffle(static_cast<uint32>(digit), holder) << shift;
+    rank -= shuffle(above, holder);
+  }
+  return found;
+}
+
+struct Row {
+  const Words* keys;
+  const Summary* summaries;
+  const uint32* tops;  // each group's, in shared memory
+  uint32 top;
+
+  // Shares the tokens whose key is at least `floor` among the threads, always in the same way.
+  template <class Visit>
+  WS_DEVICE void each_token(uint32 floor, Visit visit) const {
+    for (int first = warp_index(); first < kGroups; first += kThreads) {
+      const int asked = first + lane_index() * kWarps;
+      for (uint32 left = ballot(asked < kGroups && tops[asked] >= floor); left; left &= left - 1) {
+        const int group = first + count_bits(~left & (left - 1)) * kWarps;
+        const Words own = keys[group * kWarp + lane_index()];
+#pragma unroll
+        for (int slot = 0; slot < kLaneTokens; ++slot) {
+          if (own.word[slot] >= floor) visit(token_of(group, slot), own.word[slot]);
+        }
+      }
+    }
+  }
+
+  WS_DEVICE uint32 key_of(int token) const {
+    return keys[token / kGroupTokens * kWarp + token % kWarp].word[token % kGroupTokens / kWarp];
+  }
+
+  // k groups hold k tokens as high as their tops, so the k-th top is a floor that leaves about k groups.
+  WS_DEVICE uint32 key_of_rank(uint32 rank) const {
+    const auto each_top = [&](auto count) {
+      for (int group = threadIdx.x; group < kGroups; group += kThreads) count(tops[group]);
+    };
+    const uint32 floor = rank <= kGroups ? radix_select(rank, each_top) : 1;
+    return radix_select(rank, [&](auto count) { each_token(floor, [&](int, uint32 key) { count(key); }); });
+  }
+
+  WS_DEVICE float whole_mass() const {
+    float mass = 0.0f;
+    for (int group = threadIdx.x; group < kGroups; group += kThreads) {
+      mass += summaries[group].mass * relative_mass(tops[group], top);
+    }
+    return block_sum(mass);
+  }
+
+  WS_DEVICE float mass_from(uint32 floor) const {
+    float mass = 0.0f;
+    each_token(floor, [&](int, uint32 key) { mass += relative_mass(key, top); });
+    return block_sum(mass);
+  }
+
+  WS_DEVICE int winner_from(uint32 floor, uint64 race) const {
+    Runner winner = {};
+    each_token(floor, [&](int token, uint32 key) { winner.challenge(run(race, token, key)); });
+    return block_winner(winner).token;
+  }
+
+  // The winner among the tokens that pass the filters, given the winner among all.
+  WS_DEVICE int filter(int token, const Settings& settings, uint64 race) const {
+    const uint32 kth = settings.top_k > 0 && settings.top_k < kVocabulary ? key_of_rank(settings.top_k) : 0;
+    const uint32 floor = larger(kth, sort_key(from_sort_key(top) + settings.log_min_p));
+    if (key_of(token) < floor) token = winner_from(floor, race);
+    if (settings.top_p == 1.0f) return token;
+
+    const float nucleus = settings.top_p * (kth ? mass_from(kth) : whole_mass());
+    for (uint32 key = key_of(token); key < top && mass_from(key + 1) >= nucleus; key = key_of(token)) {
+      token = winner_from(key + 1, race);
+    }
+    return token;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    pick_token(const Words* keys,             // [rows, groups, lanes]
+               const Summary* all_summaries,  // [rows, groups]
+               const Settings* all_settings,  // [rows]
+               int* tokens,                   // [rows]
+               int* positions,                // [rows]; negative for a padding row
+               uint32* seen) {                // [rows, groups * 4]: a bit a token
+  __shared__ uint32 tops[kGroups];
+  const int64 row = blockIdx.x;
+  const Settings settings = all_settings[row];
+  const int position = positions[row];
+  wait_for_inputs();
+  if (position < 0) return;
+
+  const Summary* summaries = all_summaries + row * kGroups;
+  uint32 top = 0;
+  Runner winner = {};
+  for (int group = threadIdx.x; group < kGroups; group += kThreads) {
+    const Summary summary = summaries[group];
+    tops[group] = summary.top;
+    top = larger(top, summary.top);
+    winner.challenge(summary.winner);
+  }
+  int token = block_winner(winner).token;
+  if (settings.filtered()) {
+    const Row scores = {keys + row * kGroups * kWarp, summaries, tops, block_max(top)};
+    token = scores.filter(token, settings, split_mix(settings.seed, position));
+  }
+
+  if (threadIdx.x == 0) {
+    tokens[row] = token;
+    positions[row] = position + 1;
+    if (settings.penalty != 1.0f) seen[row * kGroups * kLaneTokens + token / 32] |= 1u << token % 32;
+  }
+}

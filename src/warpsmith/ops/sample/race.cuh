@@ -1,0 +1,73 @@
+// Sampling as a race: each token runs with its score plus Gumbel noise, and the winner among any set of
+// tokens is a fair draw from their softmax. The noise is a hash of (seed, position, token), so whoever
+// needs it computes it again, and it owes nothing to the batch.
+#pragma once
+
+#include "device.cuh"
+
+namespace ws {
+
+// One row's settings, as `Sampling.packed` lays them out.
+struct alignas(16) Settings {
+  float temperature;  // 0 is greedy
+  float top_p;        // 1 is off
+  float log_min_p;    // minus infinity is off
+  float penalty;      // 1 is off
+  uint64 seed;
+  int64 top_k;  // 0 is off
+
+  WS_DEVICE bool greedy() const { return temperature == 0.0f; }
+  WS_DEVICE bool filtered() const {
+    return !greedy() && (top_k > 0 || top_p < 1.0f || log_min_p > -infinity());
+  }
+};
+
+// A group is the tokens that a warp holds at once. A lane keeps its share as one `Words` of sort keys.
+constexpr int kLaneTokens = 4;
+constexpr int kGroupTokens = kLaneTokens * kWarp;
+WS_DEVICE int token_of(int group, int slot) { return group * kGroupTokens + slot * kWarp + lane_index(); }
+
+struct Runner {
+  uint32 result;  // the sort key of its score plus noise; 0 for nobody
+  uint32 token;
+
+  // Ties go to the lower token.
+  WS_DEVICE void challenge(Runner other) {
+    if (other.result > result || (other.result == result && other.token < token)) *this = other;
+  }
+};
+
+WS_DEVICE Runner warp_winner(Runner runner) {
+  const uint32 best = warp_max(runner.result);
+  return {best, ~warp_max(runner.result == best ? ~runner.token : 0u)};
+}
+
+struct alignas(16) Summary {
+  uint32 top;  // the sort key of the group's highest score
+  float mass;  // the sum of exp(score - highest score)
+  Runner winner;
+};
+
+WS_DEVICE float relative_mass(uint32 key, uint32 top) {
+  return fast_exp(from_sort_key(key) - from_sort_key(top));
+}
+
+// Output number `index` of the SplitMix64 generator.
+WS_DEVICE uint64 split_mix(uint64 seed, uint64 index) {
+  uint64 bits = seed + (index + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
+// `race` is split_mix(seed, position).
+WS_DEVICE Runner run(uint64 race, int token, uint32 key) {
+  constexpr float kLn2 = 1.0f / kLog2E;
+  const float u = (static_cast<uint32>(split_mix(race, token) >> 32) + 0.5f) * 0x1p-32f;
+  // -log(1 - u). Winners have a tiny u, where the hardware's logarithm has no correct digits left.
+  const float wait = u < 1.0f / 32 ? u * (1.0f + u * (1.0f / 2 + u * (1.0f / 3 + u / 4)))
+                                   : -kLn2 * fast_log2(fmaxf(1.0f - u, 0x1p-33f));
+  return {sort_key(from_sort_key(key) - kLn2 * fast_log2(wait)), static_cast<uint32>(token)};
+}
+
+}  // namespace ws

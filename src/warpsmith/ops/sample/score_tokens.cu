@@ -1,0 +1,65 @@
+// The wide half of sampling. A warp owns one group of a row's tokens: it applies the penalty and the
+// temperature, races the group, and leaves a summary. The row is then 16 bytes a group, which is all that
+// `pick_token` reads unless a filter is on, and which tells it what to skip if one is.
+#include "race.cuh"
+
+using namespace ws;
+
+constexpr int kVocabulary = VOCABULARY;
+constexpr int kWarps = WARPS;
+constexpr int kGroups = (kVocabulary + kGroupTokens - 1) / kGroupTokens;
+
+// Scores are kept finite, NaN counting as the lowest, so that no difference of two is NaN.
+constexpr float kLargest = 0x1.fffffep127f;
+
+extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
+    score_tokens(const float* logits,           // [rows, vocabulary]
+                 const int* positions,          // [rows]
+                 const Settings* all_settings,  // [rows]
+                 const Words* seen,             // [rows, groups]: a bit a token
+                 Words* keys,                   // [rows, groups, lanes]
+                 Summary* summaries) {          // [rows, groups]
+  const int64 row = blockIdx.y;
+  const int group = blockIdx.x * kWarps + warp_index();
+  const int64 place = row * kGroups + group;
+  wait_for_inputs();
+  if (group >= kGroups) return;
+
+  float logit[kLaneTokens];
+#pragma unroll
+  for (int slot = 0; slot < kLaneTokens; ++slot) {
+    logit[slot] = logits[row * kVocabulary + smaller(token_of(group, slot), kVocabulary - 1)];
+  }
+  const Words repeated = seen[place];
+  const Settings settings = all_settings[row];
+  const uint64 race = split_mix(settings.seed, positions[row]);
+
+  Words own = {};
+  uint32 top = 0;
+  Runner winner = {};
+#pragma unroll
+  for (int slot = 0; slot < kLaneTokens; ++slot) {
+    const int token = token_of(group, slot);
+    if (token >= kVocabulary) continue;
+    float score = logit[slot];
+    if (repeated.word[slot] >> lane_index() & 1) {
+      score = score < 0.0f ? score * settings.penalty : score / settings.penalty;
+    }
+    if (!settings.greedy()) score /= settings.temperature;
+    const uint32 key = sort_key(fminf(fmaxf(score, -kLargest), kLargest));
+    winner.challenge(settings.greedy() ? Runner{key, static_cast<uint32>(token)} : run(race, token, key));
+    top = larger(top, key);
+    own.word[slot] = key;
+  }
+  winner = warp_winner(winner);
+
+  float mass = 0.0f;
+  if (settings.filtered()) {
+    keys[place * kWarp + lane_index()] = own;
+    top = warp_max(top);
+#pragma unroll
+    for (const uint32 key : own.word) mass += key ? relative_mass(key, top) : 0.0f;
+    mass = warp_sum(mass);
+  }
+  if (lane_index() == 0) summaries[place] = {top, mass, winner};
+}
