@@ -1,0 +1,61 @@
+"""Work out what fits, before anything is loaded."""
+
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from warpsmith.engine.pages import pages_for
+from warpsmith.engine.runner import BUCKETS
+from warpsmith.errors import ArgumentError, CapacityError
+from warpsmith.ops.attention import PAGE_TOKENS
+
+# One prefill chunk's activations, the graphs' scratch and the libraries' workspaces.
+WORKING_BYTES = 1_250_000_000
+
+# Of the memory that is then left, the share that a cache of no stated size takes.
+_CACHE_SHARE = 0.9
+
+
+class Capacity(NamedTuple):
+    context: int
+    pages: int
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def plan(
+    context: int | None, cache_tokens: int | None, *, longest: int, weights: int, page: int, free: int
+) -> Capacity:
+    """Fill in what the caller left out. `longest` is the model's own context; the last three are bytes."""
+    if context is not None and context > longest:
+        raise ArgumentError(f"context is {context}; it should be at most the model's own, {longest}")
+    if context is not None and cache_tokens is not None and cache_tokens < context:
+        raise ArgumentError(f"cache_tokens is {cache_tokens}; it should be at least the context, {context}")
+
+    room = free - weights - WORKING_BYTES
+    pages = pages_for(cache_tokens or context or 1)
+    if room < page:
+        raise CapacityError(
+            f"the model needs {_gigabytes(weights)} for its weights and {_gigabytes(WORKING_BYTES)} to work "
+            f"in, and {_gigabytes(free)} is free"
+        )
+    if room < pages * page:
+        name, tokens = ("cache_tokens", cache_tokens) if cache_tokens else ("context", context)
+        raise CapacityError(
+            f"{name} is {tokens}, which takes {_gigabytes(pages * page)}; beside the weights there is "
+            f"{_gigabytes(room)}, so it should be at most {room // page * PAGE_TOKENS}"
+        )
+    if cache_tokens is None:
+        useful = BUCKETS[-1] * pages_for(context or longest)
+        pages = max(pages, min(int(room * _CACHE_SHARE) // page, useful))
+    return Capacity(context or min(longest, cache_tokens or pages * PAGE_TOKENS), pages)
+
+
+def _gigabytes(count: int) -> str:
+    return f"{count / 1e9:.2f} GB"

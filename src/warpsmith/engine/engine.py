@@ -1,0 +1,225 @@
+"""The engine is `add`, `step` and `abort`. Everything else here loops over those."""
+
+import reprlib
+import time
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Unpack
+
+import torch
+
+from warpsmith.checkpoint import Checkpoint, Tokenizer
+from warpsmith.engine.pages import pages_for
+from warpsmith.engine.request import Completion, Options, Prompt, check_options, check_tokens
+from warpsmith.engine.runner import Flight, Runner
+from warpsmith.engine.scheduler import Scheduler
+from warpsmith.engine.sequence import Sequence
+from warpsmith.errors import ArgumentError, CapacityError
+from warpsmith.ops.sample import Sampling
+
+Messages = list[dict[str, Any]]
+
+
+class Engine:
+    """A loaded model, as `warpsmith.load` returns it. Call it from one thread and one stream at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, runner: Runner, scheduler: Scheduler, context: int) -> None:
+        self._spec = checkpoint.spec
+        self._tokenizer = checkpoint.tokenizer
+        self._runner = runner
+        self._scheduler = scheduler
+        self._context = context
+        self._live: dict[Sequence, Completion] = {}  # oldest first
+        # A GPU is given the next decode step before this one's tokens are read, so that it never idles.
+        self._runs_ahead = runner.device.type == "cuda"
+        self._ahead: Flight | None = None
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._context
+
+    def add(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Queue a prompt, as text or token ids. The result is empty until `step` fills it."""
+        return self._queue(self._request("prompt", prompt, options))
+
+    def step(self) -> list[Completion]:
+        """Prefill one chunk of prompts or decode once, and return the completions that gained a token.
+
+        If it is interrupted or fails, every request stays valid and later steps go on with it.
+        """
+        try:
+            with torch.inference_mode():
+                return self._accept(self._launch())
+        except BaseException:
+            self._restart()
+            raise
+
+    def abort(self, completion: Completion) -> None:
+        """End a request and free its pages. One that has ended already is left as it is."""
+        if not isinstance(completion, Completion) or not (
+            completion.finish_reason or completion._sequence in self._live
+        ):
+            raise ArgumentError(f"completion is {completion!r}; it should come from this engine's add")
+        if completion._sequence in self._live:
+            completion._sequence.aborted = True
+            self._retire(completion._sequence)
+
+    def generate(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
+        """Continue each prompt, in one batch as far as memory allows."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ArgumentError(
+                f"prompts is {reprlib.repr(prompts)}; it should be a list of prompts, even of just one"
+            )
+        check_options(options)
+        return self._finish([self._request(f"prompts[{i}]", one, options) for i, one in enumerate(prompts)])
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        """Answer a conversation, through the checkpoint's chat template."""
+        prompt = self._tokenizer_for("messages").chat(messages)
+        return self._finish([self._request("messages", prompt, options)])[0]
+
+    def stream(self, messages: Messages, **options: Unpack[Options]) -> Generator[str, None, None]:
+        """As `chat`, in pieces of text. Closing or dropping the generator ends the request."""
+        tokenizer = self._tokenizer_for("messages")
+        return self._stream(self._request("messages", tokenizer.chat(messages), options), tokenizer)
+
+    def logits(self, token_ids: Iterable[int]) -> torch.Tensor:
+        """What follows each token: float32 [len(token_ids), vocabulary], on the CPU."""
+        tokens = check_tokens("token_ids", token_ids, self._spec.vocabulary)
+        if len(tokens) > self._context:
+            raise ArgumentError(
+                f"token_ids has {len(tokens)} tokens; it should have at most the context, {self._context}"
+            )
+        if self._scheduler.pool.free < pages_for(len(tokens)):
+            self._restart()
+        sequence = Sequence(tokens, len(tokens), len(tokens), frozenset(), Sampling())
+        logits, row = torch.empty(len(tokens), self._spec.vocabulary, dtype=torch.float32, device="cpu"), 0
+        try:
+            self._scheduler.pool.grow(sequence.pages, len(tokens))
+            with torch.inference_mode():
+                for part in self._runner.logits(sequence, self._scheduler.chunk_tokens):
+                    logits[row : row + len(part)] = part
+                    row += len(part)
+        finally:
+            self._scheduler.pool.release(sequence.pages)
+        return logits
+
+    # ---- One step
+
+    def _launch(self) -> Flight | None:
+        """The work whose tokens come next."""
+        flight, self._ahead = self._ahead, None
+        if flight is None or all(sequence.finish_reason for sequence in flight.batch):
+            if chunk := self._scheduler.prefill():
+                return self._runner.prefill(chunk)
+            if not (batch := self._scheduler.decode()):
+                return None
+            flight = self._runner.decode(batch)
+        if self._runs_ahead and self._scheduler.can_repeat(flight.batch):
+            self._ahead = self._runner.decode(self._scheduler.decode())
+        return flight
+
+    def _accept(self, flight: Flight | None) -> list[Completion]:
+        grown = []
+        for sequence, token in zip(flight.batch, flight.tokens.read(), strict=True) if flight else ():
+            if sequence.finish_reason is None:  # else it ended after this step was launched
+                sequence.tokens.append(token)
+                grown.append(self._live[sequence])
+                if sequence.finish_reason:
+                    self._retire(sequence)
+        return grown
+
+    def _retire(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+        del self._live[sequence]
+
+    def _restart(self) -> None:
+        """Trust nothing but each request's tokens: an interrupt can land between any two lines."""
+        self._ahead = None
+        self._live = {sequence: one for sequence, one in self._live.items() if not sequence.finish_reason}
+        self._scheduler.restart(self._live)
+        self._runner.forget()
+
+    # ---- Requests
+
+    def _tokenizer_for(self, name: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ArgumentError(f"{name} is text, and the checkpoint has no tokenizer; give token ids")
+        return self._tokenizer
+
+    def _request(self, name: str, prompt: Prompt, options: Options) -> Completion:
+        max_tokens, ignore_eos, sampling = check_options(options)
+        if isinstance(prompt, str):
+            prompt = self._tokenizer_for(name).encode(prompt)
+        tokens = check_tokens(name, prompt, self._spec.vocabulary)
+        if len(tokens) >= self._context:
+            raise ArgumentError(
+                f"{name} has {len(tokens)} tokens; it should have fewer than the context, {self._context}"
+            )
+        limit = min(len(tokens) + (max_tokens or self._context), self._context)
+        end_tokens = frozenset() if ignore_eos else self._spec.end_tokens
+        return Completion(Sequence(tokens, len(tokens), limit, end_tokens, sampling), self._tokenizer)
+
+    def _queue(self, completion: Completion) -> Completion:
+        self._scheduler.waiting.append(completion._sequence)
+        self._live[completion._sequence] = completion
+        return completion
+
+    def _finish(self, completions: list[Completion]) -> list[Completion]:
+        try:
+            for completion in completions:
+                self._queue(completion)
+            for completion in completions:
+                while completion.finish_reason is None:
+                    self.step()
+        except BaseException:
+            for completion in completions:
+                completion._sequence.aborted = True
+            self._restart()
+            raise
+        return completions
+
+    def _stream(self, completion: Completion, tokenizer: Tokenizer) -> Generator[str, None, None]:
+        """Queues only once it is started: a generator that never starts cannot clean up."""
+        yield from follow(self, self._queue(completion), tokenizer)
+
+    def _time_decode(self, prompts: list[list[int]], steps: int) -> float:
+        """For benchmarks: the seconds of one decode step, over `steps` launches with nothing between them."""
+        requests = [self.add(prompt, max_tokens=steps + 3, ignore_eos=True) for prompt in prompts]
+        try:
+            while chunk := self._scheduler.prefill():
+                self._accept(self._runner.prefill(chunk))
+            for _ in range(steps + 1):
+                batch = self._scheduler.decode()
+            if len(batch) != len(prompts) or any(sequence.cached > self._context for sequence in batch):
+                raise CapacityError(f"{len(prompts)} prompts and {steps} steps do not fit in one batch")
+            size = self._runner.prepare(batch)
+            times = []
+            for count in (1, steps):  # the first launch of a graph also uploads it
+                for _ in range(count):
+                    self._runner.launch(size)
+                if self._runner.device.type == "cuda":
+                    torch.cuda.synchronize(self._runner.device)
+                times.append(time.perf_counter())
+            return (times[1] - times[0]) / steps
+        finally:
+            for request in requests:
+                self.abort(request)
+            self._restart()
+
+
+def follow(engine: Engine, completion: Completion, tokenizer: Tokenizer) -> Generator[str, None, None]:
+    """Step `engine` and yield the text of `completion` as it comes. Leaving early aborts it."""
+    try:
+        text, sequence = tokenizer.stream(), completion._sequence
+        for position in range(sequence.prompt_length, sequence.limit):
+            while position == len(sequence.tokens) and not sequence.aborted:
+                engine.step()
+            if position == len(sequence.tokens) or sequence.tokens[position] in sequence.end_tokens:
+                break
+            if piece := text.push(sequence.tokens[position]):
+                yield piece
+        if piece := text.flush():
+            yield piece
+    finally:
+        engine.abort(completion)

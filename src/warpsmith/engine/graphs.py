@@ -1,0 +1,26 @@
+"""CUDA graphs that never run at the same time, and so share their scratch memory."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+
+class Graphs:
+    def __init__(self, device: torch.device) -> None:
+        self.captured: dict[int, torch.cuda.CUDAGraph] = {}
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # a pool reuses memory only within one stream
+
+    def capture(self, key: int, work: Callable[[], None]) -> None:
+        """Run `work` once, so that its kernels are compiled and loaded, and then record it."""
+        work()
+        gc.collect()  # to collect another engine's graph in the middle of a capture would spoil it
+        pool = next((graph.pool() for graph in self.captured.values()), None)
+        graph = torch.cuda.CUDAGraph()
+        with (
+            torch.cuda.device(self._device),
+            torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"),
+        ):
+            work()
+        self.captured[key] = graph

@@ -1,0 +1,98 @@
+"""What a caller asks for, checked, and what comes back."""
+
+import reprlib
+import secrets
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+
+from warpsmith.checkpoint import Tokenizer
+from warpsmith.engine.sequence import FinishReason, Sequence
+from warpsmith.errors import ArgumentError
+from warpsmith.ops.sample import Sampling
+
+Prompt = str | Iterable[int]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `add`, `generate`, `chat` and `stream`."""
+
+    max_tokens: int | None  # 64; None runs to the end of the context
+    ignore_eos: bool  # False
+    temperature: float  # 0, which is greedy
+    top_k: int  # 0, which keeps every token
+    top_p: float  # 1
+    min_p: float  # 0
+    repetition_penalty: float  # 1; the prompt's tokens count
+    seed: int | None  # None, which draws a new one for each prompt
+
+
+class Completion:
+    """The answer to one prompt. It grows with `Engine.step` until it has a `finish_reason`."""
+
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None) -> None:
+        self._sequence = sequence
+        self._tokenizer = tokenizer
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The new tokens, with the end token if one came."""
+        return self._sequence.tokens[self._sequence.prompt_length :]
+
+    @property
+    def text(self) -> str:
+        """The new text, without the end token. It is empty if the checkpoint has no tokenizer."""
+        if self._tokenizer is None:
+            return ""
+        return self._tokenizer.decode(self.token_ids[: -1 if self.finish_reason == "stop" else None])
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Why it ended: an end token ("stop"), `max_tokens` or the context ("length"), or "abort"."""
+        return self._sequence.finish_reason
+
+    def __repr__(self) -> str:
+        ids = reprlib.repr(self.token_ids)
+        return f"Completion(text={self.text!r}, token_ids={ids}, finish_reason={self.finish_reason!r})"
+
+
+def check_count(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ArgumentError(f"{name} is {value!r}; it should be a positive integer or None")
+    return int(value)
+
+
+def check_tokens(name: str, tokens: object, vocabulary: int) -> list[int]:
+    """A new list of the ids in `tokens`, which may also be an array or a tensor."""
+    if isinstance(tokens, torch.Tensor | np.ndarray):
+        tokens = tokens.tolist()
+    if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
+        raise ArgumentError(f"{name} is {reprlib.repr(tokens)}; it should be a list of token ids")
+    ids = list(tokens)
+    if not ids:
+        raise ArgumentError(f"{name} is empty; it should have at least one token")
+    for index, token in enumerate(ids):
+        if not (type(token) is int or isinstance(token, np.integer)) or not 0 <= token < vocabulary:
+            wanted = f"a token id from 0 to {vocabulary - 1}"
+            raise ArgumentError(f"{name}[{index}] is {reprlib.repr(token)}; it should be {wanted}")
+    return list(map(int, ids))
+
+
+def check_options(options: Options) -> tuple[int | None, bool, Sampling]:
+    """`max_tokens`, `ignore_eos` and the sampling settings, with their defaults."""
+    known = Options.__annotations__.keys()
+    if unknown := options.keys() - known:
+        raise ArgumentError(f"{min(unknown)} is not an option; the options are {', '.join(known)}")
+    settings: dict[str, Any] = dict(options)
+    max_tokens = check_count("max_tokens", settings.pop("max_tokens", 64))
+    ignore_eos = settings.pop("ignore_eos", False)
+    if not isinstance(ignore_eos, bool):
+        raise ArgumentError(f"ignore_eos is {ignore_eos!r}; it should be True or False")
+    if settings.get("seed") is None:
+        settings["seed"] = secrets.randbits(64)
+    return max_tokens, ignore_eos, Sampling(**settings)
