@@ -1,0 +1,123 @@
+"""The one timer.
+
+A contender is a *lap*: calls that do the same work, each on inputs of its own, so that none finds its data
+in the cache. Every round runs each contender's lap once, and the order reverses from round to round: a
+GPU's clock drifts with its temperature, and a kernel can measure 10% slower merely for running second.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from warpsmith.measure.cache import TURNOVERS, cache_bytes
+
+Lap = Sequence[Callable[[], object]]
+Name = TypeVar("Name", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds a call, once for each round."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range as a fraction of the median. A smaller difference is noise."""
+        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        return (high - low) / self.median
+
+    def __sub__(self, other: "Timing") -> "Timing":
+        """The difference round by round, in which a drift that both share cancels."""
+        return Timing(tuple(a - b for a, b in zip(self.samples, other.samples, strict=True)))
+
+
+def compare(
+    laps: Mapping[Name, Lap], device: torch.device, *, rounds: int = 12, capture: bool = True
+) -> dict[Name, Timing]:
+    """Time every lap, after one untimed run of each.
+
+    On a GPU a lap is captured as a CUDA graph and its replays are timed by events, which leaves the host out.
+    On the CPU, or without `capture`, the wall clock times it.
+    """
+    names = list(laps)
+    turns = [name for index in range(rounds) for name in (reversed(names) if index % 2 else names)]
+    clock = _graph_seconds if capture and device.type == "cuda" else _wall_seconds
+    samples: dict[Name, list[float]] = {name: [] for name in names}
+    for name, seconds in zip(turns, clock(laps, turns, device), strict=True):
+        samples[name].append(seconds / len(laps[name]))
+    return {name: Timing(tuple(samples[name])) for name in names}
+
+
+def host_cost(call: Callable[[], object], device: torch.device) -> Timing:
+    """How long `call` keeps the host, without waiting for the GPU to do what it was asked."""
+    calls = 64  # few enough that the driver's launch queue never fills and makes the host wait
+    samples = []
+    _finish(device)
+    for _ in range(calls):
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    _finish(device)
+    return Timing(tuple(samples))
+
+
+def _wall_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:
+    def seconds(lap: Lap) -> float:
+        _finish(device)
+        start = time.perf_counter()
+        _run(lap)
+        _finish(device)
+        return time.perf_counter() - start
+
+    for lap in laps.values():
+        _run(lap)
+    return [seconds(laps[name]) for name in turns]
+
+
+def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:
+    def now() -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    with torch.cuda.device(device):
+        graphs = {name: _capture(lap) for name, lap in laps.items()}
+        # Reading this clears L2 of the last contender's weights, with no dirty lines left to write back.
+        other_data = torch.rand(TURNOVERS * cache_bytes(device) // 4, device=device)
+        for graph in graphs.values():
+            graph.replay()  # the first replay also uploads the graph
+        events = []  # read only at the end: while the host runs ahead, no launch delay is in a time
+        for name in turns:
+            other_data.sum()
+            start = now()
+            graphs[name].replay()
+            events.append((start, now()))
+        _finish(device)
+    return [start.elapsed_time(end) / 1000 for start, end in events]
+
+
+def _capture(lap: Lap) -> torch.cuda.CUDAGraph:
+    _run(lap)  # compiling and loading cannot be captured
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        _run(lap)
+    return graph
+
+
+def _run(lap: Lap) -> None:
+    for call in lap:
+        call()
+
+
+def _finish(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
