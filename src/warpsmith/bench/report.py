@@ -1,0 +1,81 @@
+"""What a benchmark found. Its fields are those of `--json`."""
+
+import json
+import platform
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from typing import Literal
+
+import torch
+
+from warpsmith.measure import read_bandwidth
+
+OURS = "warpsmith"
+
+
+@dataclass(frozen=True)
+class Score:
+    """One contender at one size."""
+
+    value: float  # the median, in the report's unit
+    spread: float  # the interquartile range over the median
+    error: float | None = None  # relative L2 distance from the FP32 result
+
+
+@dataclass(frozen=True)
+class Row:
+    """Every contender at one size."""
+
+    size: int
+    distinct_experts: float | None  # in one layer; None for a dense model
+    limit: float  # what the read bandwidth allows, in the report's unit
+    scores: dict[str, Score]
+    host_microseconds: float | None = None  # of one eager call of ours, on a GPU
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    bytes_a_second: float
+    versions: dict[str, str]
+
+    @staticmethod
+    def of(device: torch.device) -> "Machine":
+        cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+        packages = (OURS, "torch", "transformers", "vllm")
+        versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
+        return Machine(name, read_bandwidth(device), versions)
+
+
+@dataclass
+class Report:
+    subject: str
+    size: Literal["tokens", "batch"]  # what `Row.size` counts
+    unit: Literal["microseconds", "tokens a second"]
+    machine: Machine
+    rows: list[Row] = field(default_factory=list)
+    memory: dict[str, int] | None = None  # GPU bytes of ours: "weights", "kv_cache" and "other"
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def contenders(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row.scores))
+
+    @property
+    def limit_name(self) -> str:
+        return "floor" if self.unit == "microseconds" else "limit"
+
+    def speedup(self, value: float, over: float) -> float:
+        """How many times as fast `value` is as `over`."""
+        return over / value if self.unit == "microseconds" else value / over
+
+    def leave_out(self, peer: str, error: Exception) -> None:
+        """Say why a peer has no score. Its failure is no reason to lose the others'."""
+        reason = str(error).strip().partition("\n")[0]
+        note = f"{peer} is left out where it failed with {type(error).__name__}: {reason}"
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))

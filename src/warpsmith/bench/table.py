@@ -1,0 +1,70 @@
+"""A report as text for a person."""
+
+import io
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from warpsmith.bench.report import OURS, Report, Row
+
+
+def render(report: Report) -> str:
+    machine = report.machine
+    lines = [
+        report.subject,
+        f"{machine.device}, reading {machine.bytes_a_second / 1e9:,.0f} GB/s",
+        "",
+        _grid(report),
+        f"In {report.unit}: medians.",
+    ]
+    if len(report.contenders) > 1:
+        lines[-1] += " Beside each peer, how many times as fast Warpsmith is."
+    if report.memory:
+        sizes = {name: f"{size / 1e9:.2f} GB" for name, size in report.memory.items()}
+        lines.append(
+            "GPU memory: {weights} of weights, {kv_cache} of KV cache, {other} of all else.".format(**sizes)
+        )
+    return "\n".join([*lines, *report.notes, ""])
+
+
+def _grid(report: Report) -> str:
+    sizes = [_cells(report, row) for row in report.rows]
+    worst = [cells for measure in ("spread", "error") if (cells := _worst(report, measure))]
+    order = [report.size, "experts", report.limit_name, OURS, f"of {report.limit_name}", *report.contenders]
+    columns = [name for name in dict.fromkeys([*order, "host"]) if any(name in cells for cells in sizes)]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="right")
+    for cells in sizes + worst:
+        table.add_row(*(cells.get(name, "") for name in columns))
+    text = io.StringIO()
+    Console(file=text, width=1000, color_system=None, markup=False).print(table)  # never cut a number short
+    return text.getvalue()
+
+
+def _cells(report: Report, row: Row) -> dict[str, str]:
+    ours = row.scores[OURS].value
+    cells = {
+        report.size: str(row.size),
+        report.limit_name: f"{row.limit:,.1f}",
+        f"of {report.limit_name}": f"{report.speedup(ours, row.limit):.0%}",
+    }
+    for name, score in row.scores.items():
+        lead = "" if name == OURS else f" ({report.speedup(ours, score.value):.2f}×)"
+        cells[name] = f"{score.value:,.1f}{lead}"
+    if row.distinct_experts is not None:
+        cells["experts"] = f"{row.distinct_experts:.1f}"
+    if row.host_microseconds is not None:
+        cells["host"] = f"{row.host_microseconds:.1f}"
+    return cells
+
+
+def _worst(report: Report, measure: str) -> dict[str, str]:
+    """A last row with each contender's largest spread or error, if that was measured."""
+    cells = {}
+    for name in report.contenders:
+        found = [getattr(row.scores[name], measure) for row in report.rows if name in row.scores]
+        if None not in found:
+            cells[name] = format(max(found), ".1%" if measure == "spread" else ".5f")
+    return {report.size: f"max {measure}", **cells} if cells else {}
