@@ -1,5 +1,30 @@
 """Mixture-of-experts language models on one GPU, at the limit of its memory system."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from warpsmith.errors import WarpsmithError
 
-__all__ = ["WarpsmithError"]
+if TYPE_CHECKING:
+    from warpsmith.engine import load
+    from warpsmith.ops.linear import linear
+    from warpsmith.ops.moe import moe
+    from warpsmith.ops.route import route
+
+__all__ = ["WarpsmithError", "linear", "load", "moe", "route"]
+
+# Imported at first use: PyTorch takes seconds, which `warpsmith --help` should not.
+_HOMES = {"linear": "ops.linear", "load": "engine", "moe": "ops.moe", "route": "ops.route"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return importlib.import_module("warpsmith.integrations")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'warpsmith' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"warpsmith.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

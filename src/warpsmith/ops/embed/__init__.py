@@ -1,0 +1,34 @@
+"""Token ids to the FP32 residual stream."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from warpsmith import formats, jit
+from warpsmith.ops.checks import kernels_for
+from warpsmith.ops.tiles import ceil_div
+
+THREADS = 128
+
+
+def embed(table: torch.Tensor, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+    """scale * table[tokens] in float32, for int32 `tokens` that the caller has checked."""
+    gpu = kernels_for(tokens, table.dtype)
+    if gpu is None:
+        return table[tokens].float() * scale
+    height, width = table.shape
+    reader, matrix = formats.describe(table)
+    y = tokens.new_empty((len(tokens), width), dtype=torch.float32)
+    if len(tokens):
+        grid = len(tokens), ceil_div(width // reader.run, THREADS)
+        _kernel(gpu, reader, height, width).launch(
+            grid, THREADS, matrix, tokens.contiguous(), float(scale), y
+        )
+    return y
+
+
+@functools.cache
+def _kernel(gpu: jit.Gpu, reader: formats.Reader, height: int, width: int) -> jit.Kernel:
+    source = Path(__file__).with_name("embed.cu")
+    return gpu.kernel(source, READER=reader.name, HEIGHT=height, WIDTH=width, THREADS=THREADS)

@@ -1,0 +1,21 @@
+// y[token] = scale * table[ids[token]], in FP32. A thread owns one run of one token's row.
+#include "ops/rows.cuh"
+
+using namespace ws;
+
+using Reader = READER;
+constexpr int kWidth = WIDTH, kHeight = HEIGHT, kThreads = THREADS;
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    embed(Matrix table, const int* ids, float scale, float* y) {
+  constexpr int kRun = Reader::kRun;
+  const int run = blockIdx.y * kThreads + threadIdx.x;
+  wait_for_inputs();
+  if (run >= kWidth / kRun) return;
+
+  float values[kRun];
+  Reader::load(table, 0, larger(0, smaller(ids[blockIdx.x], kHeight - 1)), run).decode(values);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) values[i] *= scale;
+  Vector<float, kRun>::of(values).store(y + int64{blockIdx.x} * kWidth + run * kRun);
+}

@@ -1,0 +1,44 @@
+"""The weights of an MoE layer, and its activation."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from warpsmith.ops.route import Routing
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
+
+
+class Activation(NamedTuple):
+    """`alpha` and `limit` belong to gpt-oss's clamped SwiGLU, "swiglu_oai"."""
+
+    name: str = "silu"
+    alpha: float = 1.702
+    limit: float = 7.0
+
+    def __call__(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        if self.name == "silu":
+            return functional.silu(gate) * up
+        if self.name == "swiglu_oai":
+            gate = gate.clamp(max=self.limit)
+            return gate * torch.sigmoid(self.alpha * gate) * (up.clamp(-self.limit, self.limit) + 1)
+        return functional.gelu(gate, approximate="tanh" if self.name == "gelu_tanh" else "none") * up
+
+
+class Experts(NamedTuple):
+    gate: torch.Tensor  # [experts, inner, hidden]
+    up: torch.Tensor  # [experts, inner, hidden]
+    down: torch.Tensor  # [experts, hidden, inner]
+    activation: Activation = Activation()
+    gate_bias: torch.Tensor | None = None  # [experts, inner]
+    up_bias: torch.Tensor | None = None  # [experts, inner]
+    down_bias: torch.Tensor | None = None  # [experts, hidden]
+
+
+class Mixture(NamedTuple):
+    """Experts and what chooses among them. A dense MLP is one expert and no router."""
+
+    experts: Experts
+    router: torch.Tensor | None = None  # [experts, hidden]
+    routing: Routing | None = None

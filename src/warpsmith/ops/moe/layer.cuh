@@ -1,0 +1,73 @@
+// What the MoE kernels share: the layer's shape, its activation, and where the routing comes from.
+#pragma once
+
+#include "ops/output.cuh"
+#include "ops/rows.cuh"
+#include "ops/tiles.cuh"
+
+using namespace ws;
+
+using Element = ELEMENT;  // of activations and biases
+constexpr int kExperts = EXPERTS, kTopK = TOP_K, kHidden = HIDDEN, kInner = INNER;
+
+enum class Activation { silu, gelu, gelu_tanh, swiglu_oai };
+
+template <Activation kKind>
+WS_DEVICE float activate(float gate, float up, float alpha, float limit) {
+  if constexpr (kKind == Activation::silu) {
+    return gate * sigmoid(gate) * up;
+  } else if constexpr (kKind == Activation::gelu) {
+    return 0.5f * gate * (1.0f + erff(gate * 0.70710678118654752f)) * up;
+  } else if constexpr (kKind == Activation::gelu_tanh) {  // (1 + tanh z) / 2 is sigmoid(2 z)
+    return gate * sigmoid(1.5957691216057308f * (gate + 0.044715f * gate * gate * gate)) * up;
+  } else {  // compared, not fminf, so that NaN stays NaN
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+    return gate * sigmoid(alpha * gate) * (up + 1.0f);
+  }
+}
+
+// The gate and up rows of the same inner values.
+template <class GateReader, class UpReader, int kCount, int kStep = 1>
+WS_DEVICE auto load_gate_up(const Matrix& gate, const Matrix& up, int expert, int first_row, int run) {
+  using Gate = Rows<GateReader, kCount>;
+  using Up = Rows<UpReader, kCount>;
+  return Stacked<Gate, Up>{Gate::template load<kInner, kStep>(gate, expert, first_row, run),
+                           Up::template load<kInner, kStep>(up, expert, first_row, run)};
+}
+
+// A pair is one of a token's kTopK slots: pair = token * kTopK + slot. One whose id is out of range has this
+// expert.
+constexpr int kNoExpert = -1;
+
+// For a warp, `experts(token, slots)` gives lane s the expert of slot s < slots, and `weights(token)` its
+// weight.
+#if ROUTES_ITSELF
+#include "ops/route/choose.cuh"
+
+// Each warp repeats the top-k from the router's logits, which costs less than a launch for it would.
+struct Routes {
+  const routing::Logit* logits;
+  const float* bias;
+
+  WS_DEVICE int experts(int token, int slots = kTopK) const { return of(token).choose(slots); }
+  WS_DEVICE float weights(int token) const { return of(token).weigh(experts(token)); }
+  WS_DEVICE routing::Token of(int token) const { return {logits + token * kExperts, bias}; }
+};
+#else
+// With no ids, the layer is a dense MLP: every token goes to expert 0, at weight 1.
+struct Routes {
+  const ID* ids;
+  const WEIGHT* pair_weights;
+
+  WS_DEVICE int expert(int pair) const {
+    const ID id = ids ? ids[pair] : 0;
+    return id >= 0 && id < kExperts ? static_cast<int>(id) : kNoExpert;
+  }
+  WS_DEVICE float weight(int pair) const { return ids ? to_float(pair_weights[pair]) : 1.0f; }
+
+  WS_DEVICE int experts(int token, int = kTopK) const { return expert(own_pair(token)); }
+  WS_DEVICE float weights(int token) const { return weight(own_pair(token)); }
+  WS_DEVICE static int own_pair(int token) { return token * kTopK + smaller(lane_index(), kTopK - 1); }
+};
+#endif

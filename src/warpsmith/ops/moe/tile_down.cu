@@ -1,0 +1,59 @@
+// Each expert once, second half: y[token][h] = sum over slots of weight * (down_h . inner[pair] + bias_h).
+//
+// A block owns a few outputs of every token, and its warps share out the experts; where those are few, a team
+// splits each one's rows. The products stay in shared memory until the block sums each token's slots in
+// order, so there is neither a combining launch nor an atomic sum.
+#include "ops/moe/groups.cuh"
+
+using Reader = READER;
+using Out = OUTPUT;
+
+constexpr int kTiles = kRows / kTileRows;
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    tile_down(const Element* inner, int tokens, Routes routes, Matrix down, Bias<Element> bias, Output<Out> y,
+              float scale) {
+  __shared__ Groups groups;
+  const auto products = static_cast<float (*)[kTeam][kRows]>(dynamic_shared());  // for each pair
+  const int first_row = blockIdx.x * kRows;
+  groups.build(routes, tokens * kTopK);
+  wait_for_inputs();
+
+  for (int item = warp_index(); item < groups.count * kTeam; item += kWarps) {
+    const int member = item % kTeam;
+    groups.each_pass(item / kTeam, [&](int expert, const uint16* pairs, int size) {
+      TileProduct<Element, kInner, kTiles> product{size};
+      product.add<kTeam, kDepth>(
+          member,
+          [&](int run) {
+            return Rows<Reader, kTiles>::load<kHidden, kTileRows>(down, expert, first_row + loaded_row(),
+                                                                  run);
+          },
+          [&](int i) { return inner + pairs[i] * kInner; }, [] {});
+      product.each([&](int i, const float (&sums)[kTiles]) {
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
+          products[pairs[i]][member][tile * kTileRows + summed_row()] = sums[tile];
+        }
+      });
+    });
+  }
+  sync_block();
+
+  for (int i = threadIdx.x; i < tokens * kRows; i += kThreads) {
+    const int token = i / kRows, row = first_row + i % kRows;
+    if (row >= kHidden) continue;
+    const float base = y.base(token * kHidden + row);
+    float total = 0.0f;
+#pragma unroll
+    for (int slot = 0; slot < kTopK; ++slot) {
+      const int pair = token * kTopK + slot, expert = routes.expert(pair);
+      const float weight = routes.weight(pair);
+      float product = bias.at(larger(expert, 0), row);
+#pragma unroll
+      for (int member = 0; member < kTeam; ++member) product += products[pair][member][i % kRows];
+      total = expert == kNoExpert ? total : fmaf(weight, product, total);
+    }
+    y.store(token * kHidden + row, base, scale, total);
+  }
+}

@@ -1,0 +1,57 @@
+// Warp decode, second half: y[token][h] = sum over slots of weight * (down_h . inner[pair] + bias_h).
+//
+// A warp (or a team) owns a few outputs of one token. It walks the token's experts as if their rows were laid
+// end to end, and sums in FP32 registers, so there is no per-expert result to combine. The routing is older
+// than the previous kernel, which lets the first weights load while that one still runs.
+#include "ops/moe/layer.cuh"
+#include "ops/warp_product.cuh"
+
+using Reader = READER;
+using Out = OUTPUT;
+
+constexpr int kRowRuns = kInner / Reader::kRun;
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    warp_down(const float* inner, Routes routes, Matrix down, Bias<Element> bias, Output<Out> y,
+              float scale) {
+  using Team = ws::Team<kWarps, kTeam>;
+  using Weights = Rows<Reader, kRows>;
+  const int token = blockIdx.x;
+  const int first_row = (blockIdx.y * Team::kPerBlock + Team::index()) * kRows;
+  const int row = first_row + Team::lane();
+  const bool stores = Team::lane() < kRows && row < kHidden;
+  const Input<float, kTopK * kInner, false> x{inner + token * kTopK * kInner};
+
+  const int experts = routes.experts(token);
+  float sums[kRows] = {}, weights, base = 0.0f;
+  walk_runs<Team, kTopK * kRowRuns, kDepth>(
+      [&](int run) {
+        const int expert = shuffle(experts, run / kRowRuns);
+        const bool routed =
+            expert != kNoExpert;  // if not, every lane reads the same few bytes, and drops them
+        return Weights::load<kHidden>(down, routed ? expert : 0, first_row, routed ? run % kRowRuns : 0);
+      },
+      [&] {
+        weights = routes.weights(token);
+        wait_for_inputs();
+        if (stores) base = y.base(token * kHidden + row);
+      },
+      [&](const Weights& rows, int run, bool counts) {
+        const int slot = run / kRowRuns;
+        const bool routed = shuffle(experts, slot) != kNoExpert;
+        const float weight = shuffle(weights, slot);
+        float products[kRows] = {};
+        x.multiply(rows, run, true, products);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i)
+          sums[i] = counts && routed ? fmaf(weight, products[i], sums[i]) : sums[i];
+      });
+
+  if (bias.values && Team::lane() < kTopK && experts != kNoExpert) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      sums[i] += weights * bias.at(experts, smaller(first_row + i, kHidden - 1));
+  }
+  const float total = Team::sum(sums);
+  if (stores) y.store(token * kHidden + row, base, scale, total);
+}

@@ -1,0 +1,133 @@
+// Top-k routing of one token by one warp, without a sort: k rounds of "take the best that is left".
+#pragma once
+
+#include "device.cuh"
+
+namespace routing {
+
+using namespace ws;
+
+enum class Scoring { softmax, sigmoid };
+enum class GroupScore { top2, max };
+
+using Logit = LOGIT;
+constexpr int kExperts = EXPERTS, kTopK = TOP_K;
+constexpr Scoring kScoring = Scoring::SCORING;
+constexpr bool kRenormalize = RENORMALIZE;  // the chosen weights sum to 1, before kScale
+constexpr bool kBiased = BIASED;            // a bias moves the choice, and not the weights
+constexpr int kGroups = GROUPS;             // experts come in this many consecutive groups,
+constexpr int kTopGroups = TOP_GROUPS;      // and only this many of them are eligible
+constexpr GroupScore kGroupScore = GroupScore::GROUP_SCORE;
+constexpr float kScale = ROUTED_SCALE;
+
+constexpr int kPerLane = (kExperts + kWarp - 1) / kWarp;
+
+WS_DEVICE int held(int i) { return i * kWarp + lane_index(); }
+
+struct Best {
+  int index;
+  uint32 key;
+};
+
+// Removes the warp's largest key. Ties go to the lowest index.
+template <int kCount>
+WS_DEVICE Best take_best(uint32 (&keys)[kCount]) {
+  uint32 own = keys[0];
+  int index = held(0);
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) {
+    if (keys[i] > own) own = keys[i], index = held(i);
+  }
+  const uint32 key = warp_max(own);
+  index = ~warp_max(own == key ? ~static_cast<uint32>(index) : 0u);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (held(i) == index) keys[i] = 0;
+  }
+  return {index, key};
+}
+
+// Removes the keys of all but the best groups.
+WS_DEVICE void keep_best_groups(const float (&scores)[kPerLane], uint32 (&keys)[kPerLane]) {
+  constexpr int kGroupSize = kExperts / kGroups;
+  uint32 group_key[1] = {};  // lane g holds group g
+#pragma unroll 1
+  for (int group = 0; group < kGroups; ++group) {
+    uint32 members[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) members[i] = held(i) / kGroupSize == group ? sort_key(scores[i]) : 0;
+    float score = from_sort_key(take_best(members).key);
+    if (kGroupScore == GroupScore::top2 && kGroupSize > 1) score += from_sort_key(take_best(members).key);
+    if (lane_index() == group) group_key[0] = sort_key(score);
+  }
+  uint32 kept = 0;
+  for (int i = 0; i < kTopGroups; ++i) kept |= 1u << take_best(group_key).index;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    if (held(i) < kExperts && !(kept >> held(i) / kGroupSize & 1)) keys[i] = 0;
+  }
+}
+
+// A token's scores. They are worked out only where the rule needs them: the plain one ranks logits.
+struct Token {
+  const Logit* logits;
+  const float* bias;
+
+  // Lane s gets the expert of slot s, for the first `slots` of them.
+  WS_DEVICE int choose(int slots = kTopK) const {
+    constexpr bool kScored = kBiased || kTopGroups < kGroups;
+    const Softmax softmax = kScored ? over_all() : Softmax{};
+    float scores[kPerLane];
+    uint32 keys[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int expert = smaller(held(i), kExperts - 1);
+      scores[i] = score(logit(expert), softmax) + (kBiased ? bias[expert] : 0.0f);
+      keys[i] = held(i) < kExperts ? sort_key(kBiased ? scores[i] : logit(expert)) : 0;
+    }
+    if constexpr (kTopGroups < kGroups) keep_best_groups(scores, keys);
+    int chosen = 0;
+#pragma unroll
+    for (int slot = 0; slot < kTopK; ++slot) {
+      if (slot == slots) break;
+      const int expert = take_best(keys).index;
+      if (lane_index() == slot) chosen = expert;
+    }
+    return chosen;
+  }
+
+  // The weight of the expert that `choose` gave this lane.
+  WS_DEVICE float weigh(int chosen) const {
+    const bool counts = lane_index() < kTopK;
+    const float own = counts ? logit(chosen) : -infinity();
+    if constexpr (!kRenormalize) return kScale * score(own, over_all());
+    constexpr float kTiny = 1e-20f;  // DeepSeek's guard against sigmoids that are all zero
+    const float share = kScoring == Scoring::softmax ? fast_exp(own - warp_max(own)) : sigmoid(own);
+    return kScale * share * fast_reciprocal(warp_sum(counts ? share : 0.0f) + kTiny);
+  }
+
+ private:
+  struct Softmax {
+    float peak, inverse_sum;
+  };
+
+  WS_DEVICE float logit(int expert) const { return to_float(logits[expert]); }
+
+  WS_DEVICE static float score(float logit, const Softmax& softmax) {
+    return kScoring == Scoring::softmax ? fast_exp(logit - softmax.peak) * softmax.inverse_sum
+                                        : sigmoid(logit);
+  }
+
+  WS_DEVICE Softmax over_all() const {
+    if constexpr (kScoring != Scoring::softmax) return {};
+    float peak = -infinity(), sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) peak = fmaxf(peak, logit(smaller(held(i), kExperts - 1)));
+    peak = warp_max(peak);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) sum += held(i) < kExperts ? fast_exp(logit(held(i)) - peak) : 0.0f;
+    return {peak, fast_reciprocal(warp_sum(sum))};
+  }
+};
+
+}  // namespace routing

@@ -1,0 +1,50 @@
+// What a lane holds of a weight matrix at one time: the same run of a few rows.
+#pragma once
+
+#include "formats/dense.cuh"
+
+namespace ws {
+
+template <class Reader, int kCount>
+struct Rows {
+  static constexpr int kRows = kCount;
+  static constexpr int kRun = Reader::kRun;
+  Reader row[kRows];
+
+  // Rows `first`, `first + kStep` and so on. Past a ragged edge they repeat the last, so loads need no
+  // branch.
+  template <int kHeight, int kStep = 1>
+  WS_DEVICE static Rows load(const Matrix& matrix, int expert, int first, int run) {
+    Rows rows;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      rows.row[i] = Reader::load(matrix, expert, smaller(first + i * kStep, kHeight - 1), run);
+    }
+    return rows;
+  }
+
+  // Calls `use(index, reader)` on each row.
+  template <class Use>
+  WS_DEVICE void each(Use use) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) use(i, row[i]);
+  }
+};
+
+// Rows of two matrices that multiply the same input. Their formats may differ.
+template <class Top, class Bottom>
+struct Stacked {
+  static_assert(Top::kRun == Bottom::kRun);
+  static constexpr int kRows = Top::kRows + Bottom::kRows;
+  static constexpr int kRun = Top::kRun;
+  Top top;
+  Bottom bottom;
+
+  template <class Use>
+  WS_DEVICE void each(Use use) const {
+    top.each(use);
+    bottom.each([&](int index, const auto& reader) { use(Top::kRows + index, reader); });
+  }
+};
+
+}  // namespace ws

@@ -1,0 +1,10 @@
+// How a product is cut up; `Tiles` in tiles.py chooses these.
+#pragma once
+
+#include "device.cuh"
+
+constexpr int kRows = ROWS;    // output rows that a warp works on
+constexpr int kTeam = TEAM;    // warps that share those rows, each taking part of their length
+constexpr int kWarps = WARPS;  // in a block
+constexpr int kDepth = DEPTH;  // runs of each row that a lane has in flight
+constexpr int kThreads = kWarps * ws::kWarp;

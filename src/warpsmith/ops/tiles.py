@@ -1,0 +1,45 @@
+"""How a product is cut up among blocks, warps and lanes."""
+
+from typing import NamedTuple
+
+WARP = 32
+LOADS_IN_FLIGHT = 16  # of 16 bytes each, a lane: 64 registers
+
+# These mirror tile_product.cuh.
+TILE_ROWS = 4
+TILE_RUNS = 8
+PASS_TOKENS = 32
+
+
+class Tiles(NamedTuple):
+    """The constants of `tiles.cuh`."""
+
+    rows: int
+    team: int
+    warps: int
+    depth: int
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def block_rows(self) -> int:
+        return self.warps // self.team * self.rows
+
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "TEAM": self.team, "WARPS": self.warps, "DEPTH": self.depth}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(value: float, most: int) -> int:
+    """The largest power of two that is at most `value`, kept within 1 and `most`."""
+    return 1 << (max(1, min(int(value), most)).bit_length() - 1)
+
+
+def even_depth(steps: int, most: int) -> int:
+    """The depth, up to `most`, that covers `steps` in the fewest batches with the least left over."""
+    return ceil_div(steps, ceil_div(steps, max(1, most)))
