@@ -38,8 +38,8 @@ def test_a_table_of_times():
         "tokens experts floor warpsmith of floor [peer] host",
         "1 8.0 20.0 25.0 80% 50.0 (2.00×) 18.0",
         "2 15.5 40.0 44.0 91% 19.0",
-        "max spread 2.0% 3.0%",
-        "max error 0.00200 0.00400",
+        "spread 2.0% 3.0%",
+        "error 0.0010-0.0020 0.0040",
         "A note.",
     } <= set(lines(LAYER))
 

@@ -41,7 +41,7 @@ class Machine:
 
     @staticmethod
     def of(device: torch.device) -> "Machine":
-        cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+        cpu = f"{platform.machine()} CPU (threads: {torch.get_num_threads()})"
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
         packages = (OURS, "torch", "transformers", "vllm")
         versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}

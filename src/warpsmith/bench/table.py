@@ -30,13 +30,12 @@ def render(report: Report) -> str:
 
 def _grid(report: Report) -> str:
     sizes = [_cells(report, row) for row in report.rows]
-    worst = [cells for measure in ("spread", "error") if (cells := _worst(report, measure))]
     order = [report.size, "experts", report.limit_name, OURS, f"of {report.limit_name}", *report.contenders]
     columns = [name for name in dict.fromkeys([*order, "host"]) if any(name in cells for cells in sizes)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in columns:
         table.add_column(name, justify="right")
-    for cells in sizes + worst:
+    for cells in sizes + _summary(report):
         table.add_row(*(cells.get(name, "") for name in columns))
     text = io.StringIO()
     Console(file=text, width=1000, color_system=None, markup=False).print(table)  # never cut a number short
@@ -60,11 +59,14 @@ def _cells(report: Report, row: Row) -> dict[str, str]:
     return cells
 
 
-def _worst(report: Report, measure: str) -> dict[str, str]:
-    """A last row with each contender's largest spread or error, if that was measured."""
-    cells = {}
+def _summary(report: Report) -> list[dict[str, str]]:
+    """The last rows: each contender's largest spread, and the range of its error if that was measured."""
+    spreads, errors = {}, {}
     for name in report.contenders:
-        found = [getattr(row.scores[name], measure) for row in report.rows if name in row.scores]
-        if None not in found:
-            cells[name] = format(max(found), ".1%" if measure == "spread" else ".5f")
-    return {report.size: f"max {measure}", **cells} if cells else {}
+        scores = [row.scores[name] for row in report.rows if name in row.scores]
+        spreads[name] = f"{max(score.spread for score in scores):.1%}"
+        if found := [score.error for score in scores if score.error is not None]:
+            errors[name] = "-".join(dict.fromkeys(f"{error:.4f}" for error in (min(found), max(found))))
+    return [
+        {report.size: label, **cells} for label, cells in (("spread", spreads), ("error", errors)) if cells
+    ]

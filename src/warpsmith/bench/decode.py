@@ -1,0 +1,109 @@
+"""`warpsmith bench decode`: a whole model's tokens a second through `generate`, at each batch size.
+
+A long generation less a short one leaves only decode steps, whatever an engine does for a prompt. Two copies
+of a large model do not fit on one GPU, so here the contenders run one after another.
+"""
+
+import functools
+import gc
+import json
+import statistics
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from warpsmith import measure, progress
+from warpsmith.bench import decode_limit
+from warpsmith.bench.decode_peers import Contender, Generate, Prompts, Workload
+from warpsmith.bench.report import OURS, Machine, Report, Row, Score
+from warpsmith.bench.shapes import MODELS
+from warpsmith.checkpoint import Checkpoint, open_checkpoint
+from warpsmith.engine.loading import assemble
+from warpsmith.engine.pages import pages_for
+from warpsmith.engine.runner import BUCKETS
+from warpsmith.errors import ArgumentError
+from warpsmith.model import choose_dtype, page_bytes, weight_bytes
+from warpsmith.ops.attention import PAGE_TOKENS
+
+LONG, SHORT = 144, 16
+_ROUNDS = 4
+_SAMPLED_STEPS = 16  # at which the bytes are counted
+
+
+def run(
+    model: str, batches: Sequence[int], context: int, peers: Mapping[str, Contender], device: torch.device
+) -> Report:
+    """`model` is one of MODELS, which gets random weights, or else a hub id or a folder."""
+    if max(batches) > BUCKETS[-1]:
+        raise ArgumentError(f"the batch is {max(batches)}, and should be at most {BUCKETS[-1]}")
+    with tempfile.TemporaryDirectory() as folder:
+        if random := model in MODELS:
+            Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
+        source = folder if random else model
+        checkpoint = open_checkpoint(source, random_weights=random)
+        spec = checkpoint.spec
+        if not 0 < context <= spec.context - LONG:
+            raise ArgumentError(f"the context is {context}, and should be from 1 to {spec.context - LONG}")
+        work = Workload(source, random, device, choose_dtype(spec, device), max(batches), context + LONG)
+        seeded = torch.Generator().manual_seed(0)
+        prompts = torch.randint(spec.vocabulary, (work.batch, context), generator=seeded).tolist()
+
+        weights = f"{'random ' if random else ''}{str(work.dtype).removeprefix('torch.')} weights"
+        subject = f"Decoding {model} with {weights}, after prompts of {context} tokens"
+        report = Report(subject, "batch", "tokens a second", Machine.of(device))
+        _time_ours(report, checkpoint, work, prompts, batches)
+        for name, peer in peers.items():
+            _time_peer(report, name, peer, work, prompts)
+    return report
+
+
+def _time_ours(
+    report: Report, checkpoint: Checkpoint, work: Workload, prompts: Prompts, batches: Sequence[int]
+) -> None:
+    spec, device = checkpoint.spec, work.device
+    pages = work.batch * (pages_for(work.length) + 1)  # the scheduler keeps a page to spare for each
+    engine = assemble(checkpoint, device, work.length, pages * PAGE_TOKENS)
+
+    def generate(prompts: Prompts, count: int) -> Prompts:
+        completions = engine.generate(prompts, max_tokens=count, temperature=0, ignore_eos=True)
+        return [completion.token_ids for completion in completions]
+
+    scores = [_score(OURS, generate, prompts[:batch], device) for batch in batches]
+    if device.type == "cuda":
+        # The driver's count, unlike PyTorch's, includes the CUDA context, the graphs and the loaded kernels.
+        free, total = torch.cuda.mem_get_info(device)
+        weights, cache = weight_bytes(spec, work.dtype), pages * page_bytes(spec, work.dtype)
+        report.memory = {"weights": weights, "kv_cache": cache, "other": total - free - weights - cache}
+
+    stride = (LONG - SHORT) // _SAMPLED_STEPS
+    positions = range(len(prompts[0]) + SHORT + stride // 2 - 1, work.length - 1, stride)
+    with progress.task("Counting the routed experts"):
+        sequences = [prompt + new for prompt, new in zip(prompts, generate(prompts, LONG), strict=True)]
+        chosen = decode_limit.choices(engine._runner._decoder, sequences, positions)
+    for batch, score in zip(batches, scores, strict=True):
+        distinct = decode_limit.distinct_experts(spec, chosen, batch)
+        step = decode_limit.step_bytes(spec, work.dtype, batch, positions, distinct)
+        mean = statistics.fmean(distinct.values()) if distinct else None
+        report.rows.append(Row(batch, mean, batch * report.machine.bytes_a_second / step, {OURS: score}))
+
+
+def _time_peer(report: Report, name: str, peer: Contender, work: Workload, prompts: Prompts) -> None:
+    gc.collect()  # the last contender's model
+    torch.cuda.empty_cache()
+    try:
+        with progress.task(f"Loading {name}"):
+            generate = peer(work)
+        for row in report.rows:
+            row.scores[name] = _score(name, generate, prompts[: row.size], work.device)
+    except Exception as failure:
+        report.leave_out(name, failure)
+
+
+def _score(name: str, generate: Generate, prompts: Prompts, device: torch.device) -> Score:
+    laps = {count: [functools.partial(generate, prompts, count)] for count in (SHORT, LONG)}
+    with progress.task(f"Timing {name} at batch {len(prompts)}"):
+        timings = measure.compare(laps, device, rounds=_ROUNDS, capture=False)
+    steps = timings[LONG] - timings[SHORT]
+    return Score(len(prompts) * (LONG - SHORT) / steps.median, steps.spread)

@@ -1,0 +1,75 @@
+"""Arguments and printing only. Each command imports PyTorch for itself, so that `--help` is instant."""
+
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from warpsmith import progress
+from warpsmith.cli import bench, doctor, run
+from warpsmith.errors import ArgumentError, FileError, WarpsmithError
+
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130  # as a shell reports Ctrl-C
+
+# Click's UsageError, which Typer does not export. Some versions use Click, and some a private copy of it.
+_UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(add_completion=False)
+app.command()(run.run)
+app.command()(doctor.doctor)
+app.add_typer(bench.app, name="bench")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"warpsmith {metadata.version('warpsmith')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Mixture-of-experts language models on one GPU, at the limit of its memory system."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code. Only a bug ends in a traceback."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with progress.shown():
+            code = typer.main.get_command(app).main(
+                arguments or ["--help"], "warpsmith", standalone_mode=False
+            )
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "warpsmith"
+        return _fail(f"{error.format_message().rstrip('.')}. See '{command} --help'.", BAD_INPUT)
+    except (ArgumentError, FileError) as error:
+        return _fail(str(error), BAD_INPUT)
+    except WarpsmithError as error:
+        return _fail(str(error), FAILED)
+    except (KeyboardInterrupt, typer.Abort):
+        code = INTERRUPTED
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        return _fail(f"out of memory. {error}", FAILED)
+    return _fail("interrupted", code) if code == INTERRUPTED else code or 0
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """By its words, since PyTorch has a class for only one of the ways in which an allocation fails."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def _fail(message: str, code: int) -> int:
+    typer.echo(f"warpsmith: {' '.join(message.split())}", err=True)
+    return code

@@ -1,0 +1,110 @@
+"""`warpsmith bench`: Warpsmith, each peer that is present, and the hardware's limit."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warpsmith.bench.shapes import LAYERS, MODELS, default_shape, layer_shape
+from warpsmith.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from warpsmith.bench.report import Report
+
+app = typer.Typer(help="Time Warpsmith beside its peers and the limit of the memory system.")
+
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
+]
+NoPeers = Annotated[bool, typer.Option("--no-peers", help="Leave out an installed transformers and vLLM.")]
+Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON in place of each table.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")]
+
+
+@app.command()
+def moe(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help=f"Any of {', '.join(LAYERS)}.", show_default="qwen3-30b on a GPU, small on the CPU"
+        ),
+    ] = None,
+    tokens: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens in a call.")] = "1,2,4,8,16,32,64",
+    peer: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Also time this Python file's tile_choices() and experts()."),
+    ] = None,
+    no_peers: NoPeers = False,
+    device: Device = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Time one BF16 MoE layer, and measure its error against FP32."""
+    token_counts = _counts("--tokens", tokens)
+    named = [layer_shape(name) for name in shapes or ()]
+
+    from warpsmith import jit
+    from warpsmith.bench import moe as benchmark
+    from warpsmith.bench import moe_peers
+
+    where = jit.resolve_device(device)
+    with redirect_stdout(sys.stderr):
+        peers = moe_peers.gather(peer or (), where, installed=not no_peers)
+    named = named or [layer_shape(default_shape(where.type))]
+    _present([partial(benchmark.run, shape, token_counts, peers, where) for shape in named], json, plot)
+
+
+@app.command()
+def decode(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help=f"A hub id or a folder; or, with random weights, {' or '.join(MODELS)}.",
+            show_default="qwen3-30b on a GPU, small on the CPU",
+        ),
+    ] = None,
+    batch: Annotated[str, typer.Option(metavar="N,N,...", help="Sequences decoded together.")] = "1",
+    context: Annotated[int, typer.Option(metavar="N", help="Tokens in each random prompt.")] = 128,
+    no_peers: NoPeers = False,
+    device: Device = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Time a whole model's greedy decoding, and measure its GPU memory."""
+    batches = _counts("--batch", batch)
+
+    from warpsmith import jit
+    from warpsmith.bench import decode as benchmark
+    from warpsmith.bench import decode_peers
+
+    where = jit.resolve_device(device)
+    peers = {} if no_peers else decode_peers.installed(where)
+    model = default_shape(where.type) if model is None else model
+    _present([partial(benchmark.run, model, batches, context, peers, where)], json, plot)
+
+
+def _counts(option: str, text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ArgumentError(f"{option} is {text!r}, and should be positive whole numbers, such as 1,2,4")
+    return sorted({int(part) for part in parts})
+
+
+def _present(benchmarks: Sequence[Callable[[], "Report"]], json: bool, picture: Path | None) -> None:
+    from warpsmith.bench import table
+
+    if picture:
+        from warpsmith.bench import plot  # Matplotlib takes a second to import
+
+        plot.check_destination(picture)
+    reports = []
+    for benchmark in benchmarks:
+        with redirect_stdout(sys.stderr):  # whatever a peer prints is no part of the result
+            reports.append(benchmark())
+        typer.echo(reports[-1].to_json() if json else table.render(reports[-1]))
+    if picture:
+        plot.save(reports, picture)

@@ -1,0 +1,83 @@
+import subprocess
+import sys
+from importlib import metadata
+
+import pytest
+import torch
+
+from warpsmith import jit
+from warpsmith.cli import main
+from warpsmith.errors import ArgumentError, CapacityError, DeviceError, FileError
+
+
+@pytest.fixture
+def run_into(monkeypatch):
+    """Run a command in which `fault` is called."""
+
+    def run(fault):
+        monkeypatch.setattr(jit, "resolve_device", lambda device: fault())
+        return main(["bench", "moe"])
+
+    return run
+
+
+def raising(error):
+    def fault():
+        raise error
+
+    return fault
+
+
+def test_help_names_every_command_and_needs_no_pytorch():
+    command = [sys.executable, "-X", "importtime", "-m", "warpsmith"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in ("run", "doctor", "bench"))
+    assert " torch\n" not in done.stderr
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"warpsmith {metadata.version('warpsmith')}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fly", "'fly'"),
+        ("run", "See 'warpsmith run --help'"),
+        ("bench", "See 'warpsmith bench --help'"),
+        ("bench moe --fast", "--fast"),
+        ("bench moe --tokens", "--tokens"),
+        ("bench decode --context many", "--context"),
+    ],
+)
+def test_a_usage_error_is_one_line(capsys, arguments, message):
+    assert main(arguments.split()) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "line"),
+    [
+        (raising(ArgumentError("x is 1")), 2, "x is 1"),
+        (raising(FileError("no [such] file")), 2, "no [such] file"),
+        (raising(CapacityError("too large")), 1, "too large"),
+        (raising(DeviceError("two\n  lines")), 1, "two lines"),
+        (raising(torch.OutOfMemoryError("CUDA out of memory. Tried")), 1, "out of memory"),
+        (raising(MemoryError()), 1, "out of memory"),
+        (lambda: torch.empty(1 << 60, dtype=torch.uint8), 1, "out of memory"),
+        (raising(KeyboardInterrupt()), 130, "interrupted"),
+    ],
+)
+def test_a_failure_is_one_line(capsys, run_into, fault, code, line):
+    assert run_into(fault) == code
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert err.startswith(f"warpsmith: {line}")
+
+
+def test_a_bug_keeps_its_traceback(run_into):
+    with pytest.raises(RuntimeError, match="a bug"):
+        run_into(raising(RuntimeError("a bug")))
