@@ -142,7 +142,7 @@ def _random_calls(
 def _in_float32(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The yardstick for errors. It shares no code with any contender, our CPU back end included."""
     result = torch.zeros_like(x, dtype=torch.float32)
-    for expert in ids.flatten().unique().tolist():
+    for expert in torch.unique(ids).tolist():
         token, slot = torch.where(ids == expert)
         gate, up = (x[token].float() @ gate_up[expert].float().T).chunk(2, dim=-1)
         inner = torch.nn.functional.silu(gate) * up * weights[token, slot, None]

@@ -85,7 +85,7 @@ def _wall_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch
 
 def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:
     def now() -> torch.cuda.Event:
-        event = torch.cuda.Event(enable_timing=True)
+        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         event.record()
         return event
 
@@ -108,7 +108,7 @@ def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torc
 def _capture(lap: Lap) -> torch.cuda.CUDAGraph:
     _run(lap)  # compiling and loading cannot be captured
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # type: ignore[no-untyped-call]
         _run(lap)
     return graph
 

@@ -5,7 +5,7 @@ import torch
 
 def distinct_experts(ids: torch.Tensor, experts: int) -> int:
     """How many experts `ids` selects. An id outside 0..experts-1 selects none."""
-    return ids[(ids >= 0) & (ids < experts)].unique().numel()
+    return len(torch.unique(ids[(ids >= 0) & (ids < experts)]))
 
 
 def expected_experts(tokens: int, experts: int, top_k: int) -> float:
