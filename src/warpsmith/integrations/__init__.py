@@ -1,0 +1,1 @@
+"""Warpsmith's kernels inside other libraries. Each module imports its library; the package imports none."""
