@@ -16,6 +16,7 @@ WS_DEVICE void prefetch_share(const Upcoming& upcoming) {
   if (threadIdx.x != blockDim.x - 1) return;
   const int64 block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
   const int64 blocks = gridDim.x * gridDim.y * gridDim.z;
+#pragma unroll 1
   for (int64 offset = block * kPiece; offset < upcoming.bytes; offset += blocks * kPiece) {
     prefetch(upcoming.data + offset, smaller(kPiece, upcoming.bytes - offset));
   }

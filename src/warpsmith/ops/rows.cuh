@@ -5,6 +5,10 @@
 
 namespace ws {
 
+// To save registers, ptxas moves each load down to its use, which leaves two or three in flight. It moves
+// none past this, and in a converged warp this is no instruction.
+WS_DEVICE void keep_loads_above() { sync_warp(); }
+
 template <class Reader, int kCount>
 struct Rows {
   static constexpr int kRows = kCount;

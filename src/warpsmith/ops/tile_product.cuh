@@ -51,6 +51,7 @@ struct TileProduct {
         batch[step] = load(kEven ? run : smaller(run, kRuns - 1));
       }
       if (base == 0) ready();
+      keep_loads_above();
 #pragma unroll
       for (int i = 0; i < kTokenTiles; ++i) {
         if (i == 0 || i * kTileTokens < tokens) multiply<kEven>(batch, inputs[i], first, sums[i]);

@@ -61,9 +61,9 @@ struct Input {
     if (kNormed && threadIdx.x == 0 && blockIdx.x + blockIdx.y == 0) prefetch(gain, kWidth * sizeof(float));
   }
 
-  // Adds `rows` times this run to the first sums, and its squares to the last.
+  // Adds `share` of `rows` times this run to the first sums, and of its squares to the last.
   template <class Weights, int kCount>
-  WS_DEVICE void multiply(const Weights& rows, int run, bool counts, float (&sums)[kCount]) const {
+  WS_DEVICE void multiply(const Weights& rows, int run, float share, float (&sums)[kCount]) const {
     static_assert(kCount == Weights::kRows + kNormed);
     constexpr int kRun = Weights::kRun;
     const auto stored = Vector<Stored, kRun>::load(values + run * kRun);
@@ -78,12 +78,9 @@ struct Input {
         squares = fmaf(x[i], x[i], squares);
         x[i] *= gains[i];
       }
-      sums[kCount - 1] += counts ? squares : 0.0f;
+      sums[kCount - 1] = fmaf(share, squares, sums[kCount - 1]);
     }
-    rows.each([&](int row, const auto& reader) {
-      const float product = reader.dot(x);
-      sums[row] += counts ? product : 0.0f;
-    });
+    rows.each([&](int row, const auto& reader) { sums[row] = fmaf(share, reader.dot(x), sums[row]); });
   }
 
   // `total` is the team's sum of those, a row a lane.
@@ -95,8 +92,8 @@ struct Input {
 };
 
 // Takes a team through `kRuns` runs, `kDepth` a lane at a time: `load(run)` for the whole batch, so that all
-// of it is in flight at once, then `use(rows, run, counts)`. `ready()` comes between the two, the first time.
-// A lane past the end repeats the last run, which then does not count.
+// of it is in flight at once, then `use(rows, run, share)`. `ready()` comes between the two, the first time.
+// A lane past the end repeats the last run, with a share of 0 instead of 1.
 template <class Team, int kRuns, int kDepth, class Load, class Ready, class Use>
 WS_DEVICE void walk_runs(Load load, Ready ready, Use use) {
   constexpr int kBatch = kDepth * Team::kLanes;
@@ -109,8 +106,9 @@ WS_DEVICE void walk_runs(Load load, Ready ready, Use use) {
 #pragma unroll
     for (int step = 0; step < kDepth; ++step) batch[step] = load(run(step));
     if (first == 0) ready();
+    keep_loads_above();
 #pragma unroll
-    for (int step = 0; step < kDepth; ++step) use(batch[step], run(step), kEven || place(step) < kRuns);
+    for (int step = 0; step < kDepth; ++step) use(batch[step], run(step), kEven || place(step) < kRuns ? 1.0f : 0.0f);
   }
 }
 

@@ -46,6 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
   sync_block();
 
+#pragma unroll 1
   for (int i = threadIdx.x; i < product.tokens * kBlockRows; i += kThreads) {
     const int token = i / kBlockRows, row = block_row + i % kBlockRows;
     if (row >= kHeight) continue;

@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         wait_for_inputs();
         if (stores) base = y.base(row);
       },
-      [&](const Weights& rows, int run, bool counts) { x.multiply(rows, run, counts, sums); });
+      [&](const Weights& rows, int run, float share) { x.multiply(rows, run, share, sums); });
 
   const float total = x.normalise<kRows>(Team::sum(sums), epsilon);
   if (stores) y.store(row, base, scale, total + offset);

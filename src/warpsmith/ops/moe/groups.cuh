@@ -37,6 +37,7 @@ struct Groups {
  private:
   template <class Use>
   WS_DEVICE static void each_pair(const Routes& routes, int pairs, Use use) {
+#pragma unroll 1
     for (int pair = threadIdx.x; pair < pairs; pair += kThreads) {
       const int expert = routes.expert(pair);
       if (expert != kNoExpert) use(pair, expert);

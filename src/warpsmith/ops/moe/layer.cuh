@@ -40,7 +40,7 @@ WS_DEVICE auto load_gate_up(const Matrix& gate, const Matrix& up, int expert, in
 // expert.
 constexpr int kNoExpert = -1;
 
-// For a warp, `experts(token, slots)` gives lane s the expert of slot s < slots, and `weights(token)` its
+// For a warp, `experts(token, slots)` gives lane s the expert of slot s < slots, and `weights` then its
 // weight.
 #if ROUTES_ITSELF
 #include "ops/route/choose.cuh"
@@ -51,7 +51,7 @@ struct Routes {
   const float* bias;
 
   WS_DEVICE int experts(int token, int slots = kTopK) const { return of(token).choose(slots); }
-  WS_DEVICE float weights(int token) const { return of(token).weigh(experts(token)); }
+  WS_DEVICE float weights(int token, int experts) const { return of(token).weigh(experts); }
   WS_DEVICE routing::Token of(int token) const { return {logits + token * kExperts, bias}; }
 };
 #else
@@ -67,7 +67,7 @@ struct Routes {
   WS_DEVICE float weight(int pair) const { return ids ? to_float(pair_weights[pair]) : 1.0f; }
 
   WS_DEVICE int experts(int token, int = kTopK) const { return expert(own_pair(token)); }
-  WS_DEVICE float weights(int token) const { return weight(own_pair(token)); }
+  WS_DEVICE float weights(int token, int experts) const { return experts == kNoExpert ? 0.0f : weight(own_pair(token)); }
   WS_DEVICE static int own_pair(int token) { return token * kTopK + smaller(lane_index(), kTopK - 1); }
 };
 #endif

@@ -40,6 +40,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
   sync_block();
 
+#pragma unroll 1
   for (int i = threadIdx.x; i < tokens * kRows; i += kThreads) {
     const int token = i / kRows, row = first_row + i % kRows;
     if (row >= kHidden) continue;

@@ -27,24 +27,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   walk_runs<Team, kTopK * kRowRuns, kDepth>(
       [&](int run) {
         const int expert = shuffle(experts, run / kRowRuns);
-        const bool routed =
-            expert != kNoExpert;  // if not, every lane reads the same few bytes, and drops them
-        return Weights::load<kHidden>(down, routed ? expert : 0, first_row, routed ? run % kRowRuns : 0);
+        return expert == kNoExpert ? Weights{} : Weights::load<kHidden>(down, expert, first_row, run % kRowRuns);
       },
       [&] {
-        weights = routes.weights(token);
+        weights = routes.weights(token, experts);
         wait_for_inputs();
         if (stores) base = y.base(token * kHidden + row);
       },
-      [&](const Weights& rows, int run, bool counts) {
-        const int slot = run / kRowRuns;
-        const bool routed = shuffle(experts, slot) != kNoExpert;
-        const float weight = shuffle(weights, slot);
-        float products[kRows] = {};
-        x.multiply(rows, run, true, products);
-#pragma unroll
-        for (int i = 0; i < kRows; ++i)
-          sums[i] = counts && routed ? fmaf(weight, products[i], sums[i]) : sums[i];
+      [&](const Weights& rows, int run, float share) {
+        x.multiply(rows, run, share * shuffle(weights, run / kRowRuns), sums);
       });
 
   if (bias.values && Team::lane() < kTopK && experts != kNoExpert) {

@@ -17,21 +17,25 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   using Team = ws::Team<kWarps, kTeam>;
   const int pair = blockIdx.x, token = pair / kTopK, slot = pair % kTopK;
   const int first_row = (blockIdx.y * Team::kPerBlock + Team::index()) * kRows;
+  const int row = first_row + Team::lane();
+  const bool stores = Team::lane() < kRows && row < kInner;
   x.values += token * kHidden;
 
   wait_for_inputs();
   const int expert = shuffle(routes.experts(token, slot + 1), slot);
-  if (expert == kNoExpert) return;
+  if (expert == kNoExpert) {
+    if (stores) inner[pair * kInner + row] = 0.0f;
+    return;
+  }
 
   float sums[2 * kRows + kNormed] = {};
   walk_runs<Team, kHidden / GateReader::kRun, kDepth>(
       [&](int run) { return load_gate_up<GateReader, UpReader, kRows>(gate, up, expert, first_row, run); },
-      [] {}, [&](const auto& rows, int run, bool counts) { x.multiply(rows, run, counts, sums); });
+      [] {}, [&](const auto& rows, int run, float share) { x.multiply(rows, run, share, sums); });
 
   const float gate_sum = x.normalise<2 * kRows>(Team::sum(sums), epsilon);
   const float up_sum = shuffle(gate_sum, (lane_index() + kRows) % kWarp);
-  const int row = first_row + Team::lane();
-  if (Team::lane() < kRows && row < kInner) {
+  if (stores) {
     inner[pair * kInner + row] = activate<kActivation>(gate_sum + gate_bias.at(expert, row),
                                                        up_sum + up_bias.at(expert, row), alpha, limit);
   }
