@@ -34,6 +34,11 @@ class Batch:
     page_table: Tensor  # int32 [sequences, pages]; entries that hold no visible key are never read
     spans: tuple[Span, ...] | None = None
 
+    @property
+    def context(self) -> int:
+        """The positions that the page table has room for."""
+        return self.page_table.shape[1] * PAGE_TOKENS
+
     @cached_property
     def sequences(self) -> Tensor:
         """int32 [tokens]: the sequence of each token of `spans`. Made on the device, so nothing waits."""
@@ -42,7 +47,7 @@ class Batch:
 
 
 def gather(keys: Tensor, values: Tensor, pages: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    """Copy positions `start` to `stop - 1` of the sequence that owns `pages`, as [heads, positions, width]."""
+    """Copy positions `start` to `stop - 1` of the sequence on `pages`, as [heads, positions, width]."""
     _, heads, _, width = keys.shape
     first, skipped = divmod(start, PAGE_TOKENS)
     pages = pages[first : (stop - 1) // PAGE_TOKENS + 1]

@@ -14,7 +14,7 @@ from warpsmith.ops.attention.layer import Rope, SelfAttention
 def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
     heads = attention.heads
     spans = batch.spans or [Span(position, 1) for position in batch.positions.tolist()]
-    context = min(len(attention.rope.table), batch.page_table.shape[1] * PAGE_TOKENS)
+    context = min(attention.rope.context, batch.context)
     output = qkv.new_zeros(len(qkv), heads.query, heads.width)
     row = 0
     for span, pages in zip(spans, batch.page_table, strict=False):

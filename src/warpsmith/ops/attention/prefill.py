@@ -1,0 +1,75 @@
+"""Prefill on the GPU: our prologue over all tokens, then PyTorch's flash kernel on each sequence."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from warpsmith import jit
+from warpsmith.ops.attention import reference
+from warpsmith.ops.attention.batch import Batch, gather
+from warpsmith.ops.attention.layer import SelfAttention
+from warpsmith.ops.attention.prologue import Prologue, tables
+
+WARPS = 8  # a block, and each takes one head
+
+
+def attend(
+    gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch
+) -> Tensor:
+    assert batch.spans is not None
+    heads = attention.heads
+    queries = qkv.new_empty(len(qkv), heads.query, heads.width)
+    _kernel(gpu, Prologue.of(attention, qkv.dtype)).launch(
+        (len(qkv), -(-heads.total // WARPS)),
+        WARPS * 32,
+        qkv,
+        tables(attention),
+        batch.positions,
+        batch.sequences,
+        batch.page_table,
+        batch.page_table.stride(0),
+        keys,
+        values,
+        queries,
+        dependent=True,
+    )
+    causal_attention = _flash_attention if qkv.is_cuda else reference.causal_attention
+    outputs = []
+    each_query = queries.split_with_sizes([span.count for span in batch.spans])
+    for span, query, pages in zip(batch.spans, each_query, batch.page_table, strict=False):
+        if span.count:
+            seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
+            outputs.append(causal_attention(query, *seen, attention.scale, attention.window))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(qkv.dtype).flatten(1)
+
+
+@cache
+def _kernel(gpu: jit.Gpu, prologue: Prologue) -> jit.Kernel:
+    return gpu.kernel(Path(__file__).with_name("prepare_heads.cu"), **prologue.macros(), WARPS=WARPS)
+
+
+def _flash_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+    """`reference.causal_attention`, on the operator under `scaled_dot_product_attention`'s flash back end.
+
+    The public function takes a window only as a mask in memory, and aligns to the last key only through a
+    module that imports the whole of Dynamo. The operator does both, and shares keys among grouped heads.
+    """
+    windowed = window is not None and window < keys.shape[1]
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        query[None],
+        keys.transpose(0, 1)[None],
+        values.transpose(0, 1)[None],
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=len(query),
+        max_k=keys.shape[1],
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1 if window and windowed else None,
+        window_size_right=0 if windowed else None,
+    )[0]
+    return output[0]

@@ -1,0 +1,25 @@
+// The prologue alone, for prefill. A warp owns one head of one token: a query goes to `queries`, and a key or
+// a value to its slot in the paged cache.
+#include "prologue.cuh"
+
+using namespace ws;
+
+constexpr int kWarps = WARPS;
+
+extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
+    prepare_heads(const Element* qkv, PrologueTables tables, const int* positions, const int* sequences,
+                  const int* page_table, int64 page_table_stride, Element* keys, Element* values,
+                  Element* queries) {
+  wait_for_inputs();
+  const int64 token = blockIdx.x;
+  const int head = blockIdx.y * kWarps + warp_index();
+  if (head >= kAllHeads) return;
+
+  const int position = positions[token];
+  const int page = page_table[sequences[token] * page_table_stride + position / kPageTokens];
+  Prologue<kWarp> prologue(tables, head, position);
+  prologue.run(qkv + token * kAllHeads * kWidth);
+  prologue.store(head < kFirstKey     ? queries + (token * kQueryHeads + head) * kWidth
+                 : head < kFirstValue ? keys + cache_offset(page, head - kFirstKey, position)
+                                      : values + cache_offset(page, head - kFirstValue, position));
+}

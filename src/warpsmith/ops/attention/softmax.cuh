@@ -1,0 +1,157 @@
+// One warp's running attention for one token's query heads: an online softmax in base 2, a tile at a time.
+//
+// Decode has too few queries to fill the 16-row side of `mma`, so both products are arranged to waste none.
+//
+// Scores. The order along a dot product is free, so keys are the B operand just as they were loaded: columns
+// 2n and 2n + 1 are the two halves of a line of key n. Rows h and h + 8 are the same halves of query h. The
+// two sums in which the halves match fall to one lane, which adds them: lane 4h + n scores head h on key n.
+//
+// Output. That is also how a B operand is laid out, so the weights stay where they are, and the product is
+// made transposed: output[16 columns x 8 heads] += values[16 columns x 16 keys] * weights[16 keys x 8 heads].
+#pragma once
+
+#include "partial.cuh"
+
+namespace ws {
+
+template <class Element, int kHeads, int kWidth>
+class Softmax {
+ public:
+  using Keys = Tile<Element, kWidth, Side::kKeys>;
+  using Values = Tile<Element, kWidth, Side::kValues>;
+  using Result = Partial<kHeads, kWidth>;
+  static constexpr int kBands = Result::kBands;
+  static constexpr int kLines = Result::kLines;
+
+  // Half a line of padding puts the two heads that a quarter of a warp reads on different banks.
+  static constexpr int kQueryStride = kLines * kLineValues + kLineValues / 2;
+
+  // Where a query's column lies in its row, so that one 16-byte read is a lane's whole A operand: two words
+  // of its piece of a line's front half, interleaved with the same two of the back half.
+  WS_DEVICE static int query_place(uint32 column) {
+    const uint32 line = column / kLineValues, back = column / 32 % 2, piece = column / 8 % 4,
+                 word = column / 2 % 4;
+    return line * kLineValues + word / 2 * 32 + piece * 8 + (word % 2 * 2 + back) * 2 + column % 2;
+  }
+
+  struct Scores {
+    float of[kBands][kSteps];
+  };
+
+  // `queries` is [kHeads][kQueryStride] in shared memory; `scale` includes log2(e).
+  WS_DEVICE Softmax(const Element* queries, float scale) : queries_(queries), scale_(scale) {
+#pragma unroll
+    for (Weight& weight : weight_) weight = {kNoScore, 0.0f};
+  }
+
+  // Rows outside `first` to `last` score minus infinity, whatever they hold.
+  WS_DEVICE Scores score(const Keys& keys, int first, int last) const {
+    Scores scores;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const uint32 head = band * kBandHeads + quad();  // a band's spare rows repeat earlier heads
+      const Element* query = queries_ + head % kHeads * kQueryStride;
+      float halves[kSteps][4] = {};
+#pragma unroll
+      for (int part = 0; part < 2 * kLines; ++part) {
+        const Words operand = query_operand(query, part);
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          const uint32* key = keys.piece[step][part / 2].word + part % 2 * 2;
+          mma<Element>(halves[step], operand.word, {key[0], key[1]});
+        }
+      }
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int row = step * kStepRows + member();
+        const bool visible = row >= first && row <= last;
+        scores.of[band][step] = visible ? (halves[step][0] + halves[step][3]) * scale_ : -infinity();
+      }
+    }
+    return scores;
+  }
+
+  // A weight of zero does not hide a NaN: rows that were not visible must be finite in `values`.
+  WS_DEVICE void add(const Scores& scores, const Values& values) {
+    uint32 weights[kBands][2];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) weigh(band, scores.of[band], weights[band]);
+
+    constexpr uint32 kLows = 0x5410, kHighs = 0x7632;  // pair a column's values from two keys
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        const auto paired = [&](int step, uint32 which) {
+          return permute_bytes(values.piece[step][line].word[w], values.piece[step + 1][line].word[w], which);
+        };
+        const uint32 columns[4] = {paired(0, kLows), paired(0, kHighs), paired(2, kLows), paired(2, kHighs)};
+#pragma unroll
+        for (int band = 0; band < kBands; ++band)
+          mma<Element>(sums_[band][line * 4 + w], columns, weights[band]);
+      }
+    }
+  }
+
+  WS_DEVICE void store(Result& result) const {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const float total = warp_sum<4>(weight_[band].total);
+      if (member() == 0) result.weights[band * kBandHeads + quad()] = {weight_[band].peak, total};
+#pragma unroll
+      for (int cell = 0; cell < 2 * kLines; ++cell) {
+        const float *front = sums_[band][2 * cell], *back = sums_[band][2 * cell + 1];
+#pragma unroll
+        for (int head = 0; head < 2; ++head) {
+          result.sums[Result::cell(band, cell / 2, head, cell % 2)] =
+              Vector<float, kCellValues>::of({front[head], front[head + 2], back[head], back[head + 2]});
+        }
+      }
+    }
+  }
+
+ private:
+  WS_DEVICE static int quad() { return lane_index() / 4; }
+  WS_DEVICE static int member() { return lane_index() % 4; }
+
+  WS_DEVICE static Words query_operand(const Element* query, int part) {
+    Words operand = *reinterpret_cast<const Words*>(query + part * 32 + member() * kPieceValues);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (part / 2 * kLineValues + i % 2 * 32 + member() * kPieceValues >= kWidth) operand.word[i] = 0;
+    }
+    return operand;
+  }
+
+  // Raises the band's peaks to cover `scores`, fades what was summed under the old ones, and gives the
+  // weights.
+  WS_DEVICE void weigh(int band, const float (&scores)[kSteps], uint32 (&packed)[2]) {
+    float peak = fmaxf(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])), weight_[band].peak);
+    peak = fmaxf(peak, shuffle_xor(peak, 1));
+    peak = fmaxf(peak, shuffle_xor(peak, 2));
+
+    const float fade = fast_exp2(weight_[band].peak - peak);
+    weight_[band] = {peak, weight_[band].total * fade};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float low = fast_exp2(scores[2 * half] - peak), high = fast_exp2(scores[2 * half + 1] - peak);
+      weight_[band].total += low + high;
+      packed[half] = pack<Element>(low, high);
+    }
+
+    // A lane scores head `quad`, but sums heads 2 * member and the next.
+    const float fades[2] = {shuffle(fade, 8 * member()), shuffle(fade, 8 * member() + 4)};
+#pragma unroll
+    for (auto& sums : sums_[band]) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] *= fades[i % 2];
+    }
+  }
+
+  const Element* queries_;
+  float scale_;
+  Weight weight_[kBands];                   // the total is over this lane's keys only
+  float sums_[kBands][kLines * 4][4] = {};  // two columns of two heads, for each word of a value's piece
+};
+
+}  // namespace ws

@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from tests.ops.attention.scenes import LAYERS, Scene, layer
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_packed_prompts_and_later_chunks(device, launches, name):
+    """A later chunk has fewer queries than keys, and its last query sees the last key."""
+    Scene.prefill(layer(device, **LAYERS[name]), [(0, 35), (7, 0), (58, 9), (64, 1), (0, 1)]).check()
+    assert launches == ["prepare_heads"]
+
+
+@pytest.mark.parametrize("window", [1, 2, 20])
+def test_windows_in_fp16(device, window):
+    Scene.prefill(layer(device, (4, 2, 64), window=window), [(0, 21), (90, 10)], torch.float16).check()
