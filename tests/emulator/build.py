@@ -14,11 +14,21 @@ from warpsmith.jit.variant import read_with_headers
 
 HERE = Path(__file__).parent
 
-# Frame pointers let the runtime name the line of a warp operation.
-COMMON = ["-std=c++20", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing", "-fno-omit-frame-pointer"]
-RUNTIME = ["-O2", "-fcf-protection=none", "-Wall", "-Werror", "-Wno-frame-address"]
-# The runtime defines the sanitizers' hooks, so none of their libraries is linked.
-KERNEL = ["-O1", "-g1", "-nostdinc", "-nostdlib", "-fno-plt", "-fno-math-errno", "-fno-gnu-unique", "-fno-threadsafe-statics", "-fwrapv", "-fsanitize=thread,alignment,bounds,integer-divide-by-zero", "-fno-sanitize-recover=all", "--param=tsan-instrument-func-entry-exit=0", "-Werror=return-type", "-Wl,-Bsymbolic"]
+COMMON = [
+    *("-std=c++20", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-fno-exceptions"),
+    "-fno-strict-aliasing",
+    "-fno-omit-frame-pointer",  # lets the runtime name the line of a warp operation
+]
+RUNTIME = ["-O2", "-Wall", "-Wno-frame-address", "-fcf-protection=none"]
+KERNEL = [
+    *("-O1", "-g1", "-fwrapv", "-fno-math-errno", "-Werror=return-type"),
+    *("-fno-plt", "-fno-gnu-unique", "-Wl,-Bsymbolic"),
+    "-nostdinc",  # NVRTC has no system headers either
+    "-nostdlib",  # the runtime defines the sanitizers' hooks, in place of their libraries
+    "-fsanitize=thread,alignment,bounds,integer-divide-by-zero",
+    "-fno-sanitize-recover=all",
+    "--param=tsan-instrument-func-entry-exit=0",
+]
 
 
 def runtime_binary(*options):

@@ -1,5 +1,6 @@
 """From PyTorch's devices to the GPUs behind them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,20 +40,18 @@ def resolve_device(device: str | torch.device | None = None) -> torch.device:
     """The CPU, or a GPU that exists, with its index. The default is the current GPU if there is one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        parsed = torch.device(device) if isinstance(device, str | torch.device) else None
-    except RuntimeError:
-        parsed = None
-    if parsed is None or parsed.type not in ("cpu", "cuda"):
+    # Not `torch.device`, whose index is a byte: it reads "cuda:256" as "cuda:0".
+    parsed = re.fullmatch(r"(cpu|cuda)(?::([0-9]+))?", str(device))
+    if not parsed:
         raise ArgumentError(f"device is {str(device)!r}; it should be cpu, cuda or cuda:N")
-    if parsed.type == "cpu":
+    if parsed[1] == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise ArgumentError(
             f"device is {str(device)!r}, but PyTorch sees no GPU; use cpu, or see `warpsmith doctor`"
         )
-    index = torch.cuda.current_device() if parsed.index is None else parsed.index
-    if not 0 <= index < (count := torch.cuda.device_count()):
+    index = int(parsed[2]) if parsed[2] else torch.cuda.current_device()
+    if index >= (count := torch.cuda.device_count()):
         raise ArgumentError(f"device is {str(device)!r}, but the last GPU is cuda:{count - 1}")
     return torch.device("cuda", index)
 

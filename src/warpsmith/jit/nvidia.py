@@ -32,7 +32,7 @@ class NvidiaGpu(Gpu):
         device = _call(driver.cuDeviceGet, index)
 
         def attribute(name: str) -> int:
-            which = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_call(driver.cuDeviceGetAttribute, which, device))
 
         name = _call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
@@ -74,7 +74,7 @@ class NvidiaGpu(Gpu):
 class NvidiaKernel(Kernel):
     def __init__(self, gpu: NvidiaGpu, variant: Variant, cubin: bytes) -> None:
         def attribute(name: str) -> int:
-            which = driver.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+            which = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
             return int(_call(driver.cuFuncGetAttribute, which, self._function))
 
         with gpu.current():

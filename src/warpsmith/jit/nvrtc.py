@@ -22,7 +22,7 @@ def cubin(variant: Variant, arch: str) -> bytes:
     """The machine code for `arch`, from the cache if it is there."""
     options = [*_OPTIONS, f"--gpu-architecture={arch}", *variant.definitions]
     texts = read_with_headers([variant.source, signature.HEADER], variant.include_path)
-    inputs = [f"NVRTC {version()}", *options, *texts]
+    inputs: list[str | bytes] = [f"NVRTC {version()}", *options, *texts]
     return cache.fetch(f"{variant.name}-{arch}", inputs, lambda: _compile(variant, arch, options))
 
 

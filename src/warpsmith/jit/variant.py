@@ -88,7 +88,7 @@ def _spell(name: str, value: Constant) -> str:
         case float() if math.isfinite(value):
             return f"{float(value)!r}f"  # without the suffix, arithmetic around it would be FP64
         case float() if math.isinf(value):
-            return "__builtin_huge_valf()" if value > 0 else "(-__builtin_huge_valf())"
+            return f"__builtin_bit_cast(float, {0x7F800000 if value > 0 else 0xFF800000:#x}u)"
     raise ArgumentError(
         f"the kernel constant {name} is {value!r}; it should be a bool, a number, a str "
         f"or one of {', '.join(map(str, _TYPE_NAMES))}"

@@ -1,0 +1,63 @@
+"""Every kernel compiles for every supported GPU, in variants that the other tests have launched."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests import launched
+from warpsmith.jit import nvrtc
+from warpsmith.jit.signature import read_parameters
+from warpsmith.jit.variant import PACKAGE, Variant
+
+ARCHES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
+ENOUGH_VARIANTS = 4  # a kernel gets more only for the sake of its types and switches
+
+
+def as_number(spelling):
+    try:
+        return float(spelling.removesuffix("f"))
+    except ValueError:
+        return None
+
+
+def selection(variants):
+    """A few that hold every value of each type and switch, then what they can of each number's extremes."""
+    settings = {setting for variant in variants for setting in variant.macros}
+    required = {setting for setting in settings if as_number(setting[1]) is None}
+    wanted = set()
+    for macro in {name for name, _ in settings - required}:
+        values = sorted((as_number(value), value) for name, value in settings - required if name == macro)
+        wanted |= {(macro, values[0][1]), (macro, values[-1][1])}
+    chosen = []
+    while required or not chosen or (wanted and len(chosen) < ENOUGH_VARIANTS):
+        best = max(variants, key=lambda one: (len(required & set(one.macros)), len(wanted & set(one.macros))))
+        chosen.append(best)
+        required -= set(best.macros)
+        wanted -= set(best.macros)
+    return chosen
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("source", sorted(PACKAGE.rglob("*.cu")), ids=lambda source: source.stem)
+def test_compiles_for_every_gpu(source):
+    variants = launched.variants_of(source)
+    assert variants, f"no test has launched {source.name} since it last changed: run `make test`, or add one"
+    jobs = [(variant, arch) for variant in selection(variants) for arch in ARCHES]
+    with ThreadPoolExecutor(len(ARCHES)) as pool:
+        for cubin in pool.map(lambda job: nvrtc.cubin(*job), jobs):
+            assert f".text.{source.stem}\0".encode() in cubin, "the kernel should be named as its file"
+            assert read_parameters(cubin)
+
+
+def test_selection_holds_every_type_and_switch_and_is_small():
+    variants = [
+        Variant.of(PACKAGE / "any.cu", {"READER": f"Reader{reader}", "BIAS": bias, "HIDDEN": hidden})
+        for reader in range(6)
+        for bias in (False, True)
+        for hidden in (64, 8, 2048, 512)
+    ]
+    chosen = selection(variants)
+    settings = {setting for variant in chosen for setting in variant.macros}
+    assert len(chosen) == 6
+    assert settings >= {("READER", f"Reader{reader}") for reader in range(6)}
+    assert settings >= {("BIAS", "true"), ("BIAS", "false"), ("HIDDEN", "8"), ("HIDDEN", "2048")}
