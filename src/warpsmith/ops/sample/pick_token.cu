@@ -51,7 +51,7 @@ WS_DEVICE uint32 radix_select(uint32 rank, Each each) {
     uint32 own = 0;
     for (int i = 0; i < kLaneDigits; ++i) own += counts[digit - i];
     uint32 above = warp_running_sum(own) - own;
-    const int holder = first_lane(above + own >= rank);
+    const int holder = warp_max(above < rank ? lane_index() : 0u);
     if (lane_index() == holder) {
       while (above + counts[digit] < rank) above += counts[digit--];
     }
@@ -71,9 +71,12 @@ struct Row {
   template <class Visit>
   WS_DEVICE void each_token(uint32 floor, Visit visit) const {
     for (int first = warp_index(); first < kGroups; first += kThreads) {
+      // Each lane looks at one group's top, and calls out its number plus one if the warp should read it.
       const int asked = first + lane_index() * kWarps;
-      for (uint32 left = ballot(asked < kGroups && tops[asked] >= floor); left; left &= left - 1) {
-        const int group = first + count_bits(~left & (left - 1)) * kWarps;
+      uint32 call = asked < kGroups && tops[asked] >= floor ? asked + 1 : 0;
+      while (const uint32 loudest = warp_max(call)) {
+        if (call == loudest) call = 0;
+        const int group = loudest - 1;
         const Words own = keys[group * kWarp + lane_index()];
 #pragma unroll
         for (int slot = 0; slot < kLaneTokens; ++slot) {

@@ -63,7 +63,7 @@ def _split_mix(seed: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 
 def _shift_right(bits: torch.Tensor, count: int) -> torch.Tensor:
-    return (bits >> count) & (2 ** (64 - count) - 1)
+    return (bits >> count) & ((1 << 64 - count) - 1)
 
 
 def _signed(bits: int) -> int:

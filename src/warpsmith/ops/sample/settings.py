@@ -92,9 +92,9 @@ class Rows(NamedTuple):
                 seen[row] = np.packbits(present, bitorder="little")
         return cls(*map(torch.from_numpy, (tokens, positions, settings, seen)))
 
-    def to(self, device: torch.device) -> Self:
-        return self._make(tensor.to(device) for tensor in self)
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(*(tensor.to(device) for tensor in self))
 
-    def first(self, rows: int) -> Self:
+    def first(self, rows: int) -> "Rows":
         """A view."""
-        return self._make(tensor[:rows] for tensor in self)
+        return Rows(*(tensor[:rows] for tensor in self))
