@@ -1,14 +1,27 @@
 import random
+from types import SimpleNamespace
 
 from tests.checkpoints import VOCABULARY
 from warpsmith.engine import load
 
 
+class EagerGraphs:
+    """Graphs' interface, with its trial run, for the CPU."""
+
+    def __init__(self):
+        self.captured = {}
+
+    def capture(self, key, work):
+        work()
+        self.captured[key] = SimpleNamespace(replay=work)
+
+
 def load_on_cpu(folder, *, ahead=False, **options):
-    """With `ahead`, it launches each decode step early and pads its batches, as it does on a GPU."""
+    """With `ahead`, it pads its batches, captures them and launches each step early, as on a GPU."""
     engine = load(folder, device="cpu", **options)
     if ahead:
         engine._runs_ahead, engine._runner.buckets = True, (1, 2, 4, 8, 128)
+        engine._runner._graphs = EagerGraphs()
     return engine
 
 

@@ -10,9 +10,9 @@ PAGE = 10**6
 
 
 def plan(context=None, cache_tokens=None, *, room):
-    free = 10**10 + capacity.WORKING_BYTES + room * PAGE
+    free = 10**10 + 10**9 + room * PAGE
     return capacity.plan(
-        context, cache_tokens, longest=100 * PAGE_TOKENS, weights=10**10, page=PAGE, free=free
+        context, cache_tokens, longest=100 * PAGE_TOKENS, weights=10**10, working=10**9, page=PAGE, free=free
     )
 
 

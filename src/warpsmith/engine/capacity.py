@@ -10,10 +10,7 @@ from warpsmith.engine.runner import BUCKETS
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.ops.attention import PAGE_TOKENS
 
-# One prefill chunk's activations, the graphs' scratch and the libraries' workspaces.
-WORKING_BYTES = 1_250_000_000
-
-# Of the memory that is then left, the share that a cache of no stated size takes.
+# Of the memory that is left, the share that a cache of no stated size takes.
 _CACHE_SHARE = 0.9
 
 
@@ -30,19 +27,26 @@ def free_bytes(device: torch.device) -> int:
 
 
 def plan(
-    context: int | None, cache_tokens: int | None, *, longest: int, weights: int, page: int, free: int
+    context: int | None,
+    cache_tokens: int | None,
+    *,
+    longest: int,
+    weights: int,
+    working: int,
+    page: int,
+    free: int,
 ) -> Capacity:
-    """Fill in what the caller left out. `longest` is the model's own context; the last three are bytes."""
+    """Fill in what the caller left out. `longest` is the model's own context; the last four are bytes."""
     if context is not None and context > longest:
         raise ArgumentError(f"context is {context}; it should be at most the model's own, {longest}")
     if context is not None and cache_tokens is not None and cache_tokens < context:
         raise ArgumentError(f"cache_tokens is {cache_tokens}; it should be at least the context, {context}")
 
-    room = free - weights - WORKING_BYTES
+    room = free - weights - working
     pages = pages_for(cache_tokens or context or 1)
     if room < page:
         raise CapacityError(
-            f"the model needs {_gigabytes(weights)} for its weights and {_gigabytes(WORKING_BYTES)} to work "
+            f"the model needs {_gigabytes(weights)} for its weights and {_gigabytes(working)} to work "
             f"in, and {_gigabytes(free)} is free"
         )
     if room < pages * page:

@@ -10,7 +10,8 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.captured: dict[int, torch.cuda.CUDAGraph] = {}
         self._device = device
-        self._stream = torch.cuda.Stream(device)  # a pool reuses memory only within one stream
+        # Every capture is on this stream, since a pool reuses memory only within one.
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def capture(self, key: int, work: Callable[[], None]) -> None:
         """Run `work` once, so that its kernels are compiled and loaded, and then record it."""

@@ -14,8 +14,10 @@ from warpsmith.engine.scheduler import Scheduler
 from warpsmith.model import choose_dtype, load_decoder, page_bytes, weight_bytes
 
 # The tokens of one prefill step. Each step reads the weights once, and its activations grow with it.
-_GPU_CHUNK_TOKENS = 2048
-_CPU_CHUNK_TOKENS = 512
+_CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}
+
+# Set aside for those activations, and on a GPU for the graphs' scratch and the libraries' workspaces.
+_WORKING_BYTES = {"cuda": 1_250_000_000, "cpu": 300_000_000}
 
 
 def load(
@@ -40,6 +42,7 @@ def load(
 def assemble(
     checkpoint: Checkpoint, device: torch.device, context: int | None, cache_tokens: int | None
 ) -> Engine:
+    """`load`, for a caller that has opened the checkpoint and checked the arguments."""
     spec = checkpoint.spec
     dtype = choose_dtype(spec, device)
     context, pages = capacity.plan(
@@ -47,10 +50,10 @@ def assemble(
         cache_tokens,
         longest=spec.context,
         weights=weight_bytes(spec, dtype),
+        working=_WORKING_BYTES[device.type],
         page=page_bytes(spec, dtype),
         free=capacity.free_bytes(device),
     )
     decoder = load_decoder(checkpoint, device, dtype, context=context)
-    runner = Runner(decoder, context, pages)
-    chunk_tokens = _GPU_CHUNK_TOKENS if device.type == "cuda" else _CPU_CHUNK_TOKENS
-    return Engine(checkpoint, runner, Scheduler(pages, BUCKETS[-1], chunk_tokens), context)
+    scheduler = Scheduler(pages, BUCKETS[-1], _CHUNK_TOKENS[device.type])
+    return Engine(checkpoint, Runner(decoder, context, pages), scheduler, context)

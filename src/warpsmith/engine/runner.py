@@ -96,7 +96,7 @@ class Runner:
         length = len(sequence.tokens)
         for start in range(0, length, chunk_tokens):
             hidden = self._forward([(sequence, Span(start, min(chunk_tokens, length - start)))])
-            yield from map(self._decoder.logits, hidden.split(BUCKETS[-1]))
+            yield from map(self._decoder.logits, torch.split(hidden, BUCKETS[-1]))
 
     def _decode_step(self, size: int) -> None:
         rows = self._rows.first(size)
