@@ -1,0 +1,177 @@
+"""`warpsmith run`: answer one prompt, or hold a chat. Answers alone go to stdout."""
+
+import os
+import sys
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from warpsmith.errors import ArgumentError, FileError
+
+if TYPE_CHECKING:
+    from warpsmith.checkpoint import Tokenizer
+    from warpsmith.engine import Completion, Engine
+    from warpsmith.engine.request import Options
+
+_BASE_MODEL_TOKENS = 256  # a base model seldom stops by itself
+
+
+def _sampling(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Sampling (the defaults are the checkpoint's)")
+
+
+def run(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
+    prompt: Annotated[str | None, typer.Argument(help="Without it: stdin, or a chat on a terminal.")] = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(help=f"The longest answer. Default: no limit; {_BASE_MODEL_TOKENS} for a base model."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
+    context: Annotated[int | None, typer.Option(help="The most tokens in all. Default: what fits.")] = None,
+    temperature: Annotated[float | None, _sampling("0 takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")] = None,
+    min_p: Annotated[float | None, _sampling("Keep tokens at least this likely relative to the top.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, discourages repeated tokens.")] = None,
+    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
+) -> None:
+    """Answer a prompt, or chat. A model without a chat template continues the text."""
+    if prompt is None and not sys.stdin.isatty():
+        prompt = _read_stdin()
+    if prompt is not None and not prompt.strip():
+        raise ArgumentError("the prompt is empty; give some text, as an argument or on stdin")
+
+    from warpsmith import jit
+    from warpsmith.checkpoint import open_checkpoint
+    from warpsmith.engine.loading import assemble
+    from warpsmith.engine.request import check_count, check_options
+
+    flags = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "seed": seed,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    check_options(cast("Options", given))
+    check_count("context", context)
+    place = jit.resolve_device(device)
+
+    checkpoint = open_checkpoint(model)
+    if (tokenizer := checkpoint.tokenizer) is None:
+        raise FileError(f"{model} has no tokenizer.json, which it needs to work on text")
+    options: dict[str, float | None] = {
+        "max_tokens": None if tokenizer.has_chat_template else _BASE_MODEL_TOKENS
+    }
+    options |= checkpoint.sampling
+    if given.keys() & {"top_k", "top_p", "min_p"} and not options.get("temperature"):
+        options["temperature"] = 1  # a filter would do nothing to a checkpoint that asks for greedy
+    engine = assemble(checkpoint, place, context, None)
+    session = _Session(engine, tokenizer, cast("Options", options | given))
+    try:
+        if prompt is None:
+            session.chat()
+        else:
+            session.show(session.ask([{"role": "user", "content": prompt}]))
+    except BrokenPipeError:
+        # The reader has what it wanted. Python flushes stdout once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@dataclass(frozen=True)
+class _Session:
+    engine: "Engine"
+    tokenizer: "Tokenizer"
+    options: "Options"
+
+    def ask(self, messages: list[dict[str, str]]) -> "Completion":
+        return self.engine.add(self._encode(messages), **self.options)
+
+    def show(self, answer: "Completion") -> None:
+        """Print an answer as it comes, and then its speed, which leaves out the time to its first piece."""
+        from warpsmith.engine.engine import follow
+
+        start, untimed, last = time.perf_counter(), 0, "\n"
+        try:
+            with closing(follow(self.engine, answer, self.tokenizer)) as pieces:
+                for last in pieces:
+                    if not untimed:
+                        start, untimed = time.perf_counter(), len(answer.token_ids)
+                    _write(last)
+        finally:
+            seconds = time.perf_counter() - start
+            _write("" if last.endswith("\n") else "\n")
+        tokens = len(answer.token_ids)
+        speed = f", {(tokens - untimed) / seconds:.1f} tokens a second" if tokens > untimed else ""
+        cut = "; cut short by --max-tokens or --context" if answer.finish_reason == "length" else ""
+        _note(f"{tokens} token{'s' * (tokens != 1)}{speed}{cut}")
+
+    def chat(self) -> None:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and a history)
+
+        _note("Ctrl-C stops an answer; Ctrl-D leaves.")
+        history: list[dict[str, str]] = []
+        while (line := _read_line()) is not None:
+            if not line.strip():
+                continue
+            try:
+                messages = self._fit([*history, {"role": "user", "content": line}])
+                answer = self.ask(messages)
+            except ArgumentError as error:
+                _note(str(error))
+                continue
+            with suppress(KeyboardInterrupt):
+                self.show(answer)
+            history = [*messages, {"role": "assistant", "content": answer.text}]
+
+    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
+        if self.tokenizer.has_chat_template:
+            return self.tokenizer.chat(messages)
+        return self.tokenizer.encode(messages[-1]["content"])
+
+    def _fit(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        """Drop the oldest turns until there is room for an answer."""
+        quarter = self.engine.context // 4
+        longest = self.engine.context - min(self.options["max_tokens"] or quarter, quarter)
+        kept = messages
+        while len(kept) > 1 and len(self._encode(kept)) > longest:
+            kept = kept[2:]
+        if kept is not messages:
+            _note("The context is full, so the oldest turns are left out.")
+        return kept
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.read().removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"stdin is not text: {error}") from error
+
+
+def _read_line() -> str | None:
+    """None at Ctrl-D. Ctrl-C discards what was typed, as in a shell."""
+    try:
+        if sys.stdout.isatty():
+            return input("> ")
+        typer.echo("> ", nl=False, err=True)
+        return input()
+    except (KeyboardInterrupt, EOFError) as error:
+        _note("")
+        return None if isinstance(error, EOFError) else ""
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def _note(text: str) -> None:
+    typer.secho(text, dim=True, err=True)

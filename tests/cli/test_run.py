@@ -1,0 +1,131 @@
+import io
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.checkpoints import edit_json, write_checkpoint
+from warpsmith.cli import main
+from warpsmith.engine import Engine, load
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_checkpoint(tmp_path)
+
+
+def run(folder, *arguments):
+    return main(["run", str(folder), "--device", "cpu", "--max-tokens", "12", *arguments])
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def answer(folder, *messages, **options):
+    return load(folder, device="cpu").chat(list(messages), max_tokens=12, **options).text
+
+
+def type_in(monkeypatch, *lines):
+    """A terminal on which `lines` are typed, and then Ctrl-D. An exception among them is raised."""
+    typed = iter([*lines, EOFError()])
+
+    def read(*_):
+        if isinstance(line := next(typed), BaseException):
+            raise line
+        return line
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", read)
+
+
+def test_the_answer_alone_goes_to_stdout(folder, capsys):
+    assert run(folder, "Hello") == 0
+    out, err = capsys.readouterr()
+    assert out == answer(folder, user("Hello")) + "\n"
+    assert re.search(r"12 tokens, \d+\.\d tokens a second; cut short", err)
+
+
+def test_a_prompt_on_stdin(folder, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Two\nlines\n"))
+    assert run(folder) == 0
+    assert capsys.readouterr().out == answer(folder, user("Two\nlines")) + "\n"
+
+
+def test_sampling_defaults_to_the_checkpoint(folder, capsys):
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=1.5, top_k=30)
+    run(folder, "Hello", "--seed", "4")
+    assert capsys.readouterr().out == answer(folder, user("Hello"), temperature=1.5, top_k=30, seed=4) + "\n"
+    run(folder, "Hello", "--temperature", "0")
+    assert capsys.readouterr().out == answer(folder, user("Hello")) + "\n"
+
+
+def test_a_filter_alone_turns_sampling_on(folder, capsys):
+    run(folder, "Hello", "--seed", "4", "--top-p", "0.9")
+    assert capsys.readouterr().out == answer(folder, user("Hello"), temperature=1, top_p=0.9, seed=4) + "\n"
+
+
+def test_a_base_model_continues_the_text(folder, capsys):
+    edit_json(folder / "tokenizer_config.json", "chat_template")
+    assert run(folder, "Once upon") == 0
+    [done] = load(folder, device="cpu").generate(["Once upon"], max_tokens=12)
+    assert capsys.readouterr().out == done.text + "\n"
+
+
+def test_a_chat_keeps_its_history(folder, capsys, monkeypatch):
+    type_in(monkeypatch, "One", "", KeyboardInterrupt(), "Two")
+    assert run(folder) == 0
+    first = answer(folder, user("One"))
+    second = answer(folder, user("One"), {"role": "assistant", "content": first}, user("Two"))
+    assert capsys.readouterr().out == f"{first}\n{second}\n"
+
+
+def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
+    type_in(monkeypatch, "One", "x" * 100, "Two")
+    assert run(folder, "--context", "48") == 0
+    out, err = capsys.readouterr()
+    assert out == f"{answer(folder, user('One'))}\n{answer(folder, user('Two'))}\n"
+    assert "fewer than the context, 48" in err
+    assert "oldest turns" in err
+
+
+def test_ctrl_c_stops_an_answer_and_not_the_chat(folder, capsys, monkeypatch):
+    type_in(monkeypatch, "One", "Two")
+    steps, step = iter(range(100)), Engine.step
+
+    def interrupted(engine):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", interrupted)
+    assert run(folder) == 0
+    assert capsys.readouterr().err.count("tokens a second") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["Hello", "--temperature", "-1"], "temperature is -1"), ([" "], "the prompt is empty")],
+)
+def test_bad_arguments_are_refused_before_the_model_is_opened(tmp_path, capsys, arguments, message):
+    assert run(tmp_path / "absent", *arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_checkpoint_without_a_tokenizer_is_refused(tmp_path, capsys):
+    assert run(write_checkpoint(tmp_path, tokenizer=False), "Hello") == 2
+    assert "has no tokenizer.json" in capsys.readouterr().err
+
+
+def test_a_closed_pipe_is_quiet(folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "warpsmith", "run", str(folder), "Hello", "--device", "cpu"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True, env=environment)
+    os.close(writer)
+    assert done.returncode == 0
+    assert "Error" not in done.stderr
