@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, write_checkpoint
+from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, reference_model, write_checkpoint
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.model import load_decoder
 from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
@@ -25,8 +25,28 @@ VARIANTS = [
 ]
 
 
-def random_tokens(count):
-    return torch.randint(VOCABULARY, (count,), generator=torch.Generator().manual_seed(count)).tolist()
+def random_tokens(count, seed=0):
+    return torch.randint(VOCABULARY, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def clearly_routed_tokens(folder, count):
+    """Tokens with no near tie in any router, which rounding could rightly break either way."""
+    model, gaps = reference_model(folder), []
+
+    def record_gap(router, inputs):
+        best = (inputs[0] @ router.weight.T).topk(router.top_k + 1).values
+        gaps.append((best[..., -2] - best[..., -1]).min())
+
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_pre_hook(record_gap)
+    for seed in range(200):
+        gaps.clear()
+        tokens = random_tokens(count, seed)
+        model(torch.tensor([tokens]))
+        if all(gap > 0.05 for gap in gaps):
+            return tokens
+    pytest.fail("every seed has a near tie")
 
 
 def run(decoder, tokens, prefill):
@@ -60,7 +80,7 @@ def test_logits_equal_transformers(family, config, tmp_path):
 )
 def test_kernels_are_as_close_to_fp32_as_transformers_in_the_same_type(family, dtype, device, tmp_path):
     folder = write_checkpoint(tmp_path, family, tokenizer=False)
-    tokens = random_tokens(7)
+    tokens = clearly_routed_tokens(folder, 7)
     actual = run(load_decoder(open_checkpoint(folder), device, dtype), tokens, prefill=5)
     expected = reference_logits(folder, tokens)
 
