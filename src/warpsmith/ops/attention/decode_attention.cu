@@ -5,7 +5,7 @@
 // many splits are worth their merge; the rest only prefetch.
 //
 // Only `qkv` comes from the previous kernel, so the first tiles are in registers before the wait. After it
-// a short context costs one trip to L2 and two barriers. A long one adds a merge by the last block to arrive.
+// a short context costs two barriers and a trip to L2 a round. A long one adds a merge by its last block.
 #include "ops/prefetch.cuh"
 #include "prologue.cuh"
 #include "stream.cuh"
@@ -105,8 +105,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   attention.store(warp_results[warp_index()]);
   sync_block();
 
-  // The page is read again, because the walk had no register to spare for it.
-  if (splits > 1) arrivals += int64{pages[position / kPageTokens]} * gridDim.x + blockIdx.x;
   partials += (sequence * gridDim.x + blockIdx.x) * gridDim.z;
   each_cell(heads, [&](int cell, int at) {
     const Cell merged = merge<kWarps>(warp_results, kWarps, cell);
@@ -116,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
       partials[split].store(cell, merged);
     }
   });
-  if (splits == 1 || !arrives_last(arrivals, splits)) return;
+  if (splits == 1 || !arrives_last(arrivals + int64{last_page} * gridDim.x + blockIdx.x, splits)) return;
   each_cell(heads, [&](int cell, int at) {
     store_output(merge<kSplitsAtOnce>(partials, splits, cell), output + at);
   });

@@ -33,7 +33,7 @@ def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, 
 def prepare(qkv: Tensor, attention: SelfAttention, span: Span) -> Tensor:
     """Normalise, clip and rotate a span's projections: [tokens, heads.total, width]."""
     heads = attention.heads
-    x = qkv.to(torch.float32, copy=True).unflatten(1, (heads.total, heads.width))
+    x = qkv.to(torch.float32, copy=True).reshape(-1, heads.total, heads.width)
     rotating = heads.query + heads.key_value
     for norm, start, stop in (
         (attention.query_norm, 0, heads.query),
@@ -54,7 +54,7 @@ def causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, 
     query, keys, values = query.float(), keys.float()[None], values.float()[None]
     windowed = window is not None and window < length
     if tokens == 1 and not windowed:  # with no mask, a group's heads can be the rows of one product
-        grouped = query.unflatten(1, (keys.shape[1], -1))
+        grouped = query.view(1, keys.shape[1], -1, keys.shape[3])
         return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1, 2)
     mask = None
     if windowed or tokens < length:
@@ -67,7 +67,7 @@ def causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, 
 
 
 def _rotate(x: Tensor, rope: Rope, span: Span) -> None:
-    first, second = x.unflatten(2, (-1, 2)).unbind(3) if rope.interleaved else x.chunk(2, dim=2)
+    first, second = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, dim=2)
     turned = torch.complex(first, second) * torch.view_as_complex(rope.table[span.start : span.stop, None])
     first.copy_(turned.real)
     second.copy_(turned.imag)

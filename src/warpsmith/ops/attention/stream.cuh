@@ -65,6 +65,7 @@ class Stream {
 
         if (last < kTileRows) keys_[slot].replace(last, last_key);
         const auto scores = softmax.score(keys_[slot], first, last);
+        keys_[slot] = {};  // so that the products may take over the registers of keys that they have used
         if (next <= head_.last) keys_[slot].load(head_.keys + next_offset);
 
         if (first > 0 || last < kTileRows) {
