@@ -9,7 +9,7 @@ VENV = .venv
 CONSTRAINTS = constraints.txt
 TORCH_INDEX =
 MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
-PROMPT = Why is the sky blue? Answer in two sentences.
+PROMPT = In one sentence, why is the sky blue?
 
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
