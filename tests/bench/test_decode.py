@@ -35,9 +35,7 @@ def spec_of(folder, config):
 
 def test_a_named_shape_beside_transformers():
     device = jit.resolve_device()
-    report = decode.run(
-        "tiny", [1, 3], 5, {"transformers": decode_peers.installed(device)["transformers"]}, device
-    )
+    report = decode.run("tiny", [1, 3], 5, {"transformers": decode_peers.installed(device)["transformers"]}, device)
     assert (report.contenders, report.notes) == (["warpsmith", "transformers"], [])
     one, three = report.rows
     assert one.distinct_experts == 4 < three.distinct_experts <= 12
@@ -99,9 +97,7 @@ def test_a_window_bounds_the_cache_that_is_read(tmp_path):
     assert early + 2 * (2 * 2 * 64 * 2) == full == late
 
 
-@pytest.mark.parametrize(
-    ("batch", "context", "name"), [(1, 0, "context"), (1, 10**9, "context"), (999, 8, "batch")]
-)
+@pytest.mark.parametrize(("batch", "context", "name"), [(1, 0, "context"), (1, 10**9, "context"), (999, 8, "batch")])
 def test_sizes_out_of_range(batch, context, name):
     with pytest.raises(ArgumentError, match=f"the {name} is"):
         decode.run("tiny", [batch], context, {}, CPU)

@@ -67,9 +67,7 @@ def test_json_is_one_line_with_every_figure():
 def test_a_plot_shows_every_report_and_contender(tmp_path):
     plot.save([LAYER, MODEL], tmp_path / "both.svg")
     drawn = (tmp_path / "both.svg").read_text()
-    assert all(
-        text in drawn for text in ("A layer", "A model", "[peer]", "bandwidth floor", "bandwidth limit")
-    )
+    assert all(text in drawn for text in ("A layer", "A model", "[peer]", "bandwidth floor", "bandwidth limit"))
 
 
 @pytest.mark.parametrize(("name", "message"), [("plot.txt", "image type"), ("absent/plot.png", "no folder")])

@@ -99,9 +99,7 @@ def test_a_saved_model_generates_on_the_kernels(device, tmp_path):
     build("mixtral", "eager").save_pretrained(tmp_path)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(tmp_path, dtype=torch.float16, experts_implementation="warpsmith").to(device)
-    ours = model.generate(
-        TOKENS.to(device), max_new_tokens=2, output_logits=True, return_dict_in_generate=True
-    )
+    ours = model.generate(TOKENS.to(device), max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
     with torch.no_grad():
         theirs = load(tmp_path, experts_implementation="eager")(ours.sequences.cpu()[:, :-1]).logits[:, -2:]
     assert_close(torch.stack(ours.logits, dim=1), theirs, 0.02)
@@ -139,8 +137,7 @@ def test_a_gate_with_a_clamp_of_its_own_or_none_is_refused(family, name, reason)
 @torch.no_grad()
 def test_transposed_weights_that_are_not_interleaved():
     ours, theirs = (
-        standalone("openai_privacy_filter", "OpenAIPrivacyFilterExperts", kind)
-        for kind in ("warpsmith", "eager")
+        standalone("openai_privacy_filter", "OpenAIPrivacyFilterExperts", kind) for kind in ("warpsmith", "eager")
     )
     assert_close(ours(*layer_inputs()), theirs(*layer_inputs()))
 

@@ -18,9 +18,7 @@ def test_the_expected_count_is_the_mean_of_uniform_routing(tokens):
 
 
 def test_a_layers_bytes_are_those_of_the_tensors_that_it_touches():
-    x, gate_up, down = (
-        torch.empty(shape, dtype=torch.bfloat16) for shape in [(5, 64), (3, 48, 64), (3, 64, 24)]
-    )
+    x, gate_up, down = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(5, 64), (3, 48, 64), (3, 64, 24)])
     assert measure.moe_bytes(5, 3, 64, 24, torch.bfloat16) == gate_up.nbytes + down.nbytes + 2 * x.nbytes
 
 

@@ -57,9 +57,7 @@ def _transformers(work: Workload) -> Generate:
 
 
 def _vllm(work: Workload) -> Generate:
-    os.environ.setdefault(
-        "VLLM_ENABLE_V1_MULTIPROCESSING", "0"
-    )  # so that `apply_model` can reach the weights
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # so that `apply_model` can reach the weights
     from vllm import LLM, SamplingParams
 
     engine = LLM(

@@ -38,9 +38,7 @@ class Inputs(NamedTuple):
 
 
 @torch.no_grad()
-def run(
-    shape: LayerShape, token_counts: Sequence[int], peers: Mapping[str, Contender], device: torch.device
-) -> Report:
+def run(shape: LayerShape, token_counts: Sequence[int], peers: Mapping[str, Contender], device: torch.device) -> Report:
     report = Report(f"MoE layer of {shape}, BF16", "tokens", "microseconds", Machine.of(device))
     generator = torch.Generator(device).manual_seed(0)
     with progress.task(f"Timing {shape.name}", total=len(token_counts)) as advance:
@@ -59,9 +57,7 @@ def _race(report: Report, shape: LayerShape, calls: list[Inputs], peers: Mapping
     exact = _in_float32(*first)
     entries: list[tuple[str, Layer, float]] = [(OURS, moe, _distance(moe(*first), exact))]
     if not entries[0][2] < _WRONG:
-        raise WarpsmithError(
-            f"ws.moe is wrong at {tokens} tokens, with a relative error of {entries[0][2]:.2g}"
-        )
+        raise WarpsmithError(f"ws.moe is wrong at {tokens} tokens, with a relative error of {entries[0][2]:.2g}")
     for name, peer in peers.items():
         try:
             entries += [(name, layer, error) for layer, error in _working(peer(shape, tokens), first, exact)]
@@ -133,9 +129,7 @@ def _random_calls(
     calls = []
     for gate_up, down in weight_sets:
         logits, ids = draw(tokens, shape.experts).topk(shape.top_k)
-        calls.append(
-            Inputs(draw(tokens, shape.hidden).to(DTYPE), gate_up, down, ids.int(), logits.softmax(-1))
-        )
+        calls.append(Inputs(draw(tokens, shape.hidden).to(DTYPE), gate_up, down, ids.int(), logits.softmax(-1)))
     return calls
 
 

@@ -55,9 +55,7 @@ def _from_file(path: Path) -> Contender:
 
     def layers(shape: LayerShape, tokens: int) -> list[Layer]:
         choices = list(module.tile_choices(tokens, shape.experts, shape.hidden, shape.inner, shape.top_k))
-        return [
-            functools.partial(layer, tiles) for i, tiles in enumerate(choices) if tiles not in choices[:i]
-        ]
+        return [functools.partial(layer, tiles) for i, tiles in enumerate(choices) if tiles not in choices[:i]]
 
     return layers
 

@@ -45,9 +45,7 @@ _QWEN3_MOE = {
 }
 
 
-def _qwen3_moe(
-    layer: LayerShape, layers: int, heads: tuple[int, int, int], vocabulary: int
-) -> dict[str, object]:
+def _qwen3_moe(layer: LayerShape, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, object]:
     return {
         **_QWEN3_MOE,
         **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),

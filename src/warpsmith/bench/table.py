@@ -22,9 +22,7 @@ def render(report: Report) -> str:
         lines[-1] += " Beside each peer, how many times as fast Warpsmith is."
     if report.memory:
         sizes = {name: f"{size / 1e9:.2f} GB" for name, size in report.memory.items()}
-        lines.append(
-            "GPU memory: {weights} of weights, {kv_cache} of KV cache, {other} of all else.".format(**sizes)
-        )
+        lines.append("GPU memory: {weights} of weights, {kv_cache} of KV cache, {other} of all else.".format(**sizes))
     return "\n".join([*lines, *report.notes, ""])
 
 
@@ -67,6 +65,4 @@ def _summary(report: Report) -> list[dict[str, str]]:
         spreads[name] = f"{max(score.spread for score in scores):.1%}"
         if found := [score.error for score in scores if score.error is not None]:
             errors[name] = "-".join(dict.fromkeys(f"{error:.4f}" for error in (min(found), max(found))))
-    return [
-        {report.size: label, **cells} for label, cells in (("spread", spreads), ("error", errors)) if cells
-    ]
+    return [{report.size: label, **cells} for label, cells in (("spread", spreads), ("error", errors)) if cells]

@@ -45,9 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with progress.shown():
-            code = typer.main.get_command(app).main(
-                arguments or ["--help"], "warpsmith", standalone_mode=False
-            )
+            code = typer.main.get_command(app).main(arguments or ["--help"], "warpsmith", standalone_mode=False)
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "warpsmith"
         return _fail(f"{error.format_message().rstrip('.')}. See '{command} --help'.", BAD_INPUT)

@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Time Warpsmith beside its peers and the limit of the memory system.")
 
-Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
-]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")]
 NoPeers = Annotated[bool, typer.Option("--no-peers", help="Leave out an installed transformers and vLLM.")]
 Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON in place of each table.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")]
@@ -29,9 +27,7 @@ Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .pn
 def moe(
     shapes: Annotated[
         list[str] | None,
-        typer.Argument(
-            help=f"Any of {', '.join(LAYERS)}.", show_default="qwen3-30b on a GPU, small on the CPU"
-        ),
+        typer.Argument(help=f"Any of {', '.join(LAYERS)}.", show_default="qwen3-30b on a GPU, small on the CPU"),
     ] = None,
     tokens: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens in a call.")] = "1,2,4,8,16,32,64",
     peer: Annotated[

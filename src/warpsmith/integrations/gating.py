@@ -18,9 +18,7 @@ _MAGNITUDES = (0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 5.0, 10.0, 1e2, 1e4, 1e6)
 _TOLERANCE = 1e-5
 
 
-def identify(
-    gate: Callable[[Tensor, Tensor], Tensor], inner: int, alpha: float, limit: float
-) -> Activation | None:
+def identify(gate: Callable[[Tensor, Tensor], Tensor], inner: int, alpha: float, limit: float) -> Activation | None:
     """The activation that equals `gate(gates, ups)` on tensors [rows, inner], if there is one."""
     values = torch.tensor(_MAGNITUDES, dtype=torch.float32, device="cpu")
     values = torch.cat([-values, values])

@@ -68,9 +68,7 @@ def _transpose_storage(weight: Tensor) -> None:
     There is no second copy to go stale: `load_state_dict`, `to` and other implementations all use this one.
     """
     if weight.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise ArgumentError(
-            "the model's first call lays out its experts: make it before capturing a CUDA graph"
-        )
+        raise ArgumentError("the model's first call lays out its experts: make it before capturing a CUDA graph")
     with torch.inference_mode(weight.is_inference()):
         weight.data = weight.data.mT.contiguous().mT
 
