@@ -1,0 +1,87 @@
+"""The bytes and operations of a PyTorch function, counted by watching it run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from warpsmith.measure.calls import Call, tensors_in
+from warpsmith.measure.necessity import necessary_bytes
+from warpsmith.measure.reads import Reads
+from warpsmith.measure.tally import Tally
+from warpsmith.measure.units import Unit
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one call asks of a device if it is fused perfectly, so that no intermediate reaches memory."""
+
+    read_bytes: int = 0
+    written_bytes: int = 0
+    operations: Mapping[Unit, int] = field(default_factory=dict)  # a multiply-add is two
+    necessary_bytes: int = 0  # of the inputs: no right solution reads fewer
+    uncounted: tuple[str, ...] = ()  # operators with no rule, whose arithmetic is taken as free
+
+    @property
+    def amounts(self) -> dict[Unit, int]:
+        """Bytes or operations, for each unit that has any."""
+        amounts = {Unit.MEMORY: self.read_bytes + self.written_bytes, **self.operations}
+        return {unit: amount for unit, amount in amounts.items() if amount}
+
+
+def count_work(function: Callable[..., object], inputs: Sequence[Any], redrawn: Sequence[Any] | None = None) -> Work:
+    """Run `function` on a copy of `inputs`, and count. What cannot be counted is left out, never an error.
+
+    Bytes are proved necessary only given `redrawn`, a second draw of the same inputs, which shows what varies.
+    """
+    try:
+        copies = [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in inputs]
+        watcher = _Watcher(tensors_in(copies))
+        with torch.no_grad(), _unfused_transformers(), watcher:
+            outputs = tensors_in(function(*copies))
+        for output in outputs:
+            watcher.reads.mark(output)
+        read, written = watcher.reads.total(), sum(output.nbytes for output in outputs)
+    except Exception as error:  # what is wrong with a reference is for whoever runs it in earnest to report
+        return Work(uncounted=(f"everything ({type(error).__name__}: {error})",))
+    del copies, outputs
+    necessary = 0 if redrawn is None else min(read, necessary_bytes(function, inputs, redrawn))
+    return Work(read, written, watcher.tally.total(), necessary, tuple(sorted(watcher.uncounted)))
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.reads = Reads(inputs)
+        self.tally = Tally()
+        self.uncounted: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # only then do composites such as `linear` arrive whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = func(*args, **kwargs)
+        try:
+            call = Call.of(func, args, kwargs, result)
+            if call.touches_values:
+                self.reads.note(call)
+                self.tally.note(call)
+        except Exception:  # no rule, or an operand that the rule does not foresee, such as a sparse one
+            self.uncounted.add(func.name())
+        return result
+
+
+@contextmanager
+def _unfused_transformers() -> Iterator[None]:
+    """Without gradients PyTorch would run a whole encoder layer as one operator."""
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
