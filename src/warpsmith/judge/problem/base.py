@@ -1,0 +1,82 @@
+"""What every problem offers, whichever format it was read from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import AliasChoices, Field, model_validator
+
+from warpsmith.judge.problem.documents import NOT_BOOLEAN, Schema
+
+Input = torch.Tensor | int | float | bool
+Size = int | float | tuple[int, ...]
+
+_Bound = Annotated[float, Field(ge=0, allow_inf_nan=False), NOT_BOOLEAN]
+_RATIO_SPELLINGS = ("required_matched_ratio", "required_match_ratio")
+
+
+class Tolerance(Schema):
+    """An element matches when |got - expected| <= max_atol + max_rtol * |expected|."""
+
+    max_atol: _Bound = 1e-2
+    max_rtol: _Bound = 1e-2
+    required_matched_ratio: _Bound = Field(default=0.99, le=1, validation_alias=AliasChoices(*_RATIO_SPELLINGS))
+    max_error_cap: _Bound | None = None
+    allow_negative_inf: bool = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _spellings_agree(cls, fields: Any, validate: Callable[[Any], Self]) -> Self:
+        tolerance = validate(fields)
+        ratios = [fields[name] for name in _RATIO_SPELLINGS if name in fields] if isinstance(fields, dict) else []
+        if ratios and ratios[0] != ratios[-1]:
+            raise ValueError(f"{' and '.join(_RATIO_SPELLINGS)} are one setting, and should not differ")
+        return tolerance
+
+
+@dataclass(frozen=True)
+class Workload:
+    uuid: str
+    axes: dict[str, int]  # those that tell it from the problem's other workloads
+    tolerance: Tolerance
+    record: dict[str, Any]  # as a line of workload.jsonl
+
+
+@dataclass(frozen=True)
+class Problem(ABC):
+    """Plain data, so that it can be pickled for another process."""
+
+    name: str
+    path: Path
+    source: str  # the reference, in Python
+    workloads: tuple[Workload, ...]
+
+    @property
+    @abstractmethod
+    def input_names(self) -> tuple[str, ...]:
+        """One for each value that `draw` gives."""
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """Empty where the format does not name them."""
+        return ()
+
+    @abstractmethod
+    def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
+        """New inputs, the same for the same seed. Sizes past the limits are refused before allocating."""
+
+    @abstractmethod
+    def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
+        """From what `draw` gives to the right outputs."""
+
+
+def flatten_outputs(returned: object, names: Sequence[str] = ()) -> list[Any]:
+    """One value, nested sequences or a dictionary by output name, as a flat list. The items are not checked."""
+    if isinstance(returned, tuple | list):
+        return [item for part in returned for item in flatten_outputs(part)]
+    if isinstance(returned, Mapping):
+        return flatten_outputs([returned.get(name) for name in names or returned])
+    return [returned]

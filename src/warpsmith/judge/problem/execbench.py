@@ -1,0 +1,177 @@
+"""SOL-ExecBench problems: a definition, and workloads that give its axes and inputs their values."""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from warpsmith.errors import FileError
+from warpsmith.judge.problem import code
+from warpsmith.judge.problem.axes import Axes, Shape
+from warpsmith.judge.problem.base import Input, Problem, Size, Workload, flatten_outputs
+from warpsmith.judge.problem.documents import Document, read_document, read_documents
+from warpsmith.judge.problem.limits import Allowance, Metered
+from warpsmith.judge.problem.randomness import constant_value, random_input, random_tensor, seeded, varied
+from warpsmith.judge.problem.schema import DTYPES, CustomInput, Definition, ScalarInput, StoredInput, WorkloadLine
+from warpsmith.judge.problem.stored import read_stored
+
+DEFINITION = "definition.json"
+WORKLOADS = "workload.jsonl"
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A workload with its arithmetic done."""
+
+    origin: str
+    line: WorkloadLine
+    axes: dict[str, int]
+    inputs: dict[str, Shape | None]
+    outputs: dict[str, Shape | None]
+
+
+@dataclass(frozen=True)
+class ExecBenchProblem(Problem):
+    definition: Definition
+    plans: dict[str, _Plan]  # by uuid
+
+    @classmethod
+    def read(cls, definition_path: Path, workloads_path: Path, sizes: Mapping[str, Size]) -> Self:
+        document = read_document(definition_path)
+        definition = document.parse(Definition)
+        _check_reference(definition, document)
+        axes = Axes(definition, document)
+        overrides = axes.overrides(sizes)
+        workloads, plans = [], {}
+        for entry in read_documents(workloads_path):
+            line = entry.parse(WorkloadLine)
+            if line.uuid in plans:
+                raise entry.error(("uuid",), f"is {line.uuid!r}, which an earlier workload has")
+            line = line.model_copy(update={"axes": line.axes | overrides})
+            values = axes.resolve(line.axes, entry)
+            shapes = axes.shapes("inputs", values), axes.shapes("outputs", values)
+            plans[line.uuid] = _Plan(f"{workloads_path}, line {entry.line}", line, values, *shapes)
+            _check_inputs(definition, plans[line.uuid], entry)
+            workloads.append(Workload(line.uuid, line.axes, line.tolerance, line.model_dump()))
+        folder = definition_path.parent.absolute()
+        return cls(definition.name, folder, definition.reference, tuple(workloads), definition, plans)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(self.definition.inputs)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(self.definition.outputs)
+
+    def declared_outputs(self, workload: Workload) -> list[tuple[Shape, torch.dtype]]:
+        shapes = self.plans[workload.uuid].outputs
+        return [(shapes[name] or (), DTYPES[spec.dtype]) for name, spec in self.definition.outputs.items()]
+
+    def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
+        plan = self.plans[workload.uuid]
+        allowance = Allowance(plan.origin, device)
+        for specs, shapes in ((self.definition.inputs, plan.inputs), (self.definition.outputs, plan.outputs)):
+            for name, spec in specs.items():
+                allowance.take(name, shapes[name] or (), DTYPES[spec.dtype])
+        with seeded(seed, device):
+            custom = self._custom_inputs(plan, device)
+            return [custom[name] if name in custom else self._input(name, plan, device) for name in plan.inputs]
+
+    def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
+        run = code.load_module(self.source, self._origin).run
+        names, declared = self.output_names, self.declared_outputs(workload)
+
+        def reference(*inputs: Input) -> list[torch.Tensor]:
+            with code.blaming(self._origin), torch.no_grad():
+                outputs = flatten_outputs(run(*inputs), names)
+            if len(outputs) != len(names) or not all(isinstance(output, Input) for output in outputs):
+                found = ", ".join(type(output).__name__ for output in outputs) or "nothing"
+                raise FileError(f"{self._origin}: run returned {found}; it should return {', '.join(names)}")
+            return [
+                output if isinstance(output, torch.Tensor) else torch.tensor(output, dtype=dtype, device=device)
+                for output, (_, dtype) in zip(outputs, declared, strict=True)
+            ]
+
+        return reference
+
+    @property
+    def _origin(self) -> str:
+        return f"{self.path / DEFINITION}: reference"
+
+    def _input(self, name: str, plan: _Plan, device: torch.device) -> Input:
+        spec, shape, source = self.definition.inputs[name], plan.inputs[name], plan.line.inputs.get(name)
+        dtype = DTYPES[spec.dtype]
+        if isinstance(source, ScalarInput):
+            value: Input = source.value
+            return value
+        if isinstance(source, StoredInput):
+            stored = read_stored(source, self.path, shape or (), dtype, f"{plan.origin}: inputs.{name}")
+            return stored.item() if shape is None else stored.to(device, copy=True)
+        if shape is None:
+            return random_tensor((), dtype, device).item()
+        tensor = random_input(name, spec.description or "", shape, dtype, device)
+        if self.definition.op_type == "sampling" and name == "probs" and dtype.is_floating_point:
+            return tensor.softmax(-1)
+        return tensor
+
+    def _custom_inputs(self, plan: _Plan, device: torch.device) -> dict[str, Input]:
+        sources, entry_point = plan.line.inputs, self.definition.custom_inputs_entrypoint
+        names = [name for name, source in sources.items() if isinstance(source, CustomInput)]
+        if not names or not entry_point:
+            return {}
+        generate = getattr(code.load_module(self.source, self._origin), entry_point)
+        scalars = {name: source.value for name, source in sources.items() if isinstance(source, ScalarInput)}
+        with code.blaming(self._origin), Metered(Allowance(plan.origin, device)):
+            made = generate(plan.axes | scalars, device)
+        for name in names:
+            if not isinstance(made, Mapping) or not isinstance(made.get(name), Input):
+                raise FileError(f"{self._origin}: {entry_point} should return a dictionary with a value for {name!r}")
+        return {name: _custom_input(name, made[name], device) for name in names}
+
+
+def _custom_input(name: str, value: Any, device: torch.device) -> Input:
+    """Weights of ones and biases of zeros are varied. Masks, caches and other zeros mean something as they are."""
+    if not isinstance(value, torch.Tensor):
+        scalar: Input = value
+        return scalar
+    tensor, name = value.detach().to(device), name.lower()
+    fill = None if "mask" in name else constant_value(tensor)
+    return varied(tensor) if fill == 1 or (fill == 0 and re.search("weight|bias|beta|shift", name)) else tensor
+
+
+def _check_reference(definition: Definition, document: Document) -> None:
+    try:
+        tree = code.parse(definition.reference, "reference")
+    except SyntaxError as error:
+        raise document.error(("reference",), f"is not valid Python: {error.msg} on its line {error.lineno}") from None
+    defined = code.defined_names(definition.reference)
+    if "run" not in defined:
+        raise document.error(("reference",), "should define a function named run")
+    if (entry_point := definition.custom_inputs_entrypoint) and entry_point not in defined:
+        raise document.error(("custom_inputs_entrypoint",), f"is {entry_point!r}, which the reference does not define")
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "run":
+            parameters = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
+            # Inputs go by position, so a tool that sorts keys would otherwise change the problem unnoticed.
+            if parameters != list(definition.inputs) and set(parameters) == set(definition.inputs):
+                raise document.error(("inputs",), f"should be in the order of run({', '.join(parameters)})")
+
+
+def _check_inputs(definition: Definition, plan: _Plan, entry: Document) -> None:
+    for name, source in plan.line.inputs.items():
+        if name not in definition.inputs:
+            raise entry.error(("inputs", name), f"is not one of the definition's: {', '.join(definition.inputs)}")
+        if isinstance(source, CustomInput) and not definition.custom_inputs_entrypoint:
+            raise entry.error(("inputs", name), "is custom, but the definition has no custom_inputs_entrypoint")
+        if isinstance(source, ScalarInput) and plan.inputs[name]:
+            raise entry.error(("inputs", name), "is a scalar, but the definition gives it a shape")
+    for name, spec in definition.inputs.items():
+        drawn = name not in plan.line.inputs or plan.line.inputs[name].type == "random"
+        shape = plan.inputs[name]
+        if drawn and DTYPES[spec.dtype] == torch.float4_e2m1fn_x2 and (not shape or shape[-1] % 2):
+            raise entry.error(("inputs", name), "packs two values a byte, so its last size should be even")

@@ -1,0 +1,83 @@
+"""How large a file or a tensor may be. Each is checked before the memory is asked for."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch.overrides import TorchFunctionMode
+
+from warpsmith.errors import CapacityError
+
+MAX_FILE_BYTES = 16 << 20
+MAX_TENSOR_BYTES = 32 << 30
+MAX_DIMENSIONS = 16
+
+
+def readable(size: int) -> str:
+    if size >= 1 << 60:
+        return "over 1 EiB"
+    return f"{size / 2**30:,.1f} GiB" if size >= 1 << 30 else f"{size / 2**20:,.1f} MiB"
+
+
+class Allowance:
+    """Adds up tensors that are about to be made, and refuses the first that would not fit."""
+
+    def __init__(self, owner: str, device: torch.device) -> None:
+        self._owner, self._device, self._used = owner, device, 0
+        if device.type == "cuda":
+            self._memory = torch.cuda.get_device_properties(device).total_memory
+        else:
+            self._memory = psutil.virtual_memory().available
+
+    def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+        # An empty tensor still has strides, which overflow if its other sizes are absurd.
+        extent = math.prod(max(size, 1) for size in shape) * dtype.itemsize
+        if extent > MAX_TENSOR_BYTES:
+            raise CapacityError(
+                f"{self._owner}: {name} of shape {list(shape)} takes {readable(extent)}; "
+                f"a tensor may take {readable(MAX_TENSOR_BYTES)}"
+            )
+        self._used += extent if all(shape) else 0
+        if self._used > self._memory:
+            raise CapacityError(
+                f"{self._owner}: with {name} of shape {list(shape)} the tensors take {readable(self._used)}, "
+                f"and {self._device} has {readable(self._memory)}; use smaller sizes"
+            )
+
+
+class Metered(TorchFunctionMode):
+    """Charges an allowance for what PyTorch's factories make: code does not declare its shapes beforehand."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        super().__init__()
+        self._allowance = allowance
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _SHAPE_OF:
+            shape = kwargs["size"] if "size" in kwargs else _SHAPE_OF[func](args)
+            if all(isinstance(size, int) for size in shape):
+                usual = torch.int64 if func in (torch.randint, torch.randperm, torch.arange) else torch.float32
+                self._allowance.take(f"a torch.{func.__name__}", shape, kwargs.get("dtype") or usual)
+        return func(*args, **kwargs)
+
+
+def _sequence_among(arguments: Sequence[Any]) -> Sequence[Any]:
+    return next((argument for argument in arguments if isinstance(argument, tuple | list)), arguments)
+
+
+def _range_shape(arguments: Sequence[Any]) -> Sequence[Any]:
+    start, stop, step = (0, *arguments, 1) if len(arguments) == 1 else (*arguments, 1, 1, 1)[:3]
+    return [(stop - start) // step] if step else []
+
+
+_SHAPE_OF: dict[Callable[..., Any], Callable[[Sequence[Any]], Sequence[Any]]] = {
+    **dict.fromkeys((torch.empty, torch.zeros, torch.ones, torch.full), _sequence_among),
+    **dict.fromkeys((torch.rand, torch.randn, torch.randint, torch.randperm), _sequence_among),
+    torch.eye: lambda arguments: (*arguments, *arguments)[:2],
+    torch.arange: _range_shape,
+}

@@ -1,0 +1,122 @@
+"""Loads a built solution into this process, which runs its code: the judge does it only in the solution's own."""
+
+import ctypes
+import importlib.util
+import inspect
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from warpsmith.jit.cache import fingerprint
+from warpsmith.judge.problem import Input, KernelBenchProblem, Problem, Workload
+from warpsmith.judge.problem.base import flatten_outputs
+from warpsmith.judge.solution.building import Built
+from warpsmith.judge.solution.native import native_call
+from warpsmith.judge.solution.recipe import EXTENSION_NAME, LIBRARY, extension_name, uses_cuda
+from warpsmith.judge.solution.schema import PLAIN_BINDING, write_files
+from warpsmith.judge.solution.toolchain import BuildError
+
+# From the inputs, and outputs to fill, to what the solution produced: those outputs, or objects of its own, unchecked.
+Call = Callable[[Sequence[Input], Sequence[torch.Tensor]], list[Any]]
+
+
+def bind(built: Built, problem: Problem, workload: Workload, device: torch.device) -> Call:
+    """The solution is loaded once, however many workloads it is bound to."""
+    solution = built.solution
+    loaded = _load(built)
+    if isinstance(loaded, ctypes.CDLL):
+        return native_call(loaded, device)
+    function = getattr(loaded, solution.entry_function, None)
+    if not callable(function):
+        raise BuildError(f"{solution.entry_file} has no function named {solution.entry_function}")
+    if isinstance(function, type) and issubclass(function, torch.nn.Module):
+        model = problem.function_of(function, device) if isinstance(problem, KernelBenchProblem) else function()
+        return _returning(model.to(device) if isinstance(model, torch.nn.Module) else model, problem.output_names)
+    if not solution.spec.destination_passing_style:
+        _check_arguments(function, solution.entry_function, problem.input_names)
+        return _returning(function, problem.output_names)
+    if problem.output_names:
+        _check_arguments(function, solution.entry_function, (*problem.input_names, *problem.output_names))
+
+    def fill(inputs: Sequence[Input], outputs: Sequence[torch.Tensor]) -> list[Any]:
+        function(*inputs, *outputs)
+        return list(outputs)
+
+    return fill
+
+
+def _returning(function: Callable[..., Any], names: Sequence[str]) -> Call:
+    def call(inputs: Sequence[Input], outputs: Sequence[torch.Tensor]) -> list[Any]:
+        returned = function(*inputs)
+        if type(returned) is torch.Tensor:
+            return [returned]
+        produced = flatten_outputs(returned, names)
+        for index, (value, like) in enumerate(zip(produced, outputs, strict=False)):
+            if type(value) in (int, float, bool):
+                produced[index] = like.new_tensor(value)
+        return produced
+
+    return call
+
+
+def _check_arguments(function: Callable[..., Any], name: str, arguments: Sequence[str]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except (ValueError, TypeError):  # compiled functions have none, and check for themselves
+        return
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        written = ", ".join(signature.parameters)
+        raise BuildError(f"{name}({written}) should take these arguments: {', '.join(arguments)}") from None
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """Kept until the process ends, because Triton and CuTe DSL read a kernel's file when they first compile it."""
+    return tempfile.TemporaryDirectory(prefix="warpsmith-solution-")
+
+
+@cache
+def _load(built: Built) -> ModuleType | ctypes.CDLL:
+    solution = built.solution
+    identity = fingerprint([solution.to_json(), built.library])
+    folder = Path(tempfile.mkdtemp(dir=_scratch().name))
+    if solution.is_python:
+        write_files(solution.files, folder)
+        entry = folder / solution.entry_file
+        # Its files may import each other by name, or relatively as a package.
+        sys.path[:0] = dict.fromkeys([str(entry.parent), str(folder)])
+        package = ModuleType(f"warpsmith_solution_{identity}")
+        package.__path__ = [str(folder)]
+        sys.modules[package.__name__] = package
+        parts = [*Path(solution.entry_file).parent.parts, entry.stem.replace(".", "_")]
+        return _import(".".join([package.__name__, *parts]), entry)
+
+    (folder / LIBRARY).write_bytes(built.library)
+    if uses_cuda(solution):
+        with suppress(OSError):  # without a driver, the first CUDA call says so
+            ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
+    try:
+        if solution.spec.binding == PLAIN_BINDING:
+            return ctypes.CDLL(str(folder / LIBRARY))
+        # pybind11 remembers a module by its full name, and would hand back an earlier solution's.
+        return _import(f"warpsmith_{identity}.{extension_name(solution) or EXTENSION_NAME}", folder / LIBRARY)
+    except (OSError, ImportError) as error:
+        raise BuildError(f"{solution.entry_file} does not load: {str(error).removeprefix(f'{folder}/')}") from None
+
+
+def _import(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise BuildError(f"{path.name} is not a module that Python can import")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,108 @@
+"""The compilers and libraries of this machine, and how their commands are run."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from warpsmith.errors import ArgumentError, WarpsmithError
+
+# Runs a command in a folder, the only one that it need write to. Gives its exit status and all that it printed.
+Runner = Callable[[Sequence[str], Path], tuple[int, str]]
+
+
+class BuildError(WarpsmithError):
+    """A solution does not compile, or needs what this machine lacks. The compiler's own words are in the message."""
+
+
+def run_command(command: Sequence[str], folder: Path) -> tuple[int, str]:
+    """The runner for solutions that are trusted: no sandbox and no limits."""
+    done = subprocess.run(
+        command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+    )
+    return done.returncode, done.stdout.decode(errors="replace")
+
+
+def host_compiler() -> str:
+    chosen = os.environ.get("CXX")
+    for name in [chosen] if chosen else ["g++", "c++", "clang++"]:
+        if found := shutil.which(name):
+            return str(Path(found).absolute())
+    raise BuildError(f"C++ needs a compiler, and {chosen or 'g++'} is not installed; install it, or set CXX")
+
+
+def nvcc() -> str:
+    homes = [home for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+    for name in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
+        if found := shutil.which(name):
+            return str(Path(found).absolute())
+    raise BuildError("CUDA C++ needs nvcc, which is not on the PATH; install the CUDA toolkit, or set CUDA_HOME")
+
+
+@cache
+def version(compiler: str) -> str:
+    return run_command([compiler, "--version"], Path("/"))[1]
+
+
+@cache
+def processor() -> str:
+    """All that -march=native depends on."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        first = lines.read(1 << 14).partition("\n\n")[0]
+        return "\n".join(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first, re.MULTILINE))
+    return platform.platform()
+
+
+def gpu_architecture(device: torch.device, given: str | None) -> str:
+    """From Hopper on it is the variant with every instruction of that one chip, such as wgmma."""
+    if given is not None:
+        if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", given):
+            raise ArgumentError(f"architecture is {given!r}; it should be like sm_80 or sm_90a")
+        return given
+    if not torch.cuda.is_available():
+        raise BuildError("there is no GPU to build for; name an architecture, such as sm_90a")
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+
+def cuda_folders(kind: str) -> list[Path]:
+    """The "include" or "lib" folders of the toolkit, then of NVIDIA's wheels, which hold cuBLAS and cuDNN."""
+    toolkit = _toolkit(nvcc())
+    folders = [toolkit / f"{kind}64", toolkit / kind, *sorted(toolkit.glob(f"targets/*/{kind}"))]
+    folders += [folder for entry in sys.path if entry for folder in sorted(Path(entry).glob(f"nvidia/*/{kind}"))]
+    return list(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir()))
+
+
+def cutlass_folders() -> list[Path]:
+    """Empty where CUTLASS's C++ headers are not installed."""
+    roots = [Path(os.environ.get("CUTLASS_DIR") or "/usr/local/cutlass")]
+    roots += [Path(entry) / "cutlass_library/source" for entry in sys.path if entry]
+    root = next((root.absolute() for root in roots if (root / "include/cutlass").is_dir()), None)
+    return [root / "include", root / "tools/util/include"] if root else []
+
+
+def link_flags(flag: str, folders: Sequence[Path]) -> list[str]:
+    """Wheels ship libcudnn.so.9 with no libcudnn.so, which is the only name that -lcudnn finds."""
+    if flag == "-lcuda":  # the driver is loaded ahead of the solution, so that a machine without one can build
+        return []
+    if re.fullmatch(r"-l[\w+-]+", flag):
+        for folder in folders:
+            if library := min(folder.glob(f"lib{flag[2:]}.so*"), default=None):
+                return [str(library), f"-Wl,-rpath,{folder}"]
+    return [flag]
+
+
+@cache
+def _toolkit(compiler: str) -> Path:
+    """nvcc is asked, because the one on the PATH is often a script or a link."""
+    _, plan = run_command([compiler, "--dryrun", "-E", "-x", "cu", os.devnull], Path("/"))
+    top = re.search(r"^#\$ _HERE_=(.+)$", plan, re.MULTILINE)
+    return (Path(top[1].strip()) if top else Path(compiler).resolve().parent).parent
