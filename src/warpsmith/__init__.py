@@ -7,14 +7,22 @@ from warpsmith.errors import WarpsmithError
 
 if TYPE_CHECKING:
     from warpsmith.engine import load
+    from warpsmith.formats import Quantized, quantize
     from warpsmith.ops.linear import linear
     from warpsmith.ops.moe import moe
     from warpsmith.ops.route import route
 
-__all__ = ["WarpsmithError", "linear", "load", "moe", "route"]
+__all__ = ["Quantized", "WarpsmithError", "linear", "load", "moe", "quantize", "route"]
 
 # Imported at first use: PyTorch takes seconds, which `warpsmith --help` should not.
-_HOMES = {"linear": "ops.linear", "load": "engine", "moe": "ops.moe", "route": "ops.route"}
+_HOMES = {
+    "Quantized": "formats",
+    "linear": "ops.linear",
+    "load": "engine",
+    "moe": "ops.moe",
+    "quantize": "formats",
+    "route": "ops.route",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,12 +5,11 @@ import functools
 import os
 import threading
 
-import torch
-
 from tests.emulator import build
 from warpsmith.errors import DeviceError
 from warpsmith.jit import Gpu, Kernel
 from warpsmith.jit.kernel import Resources
+from warpsmith.jit.signature import extents_of
 
 MOST_THREADS = 1024
 MOST_STATIC_SHARED = 48 * 1024
@@ -84,9 +83,8 @@ class EmulatedKernel(Kernel):
 
     def launch(self, grid, threads, *arguments, **options):
         self._arguments.check(arguments)  # a GPU's launch can afford this only once
-        storages = [tensor.untyped_storage() for tensor in tensors_in(arguments)]
         with self._one_at_a_time:
-            self._tensors = [Range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+            self._tensors = [Range(extent.start, extent.stop) for extent in extents_of(arguments)]
             super().launch(grid, threads, *arguments, **options)
 
     def _submit(self, x, y, z, threads, shared, dependent):
@@ -119,11 +117,3 @@ def runtime():
     library = build.load(build.runtime_binary(*options), ctypes.RTLD_GLOBAL)  # kernels link against it
     library.emulator_run.restype = ctypes.c_bool
     return library
-
-
-def tensors_in(arguments):
-    for argument in arguments:
-        if isinstance(argument, torch.Tensor):
-            yield argument
-        elif isinstance(argument, tuple):
-            yield from tensors_in(argument)

@@ -11,7 +11,7 @@ namespace ws {
 
 WS_DEVICE float as_float(uint32 bits) { return __builtin_bit_cast(float, bits); }
 WS_DEVICE uint32 as_bits(float value) { return __builtin_bit_cast(uint32, value); }
-WS_DEVICE int count_bits(uint32 bits) { return __builtin_popcount(bits); }
+WS_DEVICE uint32 extract_bits(uint32 word, int first, int count) { return word >> first & (1u << count) - 1; }
 
 WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
   if (selector & 0x8888) emulator::fail("permute_bytes has the selector %#x, with bit 3 set", selector);
@@ -19,6 +19,33 @@ WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
   uint32 result = 0;
   for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
+}
+
+WS_UNCHECKED Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero) {
+  Octet octet = {};
+  for (int i = 0; i < 8; ++i) {
+    const uint32 index = nibbles >> 4 * i & 15;
+    const uint32 size = (index < 8 ? book.negative : book.positive).word[index / 4 % 2] >> index % 4 * 8 & 0xff;
+    const uint32 sum = index < 8 ? zero - size : zero + size;
+    if (size > 127 || sum > 255) emulator::fail("look_up has the size %u about the zero %u", size, zero);
+    octet.word[i / 4] |= sum << i % 4 * 8;
+  }
+  return octet;
+}
+
+WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += static_cast<int8>(a >> shift) * static_cast<int8>(b >> shift);
+  return sum;
+}
+
+template <int kBits>
+constexpr float kByteBase = kBits < 8 ? 128.0f : 32768.0f;
+
+template <int kBits>
+WS_DEVICE float raised_byte(uint32 word, int index) {
+  const uint32 byte = word >> 8 * index & 0xff;
+  if (byte >> kBits) emulator::fail("raised_byte has %u, which is more than %d bits", byte, kBits);
+  return kByteBase<kBits> + byte;
 }
 
 namespace host {
@@ -70,6 +97,13 @@ WS_DEVICE Pair unpack(uint32 bits) {
   }
 }
 
+WS_UNCHECKED Pair unpack_e4m3(uint32 bits) {
+  const auto widen = [](uint32 byte) {
+    return (byte & 0x7f) == 0x7f ? as_float(~host::kSign) : host::widen_half((byte & 0x80) << 8 | (byte & 0x7f) << 7) * 256;
+  };
+  return {widen(bits), widen(bits >> 8)};
+}
+
 WS_DEVICE float fast_exp2(float x) { return host::flush(__builtin_exp2f(host::flush(x))); }
 WS_DEVICE float fast_log2(float x) { return __builtin_log2f(host::flush(x)); }
 WS_DEVICE float fast_rsqrt(float x) { return 1.0f / __builtin_sqrtf(host::flush(x)); }
@@ -94,16 +128,11 @@ WS_UNCHECKED uint32 shuffle(uint32 value, int from_lane) {
   return mine.result;
 }
 
-// Every lane gets the largest of the values, or their union.
-template <bool kLargest>
-WS_UNCHECKED uint32 reduce(const char* operation, uint32 value) {
-  if (const auto lanes = meet(operation, value)) {
-    uint32 all = 0;
-    for (int lane = 0; lane < kWarp; ++lane) {
-      const uint32 offer = *lanes[lane];
-      all = !kLargest ? all | offer : offer > all ? offer : all;
-    }
-    for (int lane = 0; lane < kWarp; ++lane) *lanes[lane] = all;
+WS_UNCHECKED uint32 warp_max(uint32 value) {
+  if (const auto lanes = meet("warp_max", value)) {
+    uint32 largest = 0;
+    for (int lane = 0; lane < kWarp; ++lane) largest = *lanes[lane] > largest ? *lanes[lane] : largest;
+    for (int lane = 0; lane < kWarp; ++lane) *lanes[lane] = largest;
   }
   return value;
 }
@@ -142,10 +171,7 @@ WS_DEVICE uint32 shuffle(uint32 value, int from_lane) { return host::shuffle(val
 WS_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask) {
   return host::shuffle(value, threadIdx.x ^ lane_mask);
 }
-WS_DEVICE uint32 ballot(bool vote) {
-  return host::reduce<false>("ballot", uint32{vote} << threadIdx.x % kWarp);
-}
-WS_DEVICE uint32 warp_max(uint32 value) { return host::reduce<true>("warp_max", value); }
+WS_DEVICE uint32 warp_max(uint32 value) { return host::warp_max(value); }
 WS_DEVICE void sync_warp() { emulator::sync_warp(); }
 
 template <class Element>

@@ -6,8 +6,6 @@ import textwrap
 def write_kernel(folder, parameters, body):
     """The body starts on line 4."""
     source = folder / "snippet.cu"
-    head = (
-        f'#include "device.cuh"\nusing namespace ws;\nextern "C" __global__ void snippet({parameters}) {{\n'
-    )
+    head = f'#include "device.cuh"\nusing namespace ws;\nextern "C" __global__ void snippet({parameters}) {{\n'
     source.write_text(f"{head}{textwrap.dedent(body).strip()}\n}}\n")
     return source

@@ -50,7 +50,7 @@ def run(tmp_path):
             "if (i != 40) x[i] = warp_sum(1.0f);",
             "shuffle needs all 32 lanes, but thread 40 is at the kernel's end",
         ),
-        ("if (i % 2) ballot(true); else sync_block();", "ballot needs all 32 lanes, but .* at sync_block"),
+        ("if (i % 2) warp_max(1u); else sync_block();", "warp_max needs all 32 lanes, but .* at sync_block"),
         (f"{SHARED} s[i] = i; x[i] = s[i ^ 32];", "race in shared memory: no sync_block"),
         (f"{DYNAMIC} s[i] = i; sync_warp(); x[i] = s[i ^ 32];", "race in shared memory: no sync_block"),
         (f"{SHARED} s[i] = i; x[i] = s[i ^ 1];", "race in shared memory: no sync_warp"),
@@ -118,9 +118,7 @@ def test_the_order_follows_the_seed(run):
     def order(seed):
         gpu = EmulatedGpu()
         gpu.seed = seed
-        body = (
-            "if (i % 16 == 0) x[1 + atomic_add(reinterpret_cast<uint32*>(x), 1)] = blockIdx.x * 4 + i / 16;"
-        )
+        body = "if (i % 16 == 0) x[1 + atomic_add(reinterpret_cast<uint32*>(x), 1)] = blockIdx.x * 4 + i / 16;"
         return run(body, grid=8, gpu=gpu)[1:33].tolist()
 
     assert order(0) == order(0) != order(1)
@@ -130,7 +128,5 @@ def test_the_order_follows_the_seed(run):
 def test_the_portable_fibers_work_too():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "allowed or barriers"]
     environment = os.environ | {"WARPSMITH_EMULATOR_PORTABLE": "1"}
-    result = subprocess.run(
-        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
+    result = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert "2 passed" in result.stdout, result.stdout

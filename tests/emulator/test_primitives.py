@@ -38,9 +38,7 @@ def assert_same_bits(ours, theirs):
 @HALVES
 def test_unpacking_every_value(run, dtype):
     body = "const Pair pair = unpack<ELEMENT>(x[i]); y[2 * i] = pair.low; y[2 * i + 1] = pair.high;"
-    x, y = run(
-        "const uint32* x, float* y", body, 2**15, every_value(dtype), torch.empty(2**16), ELEMENT=dtype
-    )
+    x, y = run("const uint32* x, float* y", body, 2**15, every_value(dtype), torch.empty(2**16), ELEMENT=dtype)
     assert_same_bits(y, x.float())
 
 
@@ -51,9 +49,7 @@ def test_packing_rounds_every_tie_and_its_neighbours(run, dtype):
     ties[0] = 65520  # between the largest FP16 and infinity
     x = torch.cat([exact.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
     body = "y[i] = pack<ELEMENT>(x[2 * i], x[2 * i + 1]);"
-    _, y = run(
-        "const float* x, uint32* y", body, len(x) // 2, x, torch.empty_like(x, dtype=dtype), ELEMENT=dtype
-    )
+    _, y = run("const float* x, uint32* y", body, len(x) // 2, x, torch.empty_like(x, dtype=dtype), ELEMENT=dtype)
     assert_same_bits(y, x.to(dtype))
 
 
@@ -86,18 +82,16 @@ def test_warp_operations(run):
     body = """
         y[i] = shuffle(x[i], x[i] % 32);
         y[64 + i] = shuffle_xor(x[i], 5);
-        y[128 + i] = ballot(x[i] % 2) >> 1;
+        y[128 + i] = extract_bits(x[i], 3, 5);
         y[192 + i] = warp_max(x[i]);
         y[256 + i] = warp_running_sum(x[i]);
     """
     x = torch.randint(1000, (2, 32), dtype=torch.int32)
-    _, y = run(
-        "const uint32* x, uint32* y", body, 64, x, torch.empty(5, 2, 32, dtype=torch.int32), threads=64
-    )
+    _, y = run("const uint32* x, uint32* y", body, 64, x, torch.empty(5, 2, 32, dtype=torch.int32), threads=64)
     lanes = torch.arange(32)
     assert torch.equal(y[0], x.gather(1, x.long() % 32))
     assert torch.equal(y[1], x[:, lanes ^ 5])
-    assert (y[2] == ((x % 2).long() << lanes).sum(1, keepdim=True) >> 1).all()
+    assert torch.equal(y[2], x // 8 % 32)
     assert (y[3] == x.amax(1, keepdim=True)).all()
     assert (y[4] == x.cumsum(1)).all()
 

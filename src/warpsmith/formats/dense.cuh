@@ -1,45 +1,45 @@
-// The reader of plain BF16 and FP16 weights.
+// The reader of plain BF16, FP16 and FP32 weights.
 #pragma once
 
 #include "formats/reader.cuh"
 
 namespace ws {
 
-// Without `kAligned`, rows may start anywhere and are read a weight at a time.
-template <class Stored, bool kAligned>
-struct Dense {
+// Without `kAligned`, rows of 16-bit weights may start anywhere, and are read a weight at a time.
+template <class Stored, bool kAligned = true>
+struct Dense : ByDecoding<Dense<Stored, kAligned>, 8> {
   static constexpr int kRun = 8;
   Vector<Stored, kRun> weights;
 
   WS_DEVICE static Dense load(const Matrix& matrix, int expert, int row, int run) {
-    const Stored* first = reinterpret_cast<const Stored*>(matrix.row(expert, row)) + run * kRun;
+    const Stored* first =
+        static_cast<const Stored*>(matrix.codes) + expert * matrix.expert_stride + row * matrix.row_stride + run * kRun;
     Dense dense;
     if constexpr (kAligned) {
-      dense.weights.piece[0] = load_once(reinterpret_cast<const Words*>(first));
+#pragma unroll
+      for (int i = 0; i < dense.weights.kPieces; ++i) {
+        dense.weights.piece[i] = load_once(reinterpret_cast<const Words*>(first) + i);
+      }
     } else {
 #pragma unroll
-      for (int i = 0; i < kRun / 2; ++i) {
+      for (int i = 0; i < kRun / 2; ++i)
         dense.weights.word(i) = first[2 * i].bits | uint32{first[2 * i + 1].bits} << 16;
-      }
     }
     return dense;
   }
 
-  WS_DEVICE void decode(float (&values)[kRun]) const {
+  WS_DEVICE void decode(float* values) const {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = weights[i];
   }
 
-  WS_DEVICE float dot(const float (&x)[kRun]) const {
-    float sum = weights[0] * x[0];
-#pragma unroll
-    for (int i = 1; i < kRun; ++i) sum = fmaf(weights[i], x[i], sum);
-    return sum;
-  }
-
   template <class Element>
   WS_DEVICE Vector<Element, kRun> elements() const {
-    return weights;
+    if constexpr (kSame<Element, Stored>) {
+      return weights;
+    } else {
+      return ByDecoding<Dense, kRun>::template elements<Element>();
+    }
   }
 };
 

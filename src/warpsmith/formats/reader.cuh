@@ -1,8 +1,8 @@
 // A weight format is a reader, which turns a run of consecutive weights into registers:
 //
 //   kRun                             how many weights a run holds
-//   load(matrix, expert, row, run)   issues the loads and returns the run, still packed
-//   decode(values)                   the run in FP32
+//   load(matrix, expert, row, run)   issues the loads and returns the run, still packed; all zero bits are zeros
+//   decode(values)                   the run in FP32, exactly
 //   dot(x)                           its dot product with kRun floats
 //   elements<Element>()              the run as 16-bit floats, for the tensor cores
 #pragma once
@@ -11,13 +11,50 @@
 
 namespace ws {
 
-// Where a stack of matrices lies: [experts, rows, runs]. A lone matrix is expert 0.
+// Where a stack of matrices lies. Strides count the format's blocks, which for plain floats are single weights.
+// A lone matrix is expert 0.
 struct Matrix {
-  const char* data;
-  int64 expert_bytes, row_bytes;
+  const void* codes;
+  const void* headers;
+  int64 expert_stride, row_stride;
+};
 
-  WS_DEVICE const char* row(int expert, int index) const {
-    return data + expert * expert_bytes + index * row_bytes;
+// `dot` and `elements` for a reader that has nothing quicker than `decode`.
+template <class Reader, int kRun>
+struct ByDecoding {
+  WS_DEVICE float dot(const float* x) const {
+    float values[kRun];
+    static_cast<const Reader*>(this)->decode(values);
+    float sum = values[0] * x[0];
+#pragma unroll
+    for (int i = 1; i < kRun; ++i) sum = fmaf(values[i], x[i], sum);
+    return sum;
+  }
+
+  template <class Element>
+  WS_DEVICE Vector<Element, kRun> elements() const {
+    float values[kRun];
+    static_cast<const Reader*>(this)->decode(values);
+    return Vector<Element, kRun>::of(values);
+  }
+};
+
+// Several runs as one, to keep step with a format whose runs are longer.
+template <class Reader, int kLength>
+struct Widened : ByDecoding<Widened<Reader, kLength>, kLength> {
+  static constexpr int kRun = kLength, kParts = kRun / Reader::kRun;
+  Reader part[kParts];
+
+  WS_DEVICE static Widened load(const Matrix& matrix, int expert, int row, int run) {
+    Widened widened;
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) widened.part[i] = Reader::load(matrix, expert, row, run * kParts + i);
+    return widened;
+  }
+
+  WS_DEVICE void decode(float* values) const {
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) part[i].decode(values + i * Reader::kRun);
   }
 };
 

@@ -10,7 +10,7 @@ A back end is a subclass of `Gpu` and one of `Kernel`; `nvidia` is the one for C
 from warpsmith.jit.devices import gpu_for, resolve_device
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.kernel import Grid, Kernel
-from warpsmith.jit.signature import Argument
+from warpsmith.jit.signature import Argument, Fields
 from warpsmith.jit.variant import Constant
 
-__all__ = ["Argument", "Constant", "Gpu", "Grid", "Kernel", "gpu_for", "resolve_device"]
+__all__ = ["Argument", "Constant", "Fields", "Gpu", "Grid", "Kernel", "gpu_for", "resolve_device"]

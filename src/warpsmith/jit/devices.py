@@ -47,9 +47,7 @@ def resolve_device(device: str | torch.device | None = None) -> torch.device:
     if parsed[1] == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise ArgumentError(
-            f"device is {str(device)!r}, but PyTorch sees no GPU; use cpu, or see `warpsmith doctor`"
-        )
+        raise ArgumentError(f"device is {str(device)!r}, but PyTorch sees no GPU; use cpu, or see `warpsmith doctor`")
     index = int(parsed[2]) if parsed[2] else torch.cuda.current_device()
     if index >= (count := torch.cuda.device_count()):
         raise ArgumentError(f"device is {str(device)!r}, but the last GPU is cuda:{count - 1}")

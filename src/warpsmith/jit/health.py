@@ -79,9 +79,7 @@ def _check_compiler(gpu: Gpu | None) -> Finding:
         major, minor = nvrtc.version()
         nvrtc.cubin(Variant.of(PROBE, {}), arch)
     except DeviceError as error:
-        return (
-            Finding("NVRTC", "fault", str(error)) if gpu else Finding("NVRTC", "note", f"{error} (GPUs only)")
-        )
+        return Finding("NVRTC", "fault", str(error)) if gpu else Finding("NVRTC", "note", f"{error} (GPUs only)")
     return Finding("NVRTC", "ok", f"{major}.{minor}, compiles for {arch}")
 
 
@@ -123,7 +121,5 @@ def _check_launch(gpu: Gpu, device: torch.device) -> Finding:
     except (DeviceError, RuntimeError) as error:  # PyTorch reports a GPU's failures as the latter
         return Finding("Launch", "fault", str(error))
     if not right:
-        return Finding(
-            "Launch", "fault", "a test kernel gave a wrong answer; check the GPU with `nvidia-smi -q`"
-        )
+        return Finding("Launch", "fault", "a test kernel gave a wrong answer; check the GPU with `nvidia-smi -q`")
     return Finding("Launch", "ok", "a test kernel gave the right answer")

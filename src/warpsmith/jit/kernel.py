@@ -31,9 +31,7 @@ class Kernel(ABC):
         # Launches reuse one block of arguments, and a driver reads it with the interpreter lock released.
         self._lock = threading.Lock()
 
-    def launch(
-        self, grid: Grid, threads: int, *arguments: Argument, shared: int = 0, dependent: bool = True
-    ) -> None:
+    def launch(self, grid: Grid, threads: int, *arguments: Argument, shared: int = 0, dependent: bool = True) -> None:
         """Queue the kernel on PyTorch's current stream of its GPU. An empty grid does nothing.
 
         There is one argument a parameter: a tensor or None for a pointer, a number for a number, a tuple for

@@ -22,25 +22,24 @@ _CONFIG = struct.Struct("3I3IIPPI")
 
 def driver_version() -> tuple[int, int]:
     """The newest CUDA that the driver supports."""
-    number: int = _call(driver.cuDriverGetVersion)
+    number: int = call_driver(driver.cuDriverGetVersion)
     return number // 1000, number % 1000 // 10
 
 
 class NvidiaGpu(Gpu):
     def __init__(self, index: int) -> None:
-        _call(driver.cuInit, 0)
-        device = _call(driver.cuDeviceGet, index)
+        call_driver(driver.cuInit, 0)
+        device = call_driver(driver.cuDeviceGet, index)
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(_call(driver.cuDeviceGetAttribute, which, device))
+            return int(call_driver(driver.cuDeviceGetAttribute, which, device))
 
-        name = _call(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        name = call_driver(driver.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < 80:
             raise DeviceError(
-                f"cuda:{index} ({name}) is sm_{capability}; the kernels need sm_80 (Ampere) or newer, "
-                "so use the CPU"
+                f"cuda:{index} ({name}) is sm_{capability}; the kernels need sm_80 (Ampere) or newer, so use the CPU"
             )
         super().__init__(
             name=name,
@@ -51,15 +50,15 @@ class NvidiaGpu(Gpu):
             dependent_launch=capability >= 90,
         )
         self.index = index
-        self.context = _call(driver.cuDevicePrimaryCtxRetain, device)
+        self.context = call_driver(driver.cuDevicePrimaryCtxRetain, device)
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this GPU current in this thread, and allow set-up calls although a graph is being captured."""
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        _call(driver.cuCtxPushCurrent, self.context)
+        call_driver(driver.cuCtxPushCurrent, self.context)
         try:
-            mode = _call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+            mode = call_driver(driver.cuThreadExchangeStreamCaptureMode, relaxed)
             try:
                 yield
             finally:
@@ -75,12 +74,12 @@ class NvidiaKernel(Kernel):
     def __init__(self, gpu: NvidiaGpu, variant: Variant, cubin: bytes) -> None:
         def attribute(name: str) -> int:
             which = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-            return int(_call(driver.cuFuncGetAttribute, which, self._function))
+            return int(call_driver(driver.cuFuncGetAttribute, which, self._function))
 
         with gpu.current():
             # The module is never unloaded: a captured graph may outlive any Python object.
-            module = _call(driver.cuModuleLoadData, cubin)
-            self._function = _call(driver.cuModuleGetFunction, module, variant.name.encode())
+            module = call_driver(driver.cuModuleLoadData, cubin)
+            self._function = call_driver(driver.cuModuleGetFunction, module, variant.name.encode())
             static_shared = attribute("SHARED_SIZE_BYTES")
             resources = Resources(
                 registers=attribute("NUM_REGS"),
@@ -122,17 +121,17 @@ class NvidiaKernel(Kernel):
             self._allow_shared(shared)
         with self._gpu.current():
             occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
-            return int(_call(occupancy, self._function, threads, shared))
+            return int(call_driver(occupancy, self._function, threads, shared))
 
     def _allow_shared(self, shared: int) -> None:
         """A kernel gets more than 48 KB only if it asks."""
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._gpu.current():
-            _call(driver.cuFuncSetAttribute, self._function, limit, shared)
+            call_driver(driver.cuFuncSetAttribute, self._function, limit, shared)
         self._shared_allowed = shared
 
 
-def _call(function: Any, *arguments: object) -> Any:
+def call_driver(function: Any, *arguments: object) -> Any:
     """The result of a driver function, if it has one."""
     try:
         status, *results = function(*arguments)

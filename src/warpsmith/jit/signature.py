@@ -2,9 +2,9 @@
 
 import ctypes
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from torch import Tensor
 
@@ -24,6 +24,28 @@ _SCALARS: dict[str, tuple[str, tuple[type, ...]]] = {
     "Q": ("an int that fits uint64", (int,)),
     "f": ("a float", (float, int)),
 }
+
+
+class Fields(tuple[int, ...]):
+    """A struct argument, flattened once for many launches. It holds addresses, and keeps no tensor alive."""
+
+    extents: list[range]
+
+    @classmethod
+    def of(cls, *arguments: Argument) -> "Fields":
+        fields = cls(cast(list[int], _flatten(arguments)))
+        fields.extents = list(extents_of(arguments))
+        return fields
+
+
+def extents_of(arguments: Iterable[Argument]) -> Iterator[range]:
+    """The addresses that a launch with these arguments may touch."""
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            storage = argument.untyped_storage()
+            yield range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        elif isinstance(argument, tuple):
+            yield from argument.extents if isinstance(argument, Fields) else extents_of(argument)
 
 
 class Parameter(NamedTuple):
@@ -104,16 +126,15 @@ class ArgumentBlock:
 def _flatten(arguments: Iterable[Argument]) -> list[object]:
     values: list[object] = []
     for argument in arguments:
-        if type(argument) is int:  # first, since `isinstance(_, Tensor)` is slow to say no
+        kind = type(argument)  # exact types first, since `isinstance(_, Tensor)` is slow to say no
+        if kind is int or kind is float:
             values.append(argument)
         elif argument is None:
             values.append(0)
-        elif isinstance(argument, Tensor):
-            values.append(argument.data_ptr())
         elif isinstance(argument, tuple):
-            values += _flatten(argument)
+            values += argument if kind is Fields else _flatten(argument)
         else:
-            values.append(argument)
+            values.append(argument.data_ptr() if isinstance(argument, Tensor) else argument)
     return values
 
 

@@ -6,7 +6,7 @@ import torch
 
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
-from warpsmith.formats import ELEMENTS, WIDEST_LOAD
+from warpsmith.formats import ELEMENTS, WIDEST_LOAD, Quantized, Weight
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 DIMENSION_MULTIPLE = 8  # one 16-byte load of 16-bit values
@@ -22,18 +22,18 @@ def check_tensor(
     """`shape` holds a number where the size is fixed, and a word where any will do."""
     if not isinstance(value, torch.Tensor):
         raise ArgumentError(f"{name} is a {type(value).__name__}; it should be a tensor")
-    if value.ndim != len(shape) or any(
-        not isinstance(wanted, str) and wanted != size
-        for wanted, size in zip(shape, value.shape, strict=True)
-    ):
-        raise ArgumentError(
-            f"{name} has shape {list(value.shape)}; it should be [{', '.join(map(str, shape))}]"
-        )
+    _check_place(name, value, shape, device)
     if value.dtype not in dtypes:
         raise ArgumentError(f"{name} is {value.dtype}; it should be {' or '.join(map(str, dtypes))}")
+    return value
+
+
+def _check_place(name: str, value: Weight, shape: Sequence[int | str], device: torch.device | None) -> None:
+    sizes = value.shape
+    if len(sizes) != len(shape) or any(not isinstance(a, str) and a != b for a, b in zip(shape, sizes, strict=True)):
+        raise ArgumentError(f"{name} has shape {list(sizes)}; it should be [{', '.join(map(str, shape))}]")
     if device is not None and value.device != device:
         raise ArgumentError(f"{name} is on {value.device}; it should be on {device}, with the input")
-    return value
 
 
 def check_activations(name: str, value: object, shape: Sequence[int | str]) -> torch.Tensor:
@@ -42,7 +42,12 @@ def check_activations(name: str, value: object, shape: Sequence[int | str]) -> t
     return check_tensor(name, x, shape, ELEMENTS) if x.is_cuda else x
 
 
-def check_weight(name: str, value: object, shape: Sequence[int | str], x: torch.Tensor) -> torch.Tensor:
+def check_weight(name: str, value: object, shape: Sequence[int | str], x: torch.Tensor) -> Weight:
+    if isinstance(value, Quantized):
+        _check_place(name, value, shape, x.device)
+        if 0 in value.shape:
+            raise ArgumentError(f"{name} has shape {list(value.shape)}; no size should be 0")
+        return value
     weight = check_tensor(name, value, shape, [x.dtype], x.device)
     if 0 in weight.shape or weight.shape[-1] % DIMENSION_MULTIPLE:
         raise ArgumentError(
@@ -68,11 +73,7 @@ def check_count(name: str, value: object, most: int) -> None:
 
 
 def check_number(name: str, value: object) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not -float("inf") < value < float("inf")
-    ):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not -float("inf") < value < float("inf"):
         raise ArgumentError(f"{name} is {value!r}; it should be a finite number")
 
 

@@ -8,9 +8,7 @@ def bias_argument(bias: torch.Tensor | None) -> tuple[torch.Tensor | None, int, 
     return (None, 0, 0) if bias is None else (bias, bias.stride(0), bias.stride(-1))
 
 
-def finish(
-    value: torch.Tensor, residual: torch.Tensor | None, scale: float, dtype: torch.dtype
-) -> torch.Tensor:
+def finish(value: torch.Tensor, residual: torch.Tensor | None, scale: float, dtype: torch.dtype) -> torch.Tensor:
     """residual + scale * value."""
     if residual is not None:
         return torch.add(residual, value, alpha=scale).to(dtype)

@@ -1,7 +1,7 @@
 // What a lane holds of a weight matrix at one time: the same run of a few rows.
 #pragma once
 
-#include "formats/dense.cuh"
+#include "formats/readers.cuh"
 
 namespace ws {
 

@@ -34,12 +34,12 @@ struct TileProduct {
   WS_DEVICE void add(int member, Load load, Input input, Ready ready) {
     using Weights = decltype(load(0));
     static_assert(Weights::kRows == kTiles);
-    constexpr int kRuns = kWidth / Weights::kRun, kBatch = kDepth * kTileRuns;
+    constexpr int kRun = Weights::kRun, kRuns = kWidth / kRun, kBatch = kDepth * kTileRuns;
+    constexpr int kSteps = kRun == 8 ? kDepth : 1;  // decoded at once: packed runs grow too much for more
     constexpr bool kEven = kRuns % (kTeam * kBatch) == 0;
     const Element* inputs[kTokenTiles];
 #pragma unroll
-    for (int i = 0; i < kTokenTiles; ++i)
-      inputs[i] = input(smaller(i * kTileTokens + summed_token(), tokens - 1));
+    for (int i = 0; i < kTokenTiles; ++i) inputs[i] = input(smaller(i * kTileTokens + summed_token(), tokens - 1));
 
 #pragma unroll 1
     for (int base = 0; base < kRuns; base += kTeam * kBatch) {
@@ -53,8 +53,17 @@ struct TileProduct {
       if (base == 0) ready();
       keep_loads_above();
 #pragma unroll
-      for (int i = 0; i < kTokenTiles; ++i) {
-        if (i == 0 || i * kTileTokens < tokens) multiply<kEven>(batch, inputs[i], first, sums[i]);
+      for (int step = 0; step < kDepth; step += kSteps) {
+        Vector<Element, kRun> weights[kSteps][kTiles];
+#pragma unroll
+        for (int i = 0; i < kSteps; ++i) {
+          batch[step + i].each([&](int tile, const auto& row) { weights[i][tile] = row.template elements<Element>(); });
+        }
+#pragma unroll
+        for (int i = 0; i < kTokenTiles; ++i) {
+          if (i == 0 || i * kTileTokens < tokens)
+            multiply<kEven>(weights, inputs[i], first + step * kTileRuns, sums[i]);
+        }
       }
     }
   }
@@ -71,26 +80,26 @@ struct TileProduct {
   }
 
  private:
-  template <bool kEven, class Weights, int kDepth>
-  WS_DEVICE static void multiply(const Weights (&batch)[kDepth], const Element* input, int first,
-                                 float (&totals)[kTiles]) {
-    using Run = Vector<Element, Weights::kRun>;
+  template <bool kEven, int kSteps, int kRun>
+  WS_DEVICE static void multiply(const Vector<Element, kRun> (&weights)[kSteps][kTiles], const Element* input,
+                                 int first, float (&totals)[kTiles]) {
+    using Run = Vector<Element, kRun>;
     const auto activations = [&](int run) {
-      return kEven || run * Weights::kRun < kWidth ? Run::load(input + run * Weights::kRun) : Run{};
+      return kEven || run * kRun < kWidth ? Run::load(input + run * kRun) : Run{};
     };
     float products[kTiles][4] = {};
 #pragma unroll
-    for (int step = 0; step < kDepth; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
       const int run = first + step * kTileRuns + lane_index() % 4;
       const Run left = activations(run), right = activations(run + 4);
-      batch[step].each([&](int tile, const auto& reader) {
-        const Run weights = reader.template elements<Element>();
 #pragma unroll
-        for (int i = 0; i < Weights::kRun / 2; i += 2) {
+      for (int i = 0; i < kRun / 2; i += 2) {
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
           mma<Element>(products[tile], {left.word(i), right.word(i), left.word(i + 1), right.word(i + 1)},
-                       {weights.word(i), weights.word(i + 1)});
+                       {weights[step][tile].word(i), weights[step][tile].word(i + 1)});
         }
-      });
+      }
     }
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) totals[tile] += products[tile][0] + products[tile][3];

@@ -3,8 +3,13 @@
 import torch
 
 
-def needs_custom_op(*tensors: torch.Tensor | None) -> bool:
+def needs_custom_op(*values: object) -> bool:
     """True while compiling, and where autograd would otherwise lose track of a result without a word."""
-    return torch.compiler.is_compiling() or (
-        torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    )
+    return torch.compiler.is_compiling() or (torch.is_grad_enabled() and _any_needs_gradient(values))
+
+
+def _any_needs_gradient(values: tuple[object, ...] | list[object]) -> bool:
+    for value in values:
+        if _any_needs_gradient(value) if isinstance(value, (tuple, list)) else getattr(value, "requires_grad", False):
+            return True
+    return False

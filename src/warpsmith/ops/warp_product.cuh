@@ -2,114 +2,61 @@
 // load is 512 contiguous bytes. Where rows alone would not fill the GPU, a team of warps shares them.
 #pragma once
 
+#include "ops/input.cuh"
 #include "ops/rows.cuh"
+#include "ops/team.cuh"
+#include "ops/tiles.cuh"
 
-namespace ws {
+using OwnTeam = ws::Team<kWarps, kTeam>;
+constexpr int kBlockRows = OwnTeam::kPerBlock * kRows;
 
-// A warp's place in a block of `kWarps`, cut into teams of `kTeam`.
-template <int kWarps, int kTeam>
-struct Team {
-  static constexpr int kLanes = kTeam * kWarp;
-  static constexpr int kPerBlock = kWarps / kTeam;
+#if STAGED
+template <class Stored, int kRun, int kWidth, bool kNormed = false>
+using Input = ws::StagedInput<Stored, kRun, kWidth, kThreads, kNormed>;
+#else
+template <class Stored, int kRun, int kWidth, bool kNormed = false>
+  requires(!kNormed)
+using Input = ws::DirectInput<Stored, kRun>;
+#endif
 
-  WS_DEVICE static int index() { return threadIdx.x / kLanes; }
-  WS_DEVICE static int lane() { return threadIdx.x % kLanes; }
-
-  // Lane i of each warp gets the team's sum of values[i].
-  template <int kCount>
-  WS_DEVICE static float sum(const float (&values)[kCount]) {
-    static_assert(kCount <= kWarp);
-    float total = fold<1>(values);
-    if constexpr (kTeam > 1) {
-      __shared__ float partial[kWarps][kWarp];
-      partial[warp_index()][lane_index()] = total;
-      sync_block();
-      total = 0.0f;
-#pragma unroll
-      for (int member = 0; member < kTeam; ++member) total += partial[index() * kTeam + member][lane_index()];
-    }
-    return total;
-  }
-
- private:
-  // A butterfly in which partners swap halves: about kCount shuffles, where a sum each would take 5 kCount.
-  template <int kMask, int kCount>
-  WS_DEVICE static float fold(const float (&values)[kCount]) {
-    if constexpr (kMask == kWarp) {
-      return values[0];
-    } else {
-      float kept[(kCount + 1) / 2];
-      const bool odd = lane_index() & kMask;
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        const float first = values[i], second = values[smaller(i + 1, kCount - 1)];
-        kept[i / 2] = (odd ? second : first) + shuffle_xor(odd ? first : second, kMask);
-      }
-      return fold<2 * kMask>(kept);
-    }
-  }
-};
-
-// One token's activations. With `kNormed` they are RMS-normalised on the way in: the gain is applied to each
-// value, and the division, which is the same for all, to the finished sums.
-template <class Stored, int kWidth, bool kNormed>
-struct Input {
-  const Stored* values;
-  const float* gain;
-
-  WS_DEVICE void prefetch_gain() const {
-    if (kNormed && threadIdx.x == 0 && blockIdx.x + blockIdx.y == 0) prefetch(gain, kWidth * sizeof(float));
-  }
-
-  // Adds `share` of `rows` times this run to the first sums, and of its squares to the last.
-  template <class Weights, int kCount>
-  WS_DEVICE void multiply(const Weights& rows, int run, float share, float (&sums)[kCount]) const {
-    static_assert(kCount == Weights::kRows + kNormed);
-    constexpr int kRun = Weights::kRun;
-    const auto stored = Vector<Stored, kRun>::load(values + run * kRun);
-    float x[kRun];
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) x[i] = stored[i];
-    if constexpr (kNormed) {
-      const auto gains = Vector<float, kRun>::load(gain + run * kRun);
-      float squares = 0.0f;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        squares = fmaf(x[i], x[i], squares);
-        x[i] *= gains[i];
-      }
-      sums[kCount - 1] = fmaf(share, squares, sums[kCount - 1]);
-    }
-    rows.each([&](int row, const auto& reader) { sums[row] = fmaf(share, reader.dot(x), sums[row]); });
-  }
-
-  // `total` is the team's sum of those, a row a lane.
-  template <int kRows>
-  WS_DEVICE static float normalise(float total, float epsilon) {
-    if constexpr (kNormed) total *= fast_rsqrt(shuffle(total, kRows) * (1.0f / kWidth) + epsilon);
-    return total;
-  }
-};
-
-// Takes a team through `kRuns` runs, `kDepth` a lane at a time: `load(run)` for the whole batch, so that all
-// of it is in flight at once, then `use(rows, run, share)`. `ready()` comes between the two, the first time.
-// A lane past the end repeats the last run, with a share of 0 instead of 1.
-template <class Team, int kRuns, int kDepth, class Load, class Ready, class Use>
-WS_DEVICE void walk_runs(Load load, Ready ready, Use use) {
-  constexpr int kBatch = kDepth * Team::kLanes;
+// Adds to `sums` this lane's part of the product of some rows, `kRuns` long, with `x`.
+//
+// `load(run)` gives the rows' runs, kDepth at a time, so that a whole batch is in flight at once. `ready()` comes
+// after the first batch is issued and must leave `x` committed. Each run counts `share(run)` times; a lane past the
+// end repeats the last run, and that counts for nothing.
+template <int kRuns, int kCount, class X, class Load, class Ready, class Share>
+WS_DEVICE void warp_product(float (&sums)[kCount], const X& x, Load load, Ready ready, Share share) {
+  using Weights = decltype(load(0));
+  constexpr int kBatch = kDepth * OwnTeam::kLanes;
   constexpr bool kEven = kRuns % kBatch == 0;
-#pragma unroll 1
-  for (int first = 0; first < kRuns; first += kBatch) {
-    const auto place = [&](int step) { return first + step * Team::kLanes + Team::lane(); };
-    const auto run = [&](int step) { return kEven ? place(step) : smaller(place(step), kRuns - 1); };
-    decltype(load(0)) batch[kDepth];
+  int first = 0;
+  const auto place = [&](int step) { return first + step * OwnTeam::kLanes + OwnTeam::lane(); };
+  const auto run = [&](int step) { return kEven ? place(step) : ws::smaller(place(step), kRuns - 1); };
+  Weights batch[kDepth];
+  const auto load_batch = [&] {
 #pragma unroll
     for (int step = 0; step < kDepth; ++step) batch[step] = load(run(step));
-    if (first == 0) ready();
-    keep_loads_above();
+    ws::keep_loads_above();
+  };
+
+  load_batch();
+  ready();
+#pragma unroll 1
+  while (true) {
 #pragma unroll
-    for (int step = 0; step < kDepth; ++step) use(batch[step], run(step), kEven || place(step) < kRuns ? 1.0f : 0.0f);
+    for (int step = 0; step < kDepth; ++step) {
+      float values[Weights::kRun];
+      x.run(run(step), values);
+      const float times = share(run(step)) * (kEven || place(step) < kRuns);
+      batch[step].each([&](int row, const auto& weights) { sums[row] = fmaf(times, weights.dot(values), sums[row]); });
+    }
+    first += kBatch;
+    if (kRuns <= kBatch || first >= kRuns) return;
+    load_batch();
   }
 }
 
-}  // namespace ws
+template <int kRuns, int kCount, class X, class Load, class Ready>
+WS_DEVICE void warp_product(float (&sums)[kCount], const X& x, Load load, Ready ready) {
+  warp_product<kRuns>(sums, x, load, ready, [](int) { return 1.0f; });
+}

@@ -11,9 +11,7 @@ from warpsmith.ops.norm import Norm, rms_norm
 @pytest.mark.parametrize("tokens", [1, 7, 70])
 @pytest.mark.parametrize(("height", "width"), [(1, 8), (131, 264), (48, 2048), (37, 4360)])
 def test_any_shape(device, tokens, height, width):
-    x, weight, bias = (
-        normal(*shape, device=device) for shape in ((tokens, width), (height, width), (height,))
-    )
+    x, weight, bias = (normal(*shape, device=device) for shape in ((tokens, width), (height, width), (height,)))
     y = ws.linear(x, weight, bias, out_dtype=torch.float32)
     assert_rows_close(y, x.double() @ weight.double().T + bias)
 

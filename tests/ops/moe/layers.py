@@ -49,17 +49,13 @@ class Layer:
         return y
 
 
-def random_layer(
-    device, tokens, shape=(16, 2, 64, 40), dtype=torch.bfloat16, biased=False, seed=0, **options
-):
+def random_layer(device, tokens, shape=(16, 2, 64, 40), dtype=torch.bfloat16, biased=False, seed=0, **options):
     experts, top_k, hidden, inner = shape
     common = {"dtype": dtype, "device": device, "seed": seed}
     if biased:
         options["gate_up_bias"] = normal(experts, 2 * inner, **common)
         options["down_bias"] = normal(experts, hidden, **common)
-    weights, ids = (
-        normal(tokens, experts, dtype=torch.float32, device=device, seed=seed).sigmoid().topk(top_k)
-    )
+    weights, ids = normal(tokens, experts, dtype=torch.float32, device=device, seed=seed).sigmoid().topk(top_k)
     return Layer(
         normal(tokens, hidden, **common),
         normal(experts, 2 * inner, hidden, deviation=hidden**-0.5, **common),

@@ -21,9 +21,7 @@ RULES = {
 def check(device, tokens, kind, dtype):
     count, rule = RULES[kind]
     layer = random_layer(device, tokens, (count, rule.top_k if rule else 1, 64, 40), dtype, biased=True)
-    x, residual = (
-        normal(tokens, 64, deviation=3, dtype=torch.float32, device=device, seed=seed) for seed in (1, 2)
-    )
+    x, residual = (normal(tokens, 64, deviation=3, dtype=torch.float32, device=device, seed=seed) for seed in (1, 2))
     norm = Norm(1 + normal(64, deviation=0.2, dtype=torch.float32, device=device), 0.1)
     router = normal(count, 64, deviation=0.2, dtype=dtype, device=device) if rule else None
     biases = *layer.options["gate_up_bias"].chunk(2, 1), layer.options["down_bias"]

@@ -133,9 +133,7 @@ def test_interleaved_and_misaligned_weights(device, tokens):
 
     options = dict(layer.options, gate_up_bias=interleaved(layer.options["gate_up_bias"]))
     assert torch.equal(replace(layer, gate_up=interleaved(layer.gate_up), options=options).run(), expected)
-    assert torch.equal(
-        replace(layer, gate_up=misaligned(layer.gate_up), down=misaligned(layer.down)).run(), expected
-    )
+    assert torch.equal(replace(layer, gate_up=misaligned(layer.gate_up), down=misaligned(layer.down)).run(), expected)
 
 
 @both_schedules
@@ -152,13 +150,9 @@ def test_offsets_past_32_bits(device, tokens):
 
     def spread(weight):  # on the CPU, pages that are never touched cost nothing
         stride = 2**31 // 14 // 8 * 8
-        return (
-            weight.new_empty(16 * stride).as_strided(weight.shape, (stride, weight.shape[2], 1)).copy_(weight)
-        )
+        return weight.new_empty(16 * stride).as_strided(weight.shape, (stride, weight.shape[2], 1)).copy_(weight)
 
-    assert torch.equal(
-        replace(layer, gate_up=spread(layer.gate_up), down=spread(layer.down)).run(), layer.run()
-    )
+    assert torch.equal(replace(layer, gate_up=spread(layer.gate_up), down=spread(layer.down)).run(), layer.run())
 
 
 @both_schedules

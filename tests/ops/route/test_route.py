@@ -70,9 +70,7 @@ def test_deepseeks_rule_is_transformers(renormalize):
     router.weight.copy_(normal(256, 32, deviation=0.3))
     router.e_score_correction_bias.copy_(normal(256, deviation=0.1))
     logits, expected_weights, expected_ids = router(normal(50, 32).float())
-    result = ws.route(
-        logits, 8, renormalize=renormalize, selection_bias=router.e_score_correction_bias, **GROUPED
-    )
+    result = ws.route(logits, 8, renormalize=renormalize, selection_bias=router.e_score_correction_bias, **GROUPED)
     torch.testing.assert_close(by_id(*result, 256), by_id(expected_ids, expected_weights, 256))
 
 

@@ -92,9 +92,7 @@ struct Vector {
 
 WS_DEVICE float shuffle(float value, int from_lane) { return as_float(shuffle(as_bits(value), from_lane)); }
 WS_DEVICE int shuffle(int value, int from_lane) { return shuffle(static_cast<uint32>(value), from_lane); }
-WS_DEVICE float shuffle_xor(float value, int lane_mask) {
-  return as_float(shuffle_xor(as_bits(value), lane_mask));
-}
+WS_DEVICE float shuffle_xor(float value, int lane_mask) { return as_float(shuffle_xor(as_bits(value), lane_mask)); }
 
 // Every lane gets the sum over its aligned group of `kLanes`.
 template <int kLanes = kWarp>
@@ -106,12 +104,6 @@ WS_DEVICE float warp_sum(float value) {
 
 // NaN only if every lane holds NaN.
 WS_DEVICE float warp_max(float value) { return from_sort_key(warp_max(sort_key(value))); }
-
-// The lowest lane that votes, or 32.
-WS_DEVICE int first_lane(bool vote) {
-  const uint32 votes = ballot(vote);
-  return count_bits(~votes & (votes - 1));
-}
 
 // The sum over this lane and those below it.
 WS_DEVICE uint32 warp_running_sum(uint32 value) {

@@ -7,12 +7,46 @@ constexpr uint32 kAllLanes = 0xffffffff;
 
 WS_DEVICE float as_float(uint32 bits) { return __uint_as_float(bits); }
 WS_DEVICE uint32 as_bits(float value) { return __float_as_uint(value); }
-WS_DEVICE int count_bits(uint32 bits) { return __popc(bits); }
+WS_DEVICE uint32 extract_bits(uint32 word, int first, int count) { return word >> first & (1u << count) - 1; }
 
 WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
   uint32 result;  // __byte_perm would spend an instruction on masking the selector
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
+}
+
+// Where a selector has bit 3 set, prmt spreads the byte's sign instead. No size has a sign, so each half of the
+// book gives zero for the other's nibbles, and one three-way sum joins them without a carry.
+WS_DEVICE Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero) {
+  const uint32 flipped = nibbles ^ 0x88888888;
+  Octet octet;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+#ifdef X_SHIFT
+    const uint32 a = i ? __umulhi(nibbles, 65536) : nibbles, b = i ? __umulhi(flipped, 65536) : flipped;
+#else
+    const uint32 a = nibbles >> 16 * i, b = flipped >> 16 * i;
+#endif
+    octet.word[i] = zero * 0x01010101 + permute_bytes(book.positive.word[0], book.positive.word[1], b) -
+                    permute_bytes(book.negative.word[0], book.negative.word[1], a);
+  }
+  return octet;
+}
+
+#ifndef X_BYTE
+#define X_BYTE 0
+#endif
+template <int kBits>
+constexpr float kByteBase = kBits < 8 ? 128.0f : X_BYTE == 1 ? 256.0f : 32768.0f;
+
+template <int kBits>
+WS_DEVICE float raised_byte(uint32 word, int index) {
+  if (X_BYTE == 1 && kBits == 8) {
+    const uint32 select = 0x8000u << index % 2 * 16;
+    return as_float(index < 2 ? __dp2a_lo(select, word, 0x43800000u) : __dp2a_hi(select, word, 0x43800000u));
+  }
+  if (X_BYTE == 2 && kBits == 8 && index % 2) return as_float(__dp2a_lo(0u, 0u, 0u) + (index < 2 ? __dp2a_lo(0x1000000u, word, 0x47000000u) : __dp2a_hi(0x1000000u, word, 0x47000000u)));
+  return as_float(permute_bytes(word, as_bits(kByteBase<kBits>), kBits < 8 ? 0x7044 + (index << 8) : 0x7404 + (index << 4)));
 }
 
 template <class Element>
@@ -39,6 +73,21 @@ WS_DEVICE Pair unpack(uint32 bits) {
   }
 }
 
+WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum) { return __dp4a(static_cast<int>(a), static_cast<int>(b), sum); }
+
+WS_DEVICE Pair unpack_e4m3(uint32 bits) {
+  uint32 halves;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16>(bits)));
+  return unpack<f16>(halves);
+#else
+  halves = permute_bytes(bits, 0, 0x1404);
+  const uint32 sizes = halves >> 1 & 0x3f803f80, not_numbers = (sizes + 0x00800080) & 0x40004000;
+  const Pair pair = unpack<f16>(halves & 0x80008000 | sizes | not_numbers);
+  return {pair.low * 256.0f, pair.high * 256.0f};  // the exponents' biases differ by 8
+#endif
+}
+
 #define WS_SPECIAL_FUNCTION(name, instruction)                     \
   WS_DEVICE float name(float x) {                                  \
     float y;                                                       \
@@ -52,10 +101,7 @@ WS_SPECIAL_FUNCTION(fast_reciprocal, "rcp")
 #undef WS_SPECIAL_FUNCTION
 
 WS_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __shfl_sync(kAllLanes, value, from_lane); }
-WS_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask) {
-  return __shfl_xor_sync(kAllLanes, value, lane_mask);
-}
-WS_DEVICE uint32 ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+WS_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask) { return __shfl_xor_sync(kAllLanes, value, lane_mask); }
 WS_DEVICE uint32 warp_max(uint32 value) { return __reduce_max_sync(kAllLanes, value); }
 WS_DEVICE void sync_warp() { __syncwarp(); }
 
@@ -95,7 +141,7 @@ WS_DEVICE Words load_once(const Words* address) {
 WS_DEVICE uint32 load_fresh(const uint32* address) { return __ldcg(address); }
 
 WS_DEVICE void prefetch(const void* address, uint32 bytes) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && !defined(X_LINES)
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
   constexpr uint32 kLine = 128;
@@ -111,6 +157,9 @@ WS_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory");
 
 WS_DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
+#ifdef X_EARLY
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

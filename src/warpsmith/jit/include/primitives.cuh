@@ -36,6 +36,25 @@ struct alignas(16) Words {
   uint32 word[4];
 };
 
+// Eight bytes, in order.
+struct Octet {
+  uint32 word[2];
+};
+
+// Sixteen integers, held as sizes under 128: the first eight stand for their negatives.
+struct Codebook {
+  Octet negative, positive;
+
+  static constexpr Codebook of(const uint8 (&negative)[8], const uint8 (&positive)[8]) {
+    Codebook book = {};
+    for (int i = 0; i < 8; ++i) {
+      book.negative.word[i / 4] |= uint32{negative[i]} << i % 4 * 8;
+      book.positive.word[i / 4] |= uint32{positive[i]} << i % 4 * 8;
+    }
+    return book;
+  }
+};
+
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
@@ -45,10 +64,24 @@ constexpr bool kSame<A, A> = true;
 
 WS_DEVICE float as_float(uint32 bits);
 WS_DEVICE uint32 as_bits(float value);
-WS_DEVICE int count_bits(uint32 bits);
+WS_DEVICE uint32 extract_bits(uint32 word, int first, int count);  // count < 32
 
 // Byte i of the result is byte `selector >> 4i & 7` of the eight in (low, high). Bit 3 of each nibble is 0.
 WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector);
+
+// Byte i of the result is `zero` plus the entry that nibble i names. Every such sum must fit a byte.
+WS_DEVICE Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero);
+
+// kByteBase<kBits> plus a byte of `word` that has at most kBits bits, exactly. Each target names the base that
+// makes this one quick instruction.
+template <int kBits>
+WS_DEVICE float raised_byte(uint32 word, int index);
+
+// `sum` plus the dot product of two words of four signed bytes.
+WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum);
+
+// The two E4M3 floats in the low half of a word.
+WS_DEVICE Pair unpack_e4m3(uint32 bits);
 
 // Two 16-bit floats in a word, the first in its low half. Packing rounds to the nearest even.
 template <class Element>
@@ -66,7 +99,6 @@ WS_DEVICE float fast_reciprocal(float x);
 
 WS_DEVICE uint32 shuffle(uint32 value, int from_lane);
 WS_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask);
-WS_DEVICE uint32 ballot(bool vote);
 WS_DEVICE uint32 warp_max(uint32 value);
 WS_DEVICE void sync_warp();
 

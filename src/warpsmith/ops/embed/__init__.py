@@ -12,19 +12,18 @@ from warpsmith.ops.tiles import ceil_div
 THREADS = 128
 
 
-def embed(table: torch.Tensor, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+def embed(table: formats.Weight, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     """scale * table[tokens] in float32, for int32 `tokens` that the caller has checked."""
-    gpu = kernels_for(tokens, table.dtype)
+    packed = isinstance(table, formats.Quantized)
+    gpu = jit.gpu_for(tokens.device) if packed else kernels_for(tokens, formats.bulk(table).dtype)
     if gpu is None:
-        return table[tokens].float() * scale
+        return formats.rows_of(table, tokens).float() * scale
     height, width = table.shape
     reader, matrix = formats.describe(table)
     y = tokens.new_empty((len(tokens), width), dtype=torch.float32)
     if len(tokens):
         grid = len(tokens), ceil_div(width // reader.run, THREADS)
-        _kernel(gpu, reader, height, width).launch(
-            grid, THREADS, matrix, tokens.contiguous(), float(scale), y
-        )
+        _kernel(gpu, reader, height, width).launch(grid, THREADS, matrix, tokens.contiguous(), float(scale), y)
     return y
 
 

@@ -1,13 +1,12 @@
 // y[token] = scale * table[ids[token]], in FP32. A thread owns one run of one token's row.
-#include "ops/rows.cuh"
+#include "formats/readers.cuh"
 
 using namespace ws;
 
 using Reader = READER;
 constexpr int kWidth = WIDTH, kHeight = HEIGHT, kThreads = THREADS;
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    embed(Matrix table, const int* ids, float scale, float* y) {
+extern "C" __global__ void __launch_bounds__(kThreads) embed(Matrix table, const int* ids, float scale, float* y) {
   constexpr int kRun = Reader::kRun;
   const int run = blockIdx.y * kThreads + threadIdx.x;
   wait_for_inputs();

@@ -1,4 +1,4 @@
-"""Which kernel computes a dense product, and in what tiles."""
+"""The launch of a dense product."""
 
 import functools
 from pathlib import Path
@@ -6,85 +6,67 @@ from pathlib import Path
 import torch
 
 from warpsmith import formats, jit
+from warpsmith.formats import Reader, Weight
 from warpsmith.ops.checks import packed
 from warpsmith.ops.epilogue import bias_argument
+from warpsmith.ops.linear import schedule
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.prefetch import upcoming
-from warpsmith.ops.tiles import (
-    LOADS_IN_FLIGHT,
-    PASS_TOKENS,
-    TILE_ROWS,
-    TILE_RUNS,
-    WARP,
-    Tiles,
-    ceil_div,
-    even_depth,
-    power_of_two,
-)
+from warpsmith.ops.tiles import PASS_TOKENS, ceil_div
 
 HERE = Path(__file__).parent
-
-
-def warp_tiles(gpu: jit.Gpu, height: int, runs: int) -> Tiles:
-    steps = ceil_div(runs, WARP)
-    team = power_of_two(steps, 8)
-    rows = power_of_two(height * team / 8 / gpu.multiprocessors, 8)
-    return Tiles(rows, team, 8, even_depth(ceil_div(steps, team), LOADS_IN_FLIGHT // rows))
-
-
-def tensor_tiles(gpu: jit.Gpu, height: int, runs: int) -> Tiles:
-    lines = ceil_div(runs, TILE_RUNS)
-    team = power_of_two(lines / 4, 8)
-    tiles = power_of_two(height * 1.1 / TILE_ROWS / gpu.multiprocessors, 4)
-    return Tiles(tiles * TILE_ROWS, team, 8, even_depth(ceil_div(lines, team), 4))
+MOST_PARTS = 3
+NO_MATRIX = None, None, 0, 0
 
 
 @functools.cache
 def _plan(
     gpu: jit.Gpu,
-    reader: formats.Reader,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
+    readers: tuple[Reader, ...],
+    heights: tuple[int, ...],
+    width: int,
+    dtypes: tuple[torch.dtype, torch.dtype],
     one_token: bool,
     normed: bool,
-) -> tuple[jit.Kernel, Tiles]:
-    height, width = shape
-    common = {"READER": reader.name, "ELEMENT": dtype, "OUTPUT": out_dtype, "HEIGHT": height, "WIDTH": width}
+) -> tuple[jit.Kernel, int, int]:
+    """The kernel, its blocks for each pass of tokens, and their threads."""
+    (dtype, out_dtype), in_step = dtypes, formats.in_step(readers)
+    parts = ", ".join(f"Part<{reader.name}, {height}>" for reader, height in zip(in_step, heights, strict=True))
+    constants: dict[str, jit.Constant] = {"PARTS": parts, "WIDTH": width, "ELEMENT": dtype, "OUTPUT": out_dtype}
+    widest = max(in_step, key=lambda reader: reader.bits)
     if one_token:
-        tiles = warp_tiles(gpu, height, width // reader.run)
-        prologue = {"INPUT": torch.float32 if normed else dtype, "NORMED": normed}
-        return gpu.kernel(HERE / "warp_linear.cu", **common, **prologue, **tiles.constants()), tiles
-    tiles = tensor_tiles(gpu, height, width // reader.run)
-    return gpu.kernel(HERE / "tile_linear.cu", **common, **tiles.constants()), tiles
+        source, tiles = "warp_linear.cu", schedule.one_token_tiles(gpu, sum(heights), width, widest, normed)
+        constants |= {"INPUT": torch.float32 if normed else dtype, "NORMED": normed}
+    else:
+        source, tiles = "tile_linear.cu", schedule.tensor_tiles(gpu, sum(heights), width, widest)
+    blocks = sum(ceil_div(height, tiles.block_rows) for height in heights)
+    return gpu.kernel(HERE / source, **constants, **tiles.constants()), blocks, tiles.threads
 
 
 def launch(
     gpu: jit.Gpu,
     x: torch.Tensor,
-    weight: torch.Tensor,
+    parts: tuple[Weight, ...],
     bias: torch.Tensor | None,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
+    dtypes: tuple[torch.dtype, torch.dtype],
     norm: Norm | None = None,
     residual: torch.Tensor | None = None,
     scale: float = 1.0,
-    prefetch: torch.Tensor | None = None,
+    prefetch: Weight | tuple[Weight, ...] | None = None,
     weights_settled: bool = False,
 ) -> torch.Tensor:
-    """Only one token can be normalised on the way in. Settled weights load while the previous kernel runs."""
-    tokens, height = x.shape[0], weight.shape[0]
-    y = x.new_empty((tokens, height), dtype=out_dtype)
+    """`dtypes` are the model's and the result's. Settled weights load while the previous kernel runs."""
+    (tokens, width), heights = x.shape, tuple(part.shape[0] for part in parts)
+    y = x.new_empty((tokens, sum(heights)), dtype=dtypes[1])
     if tokens == 0:
         return y
-    reader, matrix = formats.describe(weight)
-    kernel, tiles = _plan(gpu, reader, weight.shape, dtype, out_dtype, tokens == 1, norm is not None)
-    inputs = input_arguments(packed(x), norm) if tokens == 1 else (packed(x), tokens)
+    readers, matrices = zip(*map(formats.describe, parts), strict=True)
+    kernel, blocks, threads = _plan(gpu, readers, heights, width, dtypes, tokens == 1, norm is not None)
     kernel.launch(
-        ceil_div(height, tiles.block_rows) * ceil_div(tokens, PASS_TOKENS),
-        tiles.threads,
-        *inputs,
-        matrix,
+        blocks * ceil_div(tokens, PASS_TOKENS),
+        threads,
+        *(input_arguments(packed(x), norm) if tokens == 1 else (packed(x), tokens)),
+        (*matrices, *[NO_MATRIX] * (MOST_PARTS - len(parts))),
         bias_argument(bias),
         (y, residual),
         float(scale),

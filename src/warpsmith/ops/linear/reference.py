@@ -1,12 +1,36 @@
 """The dense product in plain PyTorch."""
 
 import torch
+from torch import Tensor
+
+from warpsmith.formats import Quantized, Weight
+
+EXPANDED_WEIGHTS = 1 << 25  # of a quantised weight, at one time
 
 
-def reference(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype
-) -> torch.Tensor:
+def reference(x: Tensor, parts: tuple[Weight, ...], bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    """x times the rows of each part in turn."""
+    results = []
+    for part in parts:
+        if isinstance(part, Quantized):
+            rows = max(1, EXPANDED_WEIGHTS // part.shape[1])
+            for start in range(0, part.shape[0], rows):
+                results.append(product(x, part[start : start + rows].dequantize(x.dtype), out_dtype))
+        else:
+            results.append(product(x, part, out_dtype))
+    y = results[0] if len(results) == 1 else torch.cat(results, 1)
+    return y if bias is None else y.add_(bias)
+
+
+def product(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:
     if x.is_cuda and out_dtype != x.dtype:  # only there can PyTorch hand over its sums unrounded
-        y = torch.mm(x, weight.T, out_dtype=out_dtype)
-        return y if bias is None else y.add_(bias)
-    return torch.nn.functional.linear(x, weight, bias).to(out_dtype)
+        return torch.mm(x, weight.T, out_dtype=out_dtype)
+    if x.is_cuda or len(x) != 1:
+        return torch.mm(x, weight.T).to(out_dtype)
+    # oneDNN takes four times as long as PyTorch's own loop over one row of BF16.
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return torch.mv(weight, x[0]).to(out_dtype)[None]
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)

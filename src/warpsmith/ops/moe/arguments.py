@@ -1,19 +1,23 @@
 """The checks of `moe`."""
 
+from typing import Any
+
 import torch
 
 from warpsmith.errors import ArgumentError
+from warpsmith.formats import Weight
 from warpsmith.ops import checks
 from warpsmith.ops.moe.experts import ACTIVATIONS, Activation
 from warpsmith.ops.route.routing import MOST_EXPERTS, MOST_SLOTS
 
 Halves = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+WeightHalves = Weight | tuple[Weight, Weight]
 
 
 def check(
     x: torch.Tensor,
-    gate_up: Halves,
-    down: torch.Tensor,
+    gate_up: WeightHalves,
+    down: Weight,
     ids: torch.Tensor,
     weights: torch.Tensor,
     activation: Activation,
@@ -44,9 +48,13 @@ def check(
         checks.check_tensor("out", out, [tokens, hidden], [x.dtype], x.device)
 
 
-def halves(value: Halves) -> tuple[torch.Tensor, ...]:
+def halves(value: Halves | WeightHalves) -> tuple[Any, ...]:
     """The gate's part and the up projection's, as views."""
-    return value.chunk(2, 1) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.chunk(2, 1)
+    return value[:, : value.shape[1] // 2], value[:, value.shape[1] // 2 :]
 
 
 def _parts(name: str, value: object, inner: int) -> list[tuple[str, object, int]]:

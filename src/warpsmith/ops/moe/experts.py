@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
+from warpsmith.formats import Weight
 from warpsmith.ops.route import Routing
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
@@ -27,9 +28,9 @@ class Activation(NamedTuple):
 
 
 class Experts(NamedTuple):
-    gate: torch.Tensor  # [experts, inner, hidden]
-    up: torch.Tensor  # [experts, inner, hidden]
-    down: torch.Tensor  # [experts, hidden, inner]
+    gate: Weight  # [experts, inner, hidden]
+    up: Weight  # [experts, inner, hidden]
+    down: Weight  # [experts, hidden, inner]
     activation: Activation = Activation()
     gate_bias: torch.Tensor | None = None  # [experts, inner]
     up_bias: torch.Tensor | None = None  # [experts, inner]
@@ -40,5 +41,5 @@ class Mixture(NamedTuple):
     """Experts and what chooses among them. A dense MLP is one expert and no router."""
 
     experts: Experts
-    router: torch.Tensor | None = None  # [experts, hidden]
+    router: Weight | None = None  # [experts, hidden]
     routing: Routing | None = None

@@ -27,18 +27,24 @@ WS_DEVICE float activate(float gate, float up, float alpha, float limit) {
   }
 }
 
+struct Projection {
+  Matrix weight;
+  Bias<Element> bias;
+};
+
 // The gate and up rows of the same inner values.
 template <class GateReader, class UpReader, int kCount, int kStep = 1>
-WS_DEVICE auto load_gate_up(const Matrix& gate, const Matrix& up, int expert, int first_row, int run) {
+WS_DEVICE auto load_gate_up(const Projection& gate, const Projection& up, int expert, int first_row, int run) {
   using Gate = Rows<GateReader, kCount>;
   using Up = Rows<UpReader, kCount>;
-  return Stacked<Gate, Up>{Gate::template load<kInner, kStep>(gate, expert, first_row, run),
-                           Up::template load<kInner, kStep>(up, expert, first_row, run)};
+  return Stacked<Gate, Up>{Gate::template load<kInner, kStep>(gate.weight, expert, first_row, run),
+                           Up::template load<kInner, kStep>(up.weight, expert, first_row, run)};
 }
 
 // A pair is one of a token's kTopK slots: pair = token * kTopK + slot. One whose id is out of range has this
 // expert.
 constexpr int kNoExpert = -1;
+constexpr int kMostExperts = 4096;
 
 // For a warp, `experts(token, slots)` gives lane s the expert of slot s < slots, and `weights` then its
 // weight.
@@ -50,7 +56,9 @@ struct Routes {
   const routing::Logit* logits;
   const float* bias;
 
-  WS_DEVICE int experts(int token, int slots = kTopK) const { return of(token).choose(slots); }
+  WS_DEVICE int experts(int token, int slots = kTopK) const {
+    return of(token).choose(slots) & (kMostExperts - 1);  // which tells the compiler that none is kNoExpert
+  }
   WS_DEVICE float weights(int token, int experts) const { return of(token).weigh(experts); }
   WS_DEVICE routing::Token of(int token) const { return {logits + token * kExperts, bias}; }
 };
@@ -67,7 +75,9 @@ struct Routes {
   WS_DEVICE float weight(int pair) const { return ids ? to_float(pair_weights[pair]) : 1.0f; }
 
   WS_DEVICE int experts(int token, int = kTopK) const { return expert(own_pair(token)); }
-  WS_DEVICE float weights(int token, int experts) const { return experts == kNoExpert ? 0.0f : weight(own_pair(token)); }
+  WS_DEVICE float weights(int token, int experts) const {
+    return experts == kNoExpert ? 0.0f : weight(own_pair(token));
+  }
   WS_DEVICE static int own_pair(int token) { return token * kTopK + smaller(lane_index(), kTopK - 1); }
 };
 #endif

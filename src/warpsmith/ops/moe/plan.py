@@ -1,10 +1,12 @@
 """The launches of one MoE layer."""
 
 import functools
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from warpsmith import formats, jit
 from warpsmith.ops.epilogue import bias_argument
@@ -17,22 +19,24 @@ from warpsmith.ops.tiles import Tiles, ceil_div
 
 HERE = Path(__file__).parent
 Constants = tuple[tuple[str, Any], ...]
+RoutesArgument = tuple[Tensor | None, ...]
+Output = tuple[Tensor | None, ...]  # the result and the residual
 
 
 class Routes(NamedTuple):
     """Where the kernels find the routing: the `Routes` of `layer.cuh`, and the macros that describe it."""
 
-    argument: tuple[torch.Tensor | None, torch.Tensor | None]
+    argument: RoutesArgument
     top_k: int
     constants: Constants
 
     @staticmethod
-    def given(ids: torch.Tensor, weights: torch.Tensor) -> "Routes":
+    def given(ids: Tensor, weights: Tensor) -> "Routes":
         constants = ("ROUTES_ITSELF", 0), ("ID", ids.dtype), ("WEIGHT", weights.dtype)
         return Routes((ids.contiguous(), weights.contiguous()), ids.shape[1], constants)
 
     @staticmethod
-    def from_logits(logits: torch.Tensor, routing: Routing) -> "Routes":
+    def from_logits(logits: Tensor, routing: Routing) -> "Routes":
         """For the warp schedule only."""
         constants = ("ROUTES_ITSELF", 1), *routing.constants(logits.dtype, logits.shape[1])
         return Routes((logits, routing.bias_argument()), routing.top_k, constants)
@@ -41,117 +45,118 @@ class Routes(NamedTuple):
 DENSE = Routes((None, None), 1, (("ROUTES_ITSELF", 0), ("ID", torch.int32), ("WEIGHT", torch.float32)))
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """The kernels of one kind of layer on one GPU. Each pair compiles when it is first needed."""
+
+    gpu: jit.Gpu
+    shape: Shape
+    readers: tuple[formats.Reader, ...]  # gate, up, down
+    activation: str
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    normed: bool
+    routes: Constants
+
+    @functools.cached_property
+    def warp(self) -> tuple[tuple[jit.Kernel, Tiles], tuple[jit.Kernel, Tiles]]:
+        gate_up = schedule.warp_gate_up(self.gpu, self.shape, self._gate_up_reader, self.normed)
+        down = schedule.warp_down(self.gpu, self.shape, self.readers[2])
+        stored = torch.float32 if self.normed else self.dtype
+        return self._gate_up("warp_gate_up.cu", gate_up, INPUT=stored, NORMED=self.normed), self._down(
+            "warp_down.cu", down
+        )
+
+    @functools.cached_property
+    def tile(self) -> tuple[tuple[jit.Kernel, Tiles], tuple[jit.Kernel, Tiles]]:
+        gate_up = schedule.tile_gate_up(self.gpu, self.shape, self._gate_up_reader)
+        down = schedule.tile_down(self.gpu, self.shape, self.readers[2])
+        most = schedule.MOST_PAIRS
+        return self._gate_up("tile_gate_up.cu", gate_up, MOST_PAIRS=most), self._down(
+            "tile_down.cu", down, MOST_PAIRS=most
+        )
+
+    @property
+    def _gate_up_reader(self) -> formats.Reader:
+        return max(self.readers[:2], key=lambda reader: reader.bits)
+
+    def _gate_up(self, source: str, tiles: Tiles, **more: jit.Constant) -> tuple[jit.Kernel, Tiles]:
+        gate, up, _ = self.readers
+        return self._kernel(source, tiles, GATE_READER=gate.name, UP_READER=up.name, ACTIVATION=self.activation, **more)
+
+    def _down(self, source: str, tiles: Tiles, **more: jit.Constant) -> tuple[jit.Kernel, Tiles]:
+        return self._kernel(source, tiles, READER=self.readers[2].name, OUTPUT=self.out_dtype, **more)
+
+    def _kernel(self, source: str, tiles: Tiles, **own: jit.Constant) -> tuple[jit.Kernel, Tiles]:
+        sizes = {name.upper(): size for name, size in self.shape._asdict().items()}
+        constants = dict(self.routes, ELEMENT=self.dtype, **sizes, **tiles.constants(), **own)
+        return self.gpu.kernel(HERE / source, **constants), tiles
+
+
+_kernels = functools.cache(Kernels)
+warp_tokens = functools.cache(schedule.warp_tokens)
+
+
 class Layer:
-    """The kernels of one kind of layer on one GPU. Each compiles when it is first needed."""
+    """A layer's launches, with all worked out that does not depend on the tokens. It keeps no weight alive."""
 
     def __init__(
         self,
         gpu: jit.Gpu,
-        shape: Shape,
-        readers: tuple[formats.Reader, formats.Reader, formats.Reader],
-        activation: str,
-        dtypes: tuple[torch.dtype, torch.dtype],
-        normed: bool,
-        routes: Constants,
+        experts: Experts,
+        routes: Routes,
+        dtype: torch.dtype,
+        out_dtype: torch.dtype,
+        normed: bool = False,
     ) -> None:
-        self.gpu, self.shape, self.normed = gpu, shape, normed
-        self.dtype, out_dtype = dtypes
-        gate, up, down = readers
-        self.gate_up_run, self.down_run = gate.run, down.run
-        common = dict(
-            routes, ELEMENT=self.dtype, **{name.upper(): size for name, size in shape._asdict().items()}
-        )
-        self.gate_up_constants = dict(common, GATE_READER=gate.name, UP_READER=up.name, ACTIVATION=activation)
-        self.down_constants = dict(common, READER=down.name, OUTPUT=out_dtype)
+        count, hidden, inner = experts.down.shape
+        self._shape = Shape(count, routes.top_k, hidden, inner)
+        self._warp_tokens = warp_tokens(self._shape)
+        (gate, up, down), matrices = zip(*map(formats.describe, experts[:3]), strict=True)
+        name, alpha, limit = experts.activation
+        readers = *formats.in_step([gate, up]), down
+        self._kernels = _kernels(gpu, self._shape, readers, name, dtype, out_dtype, normed, routes.constants)
+        *gate_up, self._down = map(jit.Fields.of, matrices, map(bias_argument, experts[4:]))
+        self._gate_up = *gate_up, float(alpha), float(limit)
 
-    def _kernel(
-        self, name: str, tiles: Tiles, constants: dict[str, Any], **more: Any
-    ) -> tuple[jit.Kernel, Tiles]:
-        return self.gpu.kernel(HERE / f"{name}.cu", **constants, **more, **tiles.constants()), tiles
+    def launch(
+        self,
+        x: Tensor,
+        routes: RoutesArgument,
+        y: Tensor,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        """y = residual + scale * layer(norm(x)). Only the warp schedule takes a norm."""
+        if x.shape[0] <= self._warp_tokens:
+            self._by_warps(x, routes, (y, residual), norm, scale)
+        else:
+            self._by_tiles(x, routes, (y, residual), scale)
 
-    @functools.cached_property
-    def warp_gate_up(self) -> tuple[jit.Kernel, Tiles]:
-        tiles = schedule.warp_gate_up(self.gpu, self.shape, self.gate_up_run)
-        stored = torch.float32 if self.normed else self.dtype
-        return self._kernel("warp_gate_up", tiles, self.gate_up_constants, INPUT=stored, NORMED=self.normed)
+    def _by_warps(self, x: Tensor, routes: RoutesArgument, output: Output, norm: Norm | None, scale: float) -> None:
+        tokens, (_, top_k, hidden, width) = x.shape[0], self._shape
+        (gate_up, gate_up_tiles), (down, down_tiles) = self._kernels.warp
+        inner = x.new_empty(tokens * top_k * width, dtype=torch.float32)
+        grid = tokens * top_k, ceil_div(width, gate_up_tiles.block_rows)
+        gate_up.launch(grid, gate_up_tiles.threads, *input_arguments(x, norm), routes, *self._gate_up, inner)
+        grid = tokens, ceil_div(hidden, down_tiles.block_rows)
+        down.launch(grid, down_tiles.threads, inner, routes, self._down, output, scale)
 
-    @functools.cached_property
-    def warp_down(self) -> tuple[jit.Kernel, Tiles]:
-        return self._kernel(
-            "warp_down", schedule.warp_down(self.gpu, self.shape, self.down_run), self.down_constants
-        )
-
-    @functools.cached_property
-    def tile_gate_up(self) -> tuple[jit.Kernel, Tiles]:
-        tiles = schedule.tile_gate_up(self.gpu, self.shape, self.gate_up_run)
-        return self._kernel("tile_gate_up", tiles, self.gate_up_constants, MOST_PAIRS=schedule.MOST_PAIRS)
-
-    @functools.cached_property
-    def tile_down(self) -> tuple[jit.Kernel, Tiles]:
-        tiles = schedule.tile_down(self.gpu, self.shape, self.down_run)
-        return self._kernel("tile_down", tiles, self.down_constants, MOST_PAIRS=schedule.MOST_PAIRS)
-
-
-_layer = functools.cache(Layer)
-warp_tokens = functools.cache(schedule.warp_tokens)
+    def _by_tiles(self, x: Tensor, routes: RoutesArgument, output: Output, scale: float) -> None:
+        tokens, (_, top_k, hidden, width) = x.shape[0], self._shape
+        (gate_up, gate_up_tiles), (down, down_tiles) = self._kernels.tile
+        most = schedule.tile_tokens(self._shape, down_tiles)
+        inner = x.new_empty(min(tokens, most) * top_k * width)
+        for start in range(0, tokens, most):
+            if start:
+                x, routes, output = x[most:], _skip(routes, most), _skip(output, most)
+            size = min(most, tokens - start)
+            blocks, shared = self._kernels.gpu.multiprocessors, size * top_k * schedule.pair_bytes(down_tiles)
+            gate_up.launch(blocks, gate_up_tiles.threads, x, size, routes, *self._gate_up, inner)
+            blocks = ceil_div(hidden, down_tiles.rows)
+            down.launch(blocks, down_tiles.threads, inner, size, routes, self._down, output, scale, shared=shared)
 
 
-def launch(
-    gpu: jit.Gpu,
-    x: torch.Tensor,
-    experts: Experts,
-    routes: Routes,
-    y: torch.Tensor,
-    dtype: torch.dtype,
-    norm: Norm | None = None,
-    residual: torch.Tensor | None = None,
-    scale: float = 1.0,
-) -> None:
-    """y = residual + scale * layer(norm(x)). Only the warp schedule takes a norm."""
-    tokens, top_k = x.shape[0], routes.top_k
-    count, hidden, inner_width = experts.down.shape
-    shape = Shape(count, top_k, hidden, inner_width)
-    gate_reader, gate = formats.describe(experts.gate)
-    up_reader, up = formats.describe(experts.up)
-    down_reader, down = formats.describe(experts.down)
-    activation, alpha, limit = experts.activation
-    readers = gate_reader, up_reader, down_reader
-    layer = _layer(gpu, shape, readers, activation, (dtype, y.dtype), norm is not None, routes.constants)
-    first = (
-        gate,
-        up,
-        bias_argument(experts.gate_bias),
-        bias_argument(experts.up_bias),
-        float(alpha),
-        float(limit),
-    )
-    second = down, bias_argument(experts.down_bias)
-
-    if tokens <= warp_tokens(shape):
-        inner = x.new_empty((tokens * top_k, inner_width), dtype=torch.float32)
-        kernel, tiles = layer.warp_gate_up
-        grid = tokens * top_k, ceil_div(inner_width, tiles.block_rows)
-        kernel.launch(grid, tiles.threads, *input_arguments(x, norm), routes.argument, *first, inner)
-        kernel, tiles = layer.warp_down
-        grid = tokens, ceil_div(hidden, tiles.block_rows)
-        kernel.launch(grid, tiles.threads, inner, routes.argument, *second, (y, residual), float(scale))
-        return
-
-    (gate_up_kernel, gate_up_tiles), (down_kernel, down_tiles) = layer.tile_gate_up, layer.tile_down
-    most = schedule.tile_tokens(shape, down_tiles)
-    inner = x.new_empty((min(tokens, most) * top_k, inner_width))
-    for start in range(0, tokens, most):
-        size = min(most, tokens - start)
-        tensors = x, *routes.argument, y, residual
-        rows, ids, weights, out, base = (
-            tensors if start == 0 else (None if t is None else t[start:] for t in tensors)
-        )
-        gate_up_kernel.launch(
-            gpu.multiprocessors, gate_up_tiles.threads, rows, size, (ids, weights), *first, inner
-        )
-        down_kernel.launch(
-            ceil_div(hidden, down_tiles.rows),
-            down_tiles.threads,
-            *(inner, size, (ids, weights), *second, (out, base), float(scale)),
-            shared=size * top_k * schedule.pair_bytes(down_tiles),
-        )
+def _skip(tensors: tuple[Tensor | None, ...], rows: int) -> tuple[Tensor | None, ...]:
+    return tuple(None if tensor is None else tensor[rows:] for tensor in tensors)

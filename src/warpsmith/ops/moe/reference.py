@@ -1,29 +1,28 @@
 """The MoE layer in plain PyTorch, the usual way: sort the pairs by expert, multiply, and sum each token's."""
 
+import itertools
 from collections.abc import Callable
 
 import torch
 
+from warpsmith.formats import Weight, plain
+from warpsmith.ops.linear.reference import product as dense_product
 from warpsmith.ops.moe.experts import Experts
 
 # (rows sorted by expert, weight [experts, N, K], where each expert's rows end) -> [rows, N]
-GroupedProduct = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+GroupedProduct = Callable[[torch.Tensor, Weight, torch.Tensor], torch.Tensor]
 
 
-def expert_by_expert(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+def expert_by_expert(rows: torch.Tensor, weight: Weight, ends: torch.Tensor) -> torch.Tensor:
     result = rows.new_empty((len(rows), weight.shape[1]))
-    start = 0
-    for expert, end in enumerate(ends.tolist()):
-        if end == start + 1:  # PyTorch's matrix-vector product is the quicker
-            torch.mv(weight[expert], rows[start], out=result[start])
-        elif end > start:
-            torch.mm(rows[start:end], weight[expert].T, out=result[start:end])
-        start = end
+    for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if end > start:
+            result[start:end] = dense_product(rows[start:end], plain(weight[expert], rows.dtype), rows.dtype)
     return result
 
 
-def all_at_once(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.grouped_mm(rows, weight.mT, offs=ends)
+def all_at_once(rows: torch.Tensor, weight: Weight, ends: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.grouped_mm(rows, plain(weight, rows.dtype).mT, offs=ends)
 
 
 def reference(
@@ -39,7 +38,7 @@ def reference(
     owners, order = ids.where(routed, count).flatten().sort(stable=True)  # pairs with no expert come last
     ends = torch.searchsorted(owners, torch.arange(count, device=x.device), right=True, out_int32=True)
 
-    def multiply(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def multiply(rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None) -> torch.Tensor:
         result = product(rows, weight, ends)
         return result if bias is None else result + bias[owners.clamp(max=count - 1)]
 

@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 from warpsmith import jit
+from warpsmith.formats import Reader
 from warpsmith.ops.tiles import (
     LOADS_IN_FLIGHT,
     TILE_ROWS,
     TILE_RUNS,
-    WARP,
     Tiles,
     ceil_div,
     even_depth,
     power_of_two,
+    warp_tiles,
 )
 
 MOST_REPEATS = 1.25  # reads of each distinct expert, up to which L2 absorbs the warp schedule's repeats
@@ -49,27 +50,23 @@ def pair_bytes(down: Tiles) -> int:
     return 4 * down.team * down.rows
 
 
-def warp_gate_up(gpu: jit.Gpu, shape: Shape, run: int) -> Tiles:
-    return Tiles(
-        rows=1, team=1, warps=4, depth=even_depth(ceil_div(shape.hidden // run, WARP), LOADS_IN_FLIGHT // 2)
-    )
+def warp_gate_up(gpu: jit.Gpu, shape: Shape, reader: Reader, normed: bool) -> Tiles:
+    return warp_tiles(gpu, shape.top_k * shape.inner, shape.hidden, reader, normed=normed, matrices=2)
 
 
-def warp_down(gpu: jit.Gpu, shape: Shape, run: int) -> Tiles:
-    steps = ceil_div(shape.top_k * shape.inner // run, WARP)
-    return Tiles(rows=2, team=2, warps=4, depth=even_depth(ceil_div(steps, 2), LOADS_IN_FLIGHT // 2))
+def warp_down(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
+    return warp_tiles(gpu, shape.hidden, shape.top_k * shape.inner, reader)
 
 
-def tile_gate_up(gpu: jit.Gpu, shape: Shape, run: int) -> Tiles:
-    return Tiles(
-        rows=2 * TILE_ROWS, team=1, warps=12, depth=even_depth(ceil_div(shape.hidden // run, TILE_RUNS), 4)
-    )
+def tile_gate_up(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
+    depth = even_depth(ceil_div(shape.hidden // reader.run, TILE_RUNS), 32 // reader.run)
+    return Tiles(rows=2 * TILE_ROWS, team=1, warps=12, depth=depth)
 
 
-def tile_down(gpu: jit.Gpu, shape: Shape, run: int) -> Tiles:
+def tile_down(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
     """One block a multiprocessor where the rows allow it, and enough experts or parts of them for every warp."""
-    warps, lines = 12, ceil_div(shape.inner // run, TILE_RUNS)
-    tiles = min(8, ceil_div(shape.hidden, TILE_ROWS * gpu.multiprocessors))
-    depth = even_depth(lines, min(4, LOADS_IN_FLIGHT // tiles))
+    warps, lines = 12, ceil_div(shape.inner // reader.run, TILE_RUNS)
+    tiles = min(8 if reader.run == 8 else 4, ceil_div(shape.hidden, TILE_ROWS * gpu.multiprocessors))
+    depth = even_depth(lines, min(32 // reader.run, LOADS_IN_FLIGHT // tiles))
     team = power_of_two(min(2 * warps / shape.experts, lines / depth), 16)
     return Tiles(tiles * TILE_ROWS, team, warps, depth)

@@ -11,8 +11,7 @@ using Out = OUTPUT;
 constexpr int kTiles = kRows / kTileRows;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    tile_down(const Element* inner, int tokens, Routes routes, Matrix down, Bias<Element> bias, Output<Out> y,
-              float scale) {
+    tile_down(const Element* inner, int tokens, Routes routes, Projection down, Output<Out> y, float scale) {
   __shared__ Groups groups;
   const auto products = static_cast<float (*)[kTeam][kRows]>(dynamic_shared());  // for each pair
   const int first_row = blockIdx.x * kRows;
@@ -26,8 +25,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       product.add<kTeam, kDepth>(
           member,
           [&](int run) {
-            return Rows<Reader, kTiles>::load<kHidden, kTileRows>(down, expert, first_row + loaded_row(),
-                                                                  run);
+            return Rows<Reader, kTiles>::load<kHidden, kTileRows>(down.weight, expert, first_row + loaded_row(), run);
           },
           [&](int i) { return inner + pairs[i] * kInner; }, [] {});
       product.each([&](int i, const float (&sums)[kTiles]) {
@@ -50,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int slot = 0; slot < kTopK; ++slot) {
       const int pair = token * kTopK + slot, expert = routes.expert(pair);
       const float weight = routes.weight(pair);
-      float product = bias.at(larger(expert, 0), row);
+      float product = down.bias.at(larger(expert, 0), row);
 #pragma unroll
       for (int member = 0; member < kTeam; ++member) product += products[pair][member][i % kRows];
       total = expert == kNoExpert ? total : fmaf(weight, product, total);

@@ -12,37 +12,35 @@ using Out = OUTPUT;
 constexpr int kRowRuns = kInner / Reader::kRun;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    warp_down(const float* inner, Routes routes, Matrix down, Bias<Element> bias, Output<Out> y,
-              float scale) {
-  using Team = ws::Team<kWarps, kTeam>;
+    warp_down(const float* inner, Routes routes, Projection down, Output<Out> y, float scale) {
   using Weights = Rows<Reader, kRows>;
   const int token = blockIdx.x;
-  const int first_row = (blockIdx.y * Team::kPerBlock + Team::index()) * kRows;
-  const int row = first_row + Team::lane();
-  const bool stores = Team::lane() < kRows && row < kHidden;
-  const Input<float, kTopK * kInner, false> x{inner + token * kTopK * kInner};
+  const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
+  const int row = first_row + OwnTeam::lane();
+  const bool stores = OwnTeam::lane() < kRows && row < kHidden;
+  Input<float, Reader::kRun, kTopK * kInner> x(inner + token * kTopK * kInner, nullptr);
 
   const int experts = routes.experts(token);
   float sums[kRows] = {}, weights, base = 0.0f;
-  walk_runs<Team, kTopK * kRowRuns, kDepth>(
+  warp_product<kTopK * kRowRuns>(
+      sums, x,
       [&](int run) {
         const int expert = shuffle(experts, run / kRowRuns);
-        return expert == kNoExpert ? Weights{} : Weights::load<kHidden>(down, expert, first_row, run % kRowRuns);
+        return expert == kNoExpert ? Weights{} : Weights::load<kHidden>(down.weight, expert, first_row, run % kRowRuns);
       },
       [&] {
         weights = routes.weights(token, experts);
         wait_for_inputs();
+        x.fetch();
         if (stores) base = y.base(token * kHidden + row);
+        x.commit();
       },
-      [&](const Weights& rows, int run, float share) {
-        x.multiply(rows, run, share * shuffle(weights, run / kRowRuns), sums);
-      });
+      [&](int run) { return shuffle(weights, run / kRowRuns); });
 
-  if (bias.values && Team::lane() < kTopK && experts != kNoExpert) {
+  if (down.bias.values && OwnTeam::lane() < kTopK && experts != kNoExpert) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      sums[i] += weights * bias.at(experts, smaller(first_row + i, kHidden - 1));
+    for (int i = 0; i < kRows; ++i) sums[i] += weights * down.bias.at(experts, smaller(first_row + i, kHidden - 1));
   }
-  const float total = Team::sum(sums);
+  const float total = OwnTeam::sum(sums);
   if (stores) y.store(token * kHidden + row, base, scale, total);
 }

@@ -11,32 +11,34 @@ using In = INPUT;  // of x
 constexpr bool kNormed = NORMED;
 constexpr Activation kActivation = Activation::ACTIVATION;
 
+constexpr int kRun = GateReader::kRun;
+
 extern "C" __global__ void __launch_bounds__(kThreads)
-    warp_gate_up(Input<In, kHidden, kNormed> x, float epsilon, Routes routes, Matrix gate, Matrix up,
-                 Bias<Element> gate_bias, Bias<Element> up_bias, float alpha, float limit, float* inner) {
-  using Team = ws::Team<kWarps, kTeam>;
+    warp_gate_up(const In* values, const float* gain, float epsilon, Routes routes, Projection gate, Projection up,
+                 float alpha, float limit, float* inner) {
   const int pair = blockIdx.x, token = pair / kTopK, slot = pair % kTopK;
-  const int first_row = (blockIdx.y * Team::kPerBlock + Team::index()) * kRows;
-  const int row = first_row + Team::lane();
-  const bool stores = Team::lane() < kRows && row < kInner;
-  x.values += token * kHidden;
+  const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
+  const int row = first_row + OwnTeam::lane();
+  const bool stores = OwnTeam::lane() < kRows && row < kInner;
+  Input<In, kRun, kHidden, kNormed> x(values + token * kHidden, gain);
 
   wait_for_inputs();
+  x.fetch();
   const int expert = shuffle(routes.experts(token, slot + 1), slot);
   if (expert == kNoExpert) {
     if (stores) inner[pair * kInner + row] = 0.0f;
     return;
   }
 
-  float sums[2 * kRows + kNormed] = {};
-  walk_runs<Team, kHidden / GateReader::kRun, kDepth>(
-      [&](int run) { return load_gate_up<GateReader, UpReader, kRows>(gate, up, expert, first_row, run); },
-      [] {}, [&](const auto& rows, int run, float share) { x.multiply(rows, run, share, sums); });
+  float sums[2 * kRows] = {};
+  warp_product<kHidden / kRun>(
+      sums, x, [&](int run) { return load_gate_up<GateReader, UpReader, kRows>(gate, up, expert, first_row, run); },
+      [&] { x.commit(); });
 
-  const float gate_sum = x.normalise<2 * kRows>(Team::sum(sums), epsilon);
+  const float gate_sum = OwnTeam::sum(sums) * x.factor(epsilon);
   const float up_sum = shuffle(gate_sum, (lane_index() + kRows) % kWarp);
   if (stores) {
-    inner[pair * kInner + row] = activate<kActivation>(gate_sum + gate_bias.at(expert, row),
-                                                       up_sum + up_bias.at(expert, row), alpha, limit);
+    inner[pair * kInner + row] =
+        activate<kActivation>(gate_sum + gate.bias.at(expert, row), up_sum + up.bias.at(expert, row), alpha, limit);
   }
 }

@@ -8,6 +8,7 @@ import torch
 
 from warpsmith import jit
 from warpsmith.ops.checks import kernels_for, packed
+from warpsmith.ops.tiles import MOST_STAGED
 
 WARPS = 8
 
@@ -30,11 +31,14 @@ def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
     return y
 
 
-def input_arguments(
-    x: torch.Tensor, norm: Norm | None
-) -> tuple[tuple[torch.Tensor, torch.Tensor | None], float]:
-    """The `Input` and the epsilon of a kernel that normalises on the way in."""
-    return ((x, None), 0.0) if norm is None else ((x, norm.gain), float(norm.epsilon))
+def fuses(x: torch.Tensor) -> bool:
+    """Whether a product can normalise `x` on the way in."""
+    return len(x) == 1 and x.shape[1] <= MOST_STAGED
+
+
+def input_arguments(x: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, torch.Tensor | None, float]:
+    """The values, gain and epsilon of a kernel that normalises on the way in."""
+    return (x, None, 0.0) if norm is None else (x, norm.gain, float(norm.epsilon))
 
 
 @functools.cache

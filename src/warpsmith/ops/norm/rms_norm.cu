@@ -1,6 +1,6 @@
 // y = x * gain / rms(x), for the products that cannot do it on the way in. A block owns a token, and keeps it
 // in registers between the sum and the division.
-#include "ops/warp_product.cuh"
+#include "ops/team.cuh"
 
 using namespace ws;
 

@@ -57,9 +57,7 @@ def choose(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.
     if tokens:
         logits = (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
         kernel = _kernel(gpu, routing.constants(logits.dtype, experts))
-        kernel.launch(
-            ceil_div(tokens, WARPS), WARPS * WARP, logits, routing.bias_argument(), tokens, ids, weights
-        )
+        kernel.launch(ceil_div(tokens, WARPS), WARPS * WARP, logits, routing.bias_argument(), tokens, ids, weights)
     return ids, weights
 
 

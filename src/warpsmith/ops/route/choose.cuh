@@ -114,8 +114,7 @@ struct Token {
   WS_DEVICE float logit(int expert) const { return to_float(logits[expert]); }
 
   WS_DEVICE static float score(float logit, const Softmax& softmax) {
-    return kScoring == Scoring::softmax ? fast_exp(logit - softmax.peak) * softmax.inverse_sum
-                                        : sigmoid(logit);
+    return kScoring == Scoring::softmax ? fast_exp(logit - softmax.peak) * softmax.inverse_sum : sigmoid(logit);
   }
 
   WS_DEVICE Softmax over_all() const {

@@ -32,9 +32,7 @@ class Routing:
         checks.check_choice("group_score", self.group_score, ("top2", "max"))
         checks.check_number("scale", self.scale)
         if self.selection_bias is not None:
-            checks.check_tensor(
-                "selection_bias", self.selection_bias, [experts], checks.FLOATS, logits.device
-            )
+            checks.check_tensor("selection_bias", self.selection_bias, [experts], checks.FLOATS, logits.device)
         eligible = experts
         if self.groups is not None or self.top_groups is not None:
             checks.check_count("groups", self.groups, min(experts, MOST_SLOTS))

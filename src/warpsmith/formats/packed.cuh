@@ -1,0 +1,92 @@
+// What block formats share. They lie in two planes: 16 bytes of codes a run, so that a warp's loads are whole
+// lines, and a header a block with everything else. `layouts.py` puts them there.
+#pragma once
+
+#include "formats/reader.cuh"
+
+namespace ws {
+
+// Finds a run's codes and its block's header.
+template <class Header, int kBlockRuns>
+struct Place {
+  const Words* codes;
+  const Header* header;
+  int run;  // within the block
+
+  WS_DEVICE Place(const Matrix& matrix, int expert, int row, uint32 run_in_row) : run(run_in_row % kBlockRuns) {
+    const uint32 block = expert * static_cast<uint32>(matrix.expert_stride) +
+                         row * static_cast<uint32>(matrix.row_stride) + run_in_row / kBlockRuns;
+    codes = static_cast<const Words*>(matrix.codes) + uint64{block} * kBlockRuns + run;
+    header = static_cast<const Header*>(matrix.headers) + block;
+  }
+};
+
+struct Affine {
+  float scale, offset;
+};
+
+// The reader of a format whose weights are scale * (code - kZero) + offset, with unsigned codes of kBits bits.
+// A `Format` holds one run's share of a header, and has:
+//
+//   Header, kBlockRuns, kRun, kBits, kZero
+//   kSpan                  how many consecutive weights share a scale
+//   kOffset                whether there is an offset at all
+//   of(header, run)        loads the share
+//   octet(codes, i)        codes 8i to 8i + 7, a byte each
+//   affine(span)           a span's scale and offset
+template <class Format>
+struct Packed {
+  static constexpr int kRun = Format::kRun, kSpan = Format::kSpan;
+  Words codes;
+  Format format;
+
+  WS_DEVICE static Packed load(const Matrix& matrix, int expert, int row, int run) {
+    const Place<typename Format::Header, Format::kBlockRuns> place(matrix, expert, row, run);
+    return {load_once(place.codes), Format::of(*place.header, place.run)};
+  }
+
+  WS_DEVICE void decode(float* values) const {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const Affine affine = format.affine(i / kSpan);
+      values[i] = affine.scale * (raised(i) - kRaisedZero);
+      if constexpr (Format::kOffset) values[i] += affine.offset;
+    }
+  }
+
+  // One multiply-add a weight: the scale comes out of the sum, and the rest is a multiple of the sum of x,
+  // which the rows of a lane share.
+  WS_DEVICE float dot(const float* x) const {
+    float total = 0.0f;
+#pragma unroll
+    for (int first = 0; first < kRun; first += kSpan) {
+      float sum = 0.0f, x_sum = 0.0f;
+#pragma unroll
+      for (int i = first; i < first + kSpan; ++i) sum = fmaf(raised(i), x[i], sum), x_sum += x[i];
+      const Affine affine = format.affine(first / kSpan);
+      total = fmaf(affine.scale, fmaf(-kRaisedZero, x_sum, sum), total);
+      if constexpr (Format::kOffset) total = fmaf(affine.offset, x_sum, total);
+    }
+    return total;
+  }
+
+  template <class Element>
+  WS_DEVICE Vector<Element, kRun> elements() const {
+    float values[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const Affine affine = format.affine(i / kSpan);
+      values[i] = fmaf(raised(i), affine.scale, fmaf(-kRaisedZero, affine.scale, affine.offset));
+    }
+    return Vector<Element, kRun>::of(values);
+  }
+
+ private:
+  static constexpr float kRaisedZero = kByteBase<Format::kBits> + Format::kZero;
+
+  WS_DEVICE float raised(int index) const {
+    return raised_byte<Format::kBits>(format.octet(codes, index / 8).word[index / 4 % 2], index % 4);
+  }
+};
+
+}  // namespace ws

@@ -1,0 +1,172 @@
+"""Weights that stay packed."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from warpsmith import jit
+from warpsmith.errors import ArgumentError
+from warpsmith.formats.layouts import LAYOUTS, Fields, Layout
+from warpsmith.formats.sources import open_rows
+
+# Weights converted at once, which bounds the temporaries. On the CPU they then stay in its cache.
+CHUNK_WEIGHTS = {"cpu": 1 << 19, "cuda": 1 << 24}
+MOST_BLOCKS = 2**32 - 1  # kernels count them in 32 bits
+KERNEL_OUTPUTS = torch.bfloat16, torch.float16, torch.float32
+WARPS, DEPTH = 4, 2  # of dequantize.cu
+
+
+class Quantized:
+    """A weight in a quantised format, accepted wherever a weight is.
+
+    For a GGUF type, `data` is uint8 [..., bytes a row], as the file has it. For "FP8_BLOCK" it is [..., N, K] in
+    E4M3, with `scales` [..., N/128, K/128], rounded up. "MXFP4" with `scales` is gpt-oss's form: uint8
+    [..., K/32, 16] and [..., K/32]. The data is copied into a private layout. Indexing the leading dimensions
+    gives a view, as in `weight[:, ::2]`.
+    """
+
+    def __init__(self, data: Tensor, format: str, *, scales: Tensor | None = None) -> None:
+        layout = layout_of(format)
+        shape, read_rows = open_rows(data, layout, scales)
+        made = assemble(
+            shape, layout, data.device, lambda rows: layout.parse(read_rows(rows).reshape(-1, layout.file_bytes))
+        )
+        self._adopt(made._codes, made._headers, layout, shape[-1])
+
+    def _adopt(self, codes: Tensor, headers: Tensor, layout: Layout, width: int) -> None:
+        self._codes, self._headers = codes, headers  # [..., blocks a row, bytes a block]
+        self._layout, self._width = layout, width
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self._codes.shape[:-2], self._width))
+
+    @property
+    def format(self) -> str:
+        return self._layout.name
+
+    @property
+    def device(self) -> torch.device:
+        return self._codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._codes.nbytes + self._headers.nbytes
+
+    def to(self, device: str | torch.device) -> "Quantized":
+        device = jit.resolve_device(device)
+        return self if device == self.device else self._map(lambda plane: plane.to(device).contiguous())
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weights as a plain tensor: exact in float32, and rounded once in any narrower type."""
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise ArgumentError(f"dtype is {dtype}; it should be a floating-point type")
+        gpu = jit.gpu_for(self.device)
+        if gpu is not None and dtype not in KERNEL_OUTPUTS:
+            return self.dequantize().to(dtype)
+        result = torch.empty(self.shape, dtype=dtype, device=self.device)
+        if result.numel():
+            self._decode_rows(result) if gpu is None else self._launch(gpu, result)
+        return result
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Quantized":
+        parts = index if isinstance(index, tuple) else (index,)
+        if len(parts) >= len(self.shape) or not all(isinstance(part, int | slice) for part in parts):
+            raise ArgumentError(f"the index is {index!r}; it should be ints and slices of {list(self.shape[:-1])}")
+        return self._map(lambda plane: plane[index])
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.format}, shape={list(self.shape)}, device={str(self.device)!r})"
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        return from_planes(change(self._codes), change(self._headers), self.format, self._width)
+
+    def _matrix(self) -> tuple[Tensor, Tensor | None, int, int]:
+        """The `Matrix` of `reader.cuh`."""
+        strides, size = self._codes.stride(), self._codes.shape[-1]
+        return (
+            self._codes,
+            self._headers if self._layout.header_bytes else None,
+            strides[0] // size,
+            strides[-3] // size,
+        )
+
+    def _decode_rows(self, result: Tensor) -> None:
+        layout, rows = self._layout, result.view(-1, self._width)
+        codes, headers = (plane.reshape(len(rows), *plane.shape[-2:]) for plane in (self._codes, self._headers))
+        for part in _chunks(len(rows), self._width, self.device):
+            fields = layout.unpack(codes[part].flatten(0, 1), headers[part].flatten(0, 1))
+            rows[part] = layout.decode(*fields).view(len(rows[part]), -1)[:, : self._width]
+
+    def _launch(self, gpu: jit.Gpu, result: Tensor) -> None:
+        height = self.shape[-2] if len(self.shape) > 1 else 1
+        experts = result.numel() // (height * self._width)
+        stack = self._map(lambda plane: plane.reshape(experts, height, *plane.shape[-2:]))
+        runs = height * self._width // self._layout.run
+        grid = -(-runs // (32 * WARPS * DEPTH)), experts
+        _kernel(gpu, self._layout.reader, self._width, result.dtype).launch(
+            grid, 32 * WARPS, stack._matrix(), runs, result
+        )
+
+
+def layout_of(format: str) -> Layout:
+    if not isinstance(format, str) or format.upper() not in LAYOUTS:
+        raise ArgumentError(f"format is {format!r}; it should be one of {', '.join(LAYOUTS)}")
+    return LAYOUTS[format.upper()]
+
+
+def from_planes(codes: Tensor, headers: Tensor, format: str, width: int) -> Quantized:
+    weight = object.__new__(Quantized)
+    weight._adopt(codes, headers, LAYOUTS[format], width)
+    return weight
+
+
+def packed_bytes(shape: Sequence[int], format: str) -> int:
+    layout = layout_of(format)
+    return math.prod(shape[:-1]) * -(-shape[-1] // layout.block) * (layout.code_bytes + layout.header_bytes)
+
+
+def empty(shape: Sequence[int], format: str, device: torch.device) -> Quantized:
+    """Room for weights, which `copy` fills part by part."""
+    layout = layout_of(format)
+    blocks = (*shape[:-1], -(-shape[-1] // layout.block))
+    if layout.header_bytes and math.prod(blocks) > MOST_BLOCKS:
+        raise ArgumentError(f"a weight of shape {list(shape)} has over {MOST_BLOCKS} blocks of {layout.name}")
+    codes, headers = (
+        torch.empty((*blocks, size), dtype=torch.uint8, device=device)
+        for size in (layout.code_bytes, layout.header_bytes)
+    )
+    return from_planes(codes, headers, layout.name, shape[-1])
+
+
+def copy(destination: Quantized, source: Quantized) -> None:
+    if (destination.format, destination.shape) != (source.format, source.shape):
+        raise ArgumentError(f"cannot copy {source} into {destination}")
+    destination._codes.copy_(source._codes)
+    destination._headers.copy_(source._headers)
+
+
+def assemble(
+    shape: Sequence[int], layout: Layout, device: torch.device, fields: Callable[[slice], Fields]
+) -> Quantized:
+    """A weight from the codes and scales of its rows, which are asked for a slice at a time."""
+    weight, count = empty(shape, layout.name, device), math.prod(shape[:-1])
+    for part in _chunks(count, shape[-1], device):
+        for plane, values in zip((weight._codes, weight._headers), layout.pack(*fields(part)), strict=True):
+            plane.view(count, *plane.shape[-2:])[part].flatten(0, 1).copy_(values)
+    return weight
+
+
+def _chunks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
+    step = max(1, CHUNK_WEIGHTS.get(device.type, CHUNK_WEIGHTS["cpu"]) // width)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+@functools.cache
+def _kernel(gpu: jit.Gpu, reader: str, width: int, dtype: torch.dtype) -> jit.Kernel:
+    source = Path(__file__).with_name("dequantize.cu")
+    return gpu.kernel(source, READER=reader, OUTPUT=dtype, WIDTH=width, WARPS=WARPS, DEPTH=DEPTH)

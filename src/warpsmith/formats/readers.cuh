@@ -1,0 +1,6 @@
+// Every reader that `layouts.py` may name.
+#pragma once
+
+#include "formats/dense.cuh"
+#include "formats/fp8.cuh"
+#include "formats/gguf.cuh"

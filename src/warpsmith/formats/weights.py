@@ -1,0 +1,76 @@
+"""A weight, plain or quantised, as ops need it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith.formats.quantized import Quantized, from_planes
+
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
+WIDEST_LOAD = 16  # bytes
+
+Weight = Tensor | Quantized
+Matrix = tuple[Tensor, Tensor | None, int, int]
+
+
+class Reader(NamedTuple):
+    """The device type that reads a weight, as `reader.cuh` describes it."""
+
+    name: str
+    run: int
+    bits: int  # a weight, about
+
+    def widened(self, run: int) -> "Reader":
+        return self if run == self.run else Reader(f"Widened<{self.name}, {run}>", run, self.bits)
+
+
+def describe(weight: Weight) -> tuple[Reader, Matrix]:
+    """The reader and the kernel's `Matrix` argument, for [rows, columns] or [experts, rows, columns]."""
+    if isinstance(weight, Quantized):
+        layout = weight._layout
+        return Reader(layout.reader, layout.run, layout.bits), weight._matrix()
+    strides = weight.stride()
+    return _DENSE[weight.dtype, is_aligned(weight)], (weight, None, strides[0], strides[-2])
+
+
+def in_step(readers: Sequence[Reader]) -> list[Reader]:
+    """The same readers with runs of one length, so that they can multiply the same activations."""
+    return [reader.widened(max(other.run for other in readers)) for reader in readers]
+
+
+def is_aligned(weight: Tensor) -> bool:
+    """Whether every row of 16-bit weights starts where the widest load can."""
+    strides = weight.stride()
+    return (weight.data_ptr() | 2 * strides[0] | 2 * strides[-2]) % WIDEST_LOAD == 0
+
+
+def plain(weight: Weight, dtype: torch.dtype) -> Tensor:
+    return weight.dequantize(dtype) if isinstance(weight, Quantized) else weight
+
+
+def rows_of(weight: Weight, index: Tensor) -> Tensor:
+    """weight[index], as plain floats."""
+    return weight._map(lambda plane: plane[index]).dequantize() if isinstance(weight, Quantized) else weight[index]
+
+
+def bulk(weight: Weight) -> Tensor:
+    """The tensor that holds most of a weight's bytes."""
+    return weight._codes if isinstance(weight, Quantized) else weight
+
+
+def flatten(weight: Weight) -> tuple[Tensor, Tensor | None, str]:
+    """What a custom op can take, and `unflatten` puts together again."""
+    return (weight._codes, weight._headers, weight.format) if isinstance(weight, Quantized) else (weight, None, "")
+
+
+def unflatten(codes: Tensor, headers: Tensor | None, format: str, width: int) -> Weight:
+    return codes if headers is None else from_planes(codes, headers, format, width)
+
+
+_DENSE = {
+    (dtype, aligned): Reader(f"Dense<{element}>" if aligned else f"Dense<{element}, false>", 8, 16)
+    for dtype, element in ELEMENTS.items()
+    for aligned in (True, False)
+}

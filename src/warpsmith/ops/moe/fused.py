@@ -1,0 +1,64 @@
+"""The engine's feed-forward sublayer: the kernels of `moe`, with the norm, the top-k and the residual fused in."""
+
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops import checks
+from warpsmith.ops.epilogue import finish
+from warpsmith.ops.linear import LIBRARY_TOKENS, Stack, project
+from warpsmith.ops.moe import plan, schedule
+from warpsmith.ops.moe.experts import Experts, Mixture
+from warpsmith.ops.moe.library import by_sorting, library_is_faster
+from warpsmith.ops.moe.plan import Routes
+from warpsmith.ops.norm import Norm, fuses, rms_norm
+from warpsmith.ops.route import choose
+
+
+def feed_forward(
+    x: Tensor,
+    mixture: Mixture,
+    *,
+    norm: Norm,
+    residual: Tensor,
+    dtype: torch.dtype,
+    scale: float = 1.0,
+    prefetch: Stack | None = None,
+) -> Tensor:
+    """residual + scale * mixture(norm(x)). x, the residual and the result are float32 [tokens, hidden].
+
+    For one token this is three launches: the router, which also starts on `prefetch`, and the two halves.
+    """
+    experts, router, routing = mixture
+    gpu, tokens = checks.kernels_for(x, dtype), len(x)
+    fused = norm if gpu is not None and fuses(x) else None
+    if fused is None:
+        x = rms_norm(x, norm, dtype)
+
+    if router is None or routing is None:
+        if gpu is None or (x.is_cuda and tokens > LIBRARY_TOKENS):
+            return _dense(x, experts, residual, scale)
+        routes = plan.DENSE
+    else:
+        logits = project(x, router, norm=fused, dtype=dtype, out_dtype=torch.float32, prefetch=prefetch)
+        count, hidden, inner = experts.down.shape
+        if gpu is not None and tokens <= plan.warp_tokens(schedule.Shape(count, routing.top_k, hidden, inner)):
+            routes = Routes.from_logits(logits, routing)
+        else:
+            ids, weights = choose(logits, routing)
+            if gpu is None or library_is_faster(gpu, experts, ids):
+                return finish(by_sorting(x, experts, ids, weights), residual, scale, torch.float32)
+            routes = Routes.given(ids, weights)
+
+    y = torch.empty_like(residual)
+    plan.Layer(gpu, experts, routes, dtype, y.dtype, fused is not None).launch(
+        x, routes.argument, y, fused, residual, scale
+    )
+    return y
+
+
+def _dense(x: Tensor, experts: Experts, residual: Tensor, scale: float) -> Tensor:
+    gate, up, down, activation, *biases = experts
+    gate_bias, up_bias, down_bias = (None if bias is None else bias[0] for bias in biases)
+    inner = activation(project(x, gate[0], gate_bias, dtype=x.dtype), project(x, up[0], up_bias, dtype=x.dtype))
+    return project(inner, down[0], down_bias, residual=residual, scale=scale, dtype=x.dtype)

@@ -1,0 +1,25 @@
+"""When and how PyTorch's own products compute a layer."""
+
+
+import torch
+from torch import Tensor
+
+from warpsmith import formats, jit
+from warpsmith.ops.moe import schedule
+from warpsmith.ops.moe.experts import Experts
+from warpsmith.ops.moe.reference import all_at_once, reference
+
+
+def library_is_faster(gpu: jit.Gpu, experts: Experts, ids: Tensor) -> bool:
+    """Whether PyTorch's grouped product takes this layer, without waiting for the GPU, and beats more launches."""
+    return (
+        ids.numel() > 2 * schedule.MOST_PAIRS
+        and gpu.arch in ("sm_90a", "sm_100")
+        and experts.down.shape[0] < 1024
+        and ids.is_cuda
+        and all(isinstance(w, Tensor) and w.dtype == torch.bfloat16 and formats.is_aligned(w) for w in experts[:3])
+    )
+
+
+def by_sorting(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:
+    return reference(x, experts, ids, weights, all_at_once) if x.is_cuda else reference(x, experts, ids, weights)

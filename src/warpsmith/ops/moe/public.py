@@ -1,0 +1,125 @@
+"""`warpsmith.moe`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith import formats, jit
+from warpsmith.formats import Weight
+from warpsmith.ops import checks
+from warpsmith.ops.moe import arguments, plan
+from warpsmith.ops.moe.arguments import Halves, WeightHalves, halves
+from warpsmith.ops.moe.experts import Activation, Experts
+from warpsmith.ops.moe.library import by_sorting, library_is_faster
+from warpsmith.ops.moe.plan import Routes
+from warpsmith.ops.tracing import needs_custom_op
+
+# Checking the arguments and planning the launches costs more than a small layer's kernels take. So a plan is
+# remembered under all that it depends on: where the weights lie, and the form of everything else.
+_plans: dict[tuple[object, ...], plan.Layer] = {}
+MOST_PLANS = 4096
+
+
+def moe(
+    x: Tensor,
+    gate_up: WeightHalves,
+    down: Weight,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: str = "silu",
+    gate_up_bias: Halves | None = None,
+    down_bias: Tensor | None = None,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each token, the sum over its slots of weight * down(activation(gate(x), up(x))), in FP32.
+
+    x is [tokens, hidden]. gate_up is [experts, 2 * inner, hidden] with the gate rows first, or a pair (gate, up);
+    down is [experts, hidden, inner]. Their biases have the same shapes less the last dimension. ids (int32 or
+    int64) and weights are [tokens, top_k]; an id that names no expert adds nothing. `activation` is "silu", "gelu",
+    "gelu_tanh" or "swiglu_oai", which alone uses `alpha` and `limit`.
+    """
+    key = None
+    if not needs_custom_op(x, weights, gate_up, down, gate_up_bias, down_bias):
+        key = _key((x, ids, weights, out), (gate_up, down, gate_up_bias, down_bias), (activation, alpha, limit))
+        if layer := _plans.get(key):
+            return _launch(layer, x, ids, weights, out)
+
+    function = Activation(activation, alpha, limit)
+    arguments.check(x, gate_up, down, ids, weights, function, gate_up_bias, down_bias, out)
+    gate, up = halves(gate_up)
+    gate_bias, up_bias = (None, None) if gate_up_bias is None else halves(gate_up_bias)
+    if key is not None:
+        return _moe(x, Experts(gate, up, down, function, gate_bias, up_bias, down_bias), ids, weights, out, key)
+    matrices = *formats.flatten(gate), *formats.flatten(up), *formats.flatten(down)
+    return _deliver(_moe_op(x, ids, weights, *matrices, gate_bias, up_bias, down_bias, *function), out)
+
+
+def _key(per_call: tuple[Any, ...], stored: tuple[Any, ...], options: tuple[object, ...]) -> tuple[object, ...]:
+    """Empty for arguments that no plan could be for, which the checks then name."""
+    try:
+        forms = [None if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in per_call]
+        key = jit.gpu_for(per_call[0].device), *forms, *map(_place, stored), *options
+        hash(options)
+    except (AttributeError, TypeError, RuntimeError):
+        return ()
+    return key
+
+
+def _place(value: Any) -> object:
+    if value is None:
+        return None
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_place, value))
+    if isinstance(value, formats.Quantized):
+        return tuple(
+            _place(part) if isinstance(part, Tensor) else part for part in (*formats.flatten(value), value.shape)
+        )
+    return value.data_ptr(), value.shape, value.stride(), value.dtype
+
+
+def _moe(
+    x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, out: Tensor | None = None, key: tuple[object, ...] = ()
+) -> Tensor:
+    gpu = checks.kernels_for(x, x.dtype)
+    if gpu is None or x.shape[0] == 0 or library_is_faster(gpu, experts, ids):
+        return _deliver(by_sorting(x, experts, ids, weights).to(x.dtype) if x.shape[0] else torch.empty_like(x), out)
+    if weights.dtype == torch.float64:
+        weights, key = weights.float(), ()
+    layer = plan.Layer(gpu, experts, Routes.given(ids, weights), x.dtype, x.dtype)
+    if key:
+        if len(_plans) >= MOST_PLANS:
+            _plans.clear()
+        _plans[key] = layer
+    return _launch(layer, x, ids, weights, out)
+
+
+def _launch(layer: plan.Layer, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:
+    x = checks.packed(x)
+    y = out if out is not None and out.is_contiguous() else torch.empty_like(x)
+    layer.launch(x, (ids.contiguous(), weights.contiguous()), y)
+    return _deliver(y, out)
+
+
+def _deliver(y: Tensor, out: Tensor | None) -> Tensor:
+    return y if out is None or y is out else out.copy_(y)
+
+
+def _unflattened(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    gate, up = (formats.unflatten(rest[i], rest[i + 1], rest[i + 2], x.shape[1]) for i in (0, 3))
+    down = formats.unflatten(rest[6], rest[7], rest[8], gate.shape[1])
+    return _moe(x, Experts(gate, up, down, Activation(*rest[12:]), *rest[9:12]), ids, weights)
+
+
+_moe_op = torch.library.custom_op(
+    "warpsmith::moe",
+    _unflattened,
+    mutates_args=(),
+    schema="(Tensor x, Tensor ids, Tensor weights, Tensor gate, Tensor? gate_headers, str gate_format, "
+    "Tensor up, Tensor? up_headers, str up_format, Tensor down, Tensor? down_headers, str down_format, "
+    "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float alpha, float limit) -> Tensor",
+)
+_moe_op.register_fake(lambda x, *rest: x.new_empty(x.shape))
