@@ -52,8 +52,8 @@ WS_DEVICE void each_cell(int heads, Visit visit) {
 // gridDim.x], all zero: a sequence counts under the page that it writes, which no other can be writing.
 extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     decode_attention(const Element* qkv, PrologueTables tables, const int* positions, const int* page_table,
-                     int64 page_table_stride, int context, int window, Element* keys, Element* values,
-                     Result* partials, uint32* arrivals, Element* output, Upcoming upcoming) {
+                     int64 page_table_stride, int context, int window, Element* keys, Element* values, Result* partials,
+                     uint32* arrivals, Element* output, Upcoming upcoming) {
   const int cache_head = blockIdx.x / kGroupBlocks, split = blockIdx.z;
   const int64 sequence = blockIdx.y;
   const int earlier_heads = blockIdx.x % kGroupBlocks * kHeads;
@@ -64,8 +64,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   const bool padding = position < 0 || position >= context;
   const int first = larger(position - (window - 1), 0);
   const int tiles = position / kTileRows - first / kTileRows + 1;
-  const int splits =
-      position - first < kSoloKeys ? 1 : smaller<int>(ceil_div(tiles, kWarps * kDepth), gridDim.z);
+  const int splits = position - first < kSoloKeys ? 1 : smaller<int>(ceil_div(tiles, kWarps * kDepth), gridDim.z);
   if (padding || split >= splits) {
     prefetch_share(upcoming);
     wait_for_inputs();
@@ -76,14 +75,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   const int* pages = page_table + sequence * page_table_stride;
   const int last_page = pages[position / kPageTokens];
   const int row = threadIdx.x / kRowLanes;
-  const int head = row < kKeyRow ? first_head + smaller(row, heads - 1)
-                                 : (row == kKeyRow ? kFirstKey : kFirstValue) + cache_head;
+  const int head =
+      row < kKeyRow ? first_head + smaller(row, heads - 1) : (row == kKeyRow ? kFirstKey : kFirstValue) + cache_head;
   Prologue<kRowLanes> prologue(tables, head, position);
   const int warp = shuffle(warp_index(), 0);  // tells the compiler that the branches on it cannot diverge
   const int64 in_page = cache_offset(0, cache_head, 0);
   Stream<Element, kWidth, kPageTokens, kDepth> stream(
-      {keys + in_page, values + in_page, pages, cache_offset(1, 0, 0), first, position},
-      split * kWarps + warp, splits * kWarps);
+      {keys + in_page, values + in_page, pages, cache_offset(1, 0, 0), first, position}, split * kWarps + warp,
+      splits * kWarps);
   stream.look_ahead(kLookAhead);
   prefetch_share(upcoming);
   wait_for_inputs();
@@ -91,8 +90,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   __shared__ Words staged[kRows][Attention::kQueryStride / kPieceValues];
   const auto staged_row = [&](int index) { return reinterpret_cast<Element*>(staged[index]); };
   prologue.run(qkv + sequence * kAllHeads * kWidth);
-  if (row < kKeyRow)
-    prologue.store(staged_row(row), [](int column) { return Attention::query_place(column); });
+  if (row < kKeyRow) prologue.store(staged_row(row), [](int column) { return Attention::query_place(column); });
   if (row == kKeyRow || row == kValueRow) prologue.store(staged_row(row));
   sync_block();
   if (split == 0 && earlier_heads == 0 && (row == kKeyRow || row == kValueRow)) {
@@ -115,7 +113,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     }
   });
   if (splits == 1 || !arrives_last(arrivals + int64{last_page} * gridDim.x + blockIdx.x, splits)) return;
-  each_cell(heads, [&](int cell, int at) {
-    store_output(merge<kSplitsAtOnce>(partials, splits, cell), output + at);
-  });
+  each_cell(heads, [&](int cell, int at) { store_output(merge<kSplitsAtOnce>(partials, splits, cell), output + at); });
 }

@@ -41,8 +41,7 @@ struct Partial {
     return cell / (4 * kWarp * kLines) * kBandHeads + cell % 4 * 2 + cell / (2 * kWarp) % 2;
   }
   WS_DEVICE static int column(uint32 cell) {
-    return cell / (4 * kWarp) % kLines * kLineValues +
-           (cell % kWarp / 4 * 2 + cell / kWarp % 2) * kCellValues;
+    return cell / (4 * kWarp) % kLines * kLineValues + (cell % kWarp / 4 * 2 + cell / kWarp % 2) * kCellValues;
   }
 
   WS_DEVICE void store(int cell, const Cell& value) {

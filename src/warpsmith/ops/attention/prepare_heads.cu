@@ -8,8 +8,7 @@ constexpr int kWarps = WARPS;
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_heads(const Element* qkv, PrologueTables tables, const int* positions, const int* sequences,
-                  const int* page_table, int64 page_table_stride, Element* keys, Element* values,
-                  Element* queries) {
+                  const int* page_table, int64 page_table_stride, Element* keys, Element* values, Element* queries) {
   wait_for_inputs();
   const int64 token = blockIdx.x;
   const int head = blockIdx.y * kWarps + warp_index();

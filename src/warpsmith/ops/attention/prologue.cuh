@@ -101,9 +101,7 @@ class Prologue {
   // The run of the projection that is normalised together with this head.
   WS_DEVICE bool is_query() const { return head_ < kFirstKey; }
   WS_DEVICE int norm_span() const { return is_query() ? kQueryNorm : head_ < kFirstValue ? kKeyNorm : 0; }
-  WS_DEVICE int norm_start() const {
-    return kWidth * (norm_span() <= kWidth ? head_ : is_query() ? 0 : kFirstKey);
-  }
+  WS_DEVICE int norm_start() const { return kWidth * (norm_span() <= kWidth ? head_ : is_query() ? 0 : kFirstKey); }
 
   WS_DEVICE float norm_scale(const Element* projection) const {
     if constexpr (kQueryNorm == 0 && kKeyNorm == 0) {

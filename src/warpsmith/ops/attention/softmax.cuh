@@ -29,8 +29,7 @@ class Softmax {
   // Where a query's column lies in its row, so that one 16-byte read is a lane's whole A operand: two words
   // of its piece of a line's front half, interleaved with the same two of the back half.
   WS_DEVICE static int query_place(uint32 column) {
-    const uint32 line = column / kLineValues, back = column / 32 % 2, piece = column / 8 % 4,
-                 word = column / 2 % 4;
+    const uint32 line = column / kLineValues, back = column / 32 % 2, piece = column / 8 % 4, word = column / 2 % 4;
     return line * kLineValues + word / 2 * 32 + piece * 8 + (word % 2 * 2 + back) * 2 + column % 2;
   }
 
@@ -87,8 +86,7 @@ class Softmax {
         };
         const uint32 columns[4] = {paired(0, kLows), paired(0, kHighs), paired(2, kLows), paired(2, kHighs)};
 #pragma unroll
-        for (int band = 0; band < kBands; ++band)
-          mma<Element>(sums_[band][line * 4 + w], columns, weights[band]);
+        for (int band = 0; band < kBands; ++band) mma<Element>(sums_[band][line * 4 + w], columns, weights[band]);
       }
     }
   }

@@ -32,8 +32,7 @@ struct Tile {
   WS_DEVICE void load(const Element* rows) {
     const Element* mine = rows + row(0) * kWidth + column(0);
     each([&](int step, int line) {
-      const auto* address =
-          reinterpret_cast<const Words*>(mine + step * kStepRows * kWidth + line * kLineValues);
+      const auto* address = reinterpret_cast<const Words*>(mine + step * kStepRows * kWidth + line * kLineValues);
       piece[step][line] = column(line) < kWidth ? load_once(address) : Words{};
     });
   }

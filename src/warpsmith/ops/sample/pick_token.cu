@@ -134,13 +134,12 @@ struct Row {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    pick_token(const Words* keys,             // [rows, groups, lanes]
-               const Summary* all_summaries,  // [rows, groups]
-               const Settings* all_settings,  // [rows]
-               int* tokens,                   // [rows]
-               int* positions,                // [rows]; negative for a padding row
-               uint32* seen) {                // [rows, groups * 4]: a bit a token
+extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* keys,  // [rows, groups, lanes]
+                                                                  const Summary* all_summaries,  // [rows, groups]
+                                                                  const Settings* all_settings,  // [rows]
+                                                                  int* tokens,                   // [rows]
+                                                                  int* positions,  // [rows]; negative for a padding row
+                                                                  uint32* seen) {  // [rows, groups * 4]: a bit a token
   __shared__ uint32 tops[kGroups];
   const int64 row = blockIdx.x;
   const Settings settings = all_settings[row];

@@ -17,9 +17,7 @@ struct alignas(16) Settings {
   int64 top_k;  // 0 is off
 
   WS_DEVICE bool greedy() const { return temperature == 0.0f; }
-  WS_DEVICE bool filtered() const {
-    return !greedy() && (top_k > 0 || top_p < 1.0f || log_min_p > -infinity());
-  }
+  WS_DEVICE bool filtered() const { return !greedy() && (top_k > 0 || top_p < 1.0f || log_min_p > -infinity()); }
 };
 
 // A group is the tokens that a warp holds at once. A lane keeps its share as one `Words` of sort keys.
@@ -48,9 +46,7 @@ struct alignas(16) Summary {
   Runner winner;
 };
 
-WS_DEVICE float relative_mass(uint32 key, uint32 top) {
-  return fast_exp(from_sort_key(key) - from_sort_key(top));
-}
+WS_DEVICE float relative_mass(uint32 key, uint32 top) { return fast_exp(from_sort_key(key) - from_sort_key(top)); }
 
 // Output number `index` of the SplitMix64 generator.
 WS_DEVICE uint64 split_mix(uint64 seed, uint64 index) {
