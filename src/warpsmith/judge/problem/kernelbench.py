@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -33,6 +32,7 @@ class KernelBenchProblem(Problem):
     """The inputs are the arguments of `forward`, then the model's weights. It stays in training mode."""
 
     argument_names: tuple[str, ...]
+    weight_shapes: dict[str, tuple[int, ...]]
     sizes: dict[str, Size]
     written: str  # the source before its sizes were changed
 
@@ -47,19 +47,15 @@ class KernelBenchProblem(Problem):
             raise FileError(f"{path}: Model should be a subclass of torch.nn.Module")
         with code.blaming(str(path)):
             arguments = _sketch(lambda: list(module.get_inputs()), str(path))
+            model = _sketch(lambda: module.Model(*module.get_init_inputs()), str(path))
+        shapes = {weight.name: tuple(weight.tensor.shape) for weight in weights_of(model)}
         names = _argument_names(module.Model, len(arguments))
         workload = _workload(path.stem, module, source, dict(zip(names, arguments, strict=True)))
-        return cls(path.stem, path, source, (workload,), names, dict(sizes), written)
+        return cls(path.stem, path, source, (workload,), names, shapes, dict(sizes), written)
 
     @property
     def input_names(self) -> tuple[str, ...]:
         return (*self.argument_names, *self.weight_shapes)
-
-    @cached_property
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        with code.blaming(str(self.path)):
-            model = _sketch(lambda: self._construct(self._module.Model), str(self.path))
-        return {weight.name: tuple(weight.tensor.shape) for weight in weights_of(model)}
 
     def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
         module, allowance = self._module, Allowance(str(self.path), device)
@@ -85,9 +81,8 @@ class KernelBenchProblem(Problem):
 
     def function_of(self, model_class: Callable[..., nn.Module], device: torch.device) -> Callable[..., Any]:
         """The reference's model or a solution's, constructed and made a function of what `draw` gives."""
-        shapes = self.weight_shapes
         with seeded(0, device):
-            return as_function(self._construct(model_class).to(device), shapes)
+            return as_function(self._construct(model_class).to(device), self.weight_shapes)
 
     def resized(self, solution_source: str) -> str:
         """Solutions copy the problem's module-level sizes. Those that were copied unchanged follow the overrides."""

@@ -20,7 +20,7 @@ from warpsmith.judge.problem.base import flatten_outputs
 from warpsmith.judge.solution.building import Built
 from warpsmith.judge.solution.native import native_call
 from warpsmith.judge.solution.recipe import EXTENSION_NAME, LIBRARY, extension_name, uses_cuda
-from warpsmith.judge.solution.schema import PLAIN_BINDING, write_files
+from warpsmith.judge.solution.schema import PLAIN_BINDING, Solution, write_files
 from warpsmith.judge.solution.toolchain import BuildError
 
 # From the inputs, and outputs to fill, to what the solution produced: those outputs, or objects of its own, unchecked.
@@ -90,15 +90,7 @@ def _load(built: Built) -> ModuleType | ctypes.CDLL:
     identity = fingerprint([solution.to_json(), built.library])
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     if solution.is_python:
-        write_files(solution.files, folder)
-        entry = folder / solution.entry_file
-        # Its files may import each other by name, or relatively as a package.
-        sys.path[:0] = dict.fromkeys([str(entry.parent), str(folder)])
-        package = ModuleType(f"warpsmith_solution_{identity}")
-        package.__path__ = [str(folder)]
-        sys.modules[package.__name__] = package
-        parts = [*Path(solution.entry_file).parent.parts, entry.stem.replace(".", "_")]
-        return _import(".".join([package.__name__, *parts]), entry)
+        return _import_sources(solution, folder, f"warpsmith_solution_{identity}")
 
     (folder / LIBRARY).write_bytes(built.library)
     if uses_cuda(solution):
@@ -111,6 +103,21 @@ def _load(built: Built) -> ModuleType | ctypes.CDLL:
         return _import(f"warpsmith_{identity}.{extension_name(solution) or EXTENSION_NAME}", folder / LIBRARY)
     except (OSError, ImportError) as error:
         raise BuildError(f"{solution.entry_file} does not load: {str(error).removeprefix(f'{folder}/')}") from None
+
+
+def _import_sources(solution: Solution, folder: Path, name: str) -> ModuleType:
+    """The files may import each other relatively, as a package, or by their bare names."""
+    write_files(solution.files, folder)
+    entry = folder / solution.entry_file
+    for bare in {Path(part).stem for path in solution.files for part in Path(path).parts} & sys.modules.keys():
+        if _scratch().name in repr(sys.modules[bare]):  # an earlier solution's file of the same name
+            for stale in [module for module in sys.modules if module.partition(".")[0] == bare]:
+                del sys.modules[stale]
+    if len(solution.files) > 1:
+        sys.path[:0] = dict.fromkeys([str(entry.parent), str(folder)])
+    package = sys.modules[name] = ModuleType(name)
+    package.__path__ = [str(folder)]
+    return _import(".".join([name, *Path(solution.entry_file).parent.parts, entry.stem.replace(".", "_")]), entry)
 
 
 def _import(name: str, path: Path) -> ModuleType:

@@ -90,7 +90,10 @@ def recipe_for(solution: Solution, architecture: str | None) -> Recipe:
     else:
         host_flags += ["-march=native", "-fno-math-errno"]
 
-    common += [part for folder in include_folders for part in ("-isystem", str(folder))]
+    # Naming /usr/include, where Debian keeps the toolkit, would move it ahead of the C++ library's own headers.
+    common += [
+        part for folder in include_folders if folder != Path("/usr/include") for part in ("-isystem", str(folder))
+    ]
     objects = [f"warpsmith_{index}.o" for index in range(len(units))]
     compiles = []
     for unit, output in zip(units, objects, strict=True):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
@@ -139,9 +139,10 @@ class Solution(Schema):
             return self.with_entry_source(code.override(source, defines))
         macros = [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in defines.items()]
         replaced = tuple(f"-D{name}=" for name in defines)
-        flags: dict[str, Any] = {
-            field: (*(flag for flag in getattr(self.options, field) if not flag.startswith(replaced)), *macros)
-            for field in ("cflags", "cuda_cflags")
+        escaped = [macro.replace(",", r"\,") for macro in macros]  # nvcc reads a bare comma as the start of another
+        flags = {
+            field: (*(flag for flag in getattr(self.options, field) if not flag.startswith(replaced)), *added)
+            for field, added in (("cflags", macros), ("cuda_cflags", escaped))
         }
         spec = self.spec.model_copy(update={"compile_options": self.options.model_copy(update=flags)})
         return self.model_copy(update={"spec": spec})
