@@ -38,22 +38,22 @@ def necessary_bytes(function: Callable[..., object], inputs: Sequence[Any], redr
 
 def _prove(function: Callable[..., object], inputs: Sequence[Any], other: Sequence[Any]) -> tuple[int, list[Any]]:
     """The necessary bytes of one draw, and for each float input which of its elements have a slope."""
-    floats = [i for i, value in enumerate(inputs) if isinstance(value, torch.Tensor) and value.is_floating_point()]
-    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    tensors = {index: value for index, value in enumerate(inputs) if isinstance(value, torch.Tensor)}
+    varying = [index for index, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()]
+    with torch.inference_mode(False), torch.enable_grad():
         arguments = [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in inputs]
-        varying = [i for i in floats if inputs[i].numel()]
         slopes = _slopes(function, arguments, varying)
     count, used = 0, []
     for index, slope in zip(varying, slopes, strict=True):
         values = inputs[index].detach()
-        effects = (slope.float() * (values.float() - other[index].detach().float())).square_().nan_to_num_(0, 0, 0)
+        effects = (slope * (values.float() - other[index].detach().float())).square_().nan_to_num_(0, 0, 0)
         count += _beyond_slack(effects) * values.itemsize // _copies(values)
-        used.append(slope.float() != 0)
+        used.append(slope != 0)
     return count, used
 
 
 def _slopes(function: Callable[..., object], arguments: list[Any], varying: Sequence[int]) -> Sequence[torch.Tensor]:
-    """The gradient of the outputs, each in units of its slack, summed with random signs so that effects add as squares."""
+    """The gradient of the outputs in units of their slack, summed with random signs so that effects add as squares."""
     leaves = [arguments[index].requires_grad_() for index in varying]
     for index, leaf in zip(varying, leaves, strict=True):
         arguments[index] = leaf.clone()  # which the function may overwrite

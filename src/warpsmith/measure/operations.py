@@ -28,6 +28,7 @@ _ELEMENTWISE = {
     **_each("sigmoid softplus elu celu log_sigmoid_forward logaddexp", 2, 1),
     **_each("silu mish glu", 3, 1),
     **_each("gelu silu_backward gelu_backward", 6, 1),
+    **_each("bernoulli native_dropout", 1, 0),
     **_each("addcmul addcdiv lerp leaky_relu _prelu_kernel hardtanh hardsigmoid hardswish", 2, 0),
 }
 

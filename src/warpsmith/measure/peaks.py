@@ -53,7 +53,7 @@ def special_rate(device: torch.device) -> float:
         return _instruction_rate(device, special=True, rounds=_SPECIAL_ROUNDS)
     x, out = torch.linspace(-4, 4, 2 * _CPU_ELEMENTS_A_THREAD * torch.get_num_threads()).view(2, -1)
     calls = (functools.partial(function, x, out=out) for function in (torch.exp, torch.exp2))
-    return x.numel() / min(_best_seconds(call, device, calls=16) for call in calls)
+    return len(x) / min(_best_seconds(call, device, calls=16) for call in calls)
 
 
 def run_chains(gpu: jit.Gpu, sums: torch.Tensor, *, special: bool, rounds: int) -> None:

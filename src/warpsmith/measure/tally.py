@@ -50,7 +50,8 @@ class Tally:
 
     def _multiply(self, call: Call, cost: Cost) -> _Origin:
         origins = [self._origin(factor) for factor in cost.factors]
-        dtype = _widest([origin.dtype for origin in origins])
+        # Integers beside floats are quantised weights, which a kernel converts to the floats' type.
+        dtype = max((origin.dtype for origin in origins), key=lambda dtype: (dtype.is_floating_point, dtype.itemsize))
         dense = min((origin.region.share for origin in origins if origin.region), default=1.0)
         region = self._new_region()
         region.operations[matrix_unit(dtype)] += dense * cost.matrix
@@ -59,13 +60,13 @@ class Tally:
         return _Origin(dtype if dtype.itemsize > 1 else torch.bfloat16, region)
 
     def _inherit(self, call: Call) -> _Origin:
-        """The largest operands decide: a scale or a bias does not widen what it is applied to."""
+        """The narrowest of the largest operands decides: a scale or a mask does not widen what it is applied to."""
         numbers = [operand for operand in call.operands if operand.dtype != torch.bool] or call.operands
         if not call.elementwise:
             numbers = numbers[:1]  # the rest are indices or parameters
         size = max(operand.numel() for operand in numbers)
         largest = [operand for operand in numbers if operand.numel() == size]
-        dtype = _widest([self._origin(operand).dtype for operand in largest])
+        dtype = min((self._origin(operand).dtype for operand in largest), key=_width)
         if call.name in ("tril", "triu"):
             carrier, region = largest[0], self._origin(largest[0]).region or self._new_region()
         elif call.elementwise or call.name in SOFTMAXES:
@@ -91,6 +92,5 @@ class Tally:
         return self._regions[-1]
 
 
-def _widest(dtypes: list[torch.dtype]) -> torch.dtype:
-    """Integers beside floats are quantised weights, which a kernel converts to the floats' type."""
-    return max(dtypes, key=lambda dtype: (dtype.is_floating_point, dtype.itemsize))
+def _width(dtype: torch.dtype) -> tuple[int, bool]:
+    return dtype.itemsize, not dtype.is_floating_point

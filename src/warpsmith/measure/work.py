@@ -35,7 +35,8 @@ class Work:
 def count_work(function: Callable[..., object], inputs: Sequence[Any], redrawn: Sequence[Any] | None = None) -> Work:
     """Run `function` on a copy of `inputs`, and count. What cannot be counted is left out, never an error.
 
-    Bytes are proved necessary only given `redrawn`, a second draw of the same inputs, which shows what varies.
+    Bytes are proved necessary only given `redrawn`, a second draw of the same inputs, which shows what varies; and
+    only on a GPU, since a CPU has no datasheet to hold them against.
     """
     try:
         copies = [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in inputs]
@@ -48,7 +49,9 @@ def count_work(function: Callable[..., object], inputs: Sequence[Any], redrawn: 
     except Exception as error:  # what is wrong with a reference is for whoever runs it in earnest to report
         return Work(uncounted=(f"everything ({type(error).__name__}: {error})",))
     del copies, outputs
-    necessary = 0 if redrawn is None else min(read, necessary_bytes(function, inputs, redrawn))
+    necessary = 0
+    if redrawn is not None and any(tensor.is_cuda for tensor in tensors_in(inputs)):
+        necessary = min(read, necessary_bytes(function, inputs, redrawn))
     return Work(read, written, watcher.tally.total(), necessary, tuple(sorted(watcher.uncounted)))
 
 
