@@ -1,7 +1,8 @@
 """The bytes and operations of a PyTorch function, counted by watching it run."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +42,7 @@ def count_work(function: Callable[..., object], inputs: Sequence[Any], redrawn: 
     try:
         copies = [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in inputs]
         watcher = _Watcher(tensors_in(copies))
-        with torch.no_grad(), _unfused_transformers(), watcher:
+        with torch.no_grad(), _unfused(), watcher:
             outputs = tensors_in(function(*copies))
         for output in outputs:
             watcher.reads.mark(output)
@@ -62,6 +63,10 @@ class _Watcher(TorchDispatchMode):
         self.tally = Tally()
         self.uncounted: set[str] = set()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports the compiler at the first operator, which takes seconds
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.is_inference_mode_enabled():  # only then do composites such as `linear` arrive whole
@@ -80,11 +85,12 @@ class _Watcher(TorchDispatchMode):
 
 
 @contextmanager
-def _unfused_transformers() -> Iterator[None]:
-    """Without gradients PyTorch would run a whole encoder layer as one operator."""
+def _unfused() -> Iterator[None]:
+    """Operators arrive one by one: from a compiled function, and from an encoder layer, which has a fused form."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        yield
+        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+            yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
