@@ -62,6 +62,8 @@ def test_every_tolerance_field(tmp_path, spelling):
         ("run(x, scale)", "run(scale, x)", r"line 5: inputs should be in the order of run\(scale, x\)"),
         ("return x", "return return", r"line 7: reference is not valid Python: .* line 2"),
         ('"scale_rows",', '"scale_rows"', r"line 3, column 3: not valid JSON"),
+        ('"value": 64', '"value": 64,', r"line 3, column \d+: not valid JSON: .*comma"),
+        ('"scale_rows",', '"scale_rows", // note', r"line 2, column 25: not valid JSON: it has a comment"),
     ],
 )
 def test_a_broken_definition_names_line_and_field(tmp_path, old, new, message):
@@ -89,6 +91,11 @@ def test_a_broken_workload_names_line_and_field(tmp_path, fields, message):
     write(tmp_path / "workload.jsonl", f"{WORKLOAD}\n{json.dumps(json.loads(WORKLOAD) | {'uuid': 'b'} | fields)}")
     with pytest.raises(FileError, match=f"workload.jsonl, line 3: {message}"):
         load_problem(tmp_path)
+
+
+def test_workloads_in_a_list(tmp_path):
+    write(write_problem(tmp_path) / "workload.jsonl", f"[{WORKLOAD},{WORKLOAD.replace('small', 'again')}]")
+    assert [workload.uuid for workload in load_problem(tmp_path).workloads] == ["small", "again"]
 
 
 def test_sizes_move_expressions(tmp_path):

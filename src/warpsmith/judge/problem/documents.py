@@ -109,7 +109,22 @@ class Document:
 
 
 def read_documents(path: Path) -> list[Document]:
-    """Every JSON value in a file, of which there is at least one: a line each, or spread over several."""
+    """Every JSON value in a file, of which there is at least one: a line each, over several lines, or in a list."""
+    first, *others = _read_values(path)
+    if others or not isinstance(first.value, list) or not first.value:
+        return [first, *others]
+    items = zip(_members(first.text, first.start), first.value, strict=True)
+    return [Document(path, first.text, start, value) for (_, start), value in items]
+
+
+def read_document(path: Path) -> Document:
+    first, *others = _read_values(path)
+    if others:
+        raise others[0].error((), "follows the end of the first; the file should hold one JSON object")
+    return first
+
+
+def _read_values(path: Path) -> list[Document]:
     text = read_text(path)
     documents = []
     start = _skip(_SPACE, text, 0)
@@ -122,13 +137,6 @@ def read_documents(path: Path) -> list[Document]:
     return documents
 
 
-def read_document(path: Path) -> Document:
-    first, *others = read_documents(path)
-    if others:
-        raise others[0].error((), "follows the end of the first; the file should hold one JSON object")
-    return first
-
-
 def _decode(path: Path, text: str, start: int) -> tuple[Any, int]:
     try:
         value, end = json.JSONDecoder(object_pairs_hook=_Pairs).raw_decode(text, start)
@@ -136,10 +144,19 @@ def _decode(path: Path, text: str, start: int) -> tuple[Any, int]:
     except json.JSONDecodeError as error:
         first = _line(text, start)
         within = f", in the value that starts on line {first}" if 1 < first < error.lineno else ""
-        fault = f"{error.msg.removesuffix(' at').removesuffix(' starting')}{within}"
+        fault = _fault(error) + within
         raise FileError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {fault}") from None
     except (RecursionError, ValueError):
         raise FileError(f"{path}, line {_line(text, start)}: a value is too deep or a number too long") from None
+
+
+def _fault(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith(("//", "/*", "#", "```")):
+        return "it has a comment or a Markdown fence"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "a comma follows the last item"
+    return error.msg.removesuffix(" at").removesuffix(" starting")
 
 
 class _Pairs(list[tuple[str, Any]]):
