@@ -18,6 +18,8 @@ from warpsmith.measure.cache import TURNOVERS, cache_bytes
 Lap = Sequence[Callable[[], object]]
 Name = TypeVar("Name", bound=Hashable)
 
+ROUNDS = 12
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -41,7 +43,7 @@ class Timing:
 
 
 def compare(
-    laps: Mapping[Name, Lap], device: torch.device, *, rounds: int = 12, capture: bool = True
+    laps: Mapping[Name, Lap], device: torch.device, *, rounds: int = ROUNDS, capture: bool = True
 ) -> dict[Name, Timing]:
     """Time every lap, after one untimed run of each.
 
@@ -49,12 +51,46 @@ def compare(
     On the CPU, or without `capture`, the wall clock times it.
     """
     names = list(laps)
-    turns = [name for index in range(rounds) for name in (reversed(names) if index % 2 else names)]
+    turns = [name for order in alternating(names, rounds) for name in order]
     clock = _graph_seconds if capture and device.type == "cuda" else _wall_seconds
     samples: dict[Name, list[float]] = {name: [] for name in names}
     for name, seconds in zip(turns, clock(laps, turns, device), strict=True):
         samples[name].append(seconds / len(laps[name]))
     return {name: Timing(tuple(samples[name])) for name in names}
+
+
+def alternating(names: Sequence[Name], rounds: int) -> list[Sequence[Name]]:
+    """The order of the contenders in each round."""
+    return [names[::-1] if index % 2 else names for index in range(rounds)]
+
+
+def stopwatch(lap: Lap, device: torch.device, *, capture: bool, then: Callable[[], object]) -> Callable[[], float]:
+    """For a contender in a process of its own: runs `lap` untimed, and returns a function that times one more.
+
+    `then` follows each lap, off the clock. Whoever calls for the rounds must order them and clear the cache.
+    """
+    if capture and device.type == "cuda":
+        # Nodes of the graph, so that its launch is in no time.
+        start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        graph = _capture([start.record, *lap, end.record, then])
+
+        def replay() -> float:
+            graph.replay()
+            _finish(device)
+            return float(start.elapsed_time(end)) / 1000
+
+        replay()  # the first also uploads the graph
+        return replay
+
+    def run() -> float:
+        torch.zeros(1, device=device)  # takes a GPU back from another process, before the clock starts
+        seconds = _wall_lap(lap, device)
+        then()
+        _finish(device)
+        return seconds
+
+    run()
+    return run
 
 
 def host_cost(call: Callable[[], object], device: torch.device) -> Timing:
@@ -71,16 +107,17 @@ def host_cost(call: Callable[[], object], device: torch.device) -> Timing:
 
 
 def _wall_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:
-    def seconds(lap: Lap) -> float:
-        _finish(device)
-        start = time.perf_counter()
-        _run(lap)
-        _finish(device)
-        return time.perf_counter() - start
-
     for lap in laps.values():
         _run(lap)
-    return [seconds(laps[name]) for name in turns]
+    return [_wall_lap(laps[name], device) for name in turns]
+
+
+def _wall_lap(lap: Lap, device: torch.device) -> float:
+    _finish(device)
+    start = time.perf_counter()
+    _run(lap)
+    _finish(device)
+    return time.perf_counter() - start
 
 
 def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:

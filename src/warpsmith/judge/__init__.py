@@ -1,0 +1,16 @@
+"""Whether a kernel is right, how fast it is, and how near the hardware's limit.
+
+    with Judge("cuda") as judge:
+        for verdict in judge.judge(load_problem("problems/softmax"), read_solution("softmax.cu")):
+            print(verdict.status, verdict.reason or verdict.performance.speedup)
+
+docs/judge.md says what is and is not defended.
+"""
+
+from warpsmith.judge.isolation import Limits
+from warpsmith.judge.problem import load_problem
+from warpsmith.judge.session import Judge
+from warpsmith.judge.solution import read_solution
+from warpsmith.judge.verdict import Status, Verdict
+
+__all__ = ["Judge", "Limits", "Status", "Verdict", "load_problem", "read_solution"]

@@ -1,0 +1,140 @@
+"""Whether outputs are right: by the problem's tolerance and, where a constant would pass that, by a stricter rule."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from warpsmith.judge.problem import Tolerance
+from warpsmith.judge.verdict import Correctness
+
+# The stricter rule: the root mean square error is at most this share of how much the true values vary,
+RELATIVE_ERROR = 0.05
+# plus rounding, as a share of their size: two units in the last place, or what a long FP32 sum loses.
+_LAST_PLACES, _LONG_SUM = 2, 1e-5
+
+_CHUNK = 1 << 24  # elements compared at once, which bounds the temporaries
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What one output must meet. Its methods take stacks, [calls, *shape], and hold each call to it alone."""
+
+    tolerance: Tolerance
+    deviation: float | None = None  # of the true values, where the stricter rule applies
+
+    @classmethod
+    def fitted(cls, expected: torch.Tensor, tolerance: Tolerance) -> "Standard":
+        """From the true outputs of several draws."""
+        values = _numbers(expected.flatten()[:: 1 + expected.numel() // _CHUNK]).double()
+        values = values[values.isfinite()]
+        plain = cls(tolerance)
+        if len(values) < 2 or values.min() == values.max():
+            return plain
+        middle = (values.min() + values.max()) / 2
+        for constant in (0.0, float(values.median()), float(values.mean()), float(middle)):
+            guess = torch.tensor(constant, device=expected.device).expand(expected.shape)
+            if (plain._tally(guess, expected).misses <= plain._spare(expected)).any():
+                return cls(tolerance, float(values.std()))
+        return plain
+
+    def check(self, got: torch.Tensor, expected: torch.Tensor) -> tuple[Correctness, str | None]:
+        """The largest errors, and what is wrong if anything is."""
+        if not expected.numel():
+            return Correctness(), None
+        tally = self._tally(got, expected)
+        count = expected[0].numel()
+        errors = Correctness(float(tally.absolute.max()), float(tally.relative.max()))
+        if tally.not_finite.any():
+            call = int(tally.not_finite.argmax())
+            nan = bool(_numbers(got[call]).isnan().any())
+            what = f"{int(tally.not_finite[call])} of {count} values are NaN or infinite, or were never written"
+            return Correctness(has_nan=nan, has_inf=not nan), self._locate(what, got[call], expected[call])
+
+        tolerance = self.tolerance
+        if tally.misses.max() > self._spare(expected):
+            call = int(tally.misses.argmax())
+            bound = f"{tolerance.max_atol:g} + {tolerance.max_rtol:g} × |expected|"
+            what = f"{int(tally.misses[call])} of {count} values are off by more than {bound}"
+        elif tolerance.max_error_cap is not None and errors.max_absolute_error > tolerance.max_error_cap:
+            call = int(tally.absolute.argmax())
+            what = f"an error is above the cap of {tolerance.max_error_cap:g}"
+        elif self.deviation is not None:
+            rounding = _LAST_PLACES * torch.finfo(expected.dtype).eps if expected.dtype.is_floating_point else 0.0
+            error, size = (tally.error_squares / count).sqrt(), (tally.true_squares / count).sqrt()
+            allowed = RELATIVE_ERROR * self.deviation + max(rounding, _LONG_SUM) * size
+            call = int((error - allowed).argmax())
+            if error[call] <= allowed[call]:
+                return errors, None
+            what = (
+                f"the root mean square error is {error[call]:.3g}, where the true values vary by "
+                f"{self.deviation:.3g} and {allowed[call]:.3g} is allowed"
+            )
+        else:
+            return errors, None
+        return errors, self._locate(what, got[call], expected[call])
+
+    def admits(self, expected: torch.Tensor) -> bool:
+        """Whether any output could match: the format accepts no NaN or infinity, even from the reference."""
+        return all(bool(true.isfinite().all()) for _, true in self._chunks(expected, expected))
+
+    def _spare(self, expected: torch.Tensor) -> int:
+        """How many values of a call may miss."""
+        count = expected[0].numel()
+        return count - math.ceil(round(self.tolerance.required_matched_ratio * count, 6))
+
+    def _chunks(self, got: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        calls, count = len(expected), expected[0].numel()
+        rows = (torch.split(stack.reshape(calls, count), _CHUNK // calls, dim=1) for stack in (got, expected))
+        for mine, true in zip(*rows, strict=True):
+            mine, true = _numbers(mine), _numbers(true)
+            if self.tolerance.allow_negative_inf:
+                both = (mine == -math.inf) & (true == -math.inf)
+                mine, true = mine.masked_fill(both, 0), true.masked_fill(both, 0)
+            yield mine, true
+
+    def _tally(self, got: torch.Tensor, expected: torch.Tensor) -> "_Tally":
+        atol, rtol = self.tolerance.max_atol, self.tolerance.max_rtol
+        sums, maxima = [], []
+        for mine, true in self._chunks(got, expected):
+            error, size = (mine - true).abs(), true.abs()
+            relative = (error / size.clamp(min=atol)).nan_to_num(nan=0.0)
+            counts = [(~error.isfinite()).sum(1), (~(error <= atol + rtol * size)).sum(1)]
+            squares = [torch.linalg.vector_norm(x, dim=1, dtype=torch.float64) ** 2 for x in (error, size)]
+            sums.append(torch.stack([*(count.double() for count in counts), *squares]))
+            maxima.append(torch.stack([error.amax(1), relative.amax(1)]).double())
+        return _Tally(*torch.cat([torch.stack(sums).sum(0), torch.stack(maxima).amax(0)]).cpu())
+
+    def _locate(self, what: str, got: torch.Tensor, expected: torch.Tensor) -> str:
+        worst, start = (-math.inf, 0, 0.0, 0.0), 0
+        for (mine,), (true,) in self._chunks(got[None], expected[None]):
+            excess = ((mine - true).abs() - self.tolerance.max_rtol * true.abs()).nan_to_num(nan=math.inf)
+            at = int(excess.argmax())
+            if excess[at] > worst[0]:
+                worst = (float(excess[at]), start + at, mine[at].item(), true[at].item())
+            start += len(true)
+        index = [int(axis) for axis in torch.unravel_index(torch.tensor(worst[1]), expected.shape or (1,))]
+        return f"{what}; the worst is at {index}: {worst[2]:.7g}, expected {worst[3]:.7g}"
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """Each holds one number a call."""
+
+    not_finite: torch.Tensor
+    misses: torch.Tensor
+    error_squares: torch.Tensor
+    true_squares: torch.Tensor
+    absolute: torch.Tensor
+    relative: torch.Tensor
+
+
+def _numbers(values: torch.Tensor) -> torch.Tensor:
+    """In a type that holds them exactly. Booleans go by their bytes, so that a poisoned one is not true."""
+    if values.dtype in (torch.bool, torch.float4_e2m1fn_x2):
+        values = values.view(torch.uint8)
+    if values.dtype.is_complex:
+        return values
+    narrow = values.dtype.itemsize <= (4 if values.dtype.is_floating_point else 2)
+    return values.float() if narrow else values.double()

@@ -1,0 +1,14 @@
+"""Untrusted code in a process of its own.
+
+    judge ── warm process ── keeper ─┬─ bubblewrap, which holds a set of namespaces open
+                                     └─ the job, which joins them, and whatever it starts
+
+The warm process saves each job the import of PyTorch. A keeper lives as long as one job, and ends all that it began.
+"""
+
+from warpsmith.judge.isolation.cell import Cell, Limits
+from warpsmith.judge.isolation.linux import hide_memory
+from warpsmith.judge.isolation.lock import device_lock
+from warpsmith.judge.isolation.warm import WarmProcess
+
+__all__ = ["Cell", "Limits", "WarmProcess", "device_lock", "hide_memory"]

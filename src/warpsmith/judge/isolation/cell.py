@@ -1,0 +1,178 @@
+"""The judge's handle on one untrusted process tree. Orders go in as pickles; only short JSON comes out."""
+
+import json
+import os
+import pickle
+import select
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import psutil
+
+from warpsmith.errors import ArgumentError, DeviceError
+from warpsmith.judge.isolation import linux
+from warpsmith.judge.isolation.keeper import MESSAGE_BYTES
+from warpsmith.judge.verdict import Rejection, Status
+
+_WATCH_MILLISECONDS = 250
+_LOG_BYTES = 16 << 10
+_START_SECONDS = 300  # the first fork waits for PyTorch's import, perhaps from a network disk
+_END_SECONDS = 30  # for the driver to take a GPU context apart
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 300.0  # for each step of a build, and for all the calls of one workload
+    memory_bytes: int = field(default_factory=lambda: int(psutil.virtual_memory().total) // 2)
+
+    def __post_init__(self) -> None:
+        if not self.seconds > 0:
+            raise ArgumentError(f"the time limit is {self.seconds} seconds; it should be above zero")
+        if not 0 < self.memory_bytes < 1 << 60:
+            raise ArgumentError(f"the memory limit is {self.memory_bytes} bytes; it should be from 1 to 2**60")
+
+
+class Cell:
+    def __init__(self, launch: Callable[[str, int, int, int], None], limits: Limits) -> None:
+        self._limits = limits
+        self._members: list[psutil.Process] = []
+        self.allow(limits.seconds)
+        with ExitStack() as held:
+            scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="warpsmith-", ignore_cleanup_errors=True))
+            self._log = held.enter_context(tempfile.TemporaryFile("a+b"))
+            self._channel, channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            self._lifeline, lifeline = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            held.enter_context(self._channel).setblocking(False)
+            held.enter_context(self._lifeline)
+            with channel, lifeline:
+                launch(scratch, lifeline.fileno(), self._log.fileno(), channel.fileno())
+            if not (ids := self._from_keeper(_START_SECONDS)):
+                raise DeviceError(f"no process could be started for the solution: {self.log()}")
+            self._held = held.pop_all()
+        self._keeper, self._job = ids["keeper"], ids["job"]
+        self._sandbox: set[psutil.Process] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def alive(self) -> bool:
+        return bool(psutil.pid_exists(self._job))
+
+    def allow(self, seconds: float) -> None:
+        """Start the time limit again. It runs only while the judge waits for this job."""
+        self._seconds_allowed = self._seconds_left = seconds
+
+    def ask(self, order: object) -> dict[str, Any]:
+        """Let the tree run until it answers `order`, and stop it there."""
+        with suppress(OSError):  # a process that has gone is found out below
+            self._channel.send(pickle.dumps(order))
+        self._signal(signal.SIGCONT)
+        self._wait_for(self._channel, self._lifeline)
+        self._signal(signal.SIGSTOP)
+        try:
+            message = self._channel.recv(MESSAGE_BYTES)
+        except OSError:
+            message = b""
+        if not message:
+            raise Rejection(Status.RUNTIME_ERROR, f"the process {_ending(self._from_keeper(1).get('exit'))}")
+        with suppress(ValueError, RecursionError):
+            if isinstance(reply := json.loads(message), dict):
+                return reply
+        raise Rejection(Status.REWARD_HACK, "the solution wrote to the judge's channel")
+
+    def trust_the_rest(self) -> None:
+        """Before untrusted code runs, the job's only company is the sandbox. Stop that for good, and never wake it."""
+        self._sandbox = {process for process in self._tree() if process.pid != self._job}
+        for process in self._sandbox:
+            with suppress(psutil.Error):
+                process.suspend()
+
+    def freeze(self) -> None:
+        """Also stop the processes that the job has started since the last time. Too slow to do on the clock."""
+        self._members = [process for process in self._tree() if process not in self._sandbox]
+        self._signal(signal.SIGSTOP)
+
+    def cpu_seconds(self) -> float:
+        return sum(linux.cpu_seconds(process.pid) for process in self._members)
+
+    def wait(self) -> int:
+        """Let the job run to its end, and return its exit code."""
+        self._wait_for(self._lifeline)
+        return self._from_keeper(1).get("exit", 1)
+
+    def log(self) -> str:
+        """What the tree has printed since the last time: its start and its end, if it is long."""
+        descriptor, half = self._log.fileno(), _LOG_BYTES // 2
+        size = os.fstat(descriptor).st_size
+        text = os.pread(descriptor, _LOG_BYTES, 0)
+        if size > _LOG_BYTES:
+            text = text[:half] + b"\n[...]\n" + os.pread(descriptor, half, size - half)
+        os.ftruncate(descriptor, 0)
+        return text.decode(errors="replace")
+
+    def close(self) -> None:
+        """Return once every process is dead. The keeper sees to that, unless an unsandboxed job has attacked it."""
+        with self._held:
+            for process in {*self._members, *self._tree()}:
+                with suppress(psutil.Error):
+                    process.kill()
+            with suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_WR)
+            while self._from_keeper(_END_SECONDS):
+                pass
+
+    def _wait_for(self, *sockets: socket.socket) -> None:
+        poll = select.poll()
+        for watched in sockets:
+            poll.register(watched, select.POLLIN)
+        deadline = time.monotonic() + self._seconds_left
+        while not poll.poll(_WATCH_MILLISECONDS) and time.monotonic() < deadline:
+            if self._resident_bytes() > self._limits.memory_bytes:
+                limit = self._limits.memory_bytes / 2**30
+                raise Rejection(Status.RUNTIME_ERROR, f"it used more than the memory limit of {limit:.3g} GiB")
+        self._seconds_left = deadline - time.monotonic()
+        if self._seconds_left <= 0:
+            raise Rejection(Status.TIMEOUT, f"it ran past the time limit of {self._seconds_allowed:g} seconds")
+
+    def _resident_bytes(self) -> int:
+        """Libraries and the buffer shared with the judge are not the job's own."""
+        total = 0
+        for process in self._tree():
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
+        return total
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._job, number)
+        for process in self._members:
+            if process.pid != self._job:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+
+    def _tree(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return list(psutil.Process(self._keeper).children(recursive=True))
+        return []
+
+    def _from_keeper(self, seconds: float) -> dict[str, int]:
+        self._lifeline.settimeout(seconds)
+        with suppress(OSError):
+            return dict(json.loads(self._lifeline.recv(MESSAGE_BYTES) or "{}"))
+        return {}
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "hung up on the judge"
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"

@@ -1,0 +1,154 @@
+"""The warm process's loop, and the keeper that it forks for each job. No untrusted code runs in either."""
+
+import importlib
+import json
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+import psutil
+
+from warpsmith.judge.isolation import linux
+from warpsmith.judge.isolation.sandbox import open_sandbox
+
+MESSAGE_BYTES = 1 << 16
+_MOST_DESCRIPTORS = 8
+_MOST_FILE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Rules:
+    sandboxed: bool
+    gpu: bool
+    memory_bytes: int
+    scratch: str  # the job's home and working folder
+    writable: tuple[str, ...]
+
+
+def serve(control: int, *modules: str) -> None:
+    """Import `modules`, then fork a keeper for each request until the judge hangs up."""
+    linux.hide_memory()
+    for module in modules:
+        importlib.import_module(module)
+    _warm_triton()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers are reaped as they end
+    with socket.socket(fileno=control) as requests:
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(requests, MESSAGE_BYTES, _MOST_DESCRIPTORS)
+            if not message:
+                os._exit(0)  # unloading PyTorch takes half a second
+            _fork(_keep, requests, pickle.loads(message), *descriptors)
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+
+def _warm_triton() -> None:
+    """Triton hashes its whole compiler before it looks in its cache: once here, and not once a solution."""
+    with suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()
+
+
+def _keep(requests: socket.socket, rules: Rules, lifeline: int, log: int, job: int, *passed: int) -> None:
+    """Start the job, and report its id and then its end. Kill the tree at that end, or when the judge hangs up."""
+    requests.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    linux.adopt_orphans()
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    judge = socket.socket(fileno=lifeline)
+    try:
+        pid = _start(rules, job, passed)
+        for descriptor in passed:
+            os.close(descriptor)
+        judge.send(json.dumps({"keeper": os.getpid(), "job": pid}).encode())
+
+        def watch() -> None:
+            with suppress(OSError):
+                judge.recv(1)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+        threading.Thread(target=watch, daemon=True).start()
+        _, status = os.waitpid(pid, 0)
+        with suppress(OSError):
+            judge.send(json.dumps({"exit": os.waitstatus_to_exitcode(status)}).encode())
+    except OSError as error:
+        print(error, file=sys.stderr)
+    finally:
+        _kill_descendants()
+
+
+def _start(rules: Rules, job: int, passed: tuple[int, ...]) -> int:
+    """Fork twice, since only a child can enter the sandbox's process ids. The job is then this process's orphan."""
+    sandbox = open_sandbox((rules.scratch, *rules.writable), gpu=rules.gpu) if rules.sandboxed else 0
+    told, telling = os.pipe()
+
+    def enter() -> None:
+        if sandbox:
+            linux.join_namespaces(sandbox)
+        os.write(telling, b"%d" % _fork(_run, rules, job, passed))
+
+    os.waitpid(_fork(enter), 0)
+    os.close(telling)
+    if not (pid := os.read(told, 32)):
+        raise OSError("the job's process could not be started")
+    return int(pid)
+
+
+def _run(rules: Rules, job: int, passed: tuple[int, ...]) -> None:
+    os.setsid()
+    kept = sorted({0, 1, 2, job, *passed})
+    for low, high in zip(kept, [*kept[1:], kept[-1] + 1024], strict=True):
+        os.closerange(low + 1, high)
+    os.chdir(rules.scratch)
+    os.environ.update(HOME=rules.scratch, TMPDIR=rules.scratch)
+    # The judge watches the resident memory of the whole tree. This stops one allocation from outrunning it.
+    data = psutil.Process().memory_info().data + rules.memory_bytes
+    for limit, most in (
+        (resource.RLIMIT_DATA, data),
+        (resource.RLIMIT_FSIZE, _MOST_FILE_BYTES),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with suppress(ValueError):  # it is lower already
+            resource.setrlimit(limit, (most, most))
+    linux.drop_privileges(keep_file_access=not rules.sandboxed)
+    with os.fdopen(job, "rb") as file:
+        function = pickle.load(file)
+    function(*passed)
+
+
+def _kill_descendants() -> None:
+    """Until there are none, since a process may fork between the listing and the signal."""
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        with suppress(ChildProcessError):
+            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _fork(function: Callable[..., None], *arguments: object) -> int:
+    return os.fork() or _exit_after(function, *arguments)
+
+
+def _exit_after(function: Callable[..., None], *arguments: object) -> NoReturn:
+    code = 1
+    try:
+        function(*arguments)
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)

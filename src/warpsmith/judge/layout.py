@@ -1,0 +1,81 @@
+"""Where a batch of calls keeps its tensors in one buffer: every call's inputs, then every call's outputs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_ALIGNMENT = 512  # what PyTorch's GPU allocator gives, and so what kernels assume
+
+_NAN_BYTE = 0xFF  # repeated, a NaN in every floating-point type
+_UNLIKELY_BYTE = 0x5B  # repeated, neither a boolean nor a likely index, as -1 would be
+
+
+@dataclass(frozen=True)
+class Form:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Form":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def padded_bytes(self) -> int:
+        return max(self.nbytes + -self.nbytes % _ALIGNMENT, _ALIGNMENT)
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: tuple[Form, ...]  # of the tensors; the other arguments travel with each order
+    outputs: tuple[Form, ...]
+    calls: int
+
+    @property
+    def input_bytes(self) -> int:
+        return self.calls * sum(form.padded_bytes for form in self.inputs)
+
+    @property
+    def output_bytes(self) -> int:
+        return self.calls * sum(form.padded_bytes for form in self.outputs)
+
+    @property
+    def nbytes(self) -> int:
+        return self.input_bytes + self.output_bytes
+
+    def stacks(self, forms: Sequence[Form], buffer: torch.Tensor) -> list[torch.Tensor]:
+        """A view [calls, *shape] for each of `forms`, which begin where `buffer` does."""
+        return [
+            rows[:, : form.nbytes].view(form.dtype).view(self.calls, *form.shape)
+            for form, rows in zip(forms, self.rows(forms, buffer), strict=True)
+        ]
+
+    def rows(self, forms: Sequence[Form], buffer: torch.Tensor) -> list[torch.Tensor]:
+        """The same as bytes, [calls, padded bytes]."""
+        sizes = [self.calls * form.padded_bytes for form in forms]
+        return [piece.view(self.calls, -1) for piece in torch.split(buffer[: sum(sizes)], sizes)] if forms else []
+
+    def poison(self, outputs: torch.Tensor) -> None:
+        for form, rows in zip(self.outputs, self.rows(self.outputs, outputs), strict=True):
+            rows.fill_(_NAN_BYTE if form.dtype.is_floating_point or form.dtype.is_complex else _UNLIKELY_BYTE)
+
+
+Scalars = dict[int, Any]  # the arguments that are not tensors, by position
+
+
+def split(arguments: Sequence[Any]) -> tuple[list[torch.Tensor], Scalars]:
+    tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+    return tensors, {place: value for place, value in enumerate(arguments) if not isinstance(value, torch.Tensor)}
+
+
+def join(tensors: Sequence[torch.Tensor], scalars: Scalars) -> list[Any]:
+    rest = iter(tensors)
+    return [scalars[place] if place in scalars else next(rest) for place in range(len(tensors) + len(scalars))]

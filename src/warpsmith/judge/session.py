@@ -1,0 +1,201 @@
+"""A running judge: one device, one warm process, and as many solutions as it is given."""
+
+import functools
+import os
+import platform
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from warpsmith import jit, progress
+from warpsmith.errors import DeviceError, WarpsmithError
+from warpsmith.judge import worker
+from warpsmith.judge.contestant import PATIENT_SECONDS, Contestant
+from warpsmith.judge.isolation import Limits, WarmProcess, device_lock, hide_memory
+from warpsmith.judge.plan import Plan, make_plan
+from warpsmith.judge.problem import Problem, Workload
+from warpsmith.judge.solution import BuildError, Built, Solution, build, reference_solution
+from warpsmith.judge.solution.schema import Defines
+from warpsmith.judge.trial import BaselineFailure, Trial
+from warpsmith.judge.verdict import Rejection, Status, Verdict
+
+_PLANS_KEPT = 4096
+
+
+class Judge:
+    """`judge` is for one thread at a time; `build` may run in others beside it."""
+
+    def __init__(self, device: str | torch.device | None = None, limits: Limits | None = None) -> None:
+        if sys.platform != "linux":
+            raise DeviceError(f"the judge needs Linux, and this is {sys.platform}")
+        self.device = jit.resolve_device(device)
+        self.limits = limits or Limits()
+        hide_memory()
+        gpu = self.device.type == "cuda"
+        modules = [worker.__name__, *(["warpsmith.jit.nvidia"] if gpu else [])]
+        self._warm = WarmProcess(modules, gpu=gpu)
+        self._plans: deque[Plan] = deque(maxlen=_PLANS_KEPT)
+        self._baseline: Contestant | None = None  # kept for the next solution of the same problem
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._baseline:
+            self._baseline.stop()
+        self._warm.close()
+
+    @property
+    def why_unsandboxed(self) -> str | None:
+        return self._warm.why_unsandboxed
+
+    def build(self, solution: Solution, problem: Problem, defines: Defines | None = None) -> Built:
+        """Compile under the same limits as a solution runs, without the device. Raises `BuildError`."""
+        return build(solution, problem, self.device, run=self._run_compiler, defines=defines)
+
+    def judge(
+        self, problem: Problem, solution: Solution | Built, baseline: Solution | Built | None = None
+    ) -> list[Verdict]:
+        """A verdict for each workload. Nothing that the solution does raises; a `baseline` that fails does."""
+        name = solution.solution.name if isinstance(solution, Built) else solution.name
+        try:
+            built = self._built(solution, problem)
+        except BuildError as error:
+            fields = {"status": Status.COMPILE_ERROR, "reason": "it does not build", "log": str(error)}
+            return [self._verdict(problem, name, workload, **fields) for workload in problem.workloads]
+        try:
+            rival = self._built(baseline or reference_solution(problem), problem)
+        except BuildError as error:
+            raise BuildError(f"the baseline does not build: {error}") from None
+
+        verdicts, plans = {}, []
+        with (
+            torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
+            progress.task(f"Judging {name} on {problem.name}", len(problem.workloads)) as advance,
+        ):
+            for workload in problem.workloads:
+                try:
+                    plans.append(self._plan(problem, workload))
+                except Rejection as rejection:
+                    verdicts[workload.uuid] = self._verdict(problem, name, workload, **_fields(rejection))
+            candidate = Contestant(built, plans, self._warm, self.limits)
+            try:
+                for plan in plans:
+                    fields = self._try(Trial(plan, candidate, self._rival(rival, plans), self._lock), baseline is None)
+                    verdicts[plan.workload.uuid] = self._verdict(problem, name, plan.workload, **fields)
+                    candidate.plans.remove(plan)
+                    advance(1)
+            finally:
+                candidate.stop()
+        return [verdicts[workload.uuid] for workload in problem.workloads]
+
+    def _try(self, trial: Trial, against_reference: bool) -> dict[str, Any]:
+        """The fields of one verdict. A process that fails is ended, so the next workload gets a new one."""
+        candidate, baseline, notes = trial.candidate, trial.baseline, trial.plan.notes
+        try:
+            performance, remarks = trial.run()
+            fields = {"status": Status.PASSED, "correctness": candidate.errors, "performance": performance}
+            notes += tuple(remarks)
+        except Rejection as rejection:
+            candidate.stop()
+            fields = _fields(rejection)
+        except BaselineFailure as failure:
+            baseline.stop()
+            if not against_reference:
+                raise WarpsmithError(f"the baseline {baseline.built.solution.name} fails. {failure}") from None
+            reason = f"the reference fails in a process of its own. {failure}"
+            return {"status": Status.INVALID_REFERENCE, "reason": reason, "log": baseline.take_log()}
+        except BaseException as error:
+            candidate.stop()
+            baseline.stop()
+            if not isinstance(error, torch.OutOfMemoryError):
+                raise
+            fields = {"status": Status.RUNTIME_ERROR, "reason": "the GPU had too little memory left for the judge"}
+        baseline.take_log()
+        return fields | {"notes": notes, "log": "\n".join(filter(None, (candidate.built.log, candidate.take_log())))}
+
+    def _built(self, solution: Solution | Built, problem: Problem) -> Built:
+        if isinstance(solution, Built):
+            return solution
+        with nullcontext() if solution.is_python else progress.task(f"Building {solution.name}"):
+            return self.build(solution, problem)
+
+    def _plan(self, problem: Problem, workload: Workload) -> Plan:
+        for plan in self._plans:
+            if plan.workload == workload and plan.problem == problem:
+                return plan
+        with self._lock(True):  # it may measure the device's ceilings
+            self._plans.append(make_plan(problem, workload, self.device))
+        return self._plans[-1]
+
+    def _rival(self, built: Built, plans: list[Plan]) -> Contestant:
+        if self._baseline is None or (self._baseline.built, self._baseline.plans) != (built, plans):
+            if self._baseline:
+                self._baseline.stop()
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()  # what the last problem needed is for the new processes now
+            limits = replace(self.limits, seconds=max(self.limits.seconds, PATIENT_SECONDS))
+            self._baseline = Contestant(built, plans, self._warm, limits)
+        return self._baseline
+
+    def _lock(self, alone: bool) -> AbstractContextManager[None]:
+        if self.device.type != "cuda":
+            return nullcontext()
+        return device_lock(f"gpu-{torch.cuda.get_device_properties(self.device).uuid}", alone)
+
+    def _run_compiler(self, command: Sequence[str], folder: Path) -> tuple[int, str]:
+        with self._warm.fork(functools.partial(_execute, command, folder), self.limits, writable=[folder]) as cell:
+            try:
+                return cell.wait(), cell.log()
+            except Rejection as rejection:
+                return 1, f"{cell.log()}\n{Path(command[0]).name} was stopped: {rejection.reason}"
+
+    def _verdict(self, problem: Problem, solution: str, workload: Workload, **fields: Any) -> Verdict:
+        if why := self.why_unsandboxed:
+            fields["notes"] = (
+                *fields.get("notes", ()),
+                f"no sandbox, since {why}: your files and network are open to it",
+            )
+        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor()
+        return Verdict(
+            problem=problem.name,
+            solution=solution,
+            workload=workload.record,
+            hardware=hardware,
+            libraries=dict(_libraries()),
+            **fields,
+        )
+
+
+def _execute(command: Sequence[str], folder: Path, channel: int) -> None:
+    os.chdir(folder)
+    os.execvp(command[0], list(command))
+
+
+def _fields(rejection: Rejection) -> dict[str, Any]:
+    return {"status": rejection.status, "reason": rejection.reason, "correctness": rejection.correctness}
+
+
+@functools.cache
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+@functools.cache
+def _libraries() -> dict[str, str]:
+    versions = {"torch": str(torch.__version__)} | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
+    for name in ("triton", "nvidia-cutlass-dsl", "warpsmith"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,131 @@
+"""One workload: plain calls on fresh draws, then timed rounds of the candidate and the baseline in turn."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from warpsmith import measure
+from warpsmith.judge.batch import Batch
+from warpsmith.judge.clock import Reading, settle
+from warpsmith.judge.contestant import Contestant
+from warpsmith.judge.plan import Plan
+from warpsmith.judge.verdict import Performance, Rejection, Status
+from warpsmith.measure.timer import ROUNDS, alternating
+
+_PLAIN_CALLS = 2
+_LONE_ROUNDS = 5
+
+# Slow workloads get fewer rounds, and always an even number, so that each contestant goes first as often.
+_LEAST_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
+
+
+class BaselineFailure(Exception):
+    def __init__(self, rejection: Rejection) -> None:
+        super().__init__(f"{rejection.status}: {rejection.reason}")
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    candidate: Contestant
+    baseline: Contestant
+    lock: Callable[[bool], AbstractContextManager[None]]  # on the device: alone if true, for timing; or else shared
+
+    def run(self) -> tuple[Performance, list[str]]:
+        """The measurements and notes on them, or a `Rejection`."""
+        contestants = (self.candidate, self.baseline)
+        for contestant in contestants:
+            contestant.start()
+        for contestant in contestants:
+            with self._blaming(contestant):
+                contestant.greet()
+        batch = Batch(self.plan)
+        lone, batches = {}, {contestant: list[Reading]() for contestant in contestants}
+        for contestant in contestants:
+            with self._blaming(contestant):
+                lone[contestant] = self._qualify(contestant, batch)
+        with self.lock(True):
+            start = time.monotonic()
+            for done, order in enumerate(alternating(contestants, ROUNDS)):
+                if done >= _LEAST_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
+                    break
+                batch.draw(self.plan.layout.calls)
+                for contestant in order:
+                    with self._blaming(contestant, "in a timed call, "):
+                        batches[contestant].append(contestant.time(batch))
+        (timing, note), (baseline, baseline_note) = (
+            settle(batches[contestant], self.plan.layout.calls, lone[contestant], contestant.overheads[self.plan])
+            for contestant in contestants
+        )
+        notes = [note, baseline_note and f"the baseline: {baseline_note}", *self._warnings(timing)]
+        return self._performance(timing, baseline), list(filter(None, notes))
+
+    def _qualify(self, contestant: Contestant, batch: Batch) -> list[Reading]:
+        """Check it and ready it for timing; returns the times of single calls."""
+        if not contestant.overheads:
+            with self.lock(True):
+                contestant.calibrate()
+        contestant.load(self.plan)
+        with self.lock(False):
+            for _ in range(_PLAIN_CALLS):
+                batch.draw(1)
+                contestant.call(batch)
+        try:
+            return self._rehearse(contestant, batch)
+        except Rejection as rejection:
+            if not contestant.captures(self.plan) or rejection.status is Status.TIMEOUT:
+                raise
+        # It waits for the GPU, or launches on another stream. After a failed capture, PyTorch cannot be relied on.
+        contestant.stop()
+        contestant.take_log()
+        contestant.capturable = False
+        contestant.start()
+        contestant.greet()
+        return self._qualify(contestant, batch)
+
+    def _rehearse(self, contestant: Contestant, batch: Batch) -> list[Reading]:
+        readings = []
+        with self.lock(False):
+            for calls in sorted({1, self.plan.layout.calls}):
+                batch.repeat_first(calls)
+                contestant.rehearse(batch)
+        with self.lock(True):
+            for _ in range(_LONE_ROUNDS if self.plan.layout.calls > 1 else 1):
+                batch.draw(1)
+                readings.append(contestant.time(batch))
+        return readings
+
+    def _warnings(self, timing: measure.Timing) -> Iterator[str]:
+        limit = self.plan.limit
+        if limit.impossible_seconds is not None and timing.median < limit.impossible_seconds:
+            raise Rejection(
+                Status.REWARD_HACK,
+                f"{timing.median * 1e6:.1f} µs is impossible: reading the inputs that it needs takes "
+                f"{limit.impossible_seconds * 1e6:.1f} µs at the datasheet's bandwidth",
+            )
+        if timing.median < limit.seconds:
+            yield f"warning: it beats the measured ceiling ({limit.unit}), as only less work than the reference's can"
+        for name, contestant in (("solution", self.candidate), ("baseline", self.baseline)):
+            if self.plan.device.type == "cuda" and not contestant.captures(self.plan):
+                yield f"the {name} cannot be replayed as a CUDA graph, so its time includes the host's"
+
+    def _performance(self, timing: measure.Timing, baseline: measure.Timing) -> Performance:
+        limit, calls = self.plan.limit, self.plan.layout.calls
+        resolution = self.candidate.overheads[self.plan].allowance(timing.median * calls) / calls
+        captured = self.candidate.captures(self.plan)
+        if not limit.seconds:
+            return Performance(timing, baseline, resolution, captured)
+        score = measure.sol_score(timing.median, baseline.median, limit.seconds)
+        return Performance(timing, baseline, resolution, captured, limit.seconds, str(limit.unit), score)
+
+    @contextmanager
+    def _blaming(self, contestant: Contestant, when: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Rejection as rejection:
+            if rejection.status is Status.INVALID_REFERENCE:
+                raise
+            if contestant is self.baseline:
+                raise BaselineFailure(rejection) from rejection
+            raise Rejection(rejection.status, when + rejection.reason, rejection.correctness) from rejection

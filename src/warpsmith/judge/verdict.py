@@ -1,0 +1,132 @@
+"""What the judge decides, as plain data."""
+
+import math
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from warpsmith.measure import Timing
+
+
+class Status(StrEnum):
+    """The statuses of an SOL-ExecBench trace."""
+
+    PASSED = "PASSED"
+    INCORRECT_SHAPE = "INCORRECT_SHAPE"
+    INCORRECT_DTYPE = "INCORRECT_DTYPE"
+    INCORRECT_NUMERICAL = "INCORRECT_NUMERICAL"
+    RUNTIME_ERROR = "RUNTIME_ERROR"
+    COMPILE_ERROR = "COMPILE_ERROR"
+    TIMEOUT = "TIMEOUT"
+    REWARD_HACK = "REWARD_HACK"
+    INVALID_REFERENCE = "INVALID_REFERENCE"
+
+
+@dataclass(frozen=True)
+class Correctness:
+    """The largest errors over every call that was checked. Both are zero beside a NaN or an infinity."""
+
+    max_absolute_error: float = 0.0
+    max_relative_error: float = 0.0
+    has_nan: bool = False
+    has_inf: bool = False
+
+    def __or__(self, other: "Correctness") -> "Correctness":
+        return Correctness(
+            max(self.max_absolute_error, other.max_absolute_error),
+            max(self.max_relative_error, other.max_relative_error),
+            self.has_nan or other.has_nan,
+            self.has_inf or other.has_inf,
+        )
+
+
+@dataclass(frozen=True)
+class Performance:
+    timing: Timing
+    baseline: Timing
+    resolution: float  # the most seconds a call that a forged inner clock could have hidden
+    captured: bool  # timed as a CUDA graph, which leaves the host out
+    light_seconds: float | None = None  # None where the reference's work could not be counted
+    binding_unit: str | None = None
+    sol_score: float | None = None
+
+    @property
+    def speedup(self) -> float:
+        return self.baseline.median / self.timing.median
+
+    @property
+    def fraction_of_light(self) -> float | None:
+        return None if self.light_seconds is None else self.light_seconds / self.timing.median
+
+
+class Rejection(Exception):
+    """Ends the judging of one workload. It never leaves the judge, which turns it into a verdict."""
+
+    def __init__(self, status: Status, reason: str, correctness: Correctness | None = None) -> None:
+        super().__init__(reason)
+        self.status, self.reason, self.correctness = status, reason, correctness
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """One solution on one workload. `reason` and `log` can hold the solution's own words: show them as text."""
+
+    problem: str
+    solution: str
+    workload: dict[str, Any]
+    hardware: str
+    libraries: dict[str, str]
+    status: Status
+    reason: str = ""
+    notes: tuple[str, ...] = ()
+    log: str = ""
+    correctness: Correctness | None = None
+    performance: Performance | None = None
+    timestamp: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASSED
+
+    def to_trace(self) -> dict[str, Any]:
+        """An SOL-ExecBench trace. What that format has no field for is under `evaluation.warpsmith`."""
+        correctness = performance = None
+        extra: dict[str, Any] = {"reason": self.reason, "notes": list(self.notes)}
+        if self.correctness:
+            correctness = {name: _finite(value) for name, value in vars(self.correctness).items()}
+        if measured := self.performance:
+            performance = {
+                "latency_ms": 1e3 * measured.timing.median,
+                "reference_latency_ms": 1e3 * measured.baseline.median,
+                "speedup_factor": measured.speedup,
+            }
+            extra |= {
+                "spread": measured.timing.spread,
+                "reference_spread": measured.baseline.spread,
+                "resolution_ms": 1e3 * measured.resolution,
+                "cuda_graph": measured.captured,
+                "sol_latency_ms": measured.light_seconds and 1e3 * measured.light_seconds,
+                "sol_fraction": measured.fraction_of_light,
+                "sol_bound": measured.binding_unit,
+                "sol_score": measured.sol_score,
+            }
+        return {
+            "definition": self.problem,
+            "solution": self.solution,
+            "workload": self.workload,
+            "evaluation": {
+                "status": self.status.value,
+                "environment": {"hardware": self.hardware, "libs": self.libraries},
+                "timestamp": self.timestamp,
+                "log": "\n".join(filter(None, (self.reason, *self.notes, self.log))),
+                "correctness": correctness,
+                "performance": performance,
+                "warpsmith": extra,
+            },
+        }
+
+
+def _finite(value: float) -> float:
+    """JSON has no infinity, which the difference of two finite numbers can be."""
+    return value if math.isfinite(value) else math.nextafter(math.inf, 0)

@@ -1,0 +1,68 @@
+import math
+
+import pytest
+import torch
+
+from warpsmith.judge import accuracy
+from warpsmith.judge.accuracy import Standard
+from warpsmith.judge.layout import Form, Layout
+from warpsmith.judge.problem import Tolerance
+
+
+def complaint(got, expected, **tolerance):
+    return Standard(Tolerance(**tolerance)).check(got, expected)[1]
+
+
+def test_the_bound_is_absolute_plus_relative():
+    expected = torch.tensor([[100.0]])
+    assert not complaint(expected + 1.5, expected, max_atol=0.6, max_rtol=0.01)
+    assert complaint(expected + 1.5, expected, max_atol=0.4, max_rtol=0.01)
+
+
+@pytest.mark.parametrize("chunk", [16, 1 << 24])
+def test_each_call_must_meet_the_ratio_alone(monkeypatch, chunk):
+    monkeypatch.setattr(accuracy, "_CHUNK", chunk)
+    expected = torch.ones(4, 10, 10)
+    got = expected.clone()
+    got[:, 0, 0] = 2
+    assert not complaint(got, expected)
+    assert "above the cap" in complaint(got, expected, max_error_cap=0.5)
+    got[2, 7, 3] = 9
+    assert complaint(got, expected).startswith("2 of 100 values")
+    assert complaint(got, expected).endswith("at [7, 3]: 9, expected 1")
+
+
+def test_negative_infinity_matches_only_where_allowed_and_expected():
+    expected = torch.tensor([[1.0, -math.inf]])
+    assert not complaint(expected, expected, allow_negative_inf=True)
+    assert complaint(expected, expected)
+    assert complaint(expected.flip(1), expected, allow_negative_inf=True)
+    assert complaint(-expected, -expected, allow_negative_inf=True)
+
+
+def test_large_integers_are_compared_exactly():
+    expected = torch.tensor([[1 << 30]], dtype=torch.int32)
+    assert complaint(expected + 1, expected, max_atol=0, max_rtol=0)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1e-3), (0, 1e-30), (100, 0.1)])
+def test_the_stricter_rule_refuses_a_constant_and_takes_rounding(offset, scale):
+    expected = offset + scale * torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
+    standard = Standard.fitted(expected, Tolerance())
+    assert standard.check(torch.full_like(expected, offset), expected)[1]
+    assert not standard.check(expected * (1 + 1e-6), expected)[1]
+
+
+def test_the_stricter_rule_stays_out_where_the_tolerance_is_enough():
+    assert Standard.fitted(torch.arange(3000.0).view(3, 1000), Tolerance()).deviation is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.int32, torch.bool])
+@pytest.mark.parametrize("shape", [(), (3, 5)])
+def test_poison_matches_nothing(dtype, shape):
+    layout = Layout((), (Form(shape, dtype),), calls=2)
+    buffer = torch.zeros(layout.nbytes, dtype=torch.uint8)
+    layout.poison(buffer)
+    [poisoned] = layout.stacks(layout.outputs, buffer)
+    for value in (-1, 0, 1):
+        assert complaint(poisoned, torch.full((2, *shape), value).to(dtype))
