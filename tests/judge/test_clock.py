@@ -1,6 +1,6 @@
 import pytest
 
-from warpsmith.judge.clock import Overhead, Reading, settle
+from warpsmith.judge.clock import Overhead, Reading, pooled_timing, settle
 
 MS = 1e-3
 
@@ -37,11 +37,14 @@ def test_noise_during_calibration_is_no_discount():
 
 def test_a_few_disturbed_rounds_change_nothing():
     rounds = [reading(4)] * 9 + [reading(4, overhead=20)] * 3
-    timing, note = settle(rounds, 4, [reading(1), reading(30), reading(30)], QUIET)
+    timing, note = settle(rounds, 4, QUIET)
     assert (timing.median, note) == (1 * MS, None)
 
 
 def test_a_batch_that_costs_what_one_call_does_was_pooled():
-    timing, note = settle([reading(4)] * 12, 16, [reading(4)] * 3, QUIET)
-    assert timing.median == 4 * MS
-    assert "alone" in note
+    assert pooled_timing(lambda: reading(4), 4 * MS / 16, QUIET).median == 4 * MS
+
+
+def test_one_quick_call_shows_that_nothing_was_pooled():
+    readings = iter([reading(1, overhead=30)] * 10 + [reading(1.2)])
+    assert pooled_timing(readings.__next__, 1 * MS, QUIET) is None

@@ -5,7 +5,7 @@ of messages and copies in it. That cost is measured first, on an honest stand-in
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warpsmith.measure import Timing
@@ -20,6 +20,7 @@ _LEAST_SHARE = 0.25
 
 # A call alone starts on an idle device. Beyond this, its batch must have pooled the work.
 _LONE_FACTOR, _LONE_SECONDS = 1.5, 0.5e-3
+_LONE_TRIES = 24  # so that on a busy machine one of them is undisturbed
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,19 @@ class Overhead:
         return reading.inner if agrees else witnessed
 
 
-def settle(
-    batches: Sequence[Reading], calls: int, lone: Sequence[Reading], overhead: Overhead
-) -> tuple[Timing, str | None]:
+def settle(batches: Sequence[Reading], calls: int, overhead: Overhead) -> tuple[Timing, str | None]:
     """The time that a solution has earned for one call, and a note if that is not the time that it claimed."""
     timing = Timing(tuple(overhead.seconds(reading) / calls for reading in batches))
-    if calls > 1:
-        alone = Timing(tuple(overhead.seconds(reading) for reading in lone))
-        if min(alone.samples) > _LONE_FACTOR * timing.median + _LONE_SECONDS + overhead.margin:
-            return alone, "a call alone took much longer than its share of a batch, so that is its time"
     if 2 * sum(overhead.seconds(reading) != reading.inner for reading in batches) >= len(batches):
         return timing, "the clock in its process disagreed with the judge's, so the time is the judge's"
     return timing, None
+
+
+def pooled_timing(time_alone: Callable[[], Reading], share: float, overhead: Overhead) -> Timing | None:
+    """The time of single calls, if all are far slower than their `share` of a batch. One quick call clears it."""
+    samples: list[float] = []
+    while len(samples) < _LONE_TRIES:
+        samples.append(overhead.seconds(time_alone()))
+        if samples[-1] <= _LONE_FACTOR * share + _LONE_SECONDS + overhead.margin:
+            return None
+    return Timing(tuple(samples))

@@ -1,20 +1,20 @@
 """One workload: plain calls on fresh draws, then timed rounds of the candidate and the baseline in turn."""
 
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from warpsmith import measure
 from warpsmith.judge.batch import Batch
-from warpsmith.judge.clock import Reading, settle
+from warpsmith.judge.clock import Reading, pooled_timing, settle
 from warpsmith.judge.contestant import Contestant
 from warpsmith.judge.plan import Plan
 from warpsmith.judge.verdict import Performance, Rejection, Status
 from warpsmith.measure.timer import ROUNDS, alternating
 
 _PLAIN_CALLS = 2
-_LONE_ROUNDS = 5
 
 # Slow workloads get fewer rounds, and always an even number, so that each contestant goes first as often.
 _LEAST_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
@@ -41,28 +41,20 @@ class Trial:
             with self._blaming(contestant):
                 contestant.greet()
         batch = Batch(self.plan)
-        lone, batches = {}, {contestant: list[Reading]() for contestant in contestants}
         for contestant in contestants:
             with self._blaming(contestant):
-                lone[contestant] = self._qualify(contestant, batch)
+                self._qualify(contestant, batch)
         with self.lock(True):
-            start = time.monotonic()
-            for done, order in enumerate(alternating(contestants, ROUNDS)):
-                if done >= _LEAST_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
-                    break
-                batch.draw(self.plan.layout.calls)
-                for contestant in order:
-                    with self._blaming(contestant, "in a timed call, "):
-                        batches[contestant].append(contestant.time(batch))
-        (timing, note), (baseline, baseline_note) = (
-            settle(batches[contestant], self.plan.layout.calls, lone[contestant], contestant.overheads[self.plan])
-            for contestant in contestants
-        )
+            (timing, note), (baseline, baseline_note) = self._race(contestants, batch)
+            if self.plan.layout.calls > 1:
+                alone = functools.partial(self._time_alone, self.candidate, batch)
+                if pooled := pooled_timing(alone, timing.median, self.candidate.overheads[self.plan]):
+                    timing, note = pooled, "a call alone takes much longer than its share of a batch, so that counts"
         notes = [note, baseline_note and f"the baseline: {baseline_note}", *self._warnings(timing)]
         return self._performance(timing, baseline), list(filter(None, notes))
 
-    def _qualify(self, contestant: Contestant, batch: Batch) -> list[Reading]:
-        """Check it and ready it for timing; returns the times of single calls."""
+    def _qualify(self, contestant: Contestant, batch: Batch) -> None:
+        """Check it, and ready it for timing."""
         if not contestant.overheads:
             with self.lock(True):
                 contestant.calibrate()
@@ -71,30 +63,39 @@ class Trial:
             for _ in range(_PLAIN_CALLS):
                 batch.draw(1)
                 contestant.call(batch)
-        try:
-            return self._rehearse(contestant, batch)
-        except Rejection as rejection:
-            if not contestant.captures(self.plan) or rejection.status is Status.TIMEOUT:
-                raise
+            try:
+                for calls in sorted({1, self.plan.layout.calls}):
+                    batch.repeat_first(calls)
+                    contestant.rehearse(batch)
+                if contestant.captures(self.plan):
+                    self._time_alone(contestant, batch)  # a graph that missed a launch gives wrong outputs
+                return
+            except Rejection as rejection:
+                if not contestant.captures(self.plan) or rejection.status is Status.TIMEOUT:
+                    raise
         # It waits for the GPU, or launches on another stream. After a failed capture, PyTorch cannot be relied on.
         contestant.stop()
         contestant.take_log()
         contestant.capturable = False
         contestant.start()
         contestant.greet()
-        return self._qualify(contestant, batch)
+        self._qualify(contestant, batch)
 
-    def _rehearse(self, contestant: Contestant, batch: Batch) -> list[Reading]:
-        readings = []
-        with self.lock(False):
-            for calls in sorted({1, self.plan.layout.calls}):
-                batch.repeat_first(calls)
-                contestant.rehearse(batch)
-        with self.lock(True):
-            for _ in range(_LONE_ROUNDS if self.plan.layout.calls > 1 else 1):
-                batch.draw(1)
-                readings.append(contestant.time(batch))
-        return readings
+    def _race(self, contestants: Sequence[Contestant], batch: Batch) -> list[tuple[measure.Timing, str | None]]:
+        calls, start = self.plan.layout.calls, time.monotonic()
+        readings: dict[Contestant, list[Reading]] = {contestant: [] for contestant in contestants}
+        for done, order in enumerate(alternating(contestants, ROUNDS)):
+            if done >= _LEAST_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
+                break
+            batch.draw(calls)
+            for contestant in order:
+                with self._blaming(contestant, "in a timed call, "):
+                    readings[contestant].append(contestant.time(batch))
+        return [settle(readings[contestant], calls, contestant.overheads[self.plan]) for contestant in contestants]
+
+    def _time_alone(self, contestant: Contestant, batch: Batch) -> Reading:
+        batch.draw(1)
+        return contestant.time(batch)
 
     def _warnings(self, timing: measure.Timing) -> Iterator[str]:
         limit = self.plan.limit
