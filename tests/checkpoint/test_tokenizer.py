@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.checkpoints import VOCABULARY, edit_json, write_tokenizer
 from warpsmith.checkpoint import Tokenizer
-from warpsmith.checkpoint.tokenizer_files import read_tokenizer
+from warpsmith.checkpoint.tokenizer_files import JsonVocabulary, read_tokenizer
 from warpsmith.errors import ArgumentError, FileError
 
 MESSAGES = [
@@ -37,7 +37,7 @@ def sentencepiece():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     backend.add_special_tokens(["<s>"])
-    return Tokenizer(backend, {}, {})
+    return Tokenizer(JsonVocabulary(backend), {}, {}, frozenset())
 
 
 def streamed(tokenizer, ids):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
-from warpsmith.checkpoint import WeightName, open_checkpoint, stored_weights, weight_shapes
+from warpsmith.checkpoint import WeightName, open_checkpoint, stored, weight_shapes
 from warpsmith.errors import FileError
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -67,7 +67,7 @@ def test_a_tied_embedding(folder, take):
 
 def test_pieces_and_types_change_nothing(folder, tmp_path, monkeypatch):
     expected = read_all(folder)
-    monkeypatch.setattr(stored_weights, "PIECE_VALUES", 1000)
+    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
     half = write_checkpoint(tmp_path / "half", dtype=torch.bfloat16, fused=True)
     edit_json(half / "config.json", dtype="float16")
     assert open_checkpoint(half).spec.dtype == torch.bfloat16

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.checkpoints import FAMILIES, write_checkpoint
-from warpsmith.checkpoint import open_checkpoint
-from warpsmith.model import choose_dtype, load_decoder, memory, page_bytes, weight_bytes
+from warpsmith.checkpoint import open_checkpoint, weight_shapes
+from warpsmith.model import arena, choose_dtype, load_decoder, memory, page_bytes, weight_bytes
 
 CPU = torch.device("cpu")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -39,7 +39,8 @@ def test_sizes_are_known_before_loading(family, tmp_path):
     decoder = load_decoder(checkpoint, CPU, BF16, context=16)
     rope = decoder.layers[0].attention.rope
     assert len(rope.table) == 16
-    assert allocated(decoder) - allocated(rope) == weight_bytes(checkpoint.spec, BF16)
+    padding = len(weight_shapes(checkpoint.spec)) * arena.PLANES * arena.ALIGNMENT
+    assert allocated(decoder) - allocated(rope) == weight_bytes(checkpoint.spec, BF16) + padding
     assert allocated(decoder.new_cache(3)) == 3 * page_bytes(checkpoint.spec, BF16)
 
 
@@ -49,6 +50,9 @@ def test_sizes_are_known_before_loading(family, tmp_path):
         ("gpu", BF16, 2**40, BF16),
         ("gpu", FP32, 2**40, BF16),
         ("gpu", FP16, 2**40, FP16),
+        ("gpu", None, 2**40, BF16),
+        ("gpu without matrix units", None, 2**40, FP16),
+        ("cpu", None, 2**40, FP32),
         ("cpu with bf16", BF16, 2**40, BF16),
         ("cpu with bf16", FP16, 2**40, FP32),
         ("cpu with bf16", FP32, 2**40, FP32),
@@ -59,7 +63,8 @@ def test_sizes_are_known_before_loading(family, tmp_path):
     ids=str,
 )
 def test_choice_of_type(spec, monkeypatch, machine, stored, free, expected):
-    monkeypatch.setattr(memory.jit, "gpu_for", lambda device: object() if machine == "gpu" else None)
+    gpu = SimpleNamespace(matrix_units=machine == "gpu") if machine.startswith("gpu") else None
+    monkeypatch.setattr(memory.jit, "gpu_for", lambda device: gpu)
     monkeypatch.setattr(memory, "_cpu_has_bf16", lambda: machine == "cpu with bf16")
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
     assert choose_dtype(dataclasses.replace(spec, dtype=stored), CPU) == expected

@@ -1,16 +1,19 @@
-"""A hub id or a folder, as one ModelSpec, named weights and a tokenizer. Nothing in it is ever executed."""
+"""A hub id, a folder or a GGUF file, as one ModelSpec, named weights and a tokenizer. None of it is ever executed."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from warpsmith.checkpoint.config import read_sampling, read_spec
-from warpsmith.checkpoint.folder import CONFIG_FILE, find_folder
+from warpsmith.checkpoint.folder import CONFIG_FILE, Folder, find_model
+from warpsmith.checkpoint.folder_weights import open_weights
+from warpsmith.checkpoint.gguf import open_gguf
 from warpsmith.checkpoint.random_weights import RandomWeights
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.shards import INDEX_FILE, shard_names
 from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MixtureSpec, ModelSpec, RopeSpec
-from warpsmith.checkpoint.stored_weights import StoredWeights
+from warpsmith.checkpoint.stored import pieces, put
 from warpsmith.checkpoint.tokenizer import TextStream, Tokenizer
 from warpsmith.checkpoint.tokenizer_files import TOKENIZER_FILES, read_tokenizer
 from warpsmith.checkpoint.weights import WeightName, Weights, weight_shapes
@@ -27,6 +30,8 @@ __all__ = [
     "WeightName",
     "Weights",
     "open_checkpoint",
+    "pieces",
+    "put",
     "weight_shapes",
 ]
 
@@ -46,20 +51,24 @@ def open_checkpoint(model: str | os.PathLike[str], *, random_weights: bool = Fal
 
     The small files come first, so that a model that cannot run is refused before its weights are downloaded.
     """
-    folder = find_folder(model)
+    found = find_model(model)
+    if not isinstance(found, Path):
+        return _open_folder(found, random_weights)
+    spec, weights, tokenizer, sampling = open_gguf(found)
+    return Checkpoint(spec, RandomWeights() if random_weights else weights, tokenizer, sampling)
+
+
+def _open_folder(folder: Folder, random_weights: bool) -> Checkpoint:
     spec = read_spec(Settings.read(folder.path / CONFIG_FILE))
     folder.fetch([_GENERATION_FILE, *TOKENIZER_FILES])
     generation = Settings.read(folder.path / _GENERATION_FILE, optional=True)
     sampling = read_sampling(generation)
     tokenizer = read_tokenizer(folder.path)
-    ends = spec.end_tokens.union(
-        generation.integers("eos_token_id"), tokenizer.end_tokens if tokenizer else ()
-    )
+    ends = spec.end_tokens.union(generation.integers("eos_token_id"), tokenizer.end_tokens if tokenizer else ())
     spec = replace(spec, end_tokens=frozenset(token for token in ends if 0 <= token < spec.vocabulary))
     if random_weights:
         return Checkpoint(spec, RandomWeights(), tokenizer, sampling)
 
     folder.fetch([INDEX_FILE])
     folder.fetch(shard_names(folder.path))
-    weights = StoredWeights(folder.path, spec)
-    return Checkpoint(weights.spec, weights, tokenizer, sampling)
+    return Checkpoint(*open_weights(folder.path, spec), tokenizer, sampling)

@@ -41,9 +41,7 @@ class ChatTemplate:
 def _check_messages(messages: object) -> None:
     example = '{"role": "user", "content": "Hello"}'
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise ArgumentError(
-            f"messages is {messages!r:.60}, but should be a list of one or more like {example}"
-        )
+        raise ArgumentError(f"messages is {messages!r:.60}, but should be a list of one or more like {example}")
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise ArgumentError(f"messages[{index}] is {message!r:.60}, but should be like {example}")
@@ -58,9 +56,7 @@ class _GenerationTag(Extension):
 
     def parse(self, parser: Parser) -> jinja2.nodes.Node:
         line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
-        )
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
 def _environment() -> jinja2.Environment:

@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[str, ActivationName] = {
 
 def read_spec(config: Settings) -> ModelSpec:
     family = config.choice("model_type", FAMILIES)
-    _refuse_quantized(config)
+    _check_quantization(config.section("quantization_config"))
     config = config.with_defaults({**COMMON_DEFAULTS, **family.defaults})
     count = config.integer("num_hidden_layers", most=MOST_LAYERS)
     layers = tuple(family.layer(config, index) for index in range(count))
@@ -53,11 +53,15 @@ def read_sampling(generation: Settings) -> dict[str, float]:
     return sampling
 
 
-def _refuse_quantized(config: Settings) -> None:
-    quantization = config.section("quantization_config")
-    if quantization.values:
+def _check_quantization(quantization: Settings) -> None:
+    """The tensors show which of them are quantised. This only refuses other methods before they are downloaded."""
+    if not quantization.values:
+        return
+    if quantization.get("quant_method") not in ("fp8", "mxfp4"):
         raise FileError(
-            f"{config.path}: quantization_config says that the weights are quantised "
+            f"{quantization.path}: quantization_config says that the weights are quantised "
             f"({quantization.get('quant_method', 'by an unnamed method')}), which Warpsmith cannot read; "
-            "use the model's BF16, FP16 or FP32 checkpoint"
+            "use the model's GGUF file, or its FP8, MXFP4 or unquantised checkpoint"
         )
+    if quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size") != [128, 128]:
+        raise quantization.error("weight_block_size", "[128, 128]: Warpsmith reads FP8 with a scale for each such tile")

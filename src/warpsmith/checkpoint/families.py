@@ -47,9 +47,7 @@ def _qwen3_moe(config: Settings, index: int) -> LayerSpec:
 def _qwen2_moe(config: Settings, index: int) -> LayerSpec:
     slides = index % 2 == 0 and index < config.integer("max_window_layers", least=0)
     window = _qwen_window(config, index, slides=slides)
-    attention = replace(
-        _attention(config), qkv_bias=config.flag("qkv_bias"), output_bias=False, window=window
-    )
+    attention = replace(_attention(config), qkv_bias=config.flag("qkv_bias"), output_bias=False, window=window)
     if _qwen_is_dense(config, index):
         return LayerSpec(attention, (_dense(config),))
     routed = _routed(config, "moe_intermediate_size", config.flag("norm_topk_prob"))
@@ -104,9 +102,7 @@ FAMILIES = {
     "llama": Family(_llama, _LLAMA),
     "mixtral": Family(_mixtral, _MIXTRAL),
     "olmoe": Family(_olmoe, _OLMOE),
-    "qwen2_moe": Family(
-        _qwen2_moe, {**_QWEN, "num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": True}
-    ),
+    "qwen2_moe": Family(_qwen2_moe, {**_QWEN, "num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": True}),
     "qwen3": Family(_qwen3, {**_QWEN, "num_key_value_heads": 32, "head_dim": 128}),
     "qwen3_moe": Family(_qwen3_moe, {**_QWEN, "num_key_value_heads": 4, "num_experts_per_tok": 8}),
 }

@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder that the user names, or a hub repository's place in the cache."""
+"""Where a model's files are: a folder or GGUF file that the user names, or their place in the hub's cache."""
 
 import os
 import re
@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
+from warpsmith.checkpoint.gguf.header import MAGIC
 from warpsmith.errors import ArgumentError, FileError
 
 CONFIG_FILE = "config.json"
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_KINDS = "a folder, a .gguf file, or a hub id such as owner/name or owner/name:Q4_K_M"
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -22,33 +24,51 @@ class Folder:
     fetch: Callable[[Iterable[str]], None] = lambda patterns: None
 
 
-def find_folder(model: str | os.PathLike[str]) -> Folder:
+def find_model(model: str | os.PathLike[str]) -> Folder | Path:
+    """A checkpoint's folder, or a GGUF file."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise ArgumentError(f"model is {model!r}, but should be a folder or a hub id such as owner/name")
+        raise ArgumentError(f"model is {model!r}, but should be {_KINDS}")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on an unknown user)
+    named_gguf = path.suffix.lower() == ".gguf"
     try:
         if path.is_dir():
-            if not (path / CONFIG_FILE).exists():
-                raise FileError(f"{path} has no {CONFIG_FILE}, so it is not a model's folder")
-            return Folder(path)
+            return _folder(path)
+        if path.is_file() and (named_gguf or _starts_as_gguf(path)):
+            return path
         if path.exists():
-            raise FileError(f"{path} is a file, but should be a folder with {CONFIG_FILE} and safetensors")
-        absent = f"there is no folder {path}{_suggestion(path)}"
+            raise FileError(f"{path} is a file, but should be a folder with {CONFIG_FILE} and safetensors, or GGUF")
+        absent = f"there is no {'file' if named_gguf else 'folder'} {path}{_suggestion(path, named_gguf)}"
     except OSError as error:
         raise FileError(f"cannot open {path}: {error.strerror}") from error
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
-        raise FileError(f"{absent}; a model is a folder, or a hub id such as owner/name")
+    match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
+    if match is None or (named_gguf and not match[2]):
+        raise FileError(f"{absent}; a model is {_KINDS}")
 
     from warpsmith.checkpoint.hub import Repository  # slow to import, and a local model needs none of it
 
+    repository = Repository(match[1])
+    if match[2]:
+        return repository.fetch_gguf(match[2])
     try:
-        repository = Repository(model)
+        return repository.folder()
     except FileError as error:
         raise FileError(f"{absent}, and {error}") from error
-    return Folder(repository.path, repository.fetch)
 
 
-def _suggestion(path: Path) -> str:
-    siblings = [sibling.name for sibling in path.parent.glob("*/")] if path.parent.is_dir() else []
-    close = get_close_matches(path.name, siblings, n=1, cutoff=0.8)
+def _folder(path: Path) -> Folder:
+    if (path / CONFIG_FILE).exists():
+        return Folder(path)
+    hint = f"; to load a GGUF file, name it, as in {file}" if (file := min(path.glob("*.gguf"), default=None)) else ""
+    raise FileError(f"{path} has no {CONFIG_FILE}, so it is not a model's folder{hint}")
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Caches keep files under their hashes, with no extension."""
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _suggestion(path: Path, named_gguf: bool) -> str:
+    siblings = path.parent.glob("*.gguf" if named_gguf else "*/") if path.parent.is_dir() else ()
+    close = get_close_matches(path.name, [sibling.name for sibling in siblings], n=1, cutoff=0.8)
     return f" (did you mean {path.with_name(close[0])}?)" if close else ""

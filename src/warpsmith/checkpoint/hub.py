@@ -1,45 +1,78 @@
 """A repository on the Hugging Face hub: only the files asked for, and the cache when there is no network."""
 
+import glob
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, model_info
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
-from warpsmith.checkpoint.folder import CONFIG_FILE
+from warpsmith.checkpoint.folder import CONFIG_FILE, Folder
+from warpsmith.checkpoint.gguf.tensors import PART
 from warpsmith.errors import FileError
 
 # How long a start waits for the hub before it settles for the cache.
 LISTING_SECONDS = 10
 
+_COMPANIONS = ("mmproj", "imatrix")  # GGUF files that are not language models
+
 
 class Repository:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._files: list[str] = []
+        self._failure: Exception | None = None
+        self._snapshot: Path | None = None
         try:
-            listing = model_info(name, timeout=LISTING_SECONDS)
+            self._files = [file.rfilename for file in model_info(name, timeout=LISTING_SECONDS).siblings or ()]
         except HFValidationError as error:
-            raise FileError("it is not a valid hub id") from error
+            raise FileError(f"{name} is not a valid hub id") from error
         except Exception as error:  # the types are those of whichever HTTP client this hub version uses
-            cached = try_to_load_from_cache(name, CONFIG_FILE)
-            if not isinstance(cached, str):
-                raise FileError(self._explain(error)) from error
-            self.path = Path(cached).parent
-            return
-        self._files = [file.rfilename for file in listing.siblings or ()]
-        if CONFIG_FILE not in self._files:
-            raise FileError(f"the hub's {name} has no {CONFIG_FILE}, so it is not a safetensors checkpoint")
-        # Asking by branch records which commit it names, and that is how an offline start finds it.
-        self.path = self._download(CONFIG_FILE, revision=None).parent
+            self._failure, self._snapshot = error, _cached_snapshot(name)
+            self._files = _files_in(self._snapshot) if self._snapshot else []
 
-    def fetch(self, patterns: Iterable[str]) -> None:
-        """Download the files that match and are not cached yet, from the same commit as config.json."""
+    def folder(self) -> Folder:
+        if CONFIG_FILE in self._files:
+            return Folder(self._get(CONFIG_FILE).parent, self._fetch)
+        if tags := _tags(self._files):
+            raise FileError(f"the hub's {self._name} holds GGUF files: name one as {self._name}:QUANT, of {tags}")
+        if self._failure:
+            raise FileError(self._explain(self._failure)) from self._failure
+        raise FileError(f"the hub's {self._name} has no {CONFIG_FILE}, so it is not a safetensors checkpoint")
+
+    def fetch_gguf(self, tag: str) -> Path:
+        """The file that has `tag` as its type or its name. If that is split, every part is fetched."""
+        models = _gguf_models(self._files)
+        named = [model for model in models if tag.lower() in (Path(model).name.lower(), _tag(model).lower())]
+        ending = re.compile(rf"(^|[-.]){re.escape(tag)}$", re.IGNORECASE)  # Q4_K_XL also names UD-Q4_K_XL
+        named = named or [model for model in models if ending.search(_stem(model))]
+        if not named and self._failure:
+            raise FileError(f"{self._name}:{tag}: {self._explain(self._failure)}") from self._failure
+        if not named:
+            raise FileError(f"the hub's {self._name} has no GGUF file for {tag}; it has {_tags(self._files) or 'none'}")
+        if len({_stem(model) for model in named}) > 1:
+            raise FileError(f"{tag} matches {' and '.join(named)}; put one's name after {self._name}:")
+        first = min(named, key=lambda model: bool(PART.search(model)))  # some have it both whole and split
+        path = self._get(first)
+        if part := PART.search(first):
+            self._fetch([f"{glob.escape(first[: part.start()])}-?????-of-{part[2]}.gguf"])
+        return path
+
+    def _fetch(self, patterns: Iterable[str]) -> None:
         for pattern in patterns:
             for file in self._files:
-                if fnmatchcase(file, pattern) and not (self.path / file).exists():
-                    self._download(file, revision=self.path.name)
+                if fnmatchcase(file, pattern):
+                    self._get(file)
+
+    def _get(self, file: str) -> Path:
+        """A file in the cache, from the same commit as the first that was asked for."""
+        if self._snapshot is None:
+            # Asking by branch records which commit it names, and that is how an offline start finds it.
+            self._snapshot = self._download(file, revision=None).parents[file.count("/")]
+        elif not (self._snapshot / file).exists():
+            self._download(file, revision=self._snapshot.name)
+        return self._snapshot / file
 
     def _download(self, file: str, revision: str | None) -> Path:
         try:
@@ -56,3 +89,35 @@ class Repository:
         if file:
             return f"downloading {file} of {self._name} failed: {reason}"
         return f"no model of that name is cached or could be fetched from the hub: {reason}"
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    root = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    try:
+        return root / "snapshots" / (root / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _gguf_models(files: Iterable[str]) -> list[str]:
+    """Whole files, and the first parts of split ones."""
+    models = (file for file in files if file.endswith(".gguf") and not any(word in file for word in _COMPANIONS))
+    return sorted(file for file in models if not (part := PART.search(file)) or int(part[1]) == 1)
+
+
+def _stem(file: str) -> str:
+    return PART.sub("", Path(file).name).removesuffix(".gguf")
+
+
+def _tag(file: str) -> str:
+    """The type that ends a file's name, such as Q4_K_M or UD-IQ4_XS."""
+    match = re.search(r"(UD-)?[^-.]*$", _stem(file))
+    return match[0] if match else ""
+
+
+def _tags(files: Iterable[str]) -> str:
+    return ", ".join(sorted({_tag(model) for model in _gguf_models(files)}))

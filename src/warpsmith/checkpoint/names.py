@@ -59,9 +59,7 @@ def storages(name: WeightName, spec: ModelSpec) -> list[Storage]:
 def _routed(block: str, role: str) -> list[Storage]:
     if role == "router":
         return [Storage(f"{block}.{router}") for router in _ROUTERS]
-    separate = [
-        Storage(f"{block}.experts.{{}}.{name}.weight", "expert") for name in (f"{role}_proj", _MIXTRAL[role])
-    ]
+    separate = [Storage(f"{block}.experts.{{}}.{name}.weight", "expert") for name in (f"{role}_proj", _MIXTRAL[role])]
     if role == "down":
         return separate + [Storage(f"{block}.{name}") for name in _FUSED_DOWN]
     half: Literal["first half", "second half"] = "first half" if role == "gate" else "second half"

@@ -4,7 +4,9 @@ import zlib
 
 import torch
 
+from warpsmith.checkpoint.stored import pieces, put
 from warpsmith.checkpoint.weights import WeightName
+from warpsmith.formats import Quantized, Weight
 
 # Large embeddings and small writes to the residual stream keep tokens distinct through every layer.
 # Otherwise they converge, all pick the same experts, and a batch reads far fewer bytes than a trained one.
@@ -15,11 +17,18 @@ USUAL_DEVIATION = 0.02
 class RandomWeights:
     """Generated in place on the destination's device. Each weight's name is its seed."""
 
-    def read_into(self, name: WeightName, destination: torch.Tensor) -> None:
-        if name.role.endswith("_norm"):
-            destination.fill_(1.0)
-            return
+    def format_of(self, name: WeightName) -> None:
+        return None
+
+    def read_into(self, name: WeightName, destination: Weight) -> None:
         generator = torch.Generator(destination.device).manual_seed(zlib.crc32(repr(name).encode()))
         deviation = DEVIATIONS.get(name.role, USUAL_DEVIATION)
-        for part in (destination,) if destination.is_contiguous() else destination:
-            part.normal_(0.0, deviation, generator=generator)
+        if isinstance(destination, Quantized):
+            for index in pieces(destination.shape):
+                values = torch.empty(destination[index].shape, dtype=torch.float32, device=destination.device)
+                put(destination[index], values.normal_(0.0, deviation, generator=generator))
+        elif name.role.endswith("_norm"):
+            destination.fill_(1.0)
+        else:
+            for part in (destination,) if destination.is_contiguous() else destination:
+                part.normal_(0.0, deviation, generator=generator)

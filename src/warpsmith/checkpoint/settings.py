@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -38,6 +38,7 @@ class Settings:
     path: Path
     values: Mapping[str, Any]
     prefix: str = ""
+    names: Mapping[str, str] = field(default_factory=dict)  # what the file itself calls a key, where that differs
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> Self:
@@ -60,13 +61,16 @@ class Settings:
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         return replace(self, values={**defaults, **self.values})
 
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """Only the values of `names`, under its keys. Errors still use the file's own words."""
+        return replace(self, values={key: self.values[own] for key, own in names.items() if own in self}, names=names)
+
     def error(self, key: str, expected: str) -> FileError:
         found = _show(self.values[key]) if key in self.values else "missing"
-        return FileError(f"{self.path}: {self.prefix}{key} is {found}, but should be {expected}")
+        name = self.names.get(self.prefix + key, self.prefix + key)
+        return FileError(f"{self.path}: {name} is {found}, but should be {expected}")
 
-    def integer(
-        self, key: str, default: int | None = None, *, least: int = 1, most: int | None = None
-    ) -> int:
+    def integer(self, key: str, default: int | None = None, *, least: int = 1, most: int | None = None) -> int:
         value = self.get(key, default)
         if not _is_whole(value) or value < least:
             raise self.error(key, f"a whole number, at least {least}")

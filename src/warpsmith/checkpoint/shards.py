@@ -67,9 +67,7 @@ def _refuse_incomplete(path: Path) -> None:
             file.seek(_LENGTH_BYTES)
             needed += _data_bytes(file.read(length))
     if size < needed:
-        raise FileError(
-            f"{path} is truncated: {size:,} bytes, but should be at least {needed:,}; download it again"
-        )
+        raise FileError(f"{path} is truncated: {size:,} bytes, but should be at least {needed:,}; download it again")
 
 
 def _data_bytes(header: bytes) -> int:

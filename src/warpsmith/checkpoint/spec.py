@@ -54,7 +54,7 @@ class ModelSpec:
     vocabulary: int
     hidden: int
     context: int  # the longest sequence that the model was made for
-    dtype: torch.dtype  # as stored
+    dtype: torch.dtype | None  # as stored; a GGUF file does not say what the model was trained in
     layers: tuple[LayerSpec, ...]
     rope: RopeSpec
     activation: ActivationName

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import tokenizers
+from typing import Any, Protocol
 
 from warpsmith.checkpoint.chat import ChatTemplate, Message
 from warpsmith.errors import ArgumentError
@@ -41,21 +39,23 @@ class TextStream:
         return rest
 
 
+class Vocabulary(Protocol):
+    def encode(self, text: str, special: bool) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
 @dataclass(frozen=True)
 class Tokenizer:
-    backend: tokenizers.Tokenizer
+    vocabulary: Vocabulary
     special_tokens: Mapping[str, str]  # by the names that templates use, such as bos_token
     templates: Mapping[str, ChatTemplate]
+    end_tokens: frozenset[int]
+    chat_start: tuple[int, ...] = ()  # begins a conversation even if the template leaves it out
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self.templates)
-
-    @property
-    def end_tokens(self) -> frozenset[int]:
-        end = self.special_tokens.get("eos_token")
-        token = self.backend.token_to_id(end) if end else None
-        return frozenset(() if token is None else (token,))
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, adds what the model expects around a text, such as its start token."""
@@ -67,32 +67,27 @@ class Tokenizer:
             raise ArgumentError(
                 f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
             ) from error
-        return list(self.backend.encode(text, add_special_tokens=special).ids)
+        return self.vocabulary.encode(text, special)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens. An id in the padding past the vocabulary has none."""
-        return str(self.backend.decode(list(ids), skip_special_tokens=True))
+        return self.vocabulary.decode(ids)
 
     def stream(self) -> TextStream:
         return TextStream(self.decode)
 
     def chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""
-        return self.encode(self.render(messages, **variables), special=False)
+        ids = self.encode(self.render(messages, **variables), special=False)
+        return ids if tuple(ids[: len(self.chat_start)]) == self.chat_start else [*self.chat_start, *ids]
 
-    def render(
-        self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: Any
-    ) -> str:
+    def render(self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: Any) -> str:
         """The same as text. `chat_template` picks one of several by name; the rest go to the template."""
         if not self.templates:
-            raise ArgumentError(
-                "this model has no chat template, so give it a plain prompt instead of messages"
-            )
+            raise ArgumentError("this model has no chat template, so give it a plain prompt instead of messages")
         for_tools = variables.get("tools") is not None and "tool_use" in self.templates
         name = chat_template or ("tool_use" if for_tools else "default")
         if name not in self.templates:
-            raise ArgumentError(
-                f"chat_template is {name!r:.60}, but should be one of {', '.join(self.templates)}"
-            )
+            raise ArgumentError(f"chat_template is {name!r:.60}, but should be one of {', '.join(self.templates)}")
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.special_tokens}
         return self.templates[name].render(messages, defaults | variables)

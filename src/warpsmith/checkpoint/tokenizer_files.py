@@ -1,6 +1,7 @@
 """A Tokenizer from the files of a Hugging Face folder."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tokenizers
@@ -21,6 +22,17 @@ _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cl
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+@dataclass(frozen=True)
+class JsonVocabulary:
+    backend: tokenizers.Tokenizer
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        return list(self.backend.encode(text, add_special_tokens=special).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.backend.decode(list(ids), skip_special_tokens=True))
+
+
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     path = folder / _VOCABULARY
     if not path.exists():
@@ -39,7 +51,9 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     special = _special_tokens(config)
     if "added_tokens_decoder" not in config:
         special |= _special_tokens(Settings.read(folder / _OLD_SPECIAL_TOKENS, optional=True))
-    return Tokenizer(backend, special, _template_files(folder) or _inline_templates(config))
+    end = backend.token_to_id(special["eos_token"]) if special.get("eos_token") else None
+    templates = _template_files(folder) or _inline_templates(config)
+    return Tokenizer(JsonVocabulary(backend), special, templates, frozenset(() if end is None else (end,)))
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, added: Settings) -> None:
@@ -61,9 +75,7 @@ def _special_tokens(config: Settings) -> dict[str, str]:
 
 
 def _template_files(folder: Path) -> dict[str, ChatTemplate]:
-    paths = {"default": folder / _TEMPLATE} | {
-        path.stem: path for path in sorted(folder.glob(_NAMED_TEMPLATES))
-    }
+    paths = {"default": folder / _TEMPLATE} | {path.stem: path for path in sorted(folder.glob(_NAMED_TEMPLATES))}
     return {name: ChatTemplate(read_text(path), str(path)) for name, path in paths.items() if path.exists()}
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-import torch
-
 from warpsmith.checkpoint.spec import AttentionSpec, MixtureSpec, ModelSpec
+from warpsmith.formats import Weight
 
 Shape = tuple[int, ...]
 
@@ -17,10 +16,17 @@ class WeightName(NamedTuple):
     layer: int | None = None
     mixture: int | None = None
 
+    @property
+    def is_matrix(self) -> bool:
+        return not self.role.endswith(("_norm", "_bias"))
+
 
 class Weights(Protocol):
-    def read_into(self, name: WeightName, destination: torch.Tensor) -> None:
-        """Fill a tensor or view of the weight's shape, with no temporary of that size on any device."""
+    def format_of(self, name: WeightName) -> str | None:
+        """The format in which the weight would stay packed, or None if it is plain."""
+
+    def read_into(self, name: WeightName, destination: Weight) -> None:
+        """Fill a view of the weight's shape, in any format, with no temporary of that size on any device."""
 
 
 def weight_shapes(spec: ModelSpec) -> dict[WeightName, Shape]:

@@ -24,7 +24,7 @@ def _sampling(text: str) -> Any:
 
 
 def run(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, owner/name:QUANT, a folder or a .gguf file.")],
     prompt: Annotated[str | None, typer.Argument(help="Without it: stdin, or a chat on a terminal.")] = None,
     max_tokens: Annotated[
         int | None,
@@ -32,6 +32,9 @@ def run(
     ] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
     context: Annotated[int | None, typer.Option(help="The most tokens in all. Default: what fits.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Round the weights while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
+    ] = None,
     temperature: Annotated[float | None, _sampling("0 takes the likeliest token.")] = None,
     top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
     top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")] = None,
@@ -47,7 +50,7 @@ def run(
 
     from warpsmith import jit
     from warpsmith.checkpoint import open_checkpoint
-    from warpsmith.engine.loading import assemble
+    from warpsmith.engine.loading import assemble, check_quantize
     from warpsmith.engine.request import check_count, check_options
 
     flags = {
@@ -62,18 +65,17 @@ def run(
     given = {name: value for name, value in flags.items() if value is not None}
     check_options(cast("Options", given))
     check_count("context", context)
+    quantize = check_quantize(quantize)
     place = jit.resolve_device(device)
 
     checkpoint = open_checkpoint(model)
     if (tokenizer := checkpoint.tokenizer) is None:
-        raise FileError(f"{model} has no tokenizer.json, which it needs to work on text")
-    options: dict[str, float | None] = {
-        "max_tokens": None if tokenizer.has_chat_template else _BASE_MODEL_TOKENS
-    }
+        raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
+    options: dict[str, float | None] = {"max_tokens": None if tokenizer.has_chat_template else _BASE_MODEL_TOKENS}
     options |= checkpoint.sampling
     if given.keys() & {"top_k", "top_p", "min_p"} and not options.get("temperature"):
         options["temperature"] = 1  # a filter would do nothing to a checkpoint that asks for greedy
-    engine = assemble(checkpoint, place, context, None)
+    engine = assemble(checkpoint, place, context, None, quantize)
     session = _Session(engine, tokenizer, cast("Options", options | given))
     try:
         if prompt is None:

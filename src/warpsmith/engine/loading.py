@@ -11,7 +11,9 @@ from warpsmith.engine.engine import Engine
 from warpsmith.engine.request import check_count
 from warpsmith.engine.runner import BUCKETS, Runner
 from warpsmith.engine.scheduler import Scheduler
-from warpsmith.model import choose_dtype, load_decoder, page_bytes, weight_bytes
+from warpsmith.errors import ArgumentError
+from warpsmith.formats import encodable
+from warpsmith.model import choose_packing, load_decoder, page_bytes, weight_bytes
 
 # The tokens of one prefill step. Each step reads the weights once, and its activations grow with it.
 _CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}
@@ -26,34 +28,48 @@ def load(
     device: str | torch.device | None = None,
     context: int | None = None,
     cache_tokens: int | None = None,
+    quantize: str | None = None,
     random_weights: bool = False,
 ) -> Engine:
-    """Load a hub id or a folder, on the GPU if there is one.
+    """Load a hub id, a folder or a GGUF file, on the GPU if there is one.
 
     `context` is the most tokens in one sequence and `cache_tokens` in all of them together; both default to
     what fits. A model that cannot fit raises CapacityError before any weight is read. `random_weights`
-    needs only the config, and is for benchmarks.
+    needs only the config, and is for benchmarks. `quantize` rounds the matrices while they load, to "Q8_0",
+    "IQ4_XS", "MXFP4" or "FP8".
     """
     device = jit.resolve_device(device)
     context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
-    return assemble(open_checkpoint(model, random_weights=random_weights), device, context, cache_tokens)
+    quantize = check_quantize(quantize)
+    return assemble(open_checkpoint(model, random_weights=random_weights), device, context, cache_tokens, quantize)
+
+
+def check_quantize(quantize: str | None) -> str | None:
+    try:
+        return None if quantize is None else encodable(quantize)
+    except ArgumentError as error:
+        raise ArgumentError(str(error).replace("format", "quantize", 1)) from None
 
 
 def assemble(
-    checkpoint: Checkpoint, device: torch.device, context: int | None, cache_tokens: int | None
+    checkpoint: Checkpoint,
+    device: torch.device,
+    context: int | None,
+    cache_tokens: int | None,
+    quantize: str | None = None,
 ) -> Engine:
     """`load`, for a caller that has opened the checkpoint and checked the arguments."""
     spec = checkpoint.spec
-    dtype = choose_dtype(spec, device)
+    packing = choose_packing(checkpoint, device, quantize)
     context, pages = capacity.plan(
         context,
         cache_tokens,
         longest=spec.context,
-        weights=weight_bytes(spec, dtype),
+        weights=weight_bytes(spec, packing.dtype, packing.resident),
         working=_WORKING_BYTES[device.type],
-        page=page_bytes(spec, dtype),
+        page=page_bytes(spec, packing.dtype),
         free=capacity.free_bytes(device),
     )
-    decoder = load_decoder(checkpoint, device, dtype, context=context)
+    decoder = load_decoder(checkpoint, device, packing, context=context)
     scheduler = Scheduler(pages, BUCKETS[-1], _CHUNK_TOKENS[device.type])
     return Engine(checkpoint, Runner(decoder, context, pages), scheduler, context)

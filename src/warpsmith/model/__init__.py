@@ -3,5 +3,15 @@
 from warpsmith.model.decoder import Cache, Decoder
 from warpsmith.model.loading import load_decoder
 from warpsmith.model.memory import choose_dtype, page_bytes, weight_bytes
+from warpsmith.model.packing import Packing, choose_packing
 
-__all__ = ["Cache", "Decoder", "choose_dtype", "load_decoder", "page_bytes", "weight_bytes"]
+__all__ = [
+    "Cache",
+    "Decoder",
+    "Packing",
+    "choose_dtype",
+    "choose_packing",
+    "load_decoder",
+    "page_bytes",
+    "weight_bytes",
+]

@@ -1,0 +1,40 @@
+"""A GGUF file, which holds a model's configuration, tokenizer and weights together."""
+
+import logging
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec
+from warpsmith.checkpoint.gguf.header import read_file
+from warpsmith.checkpoint.gguf.names import ROPE_DIVISORS, storages
+from warpsmith.checkpoint.gguf.tensors import map_tensors
+from warpsmith.checkpoint.gguf.vocabulary import read_tokenizer
+from warpsmith.checkpoint.spec import ModelSpec
+from warpsmith.checkpoint.stored_weights import CONVERTED_FORMAT, StoredWeights
+from warpsmith.checkpoint.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+def open_gguf(path: Path) -> tuple[ModelSpec, StoredWeights, Tokenizer | None, dict[str, float]]:
+    """`path` is the file, or the first of its parts, which alone has the metadata."""
+    first = read_file(path)
+    metadata = first.metadata
+    if not metadata.get("split.no"):
+        architecture_of(metadata)  # the likeliest reason for any tensor that cannot be read
+    tensors = map_tensors(first)
+    spec = read_spec(metadata, tensors)
+    tensors.pop(ROPE_DIVISORS, None)
+    weights = StoredWeights(path, tensors, spec, storages, "its metadata")
+    if tokenizer := read_tokenizer(metadata):
+        spec = replace(spec, end_tokens=frozenset(end for end in tokenizer.end_tokens if end < spec.vocabulary))
+    if foreign := Counter(tensor.format for tensor in tensors.values() if tensor.decode):
+        _log.warning(
+            "%s has types that no kernel reads (%s). They are converted at load, to %s where weights stay packed, "
+            "which is slow and takes more memory than the file.",
+            path.name,
+            ", ".join(f"{count} in {name}" for name, count in foreign.items()),
+            CONVERTED_FORMAT,
+        )
+    return spec, weights, tokenizer, read_sampling(metadata)

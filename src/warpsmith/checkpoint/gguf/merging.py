@@ -1,0 +1,99 @@
+"""Plain text to ids, as llama.cpp does it. Both kinds of vocabulary join neighbours, the best pair first.
+
+The `tokenizers` package joins by another rule where SentencePiece scores tie, and where a byte has no token.
+"""
+
+import functools
+import heapq
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from tokenizers import Regex, pre_tokenizers
+
+from warpsmith.checkpoint.gguf.words import Words
+from warpsmith.errors import ArgumentError
+
+REMEMBERED_WORDS = 2**16
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from 256 on.
+_PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
+_BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
+_BYTES |= {chr(256 + index): bytes([byte]) for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+
+
+def merge(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
+    """Join characters while any two neighbours have a rank: the lowest first, and of equals the leftmost."""
+    symbols = list(text)  # each is kept where it starts; the places that it has swallowed are empty
+    before = list(range(-1, len(text)))
+    queue: list[tuple[float, int, int]] = []
+
+    def offer(left: int) -> None:
+        if left < 0 or (right := left + len(symbols[left])) == len(text):
+            return
+        if (value := rank(symbols[left], symbols[right])) is not None:
+            heapq.heappush(queue, (value, left, right + len(symbols[right])))
+
+    for start in range(len(text)):
+        offer(start)
+    while queue:
+        _, left, end = heapq.heappop(queue)
+        right = left + len(symbols[left])
+        if left < right < end and right + len(symbols[right]) == end:  # else one of the two has changed since
+            symbols[left], symbols[right], before[end] = text[left:end], "", left
+            offer(before[left])
+            offer(left)
+    return [symbol for symbol in symbols if symbol]
+
+
+def utf8(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+class BytePairs:
+    prefix = ""
+
+    def __init__(self, ids: Mapping[str, int], merges: Sequence[str], words: Words) -> None:
+        self._ids, self._whole = ids, words.whole
+        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))  # a repeat keeps its first
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._cut = pre_tokenizers.Sequence([*steps, to_bytes]).pre_tokenize_str
+        self._encode_word = functools.lru_cache(REMEMBERED_WORDS)(self._merge_word)
+
+    def encode(self, text: str) -> list[int]:
+        return [token for word, _ in self._cut(text) for token in self._encode_word(word)]
+
+    def spell(self, token: str) -> bytes:
+        return b"".join(_BYTES.get(character) or utf8(character) for character in token)
+
+    def _merge_word(self, word: str) -> list[int]:
+        ids = self._ids
+        if self._whole and word in ids:
+            return [ids[word]]
+        symbols = merge(word, lambda left, right: self._ranks.get(f"{left} {right}"))
+        return [ids[part] for symbol in symbols for part in ([symbol] if symbol in ids else symbol) if part in ids]
+
+
+class SentencePieces:
+    def __init__(self, ids: Mapping[str, int], scores: Sequence[float], *, space_first: bool) -> None:
+        self.prefix = " " if space_first else ""
+        self._ids, self._ranks = ids, {token: -scores[index] for token, index in ids.items()}
+
+    def encode(self, text: str) -> list[int]:
+        symbols = merge((self.prefix + text).replace(" ", _SPACE), lambda left, right: self._ranks.get(left + right))
+        return [token for symbol in symbols for token in self._tokens(symbol)]
+
+    def spell(self, token: str) -> bytes:
+        match = _BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(match[1]) if match else utf8(token.replace(_SPACE, " "))
+
+    def _tokens(self, symbol: str) -> list[int]:
+        if symbol in self._ids:
+            return [self._ids[symbol]]
+        try:
+            return [self._ids[f"<0x{byte:02X}>"] for byte in symbol.encode()]
+        except KeyError as error:
+            raise ArgumentError(f"text has {symbol!r}, for which this model has no token") from error

@@ -1,0 +1,104 @@
+"""The tensors of a GGUF model, over all of its parts."""
+
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith.checkpoint.gguf.header import Entry, File, read_file, truncated
+from warpsmith.checkpoint.stored import Stored
+from warpsmith.errors import FileError
+from warpsmith.formats import LAYOUTS
+
+PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
+
+MOST_WEIGHTS = 2**40  # of one tensor
+
+_PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_NAMES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K"}
+_NAMES |= {14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16", 39: "MXFP4"}
+
+
+class _Type(NamedTuple):
+    name: str
+    block: int  # weights
+    size: int  # bytes a block
+    decode: Callable[[Tensor], Tensor] | None = None
+
+
+def map_tensors(first: File) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for file in _parts(first):
+        path, extents = file.metadata.path, []
+        for entry in file.entries:
+            if entry.name in tensors:
+                raise FileError(f"{path} holds {entry.name}, but the model has a tensor of that name already")
+            tensors[entry.name] = stored = _map_tensor(file, entry)
+            extents.append((entry.offset, entry.offset + stored.data.nbytes, entry.name))
+        for (_, end, name), (start, _, following) in itertools.pairwise(sorted(extents)):
+            if start < end:
+                raise FileError(f"{path} has a damaged header: {name} and {following} overlap")
+    return tensors
+
+
+def _parts(first: File) -> list[File]:
+    path, count = first.metadata.path, first.metadata.integer("split.count", 1, least=0, most=99999)
+    if count <= 1:
+        return [first]
+    if not (match := PART.search(path.name)):
+        raise FileError(f"{path} is one of {count} parts, so its name should end in -00001-of-{count:05}.gguf")
+    names = [f"{path.name[: match.start()]}-{part:05}-of-{count:05}{path.suffix}" for part in range(1, count + 1)]
+    if first.metadata.integer("split.no", least=0):
+        raise FileError(f"{path} is a later part of a split model; name its first part, {names[0]}")
+    parts = [first]
+    for number, name in enumerate(names[1:], 1):
+        if not path.with_name(name).exists():
+            raise FileError(f"{path.parent} lacks {name}, part {number + 1} of {count} of the model")
+        parts.append(read_file(path.with_name(name)))
+        if parts[-1].metadata.get("split.no") != number:
+            raise parts[-1].metadata.error("split.no", f"{number}, as the file's name says")
+    return parts
+
+
+def _map_tensor(file: File, entry: Entry) -> Stored:
+    path, kind = file.metadata.path, _type(file.metadata.path, entry)
+    *leading, width = entry.shape or (1,)
+    if not 0 < math.prod(entry.shape) <= MOST_WEIGHTS or width % kind.block:
+        raise FileError(f"{path} has a damaged header: no {kind.name} tensor has {entry.name}'s shape, {entry.shape}")
+    size = math.prod(entry.shape) // kind.block * kind.size
+    if entry.offset + size > len(file.contents):
+        raise truncated(path, len(file.contents), entry.offset + size)
+    with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
+        data = torch.frombuffer(file.contents, dtype=torch.uint8, count=size, offset=entry.offset).view(*leading, -1)
+    # Rounding a router to 16 bits changes which experts are chosen, and it is too small to matter for speed.
+    if kind.name in _PLAIN and not (kind.name == "F32" and ".ffn_gate_inp" in entry.name):
+        return Stored(data.view(_PLAIN[kind.name]))
+    return Stored(data, kind.name, width=width, decode=kind.decode)
+
+
+def _type(path: Path, entry: Entry) -> _Type:
+    if name := _NAMES.get(entry.type):
+        return _Type(name, LAYOUTS[name].block, LAYOUTS[name].file_bytes)
+
+    import gguf  # slow to import, and the usual types need none of it
+
+    try:
+        kind = gguf.GGMLQuantizationType(entry.type)
+    except ValueError as error:
+        raise FileError(f"{path}: {entry.name} has type {entry.type}, which the gguf package does not know") from error
+
+    def decode(data: Tensor) -> Tensor:
+        return torch.from_numpy(gguf.dequantize(data.contiguous().numpy(), kind))
+
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    try:
+        decode(torch.zeros(1, size, dtype=torch.uint8))
+    except NotImplementedError as error:
+        raise FileError(f"{path}: {entry.name} is {kind.name}, which the gguf package cannot decode") from error
+    return _Type(kind.name, block, size, decode)

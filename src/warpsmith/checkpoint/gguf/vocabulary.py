@@ -1,0 +1,116 @@
+"""A Tokenizer from GGUF metadata, which gives the ids that llama.cpp gives."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from warpsmith.checkpoint.chat import ChatTemplate
+from warpsmith.checkpoint.gguf.merging import BytePairs, SentencePieces, utf8
+from warpsmith.checkpoint.gguf.words import WORDS
+from warpsmith.checkpoint.settings import Settings
+from warpsmith.checkpoint.tokenizer import Tokenizer
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+_PREFIX = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_MODELS = {"gpt2": "pairs", "llama": "pieces", "none": None, "no_vocab": None}
+_TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# A file holds one end token where the checkpoint had a list, so llama.cpp also knows these by their text.
+_END_TEXTS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>")
+
+
+@dataclass(frozen=True)
+class GgufVocabulary:
+    tokens: Sequence[str]
+    kinds: Sequence[int]
+    model: BytePairs | SentencePieces
+    literals: Sequence[int]  # the tokens that are found in a text before anything is merged, longest first
+    around: tuple[list[int], list[int]]
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        fragments: list[str | int] = [text] if text else []
+        for token in self.literals:
+            if (literal := self.tokens[token]) in text:
+                fragments = [part for fragment in fragments for part in _cut(fragment, literal, token)]
+        ids = [token for part in fragments for token in (self.model.encode(part) if isinstance(part, str) else [part])]
+        return [*self.around[0], *ids, *self.around[1]] if special else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._spell, ids)).decode("utf-8", "replace").removeprefix(self.model.prefix)
+
+    def _spell(self, token: int) -> bytes:
+        kind = self.kinds[token] if 0 <= token < len(self.tokens) else UNUSED
+        if kind == USER_DEFINED:
+            return utf8(self.tokens[token])
+        return self.model.spell(self.tokens[token]) if kind in (NORMAL, BYTE) else b""
+
+
+def read_tokenizer(metadata: Settings) -> Tokenizer | None:
+    own = {key.removeprefix(_PREFIX): value for key, value in metadata.values.items() if key.startswith(_PREFIX)}
+    settings = Settings(metadata.path, own, _PREFIX)
+    if (family := settings.choice("model", _MODELS, "none")) is None:
+        return None
+    tokens: list[str] = _list(settings, "tokens", str)
+    kinds: list[int] = _list(settings, "token_type", int, [NORMAL] * len(tokens))
+    ids = {token: index for index, token in enumerate(tokens)}
+
+    model: BytePairs | SentencePieces
+    if family == "pairs":
+        words = settings.choice("pre", WORDS)
+        model, starts, marks = BytePairs(ids, _list(settings, "merges", str), words), words.starts, {}
+    else:
+        scores = _list(settings, "scores", float, [0.0] * len(tokens))
+        model = SentencePieces(ids, scores, space_first=settings.flag("add_space_prefix", True))
+        starts, marks = True, {name: id for id, name in enumerate(("unknown", "bos", "eos")[: len(tokens)])}
+    for name in (*_TEMPLATE_NAMES, "eot", "eom"):
+        if 0 <= (token := settings.integer(f"{name}_token_id", -1, least=-1, most=2**32)) < len(tokens):
+            marks[name] = token
+
+    def added(name: str, default: bool) -> list[int]:
+        if not settings.flag(f"add_{name}_token", default):
+            return []
+        if name not in marks:
+            raise settings.error(f"{name}_token_id", "the id of a token, since every text is to have it")
+        return [marks[name]]
+
+    named_ends = {ids[text] for text in _END_TEXTS if text in ids}
+    kinds = [CONTROL if token in named_ends else kind for token, kind in enumerate(kinds)]
+    literals = [token for token, kind in enumerate(kinds) if kind in (UNKNOWN, CONTROL, USER_DEFINED) and tokens[token]]
+    literals.sort(key=lambda token: -len(utf8(tokens[token])))
+    start, end = added("bos", starts), added("eos", False)
+    return Tokenizer(
+        GgufVocabulary(tokens, kinds, model, literals, (start, end)),
+        {variable: tokens[marks[name]] for name, variable in _TEMPLATE_NAMES.items() if name in marks},
+        _templates(metadata),
+        frozenset(named_ends | {marks[name] for name in ("eos", "eot", "eom") if name in marks}),
+        chat_start=tuple(start),
+    )
+
+
+def _cut(fragment: str | int, literal: str, token: int) -> Iterator[str | int]:
+    if isinstance(fragment, int):
+        yield fragment
+        return
+    for index, part in enumerate(fragment.split(literal)):
+        if index:
+            yield token
+        if part:
+            yield part
+
+
+def _list(settings: Settings, key: str, item: type, default: list[Any] | None = None) -> list[Any]:
+    """With a default, it should be as long as that."""
+    values = settings.get(key, default)
+    if not isinstance(values, list) or (values and not isinstance(values[0], item)):  # an array has one type
+        raise settings.error(key, f"a list of {item.__name__}")
+    if default is not None and len(values) != len(default):
+        raise settings.error(key, f"a list of {len(default)}, one for each token")
+    return values
+
+
+def _templates(metadata: Settings) -> dict[str, ChatTemplate]:
+    keys = {key.removeprefix(f"{_TEMPLATE}."): key for key in metadata.values if key.startswith(f"{_TEMPLATE}.")}
+    if metadata.get(_TEMPLATE):
+        keys = {"default": _TEMPLATE} | keys
+    return {name: ChatTemplate(metadata.text(key), str(metadata.path)) for name, key in keys.items()}

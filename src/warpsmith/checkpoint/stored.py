@@ -1,0 +1,114 @@
+"""A tensor as a file holds it, and its way, piece by piece, into a weight of any format on any device."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from warpsmith import formats
+from warpsmith.formats import LAYOUTS, Quantized, Weight
+
+# The most that is converted at once: 64 MB in FP32, and enough to keep the link to the GPU busy.
+PIECE_VALUES = 16 * 2**20
+# What the CPU decodes at once, so that the temporaries stay in its cache.
+CACHED_VALUES = 2**19
+# A piece of a matrix is whole tiles of FP8's scales.
+BAND_ROWS = LAYOUTS["FP8_BLOCK"].block
+
+Index = tuple[slice, ...]  # of every dimension but the last
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A view of a file, so nothing is read until it is used. The first three are as `Quantized` takes them."""
+
+    data: Tensor
+    format: str | None = None  # None for plain floats
+    scales: Tensor | None = None
+    width: int = 0  # weights a row, where `data` does not show it
+    decode: Callable[[Tensor], Tensor] | None = None  # for a format that no kernel reads
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-1], self.width) if self.width else tuple(self.data.shape)
+
+    def with_rank(self, rank: int) -> "Stored":
+        """With leading dimensions of 1 put back, which GGUF writers may drop."""
+        added = (None,) * (rank - self.data.ndim)
+        return replace(self, data=self.data[added]) if added and self.scales is None else self
+
+    def fill(self, destination: Weight, first_row: int = 0) -> None:
+        """Fill `destination` from `first_row` of each matrix on."""
+        if len(destination.shape) == 1:
+            put(destination, self._read((), destination))
+            return
+        expanding = self.format is not None and isinstance(destination, Tensor) and destination.is_cpu
+        for *experts, rows in pieces(destination.shape, CACHED_VALUES if expanding else PIECE_VALUES):
+            part = destination[(*experts, rows)]
+            put(part, self._read((*experts, slice(first_row + rows.start, first_row + rows.stop)), part))
+
+    def _read(self, index: Index, destination: Weight) -> Weight:
+        """A piece, in the form from which `destination` is most cheaply made."""
+        data, device = self.data[index], destination.device
+        if self.format is None:
+            return data
+        if self.decode is not None:
+            return self.decode(data)
+        if self.format == "FP8_BLOCK" and self.scales is not None:
+            return self._read_tiles(index, self.scales, device)
+        if self.scales is not None:
+            return Quantized(_upload(data, device), self.format, scales=self.scales[index])
+        if data.ndim == 1 or (isinstance(destination, Tensor) and destination.is_cpu):
+            layout = LAYOUTS[self.format]  # packing it first would only be undone
+            return layout.decode(*layout.parse(data.reshape(-1, layout.file_bytes))).view(destination.shape)
+        return Quantized(_upload(data, device), self.format)
+
+    def _read_tiles(self, index: Index, scales: Tensor, device: torch.device) -> Quantized:
+        """The second half of a fused gate and up may begin inside a tile."""
+        *experts, rows = index
+        tiles = slice(rows.start // BAND_ROWS, -(-rows.stop // BAND_ROWS))
+        data = _upload(self.data[(*experts, slice(tiles.start * BAND_ROWS, rows.stop))], device)
+        whole = Quantized(data, "FP8_BLOCK", scales=scales[(*experts, tiles)])
+        return whole[(*(slice(None) for _ in experts), slice(rows.start % BAND_ROWS, None))]
+
+
+def pieces(shape: Sequence[int], values: int = PIECE_VALUES) -> Iterator[Index]:
+    """Cut [rows, width] or [experts, rows, width] into whole matrices, or bands of one, of about `values`."""
+    *leading, height, width = shape
+    band = max(1, values // (width * BAND_ROWS)) * BAND_ROWS
+    step = max(1, values // (height * width))
+    for expert in range(0, math.prod(leading), step):
+        for row in range(0, height, band):
+            rows = slice(row, min(row + band, height))
+            yield (slice(expert, expert + step), rows) if leading else (rows,)
+
+
+def put(destination: Weight, piece: Weight) -> None:
+    """Copy a piece, expanding or quantising it on the destination's device if their formats differ."""
+    if isinstance(destination, Tensor):
+        _copy(destination, formats.plain(piece, destination.dtype))
+    elif isinstance(piece, Quantized) and piece.format == destination.format:
+        formats.copy(destination, piece)
+    else:
+        values = _upload(formats.plain(piece, torch.float32), destination.device)
+        formats.copy(destination, formats.quantize(values, destination.format))
+
+
+def _upload(data: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory: every core then reads the file, while the GPU works on the previous piece."""
+    if data.device.type == device.type:
+        return data
+    return torch.empty(data.shape, dtype=data.dtype, pin_memory=True).copy_(data).to(device, non_blocking=True)
+
+
+def _copy(destination: Tensor, source: Tensor) -> None:
+    """Upload contiguous parts of the final type: for any other, PyTorch makes a temporary on the GPU."""
+    if destination.device == source.device:
+        destination.copy_(source)
+    elif destination.is_contiguous() and source.is_contiguous():
+        destination.copy_(source.to(destination.dtype))
+    else:
+        for to, part in zip(destination, source, strict=True):
+            _copy(to, part)
