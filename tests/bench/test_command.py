@@ -23,6 +23,12 @@ def test_json_alone_goes_to_stdout_and_the_plot_to_its_file(tmp_path, capsys):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_report_for_each_format(capsys):
+    assert main(["bench", "moe", "small", "--format", "iq4_xs, fp8", "--tokens", "1", "--no-peers", "--json"]) == 0
+    subjects = [json.loads(line)["subject"] for line in capsys.readouterr().out.splitlines()]
+    assert [subject.split()[-1] for subject in subjects] == ["IQ4_XS", "FP8_BLOCK"]
+
+
 def test_decode_prints_a_table(tmp_path, capsys):
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)
     assert main(["bench", "decode", str(folder), "--context", "8", "--no-peers"]) == 0
@@ -40,6 +46,10 @@ def test_decode_prints_a_table(tmp_path, capsys):
         ("moe --device tpu", "tpu"),
         ("moe --peer absent.py", "absent.py"),
         ("moe --plot table.txt", "table.txt"),
+        ("moe --format Q8_0,Q3", "the format is 'Q3'"),
+        ("moe small gpt-oss-20b --format Q4_K", "multiple of 256"),
+        ("dequant --format IQ4_XS,bf16", "the format is BF16"),
+        ("decode --quantize Q4_K", "Q4_K"),
         ("decode --batch -1", "--batch is '-1'"),
         ("decode ./absent", "absent"),
     ],

@@ -1,12 +1,14 @@
 import json
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 
+import warpsmith as ws
 from tests.checkpoints import reference_model, write_checkpoint
 from warpsmith import jit
-from warpsmith.bench import decode, decode_limit, decode_peers
+from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.errors import ArgumentError
@@ -28,9 +30,9 @@ def short_generations(monkeypatch):
     monkeypatch.setitem(MODELS, "tiny", TINY)
 
 
-def spec_of(folder, config):
+def decoder_of(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return open_checkpoint(folder, random_weights=True).spec
+    return load_decoder(open_checkpoint(folder, random_weights=True), CPU, torch.bfloat16, context=8)
 
 
 def test_a_named_shape_beside_transformers():
@@ -40,7 +42,7 @@ def test_a_named_shape_beside_transformers():
     one, three = report.rows
     assert one.distinct_experts == 4 < three.distinct_experts <= 12
     assert one.limit < three.limit < 3 * one.limit
-    assert (report.memory is None) == (device.type == "cpu")
+    assert (report.memory is None) == (one.step_over_graph is None) == (device.type == "cpu")
 
 
 def test_a_dense_checkpoint_with_its_own_weights(tmp_path):
@@ -83,17 +85,41 @@ def test_the_counted_experts_are_those_that_transformers_routes_to(tmp_path, fam
     assert decode_limit.distinct_experts(checkpoint.spec, chosen, 2) == {(0, 0): counts[0], (1, 0): counts[1]}
 
 
-def test_the_bytes_of_a_qwen3_30b_step(tmp_path):
-    spec = spec_of(tmp_path, MODELS["qwen3-30b"])
-    layer = 2048 * (5120 + 4096 + 128) + 8 * 3 * 2048 * 768 + 201 * 2 * 4 * 128
-    distinct = {(index, 0): 8 for index in range(48)}
-    counted = decode_limit.step_bytes(spec, torch.bfloat16, 1, [100, 300], distinct)
-    assert counted == pytest.approx(2 * (48 * layer + 151936 * 2048), rel=2e-4)  # the rest is norms
+def test_the_bytes_of_a_step_follow_each_weights_format(tmp_path):
+    decoder = decoder_of(tmp_path, TINY)
+    norms, cache = 4 * 5 * 64, 2 * 201 * 2 * 2 * 64
+    plain = 2 * 64 * (768 + 512 + 16 + 4 * 3 * 32 + 512 + 1) + norms + cache
+    assert decode_limit.step_bytes(decoder, 1, [100, 300], {(0, 0): 4}) == plain
+    assert decoder_weights.resident_bytes(decoder) == 2 * 64 * (768 + 512 + 16 + 16 * 3 * 32 + 2 * 512) + norms
+
+    [layer] = decoder.layers
+    [mixture] = layer.mixtures
+    experts = mixture.experts._replace(down=ws.quantize(mixture.experts.down, "MXFP4"))
+    qkv = ws.quantize(layer.qkv[:512], "Q8_0"), layer.qkv[512:]
+    packed = replace(decoder, layers=(replace(layer, qkv=qkv, mixtures=(mixture._replace(experts=experts),)),))
+    saved = 512 * 64 * (2 - 34 / 32) + 4 * 64 * 32 * (2 - 17 / 32)
+    assert decode_limit.step_bytes(packed, 1, [100, 300], {(0, 0): 4}) == plain - saved
+
+
+def test_a_quantised_model_runs_without_peers():
+    report = decode.run("tiny", [1], 5, {"peer": None}, CPU, "q8_0")
+    assert report.contenders == ["warpsmith"]
+    assert report.notes[0].startswith("Left out: peer.")
+
+
+def test_the_bare_steps_are_at_the_positions_that_generate_was_timed_at(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(TINY))
+    engine = ws.load(tmp_path, device=CPU, context=5 + decode.LONG, cache_tokens=64, random_weights=True)
+    runner, positions = engine._runner, []
+    launch = runner.launch
+    monkeypatch.setattr(runner, "launch", lambda size: positions.append(int(runner._rows.positions[0])) or launch(size))
+    assert decode._graph_seconds(engine, [list(range(5 + decode.LONG))]) > 0
+    assert (min(positions), max(positions)) == (5 + decode.SHORT - 1, 5 + decode.LONG - 1)
 
 
 def test_a_window_bounds_the_cache_that_is_read(tmp_path):
-    spec = spec_of(tmp_path, TINY | {"use_sliding_window": True, "sliding_window": 32})
-    early, full, late = (decode_limit.step_bytes(spec, torch.bfloat16, 2, [at], {}) for at in (30, 31, 500))
+    decoder = decoder_of(tmp_path, TINY | {"use_sliding_window": True, "sliding_window": 32})
+    early, full, late = (decode_limit.step_bytes(decoder, 2, [at], {}) for at in (30, 31, 500))
     assert early + 2 * (2 * 2 * 64 * 2) == full == late
 
 

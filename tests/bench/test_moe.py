@@ -1,5 +1,7 @@
 import re
 import time
+from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 import warpsmith as ws
 from warpsmith import jit
 from warpsmith.bench import moe, moe_peers
-from warpsmith.bench.shapes import LayerShape
+from warpsmith.bench.shapes import LAYERS, LayerShape
 from warpsmith.errors import FileError
 
 CPU = torch.device("cpu")
@@ -50,6 +52,26 @@ def test_the_floor_is_the_routed_bytes_over_the_bandwidth():
     report = moe.run(SHAPE, [1], {}, CPU)
     moved = 2 * (2 * 3 * 128 * 64 + 2 * 128)
     assert report.rows[0].limit == pytest.approx(1e6 * moved / report.machine.bytes_a_second)
+
+
+@pytest.mark.parametrize(("format", "size"), [("IQ4_XS", 136 / 256), ("Q6_K", 210 / 256), ("FP8_BLOCK", 1 + 4 / 16384)])
+def test_a_packed_layer_has_the_floor_of_its_file_and_no_peers(format, size):
+    report = moe.run(LayerShape("tiny", 4, 2, 256, 256), [1], {"peer": offering(broken)}, CPU, format)
+    [row], [note] = report.rows, report.notes
+    assert row.limit == pytest.approx(1e6 * (2 * 3 * 256 * 256 * size + 4 * 256) / report.machine.bytes_a_second)
+    assert 0.001 < row.scores["warpsmith"].error < 0.01
+    assert note.startswith("Left out: peer.")
+
+
+@pytest.mark.parametrize("dropped", [None, "activation", "gate_up_bias", "down_bias"])
+def test_gpt_oss_runs_with_its_own_activation_and_biases(monkeypatch, dropped):
+    def layer(*inputs, **options):
+        return ws.moe(*inputs, **{name: value for name, value in options.items() if name != dropped})
+
+    monkeypatch.setattr(moe, "moe", layer)
+    shape = replace(LAYERS["gpt-oss-20b"], experts=8, hidden=96, inner=96)
+    with pytest.raises(ws.WarpsmithError, match="is wrong") if dropped else nullcontext():
+        assert moe.run(shape, [3], {}, CPU, "MXFP4").rows[0].scores["warpsmith"].error < 0.01
 
 
 def test_contenders_get_the_same_random_inputs_and_rotate_over_weights():

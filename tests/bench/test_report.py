@@ -23,7 +23,7 @@ MODEL = Report(
     "batch",
     "tokens a second",
     MACHINE,
-    [Row(1, None, 500, {"warpsmith": Score(400, 0.01), "peer": Score(100, 0.02)})],
+    [Row(1, None, 500, {"warpsmith": Score(400, 0.01), "peer": Score(100, 0.02)}, step_over_graph=1.012)],
     memory={"weights": 61_000_000_000, "kv_cache": 30_000_000, "other": 900_000_000},
 )
 
@@ -46,8 +46,8 @@ def test_a_table_of_times():
 
 def test_a_table_of_rates():
     assert {
-        "batch limit warpsmith of limit peer",
-        "1 500.0 400.0 80% 100.0 (4.00×)",
+        "batch limit warpsmith of limit peer step/graph",
+        "1 500.0 400.0 80% 100.0 (4.00×) 1.012×",
         "GPU memory: 61.00 GB of weights, 0.03 GB of KV cache, 0.90 GB of all else.",
     } <= set(lines(MODEL))
     assert "error" not in table.render(MODEL)
@@ -61,6 +61,7 @@ def test_json_is_one_line_with_every_figure():
         "limit": 40,
         "scores": {"warpsmith": {"value": 44, "spread": 0.02, "error": 0.001}},
         "host_microseconds": 19,
+        "step_over_graph": None,
     }
 
 

@@ -15,56 +15,78 @@ from pathlib import Path
 import torch
 
 from warpsmith import measure, progress
-from warpsmith.bench import decode_limit
+from warpsmith.bench import decode_limit, decoder_weights
 from warpsmith.bench.decode_peers import Contender, Generate, Prompts, Workload
 from warpsmith.bench.report import OURS, Machine, Report, Row, Score
 from warpsmith.bench.shapes import MODELS
-from warpsmith.checkpoint import Checkpoint, open_checkpoint
-from warpsmith.engine.loading import assemble
+from warpsmith.checkpoint import open_checkpoint
+from warpsmith.engine import Engine, load
 from warpsmith.engine.pages import pages_for
 from warpsmith.engine.runner import BUCKETS
 from warpsmith.errors import ArgumentError
-from warpsmith.model import choose_dtype, page_bytes, weight_bytes
+from warpsmith.formats import encodable
+from warpsmith.model import choose_dtype, page_bytes
 from warpsmith.ops.attention import PAGE_TOKENS
 
 LONG, SHORT = 144, 16
 _ROUNDS = 4
+_GRAPH_ROUNDS = 3
 _SAMPLED_STEPS = 16  # at which the bytes are counted
 
 
 def run(
-    model: str, batches: Sequence[int], context: int, peers: Mapping[str, Contender], device: torch.device
+    model: str,
+    batches: Sequence[int],
+    context: int,
+    peers: Mapping[str, Contender],
+    device: torch.device,
+    quantize: str | None = None,
 ) -> Report:
-    """`model` is one of MODELS, which gets random weights, or else a hub id or a folder."""
+    """`model` is one of MODELS, which gets random weights, or else whatever `warpsmith.load` takes."""
+    quantize = None if quantize is None else encodable(quantize)
     if max(batches) > BUCKETS[-1]:
         raise ArgumentError(f"the batch is {max(batches)}, and should be at most {BUCKETS[-1]}")
     with tempfile.TemporaryDirectory() as folder:
         if random := model in MODELS:
             Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
         source = folder if random else model
-        checkpoint = open_checkpoint(source, random_weights=random)
-        spec = checkpoint.spec
+        spec = open_checkpoint(source, random_weights=random).spec
         if not 0 < context <= spec.context - LONG:
             raise ArgumentError(f"the context is {context}, and should be from 1 to {spec.context - LONG}")
         work = Workload(source, random, device, choose_dtype(spec, device), max(batches), context + LONG)
         seeded = torch.Generator().manual_seed(0)
         prompts = torch.randint(spec.vocabulary, (work.batch, context), generator=seeded).tolist()
 
-        weights = f"{'random ' if random else ''}{str(work.dtype).removeprefix('torch.')} weights"
-        subject = f"Decoding {model} with {weights}, after prompts of {context} tokens"
-        report = Report(subject, "batch", "tokens a second", Machine.of(device))
-        _time_ours(report, checkpoint, work, prompts, batches)
+        report = _time_ours(model, work, quantize, prompts, batches)
+        if peers and (quantize or _is_gguf(source)):
+            report.notes.append(f"Left out: {', '.join(peers)}. Peers are run only on unquantised safetensors.")
+            return report
         for name, peer in peers.items():
             _time_peer(report, name, peer, work, prompts)
     return report
 
 
-def _time_ours(
-    report: Report, checkpoint: Checkpoint, work: Workload, prompts: Prompts, batches: Sequence[int]
-) -> None:
-    spec, device = checkpoint.spec, work.device
+def _is_gguf(model: str) -> bool:
+    """A file, or a hub id with a quantisation after a colon."""
+    return Path(model).is_file() or (":" in model and not Path(model).exists())
+
+
+def _time_ours(name: str, work: Workload, quantize: str | None, prompts: Prompts, batches: Sequence[int]) -> Report:
+    device, context = work.device, len(prompts[0])
+    machine = Machine.of(device)  # first, since it needs memory
     pages = work.batch * (pages_for(work.length) + 1)  # the scheduler keeps a page to spare for each
-    engine = assemble(checkpoint, device, work.length, pages * PAGE_TOKENS)
+    engine = load(
+        work.model,
+        device=device,
+        context=work.length,
+        cache_tokens=pages * PAGE_TOKENS,
+        random_weights=work.random_weights,
+        quantize=quantize,
+    )
+    decoder = engine._runner._decoder
+    kind = f"{'random ' if work.random_weights else ''}{decoder_weights.main_format(decoder)}"
+    subject = f"Decoding {name} with {kind} weights, after prompts of {context} tokens"
+    report = Report(subject, "batch", "tokens a second", machine)
 
     def generate(prompts: Prompts, count: int) -> Prompts:
         completions = engine.generate(prompts, max_tokens=count, temperature=0, ignore_eos=True)
@@ -74,19 +96,29 @@ def _time_ours(
     if device.type == "cuda":
         # The driver's count, unlike PyTorch's, includes the CUDA context, the graphs and the loaded kernels.
         free, total = torch.cuda.mem_get_info(device)
-        weights, cache = weight_bytes(spec, work.dtype), pages * page_bytes(spec, work.dtype)
+        weights, cache = decoder_weights.resident_bytes(decoder), pages * page_bytes(decoder.spec, decoder.dtype)
         report.memory = {"weights": weights, "kv_cache": cache, "other": total - free - weights - cache}
 
     stride = (LONG - SHORT) // _SAMPLED_STEPS
-    positions = range(len(prompts[0]) + SHORT + stride // 2 - 1, work.length - 1, stride)
+    positions = range(context + SHORT + stride // 2 - 1, work.length - 1, stride)
     with progress.task("Counting the routed experts"):
         sequences = [prompt + new for prompt, new in zip(prompts, generate(prompts, LONG), strict=True)]
-        chosen = decode_limit.choices(engine._runner._decoder, sequences, positions)
+        chosen = decode_limit.choices(decoder, sequences, positions)
     for batch, score in zip(batches, scores, strict=True):
-        distinct = decode_limit.distinct_experts(spec, chosen, batch)
-        step = decode_limit.step_bytes(spec, work.dtype, batch, positions, distinct)
+        distinct = decode_limit.distinct_experts(decoder.spec, chosen, batch)
+        step = decode_limit.step_bytes(decoder, batch, positions, distinct)
         mean = statistics.fmean(distinct.values()) if distinct else None
-        report.rows.append(Row(batch, mean, batch * report.machine.bytes_a_second / step, {OURS: score}))
+        over = batch / score.value / _graph_seconds(engine, sequences[:batch]) if device.type == "cuda" else None
+        report.rows.append(Row(batch, mean, batch * machine.bytes_a_second / step, {OURS: score}, step_over_graph=over))
+    return report
+
+
+def _graph_seconds(engine: Engine, sequences: Prompts) -> float:
+    """A step with no host work between launches, at the positions of these long generations that were timed."""
+    steps = LONG - SHORT
+    starts = [tokens[: -steps - 1] for tokens in sequences]
+    with progress.task(f"Timing the bare graph at batch {len(sequences)}"):
+        return statistics.median(engine._time_decode(starts, steps) for _ in range(_GRAPH_ROUNDS))
 
 
 def _time_peer(report: Report, name: str, peer: Contender, work: Workload, prompts: Prompts) -> None:

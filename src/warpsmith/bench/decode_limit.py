@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from warpsmith import measure
+from warpsmith.bench.decoder_weights import bytes_to_read
 from warpsmith.checkpoint import ModelSpec
 from warpsmith.engine.pages import pages_for
-from warpsmith.model import Decoder, weight_bytes
+from warpsmith.model import Decoder
 from warpsmith.ops.attention import Batch, Span
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import project
@@ -38,20 +39,15 @@ def distinct_experts(spec: ModelSpec, chosen: Choices, batch: int) -> dict[tuple
     }
 
 
-def step_bytes(
-    spec: ModelSpec,
-    dtype: torch.dtype,
-    batch: int,
-    positions: Sequence[int],
-    distinct: dict[tuple[int, int], float],
-) -> float:
+def step_bytes(decoder: Decoder, batch: int, positions: Sequence[int], distinct: dict[tuple[int, int], float]) -> float:
     """The mean over `positions`: every weight but the unselected experts and embeddings, and the KV cache."""
-    total: float = weight_bytes(spec, dtype)
-    if not spec.tied:
-        total -= (spec.vocabulary - batch) * spec.hidden * dtype.itemsize
+    spec, dtype = decoder.spec, decoder.dtype
+    total = bytes_to_read((decoder.layers, decoder.final_norm, decoder.head))
+    if decoder.head is not decoder.embedding:
+        total += bytes_to_read(decoder.embedding) * batch / spec.vocabulary
     for (index, place), count in distinct.items():
-        mixture = spec.layers[index].mixtures[place]
-        total -= (mixture.experts - count) * measure.expert_bytes(spec.hidden, mixture.inner, dtype)
+        unselected = 1 - count / spec.layers[index].mixtures[place].experts
+        total -= unselected * bytes_to_read(decoder.layers[index].mixtures[place].experts)
     for layer in spec.layers:
         attention = layer.attention
         keys = statistics.fmean(min(at + 1, attention.window or at + 1) for at in positions)
@@ -71,7 +67,7 @@ def _routing(decoder: Decoder, tokens: list[int]) -> dict[tuple[int, int], Tenso
         cache = layer.new_cache(pages)
         attended = replace(layer, mixtures=()).forward(x, batch, cache, None)
         for place, mixture in enumerate(layer.mixtures):
-            if mixture.router is not None and mixture.routing is not None and len(mixture.router) > 1:
+            if mixture.router is not None and mixture.routing is not None and mixture.router.shape[0] > 1:
                 logits = project(
                     attended,
                     mixture.router,

@@ -1,61 +1,60 @@
-"""`warpsmith bench moe`: one BF16 MoE layer, after its router, at each token count."""
+"""`warpsmith bench moe`: one MoE layer with BF16 activations, after its router, at each token count."""
 
-import functools
-import math
 import statistics
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpsmith import measure, progress
+from warpsmith.bench import moe_inputs
+from warpsmith.bench.moe_inputs import Inputs
 from warpsmith.bench.moe_peers import Contender, Layer
 from warpsmith.bench.report import OURS, Machine, Report, Row, Score
 from warpsmith.bench.shapes import LayerShape
-from warpsmith.errors import WarpsmithError
+from warpsmith.errors import ArgumentError, WarpsmithError
+from warpsmith.formats import width_multiple
 from warpsmith.ops.moe import moe
-
-DTYPE = torch.bfloat16
-
-# A lap reads at least this much on a GPU: about a millisecond, which hides the start of a graph's replay.
-_LAP_BYTES = 3 << 30
-_MOST_CALLS_A_LAP = 64
 
 # A wrong answer gets no time. Rounding to BF16 at every stage gives a relative error of about 0.005.
 _WRONG = 0.05
 
 
-class Inputs(NamedTuple):
-    """The arguments of one call, the same tensors for every contender."""
-
-    x: Tensor
-    gate_up: Tensor
-    down: Tensor
-    ids: Tensor
-    weights: Tensor
+def check(shape: LayerShape, format: str) -> None:
+    multiple = width_multiple(format)
+    if shape.hidden % multiple or shape.inner % multiple:
+        raise ArgumentError(f"{shape} cannot be in {format}, whose rows are a multiple of {multiple} long")
 
 
 @torch.no_grad()
-def run(shape: LayerShape, token_counts: Sequence[int], peers: Mapping[str, Contender], device: torch.device) -> Report:
-    report = Report(f"MoE layer of {shape}, BF16", "tokens", "microseconds", Machine.of(device))
+def run(
+    shape: LayerShape,
+    token_counts: Sequence[int],
+    peers: Mapping[str, Contender],
+    device: torch.device,
+    format: str = "BF16",
+) -> Report:
+    check(shape, format)
+    report = Report(f"MoE layer of {shape}, {format}", "tokens", "microseconds", Machine.of(device))
+    if peers and (format, shape.activation, shape.biases) != ("BF16", "silu", False):
+        report.notes.append(f"Left out: {', '.join(peers)}. Peers are run only in BF16, with SiLU and no biases.")
+        peers = {}
     generator = torch.Generator(device).manual_seed(0)
-    with progress.task(f"Timing {shape.name}", total=len(token_counts)) as advance:
-        sets = measure.sets_to_stay_cold(int(_bytes(shape, 1, shape.top_k)), device)
-        weight_sets = [_random_experts(shape, generator) for _ in range(sets)]
+    with progress.task(f"Timing {shape.name} in {format}", total=len(token_counts)) as advance:
+        layers = moe_inputs.random_layers(shape, format, generator)
         for tokens in token_counts:
-            calls = _random_calls(shape, tokens, weight_sets, generator)
-            report.rows.append(_race(report, shape, calls, peers))
+            calls = moe_inputs.random_calls(shape, format, tokens, layers, generator)
+            report.rows.append(_race(report, shape, format, calls, peers))
             advance(1)
     return report
 
 
-def _race(report: Report, shape: LayerShape, calls: list[Inputs], peers: Mapping[str, Contender]) -> Row:
+def _race(report: Report, shape: LayerShape, format: str, calls: list[Inputs], peers: Mapping[str, Contender]) -> Row:
     first = calls[0]
     tokens, device = len(first.x), first.x.device
-    exact = _in_float32(*first)
-    entries: list[tuple[str, Layer, float]] = [(OURS, moe, _distance(moe(*first), exact))]
+    exact = moe_inputs.in_float32(first)
+    entries: list[tuple[str, Layer, float]] = [(OURS, moe, _distance(first.bound(moe)(), exact))]
     if not entries[0][2] < _WRONG:
         raise WarpsmithError(f"ws.moe is wrong at {tokens} tokens, with a relative error of {entries[0][2]:.2g}")
     for name, peer in peers.items():
@@ -64,14 +63,14 @@ def _race(report: Report, shape: LayerShape, calls: list[Inputs], peers: Mapping
         except Exception as failure:
             report.leave_out(name, failure)
 
-    laps = {entry: [functools.partial(entry[1], *inputs) for inputs in calls] for entry in entries}
+    laps = {entry: [inputs.bound(entry[1]) for inputs in calls] for entry in entries}
     scores: dict[str, Score] = {}
     for (name, _, error), timing in measure.compare(laps, device).items():
         if name not in scores or timing.median * 1e6 < scores[name].value:
             scores[name] = Score(timing.median * 1e6, timing.spread, error)
 
     distinct = statistics.fmean(measure.distinct_experts(inputs.ids, shape.experts) for inputs in calls)
-    floor = _bytes(shape, tokens, distinct) / report.machine.bytes_a_second
+    floor = moe_inputs.traffic(shape, format, tokens, distinct) / report.machine.bytes_a_second
     host = measure.host_cost(laps[entries[0]][0], device).median * 1e6 if device.type == "cuda" else None
     return Row(tokens, distinct, floor * 1e6, scores, host)
 
@@ -82,7 +81,7 @@ def _working(layers: list[Layer], inputs: Inputs, exact: Tensor) -> list[tuple[L
     failure: Exception = ValueError("it offers no tile choice")
     for layer in layers:
         try:
-            error = _distance(layer(*inputs), exact)
+            error = _distance(inputs.bound(layer)(), exact)
             if not error < _WRONG:
                 raise ValueError(f"its answer is wrong, with a relative error of {error:.2g}")
             _require_no_waiting(layer, inputs)
@@ -100,48 +99,9 @@ def _require_no_waiting(layer: Layer, inputs: Inputs) -> None:
         with warnings.catch_warnings(action="ignore"):  # PyTorch calls this mode a prototype
             torch.cuda.set_sync_debug_mode("error")
             try:
-                layer(*inputs)
+                inputs.bound(layer)()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-
-
-def _bytes(shape: LayerShape, tokens: int, distinct: float) -> float:
-    return measure.moe_bytes(tokens, distinct, shape.hidden, shape.inner, DTYPE)
-
-
-def _random_experts(shape: LayerShape, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    def matrices(rows: int, columns: int) -> Tensor:
-        empty = torch.empty(shape.experts, rows, columns, dtype=DTYPE, device=generator.device)
-        return empty.normal_(std=columns**-0.5, generator=generator)
-
-    return matrices(2 * shape.inner, shape.hidden), matrices(shape.hidden, shape.inner)
-
-
-def _random_calls(
-    shape: LayerShape, tokens: int, weight_sets: list[tuple[Tensor, Tensor]], generator: torch.Generator
-) -> list[Inputs]:
-    """One lap: whole rotations over the weights, with new tokens and uniform routing in every call."""
-    device = generator.device
-    if device.type == "cuda":
-        each = _bytes(shape, tokens, measure.expected_experts(tokens, shape.experts, shape.top_k))
-        weight_sets = weight_sets * math.ceil(min(_LAP_BYTES / each, _MOST_CALLS_A_LAP) / len(weight_sets))
-    draw = functools.partial(torch.randn, generator=generator, device=device)
-    calls = []
-    for gate_up, down in weight_sets:
-        logits, ids = draw(tokens, shape.experts).topk(shape.top_k)
-        calls.append(Inputs(draw(tokens, shape.hidden).to(DTYPE), gate_up, down, ids.int(), logits.softmax(-1)))
-    return calls
-
-
-def _in_float32(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """The yardstick for errors. It shares no code with any contender, our CPU back end included."""
-    result = torch.zeros_like(x, dtype=torch.float32)
-    for expert in torch.unique(ids).tolist():
-        token, slot = torch.where(ids == expert)
-        gate, up = (x[token].float() @ gate_up[expert].float().T).chunk(2, dim=-1)
-        inner = torch.nn.functional.silu(gate) * up * weights[token, slot, None]
-        result.index_add_(0, token, inner @ down[expert].float().T)
-    return result
 
 
 def _distance(result: Tensor, exact: Tensor) -> float:

@@ -55,5 +55,5 @@ def _draw(report: Report, figures: Axes, shares: Axes) -> None:
     figures.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     figures.yaxis.set_minor_formatter(NullFormatter())
     figures.legend(frameon=False)
-    shares.set(ylabel="share of the read bandwidth", ylim=(0, max(1.05, shares.get_ylim()[1])))
+    shares.set(ylabel=f"share of the {report.machine.traffic} bandwidth", ylim=(0, max(1.05, shares.get_ylim()[1])))
     shares.yaxis.set_major_formatter(PercentFormatter(1))

@@ -28,9 +28,10 @@ class Row:
 
     size: int
     distinct_experts: float | None  # in one layer; None for a dense model
-    limit: float  # what the read bandwidth allows, in the report's unit
+    limit: float  # what the machine's bandwidth allows, in the report's unit
     scores: dict[str, Score]
     host_microseconds: float | None = None  # of one eager call of ours, on a GPU
+    step_over_graph: float | None = None  # a `generate` step's time over its bare graph's, on a GPU
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,24 @@ class Machine:
     device: str
     bytes_a_second: float
     versions: dict[str, str]
+    traffic: Literal["read", "copy"] = "read"  # what `bytes_a_second` is of; a copy counts both directions
 
     @staticmethod
-    def of(device: torch.device) -> "Machine":
+    def of(device: torch.device, *, copying: float | None = None) -> "Machine":
+        """With its read bandwidth, or else with the bandwidth that it has when `copying`."""
         cpu = f"{platform.machine()} CPU (threads: {torch.get_num_threads()})"
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
         packages = (OURS, "torch", "transformers", "vllm")
         versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
+        if copying is not None:
+            return Machine(name, copying, versions, "copy")
         return Machine(name, read_bandwidth(device), versions)
 
 
 @dataclass
 class Report:
     subject: str
-    size: Literal["tokens", "batch"]  # what `Row.size` counts
+    size: Literal["tokens", "batch", "weights"]  # what `Row.size` counts
     unit: Literal["microseconds", "tokens a second"]
     machine: Machine
     rows: list[Row] = field(default_factory=list)

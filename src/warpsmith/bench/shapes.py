@@ -12,10 +12,13 @@ class LayerShape:
     top_k: int
     hidden: int
     inner: int
+    activation: str = "silu"
+    biases: bool = False
 
     def __str__(self) -> str:
         sizes = f"{self.experts} experts, top {self.top_k}, hidden {self.hidden}, inner {self.inner}"
-        return f"{self.name} ({sizes})"
+        activation = "" if self.activation == "silu" else f", {self.activation}"
+        return f"{self.name} ({sizes}{activation}{', biases' if self.biases else ''})"
 
 
 LAYERS = {
@@ -25,7 +28,7 @@ LAYERS = {
         LayerShape("qwen3-235b", 128, 8, 4096, 1536),
         LayerShape("qwen3-next", 512, 10, 2048, 512),
         LayerShape("mixtral", 8, 2, 4096, 14336),
-        LayerShape("gpt-oss-20b", 32, 4, 2880, 2880),
+        LayerShape("gpt-oss-20b", 32, 4, 2880, 2880, "swiglu_oai", biases=True),
         LayerShape("deepseek-v2-lite", 64, 6, 2048, 1408),
         LayerShape("olmoe", 64, 8, 2048, 1024),
         LayerShape("granite-1b", 32, 8, 1024, 512),

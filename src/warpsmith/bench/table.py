@@ -13,13 +13,15 @@ def render(report: Report) -> str:
     machine = report.machine
     lines = [
         report.subject,
-        f"{machine.device}, reading {machine.bytes_a_second / 1e9:,.0f} GB/s",
+        f"{machine.device}, {machine.traffic}ing {machine.bytes_a_second / 1e9:,.0f} GB/s",
         "",
         _grid(report),
         f"In {report.unit}: medians.",
     ]
     if len(report.contenders) > 1:
         lines[-1] += " Beside each peer, how many times as fast Warpsmith is."
+    if any(row.step_over_graph is not None for row in report.rows):
+        lines.append("step/graph is the time of a `generate` step over that of its graph, replayed back to back.")
     if report.memory:
         sizes = {name: f"{size / 1e9:.2f} GB" for name, size in report.memory.items()}
         lines.append("GPU memory: {weights} of weights, {kv_cache} of KV cache, {other} of all else.".format(**sizes))
@@ -29,7 +31,7 @@ def render(report: Report) -> str:
 def _grid(report: Report) -> str:
     sizes = [_cells(report, row) for row in report.rows]
     order = [report.size, "experts", report.limit_name, OURS, f"of {report.limit_name}", *report.contenders]
-    columns = [name for name in dict.fromkeys([*order, "host"]) if any(name in cells for cells in sizes)]
+    columns = [name for name in dict.fromkeys([*order, "host", "step/graph"]) if any(name in cells for cells in sizes)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in columns:
         table.add_column(name, justify="right")
@@ -54,6 +56,8 @@ def _cells(report: Report, row: Row) -> dict[str, str]:
         cells["experts"] = f"{row.distinct_experts:.1f}"
     if row.host_microseconds is not None:
         cells["host"] = f"{row.host_microseconds:.1f}"
+    if row.step_over_graph is not None:
+        cells["step/graph"] = f"{row.step_over_graph:.3f}×"
     return cells
 
 

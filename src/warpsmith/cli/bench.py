@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Time Warpsmith beside its peers and the limit of the memory system.")
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")]
+Formats = Annotated[
+    str, typer.Option(metavar="NAME,NAME,...", help="Of the weights: a GGUF type such as IQ4_XS or Q4_K, or FP8.")
+]
 NoPeers = Annotated[bool, typer.Option("--no-peers", help="Leave out an installed transformers and vLLM.")]
 Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON in place of each table.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")]
@@ -30,6 +34,7 @@ def moe(
         typer.Argument(help=f"Any of {', '.join(LAYERS)}.", show_default="qwen3-30b on a GPU, small on the CPU"),
     ] = None,
     tokens: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens in a call.")] = "1,2,4,8,16,32,64",
+    format: Formats = "BF16",
     peer: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Also time this Python file's tile_choices() and experts()."),
@@ -39,7 +44,7 @@ def moe(
     json: Json = False,
     plot: Plot = None,
 ) -> None:
-    """Time one BF16 MoE layer, and measure its error against FP32."""
+    """Time one MoE layer, and measure its error against FP32."""
     token_counts = _counts("--tokens", tokens)
     named = [layer_shape(name) for name in shapes or ()]
 
@@ -51,7 +56,10 @@ def moe(
     with redirect_stdout(sys.stderr):
         peers = moe_peers.gather(peer or (), where, installed=not no_peers)
     named = named or [layer_shape(default_shape(where.type))]
-    _present([partial(benchmark.run, shape, token_counts, peers, where) for shape in named], json, plot)
+    cases = list(product(named, _formats(format)))
+    for shape, name in cases:
+        benchmark.check(shape, name)
+    _present([partial(benchmark.run, shape, token_counts, peers, where, name) for shape, name in cases], json, plot)
 
 
 @app.command()
@@ -59,12 +67,15 @@ def decode(
     model: Annotated[
         str | None,
         typer.Argument(
-            help=f"A hub id or a folder; or, with random weights, {' or '.join(MODELS)}.",
+            help=f"A hub id, a folder or a GGUF file; or, with random weights, {' or '.join(MODELS)}.",
             show_default="qwen3-30b on a GPU, small on the CPU",
         ),
     ] = None,
     batch: Annotated[str, typer.Option(metavar="N,N,...", help="Sequences decoded together.")] = "1",
     context: Annotated[int, typer.Option(metavar="N", help="Tokens in each random prompt.")] = 128,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Quantise while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
+    ] = None,
     no_peers: NoPeers = False,
     device: Device = None,
     json: Json = False,
@@ -80,7 +91,25 @@ def decode(
     where = jit.resolve_device(device)
     peers = {} if no_peers else decode_peers.installed(where)
     model = default_shape(where.type) if model is None else model
-    _present([partial(benchmark.run, model, batches, context, peers, where)], json, plot)
+    _present([partial(benchmark.run, model, batches, context, peers, where, quantize)], json, plot)
+
+
+@app.command()
+def dequant(format: Formats = "IQ4_XS", device: Device = None, json: Json = False, plot: Plot = None) -> None:
+    """Time the expansion of packed weights to BF16, against the bandwidth of a copy."""
+    from warpsmith import jit
+    from warpsmith.bench import dequant as benchmark
+
+    where, names = jit.resolve_device(device), _formats(format)
+    for name in names:
+        benchmark.check(name)
+    _present([partial(benchmark.run, name, where) for name in names], json, plot)
+
+
+def _formats(text: str) -> list[str]:
+    from warpsmith.bench.weights import format_named
+
+    return list(dict.fromkeys(format_named(part.strip()) for part in text.split(",")))
 
 
 def _counts(option: str, text: str) -> list[int]:

@@ -13,11 +13,23 @@ def expected_experts(tokens: int, experts: int, top_k: int) -> float:
     return experts * (1 - (1 - top_k / experts) ** tokens)
 
 
-def expert_bytes(hidden: int, inner: int, dtype: torch.dtype) -> int:
-    """One expert's gate, up and down matrices."""
-    return 3 * inner * hidden * dtype.itemsize
+def expert_bytes(hidden: int, inner: int, weight_bytes: float) -> float:
+    """One expert's gate, up and down matrices, at `weight_bytes` a weight."""
+    return 3 * inner * hidden * weight_bytes
 
 
-def moe_bytes(tokens: int, distinct: float, hidden: int, inner: int, dtype: torch.dtype) -> float:
-    """An MoE layer: each routed expert once, the input and the output."""
-    return distinct * expert_bytes(hidden, inner, dtype) + 2 * tokens * hidden * dtype.itemsize
+def moe_bytes(
+    tokens: int,
+    distinct: float,
+    hidden: int,
+    inner: int,
+    dtype: torch.dtype,
+    *,
+    weight_bytes: float | None = None,
+    biases: bool = False,
+) -> float:
+    """An MoE layer: each routed expert once, the input and the output. Without `weight_bytes`, all is in `dtype`."""
+    expert = expert_bytes(hidden, inner, weight_bytes or dtype.itemsize)
+    if biases:
+        expert += (2 * inner + hidden) * dtype.itemsize
+    return distinct * expert + 2 * tokens * hidden * dtype.itemsize

@@ -1,0 +1,50 @@
+"""The weights of a loaded decoder, which may each be in a format of its own."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+
+from torch import Tensor
+
+from warpsmith.bench.weights import file_bytes
+from warpsmith.formats import Quantized, Weight
+from warpsmith.model import Decoder
+from warpsmith.ops.attention import Rope
+
+
+def resident_bytes(decoder: Decoder) -> int:
+    return sum(weight.nbytes for weight in _distinct(decoder))
+
+
+def main_format(decoder: Decoder) -> str:
+    """The format or type that most of the bytes are in."""
+    sizes: Counter[str] = Counter()
+    for weight in _distinct(decoder):
+        name = weight.format if isinstance(weight, Quantized) else str(weight.dtype).removeprefix("torch.")
+        sizes[name] += weight.nbytes
+    return sizes.most_common(1)[0][0]
+
+
+def bytes_to_read(part: object) -> float:
+    """Of every weight in `part` of a decoder. A packed one counts as a file has it."""
+    return sum(
+        math.prod(weight.shape) * (file_bytes(weight.format) if isinstance(weight, Quantized) else weight.itemsize)
+        for weight in _within(part)
+    )
+
+
+def _distinct(decoder: Decoder) -> Iterator[Weight]:
+    head = None if decoder.head is decoder.embedding else decoder.head
+    return _within((decoder.embedding, decoder.layers, decoder.final_norm, head))
+
+
+def _within(part: object) -> Iterator[Weight]:
+    if isinstance(part, Tensor | Quantized):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from _within(item)
+    elif is_dataclass(part) and not isinstance(part, Rope):
+        for field in fields(part):
+            yield from _within(getattr(part, field.name))
