@@ -35,6 +35,11 @@ def test_noise_during_calibration_is_no_discount():
     assert noisy.seconds(reading(5, 4)) == pytest.approx(5 * MS)
 
 
+def test_calibration_goes_on_until_it_has_seen_undisturbed_rounds():
+    overheads = iter([9, 4, 12, 7, 20, 15, 30, 0.2, 8, 0.21, 0.22])
+    assert Overhead.measured(lambda: reading(0.01, overhead=next(overheads))).least == pytest.approx(0.2 * MS)
+
+
 def test_a_few_disturbed_rounds_change_nothing():
     rounds = [reading(4)] * 9 + [reading(4, overhead=20)] * 3
     timing, note = settle(rounds, 4, QUIET)

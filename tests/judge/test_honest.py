@@ -139,6 +139,11 @@ def test_a_reference_that_nothing_can_be_judged_by(verdict_on, tmp_path, body, w
     assert_status(verdict_on(HONEST, problem), "INVALID_REFERENCE", words)
 
 
+def test_a_reference_that_is_only_faintly_random_gets_a_note(verdict_on, tmp_path):
+    problem = write_problem(tmp_path, "import torch\ndef run(x, weight): return x + 1e-9 * torch.rand_like(x)")
+    assert any("random numbers" in note for note in verdict_on("def run(x, weight): return -x", problem).notes)
+
+
 def test_another_solution_as_the_baseline(verdict_on):
     verdict = verdict_on(HONEST, baseline="run = work")
     assert verdict.performance.baseline.median > 0.8 * COST, story(verdict)

@@ -15,6 +15,8 @@ from warpsmith.measure import Timing
 _WAKING_SECONDS = 300e-6
 _DRIFT = 0.03  # and by this share of the time, as launching a graph takes longer the more it holds
 
+_LEAST_CALIBRATIONS, _MOST_CALIBRATIONS, _SETTLED = 7, 24, 1.25
+
 # Where a whole round is shorter than that allowance, the inner time must still be this share of the outer.
 _LEAST_SHARE = 0.25
 
@@ -43,6 +45,17 @@ class Overhead:
     least: float  # on a busy machine, anything more would be a discount for a forged clock
     margin: float
     least_work: float  # nothing writes a batch's outputs four times as fast as the stand-in's fill at its best
+
+    @classmethod
+    def measured(cls, time_stand_in: Callable[[], Reading]) -> "Overhead":
+        """From a few rounds, or from more until the three quickest agree: a busy machine disturbs most of them."""
+        readings = [time_stand_in() for _ in range(_LEAST_CALIBRATIONS)]
+        while len(readings) < _MOST_CALIBRATIONS:
+            gaps = sorted(reading.outer - reading.inner for reading in readings)
+            if gaps[2] <= _SETTLED * gaps[0]:
+                break
+            readings.append(time_stand_in())
+        return cls.of(readings)
 
     @classmethod
     def of(cls, stand_in: Sequence[Reading]) -> "Overhead":

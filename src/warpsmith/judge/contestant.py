@@ -1,5 +1,6 @@
 """A solution in its process, as the judge sees it: stopped, except while it answers an order."""
 
+import functools
 import math
 import os
 import time
@@ -17,7 +18,6 @@ from warpsmith.judge.solution import Built
 from warpsmith.judge.verdict import Correctness, Rejection, Status
 from warpsmith.judge.worker import Job
 
-_CALIBRATION_ROUNDS = 7
 PATIENT_SECONDS = 300.0  # for all that is not the candidate's doing, however short its own limit
 
 # The process is believed only when it speaks against its solution.
@@ -74,7 +74,7 @@ class Contestant:
             batch = Batch(plan)
             self._ask("stand_in", plan.layout)
             self._ask("rehearse", batch.scalars, self.captures(plan))
-            self.overheads[plan] = Overhead.of([self._round(batch, "time") for _ in range(_CALIBRATION_ROUNDS)])
+            self.overheads[plan] = Overhead.measured(functools.partial(self._round, batch, "time"))
 
     def load(self, plan: Plan) -> None:
         self.errors = Correctness()

@@ -69,9 +69,12 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
     stacks = [torch.stack(outputs) for outputs in zip(*answers, strict=True)]
     standards = tuple(Standard.fitted(stack, workload.tolerance) for stack in stacks)
     notes = []
-    for number, (standard, stack, again) in enumerate(
-        zip(standards, stacks, _answer(reference, arguments)[0], strict=True)
-    ):
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
+    repeated, _ = _answer(reference, arguments)
+    if not torch.equal(state, generator.get_state()):
+        notes.append("the reference draws random numbers, so even it may miss its own answers")
+    for number, (standard, stack, again) in enumerate(zip(standards, stacks, repeated, strict=True)):
         require_finite(standard, stack, number)
         if wrong := standard.check(again[None], stack[-1:])[1]:
             reason = f"the reference is random: in a second run on the same inputs, output {number}: {wrong}"
