@@ -13,7 +13,7 @@ from warpsmith.formats import LAYOUTS, Quantized, Weight
 # The most that is converted at once: 64 MB in FP32, and enough to keep the link to the GPU busy.
 PIECE_VALUES = 16 * 2**20
 # What the CPU decodes at once, so that the temporaries stay in its cache.
-CACHED_VALUES = 2**19
+CACHED_VALUES = 2**18
 # A piece of a matrix is whole tiles of FP8's scales.
 BAND_ROWS = LAYOUTS["FP8_BLOCK"].block
 
@@ -45,7 +45,7 @@ class Stored:
             put(destination, self._read((), destination))
             return
         expanding = self.format is not None and isinstance(destination, Tensor) and destination.is_cpu
-        for *experts, rows in pieces(destination.shape, CACHED_VALUES if expanding else PIECE_VALUES):
+        for *experts, rows in pieces(destination.shape, CACHED_VALUES if expanding else None):
             part = destination[(*experts, rows)]
             put(part, self._read((*experts, slice(first_row + rows.start, first_row + rows.stop)), part))
 
@@ -74,9 +74,9 @@ class Stored:
         return whole[(*(slice(None) for _ in experts), slice(rows.start % BAND_ROWS, None))]
 
 
-def pieces(shape: Sequence[int], values: int = PIECE_VALUES) -> Iterator[Index]:
+def pieces(shape: Sequence[int], values: int | None = None) -> Iterator[Index]:
     """Cut [rows, width] or [experts, rows, width] into whole matrices, or bands of one, of about `values`."""
-    *leading, height, width = shape
+    (*leading, height, width), values = shape, values or PIECE_VALUES
     band = max(1, values // (width * BAND_ROWS)) * BAND_ROWS
     step = max(1, values // (height * width))
     for expert in range(0, math.prod(leading), step):

@@ -10,8 +10,10 @@ from warpsmith.checkpoint.weights import Shape, WeightName, weight_shapes
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.formats import Weight
 
-# What a format with no kernel becomes on a GPU: its error is small beside theirs, which all have fewer bits.
+# What a format with no kernel becomes. All such formats have far fewer bits, so this adds little to their error.
 CONVERTED_FORMAT = "Q8_0"
+# Enough to tell how experts are named though some are missing, and quick however many a config claims.
+PROBED_EXPERTS = 8
 
 
 class StoredWeights:
@@ -60,7 +62,8 @@ class StoredWeights:
 
     def _choose(self, options: list[Storage], shape: Shape) -> Storage:
         """The way that this checkpoint uses; or else the commonest, to report the weight as missing."""
-        used = (option for option in options if any(t in self._tensors for t in option.tensors(shape[0])))
+        probed = min(shape[0], PROBED_EXPERTS)
+        used = (option for option in options if any(t in self._tensors for t in option.tensors(probed)))
         return next(used, options[0])
 
     def _check_names(self, expected: Iterable[str]) -> None:

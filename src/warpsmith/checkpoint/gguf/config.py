@@ -112,14 +112,14 @@ def _translate(metadata: Settings, prefix: str) -> Settings:
 
     hidden, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
     width = settings.integer("head_dim", max(hidden // heads, 1))
-    settings.integer("max_position_embeddings"), settings.number("rms_norm_eps")  # a family's default is no answer
     defaults: dict[str, Any] = {
         "num_key_value_heads": heads,
         "head_dim": width,
         "attention_multiplier": width**-0.5,
         "rope_theta": 1e4,
         "rope_scaling": rope.values if scaled else None,
-        "num_experts_per_tok": None,
+        # llama.cpp requires these, so the family's defaults must not stand in for them.
+        **dict.fromkeys(("max_position_embeddings", "rms_norm_eps", "num_experts_per_tok")),
     }
     if "num_experts" in settings and "intermediate_size" in settings:
         dense = settings.integer("intermediate_size")

@@ -1,5 +1,6 @@
 """A Tokenizer from GGUF metadata, which gives the ids that llama.cpp gives."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ _MODELS = {"gpt2": "pairs", "llama": "pieces", "none": None, "no_vocab": None}
 _TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file holds one end token where the checkpoint had a list, so llama.cpp also knows these by their text.
 _END_TEXTS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,14 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
 
     model: BytePairs | SentencePieces
     if family == "pairs":
-        words = settings.choice("pre", WORDS)
+        words = settings.choice("pre", WORDS, "default")
+        if "pre" not in settings:
+            _log.warning("%s is too old to say how to cut text into words, so answers may suffer.", metadata.path)
         model, starts, marks = BytePairs(ids, _list(settings, "merges", str), words), words.starts, {}
     else:
         scores = _list(settings, "scores", float, [0.0] * len(tokens))
         model = SentencePieces(ids, scores, space_first=settings.flag("add_space_prefix", True))
-        starts, marks = True, {name: id for id, name in enumerate(("unknown", "bos", "eos")[: len(tokens)])}
+        starts, marks = True, {name: token for token, name in enumerate(("unknown", "bos", "eos")[: len(tokens)])}
     for name in (*_TEMPLATE_NAMES, "eot", "eom"):
         if 0 <= (token := settings.integer(f"{name}_token_id", -1, least=-1, most=2**32)) < len(tokens):
             marks[name] = token
