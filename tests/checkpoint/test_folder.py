@@ -9,7 +9,9 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from tests.checkpoints import edit_json, write_checkpoint
+from tests.ggufs import convert
 from warpsmith.checkpoint import hub, open_checkpoint
+from warpsmith.checkpoint.folder import find_model
 from warpsmith.errors import ArgumentError, FileError
 
 COMMIT = "a" * 40
@@ -25,17 +27,18 @@ class FakeHub:
     def model_info(self, name, timeout):
         if self.failure:
             raise self.failure
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=p.name) for p in self.source.iterdir()])
+        files = [path.relative_to(self.source).as_posix() for path in self.source.rglob("*") if path.is_file()]
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])
 
     def download(self, name, file, revision):
         assert revision in (None, COMMIT)
         self.downloads.append(file)
         root = self.cache / f"models--{name.replace('/', '--')}"
-        (root / "snapshots" / COMMIT).mkdir(parents=True, exist_ok=True)
+        (root / "snapshots" / COMMIT / file).parent.mkdir(parents=True, exist_ok=True)
         if revision is None:
             (root / "refs").mkdir(exist_ok=True)
             (root / "refs" / "main").write_text(COMMIT)
-        return shutil.copy(self.source / file, root / "snapshots" / COMMIT)
+        return shutil.copy(self.source / file, root / "snapshots" / COMMIT / file)
 
 
 @pytest.fixture(autouse=True)
@@ -93,9 +96,7 @@ def test_hub_failures_are_told_apart(fake_hub, failure, message):
         open_checkpoint("owner/name")
 
 
-@pytest.mark.parametrize(
-    "path", ["./modle", "modle", "../a/b", "a/b/c", "/no/such", "~/no/such/model", "a/b/"]
-)
+@pytest.mark.parametrize("path", ["./modle", "modle", "../a/b", "a/b/c", "/no/such", "~/no/such/model", "a/b/"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(fake_hub, path):
     with pytest.raises(FileError, match=r"^there is no folder .*; a model is a folder"):
         open_checkpoint(path)
@@ -124,7 +125,60 @@ def test_opening_runs_no_code_from_the_checkpoint_and_never_imports_transformers
         "c.open_checkpoint(sys.argv[1]).tokenizer.chat([{'role': 'user', 'content': 'Hi'}]);"
         "print('transformers' in sys.modules)"
     )
-    result = subprocess.run(
-        [sys.executable, "-c", script, folder], capture_output=True, text=True, check=True
-    )
+    result = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)
     assert result.stdout == "False\n"
+
+
+@pytest.fixture
+def gguf_hub(fake_hub, folder, tmp_path):
+    """A repository as people publish them. Only the split model in its own folder is real."""
+    fake_hub.source = tmp_path / "published"
+    (fake_hub.source / "Q8_0").mkdir(parents=True)
+    convert(folder).write(fake_hub.source / "Q8_0" / "Model-Q8_0.gguf", split_max_tensors=14)
+    for name in ("Model-Q4_K.gguf", "Model-Q4_K_M.gguf", "Model-F16.gguf", "Model-BF16.gguf", "mmproj-Q8_0.gguf"):
+        (fake_hub.source / name).touch()
+    for name in ("Model-Q2_K.gguf", "Model-UD-Q2_K.gguf", "Model-UD-Q4_K_XL.gguf", "a.Q6_K.gguf", "b.Q6_K.gguf"):
+        (fake_hub.source / name).touch()
+    return fake_hub
+
+
+def test_a_split_gguf_is_fetched_whole_and_opens_offline(gguf_hub):
+    online = open_checkpoint("owner/name:q8_0")
+    assert gguf_hub.downloads == [f"Q8_0/Model-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+    gguf_hub.failure, gguf_hub.downloads = ConnectionError("no route"), []
+    assert open_checkpoint("owner/name:Q8_0").spec == online.spec
+    with pytest.raises(FileError, match=r"owner/name:F16: no model of that name is cached .*: no route"):
+        open_checkpoint("owner/name:F16")
+    assert gguf_hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("tag", "file"),
+    [
+        ("Q4_K", "Model-Q4_K.gguf"),
+        ("F16", "Model-F16.gguf"),
+        ("Q2_K", "Model-Q2_K.gguf"),
+        ("UD-Q2_K", "Model-UD-Q2_K.gguf"),
+        ("Q4_K_XL", "Model-UD-Q4_K_XL.gguf"),
+        ("b.Q6_K.gguf", "b.Q6_K.gguf"),
+    ],
+)
+def test_a_type_names_one_file(gguf_hub, tag, file):
+    assert find_model(f"owner/name:{tag}").name == file
+    assert gguf_hub.downloads == [file]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("owner/name", "holds GGUF files: name one as owner/name:QUANT, of BF16, F16, Q2_K, Q4_K, Q4_K_M, "),
+        ("owner/name:Q4", "has no GGUF file for Q4; it has BF16, "),
+        ("owner/name:Q6_K", "Q6_K matches a.Q6_K.gguf and b.Q6_K.gguf"),
+        ("published/Model-F61.gguf", r"^there is no file .*did you mean published/Model-F16.gguf"),
+        ("published", "to load a GGUF file, name it, as in published/Model-BF16.gguf"),
+    ],
+)
+def test_a_gguf_that_is_not_named_clearly_is_not_guessed(gguf_hub, model, message):
+    with pytest.raises(FileError, match=message):
+        open_checkpoint(model)
+    assert gguf_hub.downloads == []

@@ -78,8 +78,7 @@ def test_streaming_keeps_the_spaces_of_sentencepiece(sentencepiece, parts):
         "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ unk_token is defined }}|{{ documents is none }}",
         "{{ tools | tojson }}{{ messages | tojson(indent=2) }}{{ tools | tojson(sort_keys=true) }}",
         "{{ strftime_now('%Y') }}",
-        "{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}"
-        "{{ m.role }}{% break %}{% endfor %}",
+        "{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}{{ m.role }}{% break %}{% endfor %}",
         "{% for m in messages %}{% generation %}{{ loop.index }}{% endgeneration %}{% endfor %}",
         "{% for m in messages %}\n  {% if m.role %}\n  {{ m.content }}\n  {% endif %}\n{% endfor %}\n",
         "{{ add_generation_prompt }}{{ enable_thinking }}",
@@ -152,9 +151,7 @@ def test_a_template_that_cannot_render_says_why(tmp_path, template, error, messa
         tokenizer.chat(MESSAGES)
 
 
-@pytest.mark.parametrize(
-    "messages", ["Hello", [], ["Hello"], [{"content": "Hi"}], [{"role": "user"}]], ids=str
-)
+@pytest.mark.parametrize("messages", ["Hello", [], ["Hello"], [{"content": "Hi"}], [{"role": "user"}]], ids=str)
 def test_malformed_messages(byte_level, messages):
     with pytest.raises(ArgumentError, match=r"messages.* should be"):
         byte_level.chat(messages)

@@ -21,9 +21,7 @@ MESSAGES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"tools": [{"name": "météo", "parameters": {}}]}], ids=["plain", "tools"]
-)
+@pytest.mark.parametrize("options", [{}, {"tools": [{"name": "météo", "parameters": {}}]}], ids=["plain", "tools"])
 def test_template_and_token_ids_equal_transformers(model, options):
     tokenizer = open_checkpoint(model).tokenizer
     reference = transformers.AutoTokenizer.from_pretrained(model)

@@ -1,0 +1,159 @@
+import functools
+import itertools
+
+import pytest
+import torch
+
+import warpsmith as ws
+from tests import llama_cpp
+from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, write_checkpoint
+from tests.ggufs import EXPRESSIBLE, convert
+from tests.model.test_decoder import CPU, YARN, random_tokens, run
+from tests.model.test_memory import allocated
+from tests.ops.compare import row_errors
+from warpsmith.checkpoint import open_checkpoint, stored
+from warpsmith.cli import main
+from warpsmith.engine import capacity
+from warpsmith.formats import plain
+from warpsmith.model import choose_packing, load_decoder, memory, weight_bytes
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = [
+    *((family, EXPRESSIBLE.get(family, {})) for family in FAMILIES),
+    ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ("mixtral", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
+    ("qwen3_moe", {"rope_parameters": YARN}),
+]
+# Wide enough for blocks of 256. Every expert is chosen, so that no rounding can change the routing.
+WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 2}
+MIXED = {
+    "token_embd": "Q4_K",
+    "output": "Q6_K",
+    **{"blk.0.attn_q": "IQ4_XS", "blk.0.attn_k": "IQ4_XS", "blk.0.attn_v": "Q5_K", "blk.0.attn_output": "Q4_0"},
+    **{"blk.0.ffn_gate_exps": "IQ4_XS", "blk.0.ffn_up_exps": "IQ4_XS", "blk.0.ffn_down_exps": "Q5_1"},
+    **{"blk.1.attn_q": "Q8_0", "blk.1.attn_k": "F16", "blk.1.attn_v": "Q8_0", "blk.1.attn_output": "Q3_K"},
+    **{"blk.1.ffn_gate_exps": "MXFP4", "blk.1.ffn_up_exps": "Q5_0", "blk.1.ffn_down_exps": "IQ4_NL"},
+}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return convert(write_checkpoint(tmp_path_factory.mktemp("wide"), **WIDE))
+
+
+@pytest.fixture(scope="module")
+def mixed(wide, tmp_path_factory):
+    """A file of many types, and one of the same values in F32."""
+    folder, models = tmp_path_factory.mktemp("mixed"), wide.quantized(lambda name: MIXED.get(name[:-7]))
+    return [model.write(folder / f"{name}.gguf") for name, model in zip(("mixed", "exact"), models, strict=True)]
+
+
+def in_fp32(path, tokens):
+    checkpoint = open_checkpoint(path)
+    packing = choose_packing(checkpoint, CPU)._replace(dtype=torch.float32)
+    return run(load_decoder(checkpoint, CPU, packing), tokens, prefill=len(tokens) - 2)
+
+
+@pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
+def test_logits_equal_those_of_the_same_weights_as_safetensors(family, config, tmp_path):
+    folder, tokens = write_checkpoint(tmp_path, family, tokenizer=False, **config), random_tokens(40)
+    path = convert(folder).write(tmp_path / "model.gguf")
+    assert open_checkpoint(path).tokenizer is None
+    torch.testing.assert_close(in_fp32(path, tokens), reference_logits(folder, tokens), rtol=0, atol=5e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
+def test_logits_equal_llama_cpps(family, config, tmp_path):
+    path, tokens = convert(write_checkpoint(tmp_path, family, **config)).write(tmp_path / "m.gguf"), random_tokens(40)
+    ours = in_fp32(path, tokens).log_softmax(1)
+    with llama_cpp.server(path) as post:
+        for count in (1, 9, 40):
+            theirs = llama_cpp.log_probabilities(post, tokens[:count], VOCABULARY)
+            torch.testing.assert_close(ours[count - 1], theirs, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["IQ4_XS", "Q4_K_M", "Q2_K"])
+def test_what_llama_cpp_quantises_and_splits_has_the_values_that_it_expands(wide, tmp_path, recipe):
+    source, packed, expanded = wide.write(tmp_path / "f32.gguf"), tmp_path / "packed.gguf", tmp_path / "expanded.gguf"
+    llama_cpp.run("llama-quantize", source, packed, recipe, 1)
+    llama_cpp.run("llama-quantize", "--allow-requantize", packed, expanded, "F32", 1)
+    llama_cpp.run("llama-gguf-split", "--split-max-tensors", 14, packed, tmp_path / "part")
+    ours, theirs = (in_fp32(path, random_tokens(9)) for path in (tmp_path / "part-00001-of-00002.gguf", expanded))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-5)
+
+
+def test_the_cpu_expands_every_type_exactly(mixed, monkeypatch, caplog):
+    monkeypatch.setattr(stored, "CACHED_VALUES", 1000)
+    assert torch.equal(*(in_fp32(path, random_tokens(9)) for path in mixed))
+    assert caplog.messages[0].startswith("mixed.gguf has types that no kernel reads (1 in Q3_K)")
+
+
+def test_weights_stay_packed_and_neighbours_of_one_format_are_joined(mixed, monkeypatch):
+    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
+    packed, exact = (load_decoder(open_checkpoint(path), CPU, torch.float32) for path in mixed)
+    first, second = packed.layers
+    assert [(part.format, part.shape[0]) for part in first.qkv] == [("IQ4_XS", 384), ("Q5_K", 128)]
+    assert [getattr(part, "format", None) for part in second.qkv] == ["Q8_0", None, "Q8_0"]
+    assert (first.mixtures[0].router.format, second.output.format, packed.head.format) == ("F32", "Q8_0", "Q6_K")
+
+    values = functools.partial(plain, dtype=torch.float32)
+    assert torch.equal(values(packed.embedding), exact.embedding)
+    for ours, theirs in zip(packed.layers, exact.layers, strict=True):
+        assert torch.equal(torch.cat([values(part) for part in ours.qkv]), theirs.qkv)
+        for role in range(3):
+            assert torch.equal(values(ours.mixtures[0].experts[role]), theirs.mixtures[0].experts[role])
+    assert row_errors(values(second.output), exact.layers[1].output).max() < 0.01
+
+
+def test_mixed_formats_run_through_the_kernels(mixed, device, launches):
+    checkpoint, tokens = open_checkpoint(mixed[0]), random_tokens(7)
+    packing = choose_packing(checkpoint, device)
+    assert (packing.dtype, packing.expanded) == (torch.bfloat16, False)
+    actual = run(load_decoder(checkpoint, device, packing), tokens, prefill=5)
+    assert {"embed", "warp_linear", "warp_gate_up", "warp_down"} <= set(launches)
+    assert row_errors(actual, in_fp32(mixed[1], tokens)).max() < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_the_cpu_keeps_packed_what_would_not_fit_and_counts_it_so(mixed, monkeypatch, caplog):
+    checkpoint, tokens, seen = open_checkpoint(mixed[0]), random_tokens(9), {}
+    expected = in_fp32(mixed[1], tokens)
+    room = weight_bytes(checkpoint.spec, torch.bfloat16) - 1
+    monkeypatch.setattr(memory, "HOST_MEMORY_SHARE", room / memory.psutil.virtual_memory().available * 0.8)
+    monkeypatch.setattr(memory, "_cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(capacity, "plan", lambda *_, **sizes: seen.update(sizes) or (16, 1))
+    engine = ws.load(mixed[0], device="cpu")
+    assert "stay packed" in caplog.text
+    assert seen["weights"] == pytest.approx(allocated(engine._runner._decoder.final_norm), rel=0.02)  # the arena
+    assert seen["weights"] < 1.2 * mixed[0].stat().st_size
+    assert row_errors(engine.logits(tokens), expected).max() < 0.01  # Q3_K has become Q8_0
+
+
+@pytest.mark.gpu
+def test_loading_leaves_only_the_weights_on_the_gpu(mixed):
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_stats().get("allocation.all.current", 0)
+    decoder = load_decoder(open_checkpoint(mixed[0]), torch.device("cuda"), torch.bfloat16)
+    assert decoder.device.type == "cuda"
+    assert torch.cuda.memory_stats()["allocation.all.current"] - before == 2  # the arena and RoPE's table
+
+
+def test_run_answers_from_a_gguf_file_as_from_its_checkpoint(tmp_path, capsys):
+    folder = write_checkpoint(tmp_path, "mixtral", dtype=torch.bfloat16)
+    answers = []
+    for model, more in itertools.product(
+        (folder, convert(folder).write(tmp_path / "m.gguf")), ([], ["--quantize=fp8"])
+    ):
+        assert main(["run", str(model), "Hello", "--device", "cpu", "--max-tokens", "12", *more]) == 0
+        answers.append(capsys.readouterr().out)
+    assert answers[:2] == answers[2:]
+    assert answers[0].strip()
