@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from warpsmith.checkpoint import ModelSpec
+from warpsmith.formats import Weight
 from warpsmith.ops.attention import PAGE_TOKENS, Batch, SelfAttention, attend
 from warpsmith.ops.embed import embed
-from warpsmith.ops.linear import project
+from warpsmith.ops.linear import Stack, project
 from warpsmith.ops.moe import Mixture, feed_forward
 from warpsmith.ops.norm import Norm
 
@@ -25,29 +26,25 @@ Cache = tuple[LayerCache, ...]
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    qkv: Tensor  # the query, key and value rows, in that order
+    qkv: Stack  # the query, key and value rows, in that order
     qkv_bias: Tensor | None
     attention: SelfAttention
-    output: Tensor
+    output: Weight
     output_bias: Tensor | None
     feed_forward_norm: Norm
     mixtures: tuple[Mixture, ...]
     residual_scale: float
     dtype: torch.dtype
 
-    def forward(self, x: Tensor, batch: Batch, cache: LayerCache, next_weight: Tensor | None) -> Tensor:
-        """Attention and routing leave the memory system idle, so each prefetches a weight due soon."""
+    def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         dtype, scale = self.dtype, self.residual_scale
         qkv = project(x, self.qkv, self.qkv_bias, norm=self.attention_norm, dtype=dtype)
-        attended = attend(qkv, self.attention, cache.keys, cache.values, batch, prefetch=self.output)
+        attended = attend(qkv, self.attention, cache.keys, cache.values, batch)
         x = project(attended, self.output, self.output_bias, residual=x, scale=scale, dtype=dtype)
 
         total, norm = x, self.feed_forward_norm
         for mixture in self.mixtures:
-            prefetch = next_weight if mixture is self.mixtures[-1] else None
-            total = feed_forward(
-                x, mixture, norm=norm, residual=total, scale=scale, dtype=dtype, prefetch=prefetch
-            )
+            total = feed_forward(x, mixture, norm=norm, residual=total, scale=scale, dtype=dtype)
         return total
 
     def new_cache(self, pages: int) -> LayerCache:
@@ -61,10 +58,10 @@ class Layer:
 @dataclass(frozen=True)
 class Decoder:
     spec: ModelSpec
-    embedding: Tensor
+    embedding: Weight
     layers: tuple[Layer, ...]
     final_norm: Norm
-    head: Tensor
+    head: Weight
     dtype: torch.dtype
 
     @property
@@ -74,17 +71,14 @@ class Decoder:
     def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """int32 [T] -> float32 [T, hidden], adding the tokens to `cache`. A decode step can be captured."""
         x = embed(self.embedding, tokens, self.spec.embedding_scale)
-        next_weights = [*(layer.qkv for layer in self.layers[1:]), None]
-        for layer, layer_cache, next_weight in zip(self.layers, cache, next_weights, strict=True):
-            x = layer.forward(x, batch, layer_cache, next_weight)
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            x = layer.forward(x, batch, layer_cache)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [T, hidden] -> float32 [T, vocabulary]. Apart, since a prefill needs only its last row."""
         scale = self.spec.logit_scale
-        return project(
-            hidden, self.head, norm=self.final_norm, scale=scale, dtype=self.dtype, out_dtype=torch.float32
-        )
+        return project(hidden, self.head, norm=self.final_norm, scale=scale, dtype=self.dtype, out_dtype=torch.float32)
 
     def new_cache(self, pages: int) -> Cache:
         return tuple(layer.new_cache(pages) for layer in self.layers)
