@@ -1,0 +1,33 @@
+// A thread owns whole rows. It adds twice, from its cache, since the norm needs the sum before it is rounded.
+#include <cmath>
+
+#include "warpsmith.h"
+
+// Elements in a vector.
+#define LANES 8  // knob: 8, 16, 32
+// Rows that a thread takes at a time.
+#define CHUNK 1  // knob: 1, 4, 16, 64
+// Fewer elements than this are not worth waking a second thread for.
+#define SERIAL 0  // knob: 0, 131072, 1048576
+
+void run(ws::Tensor x, ws::Tensor residual, ws::Tensor norm_weight, float eps, ws::Tensor y, ws::Tensor total) {
+  const int64_t tokens = x.size(0), hidden = x.size(1);
+  const auto* weight = norm_weight.data<ws::bfloat16>();
+#pragma omp parallel for schedule(dynamic, CHUNK) if (x.numel() >= SERIAL)
+  for (int64_t token = 0; token < tokens; ++token) {
+    const auto* a = x.data<ws::bfloat16>() + token * hidden;
+    const auto* b = residual.data<ws::bfloat16>() + token * hidden;
+    auto* sum = total.data<ws::bfloat16>() + token * hidden;
+    auto* out = y.data<ws::bfloat16>() + token * hidden;
+    float squares = 0;
+#pragma omp simd simdlen(LANES) reduction(+ : squares)
+    for (int64_t i = 0; i < hidden; ++i) {
+      const float value = a[i] + b[i];
+      sum[i].bits = ws::bfloat16(value).bits;
+      squares += value * value;
+    }
+    const float scale = 1 / std::sqrt(squares / hidden + eps);
+#pragma omp simd simdlen(LANES)
+    for (int64_t i = 0; i < hidden; ++i) out[i].bits = ws::bfloat16((a[i] + b[i]) * scale * weight[i]).bits;
+  }
+}
