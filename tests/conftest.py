@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -5,9 +6,10 @@ import pytest
 import torch
 
 from tests import launched
-from tests.emulator import EMULATOR
+from tests.emulator import AMD_EMULATOR, EMULATOR
 from warpsmith import jit
 from warpsmith.jit.devices import standing_in
+from warpsmith.jit.gpu import PORTABLE_SWITCH
 
 
 def pytest_configure():
@@ -51,11 +53,22 @@ def launches():
 
 
 @pytest.fixture
-def device(launches):
-    """A device on which ops launch their kernels: the GPU, or else the CPU with the emulator standing in."""
-    device = jit.resolve_device()
+def device(request, launches):
+    """A device on which ops launch their kernels: the GPU, or else the CPU with the emulator standing in.
+
+    For a test marked `portable` it has no matrix units.
+    """
+    device, portable = jit.resolve_device(), request.node.get_closest_marker("portable")
     if device.type == "cuda":
-        yield device
+        gpu = without_matrix_units(device) if portable else jit.gpu_for(device)
     else:
-        with standing_in(EMULATOR, device):
-            yield device
+        gpu = AMD_EMULATOR if portable else EMULATOR
+    with standing_in(gpu, device):
+        yield device
+
+
+@functools.cache
+def without_matrix_units(device):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(PORTABLE_SWITCH, "1")
+        return type(jit.gpu_for(device))(device.index)

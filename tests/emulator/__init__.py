@@ -2,7 +2,8 @@
 
 from tests.emulator.gpu import EmulatedGpu, KernelFault
 
-# One for the whole run, since ops key their launch plans on it.
+# One of each for the whole run, since ops key their launch plans on them.
 EMULATOR = EmulatedGpu()
+AMD_EMULATOR = EmulatedGpu(matrix_units=False)
 
-__all__ = ["EMULATOR", "EmulatedGpu", "KernelFault"]
+__all__ = ["AMD_EMULATOR", "EMULATOR", "EmulatedGpu", "KernelFault"]

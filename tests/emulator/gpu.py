@@ -5,6 +5,8 @@ import functools
 import os
 import threading
 
+import numpy
+
 from tests.emulator import build
 from warpsmith.errors import DeviceError
 from warpsmith.jit import Gpu, Kernel
@@ -13,6 +15,10 @@ from warpsmith.jit.signature import extents_of
 
 MOST_THREADS = 1024
 MOST_STATIC_SHARED = 48 * 1024
+MOST_ACCESSES = 1 << 23
+ACCESS = numpy.dtype(
+    [("code", "u8"), ("phase", "u4"), ("offset", "u4"), ("bytes", "u4"), ("thread", "u2"), ("write", "u2")]
+)
 
 
 class KernelFault(DeviceError):
@@ -37,24 +43,32 @@ class Launch(ctypes.Structure):
         ("threads", ctypes.c_uint),
         ("shared_bytes", ctypes.c_uint),
         ("seed", ctypes.c_uint64),
+        ("accesses", ctypes.c_void_p),
+        ("access_room", ctypes.c_size_t),
+        ("access_count", ctypes.c_size_t),
         ("failed_at", ctypes.c_size_t),
         ("failure", ctypes.c_char * 512),
     )
 
 
 class EmulatedGpu(Gpu):
-    """Few multiprocessors keep persistent grids small; the shared memory is the least of any target."""
+    """Few multiprocessors keep persistent grids small; the shared memory is the least of any such target.
 
-    def __init__(self):
+    With no matrix units it runs `amd.cuh` itself, in place of primitives of its own.
+    """
+
+    def __init__(self, matrix_units=True):
         super().__init__(
             name="emulator",
             arch="host",
             multiprocessors=4,
-            shared_bytes=99 * 1024,
+            shared_bytes=(99 if matrix_units else 64) * 1024,
             l2_bytes=4 << 20,
             dependent_launch=False,
+            matrix_units=matrix_units,
         )
         self.seed = int(os.environ.get("WARPSMITH_EMULATOR_SEED", 0))  # of the order of blocks, warps, lanes
+        self.trace = None  # a function here gets each launch's kernel and its accesses to shared memory
 
     def _load(self, variant):
         return EmulatedKernel(self, variant)
@@ -98,7 +112,12 @@ class EmulatedKernel(Kernel):
             shared_bytes=shared,
             seed=self._gpu.seed,
         )
+        if trace := self._gpu.trace:
+            accesses = numpy.empty(MOST_ACCESSES, ACCESS)
+            launch.accesses, launch.access_room = accesses.ctypes.data, len(accesses)
         if self._run(ctypes.byref(launch)):
+            if trace:
+                trace(self, accesses[: launch.access_count])
             return
         message = f"{self.variant}, {launch.failure.decode()}"
         if launch.failed_at:

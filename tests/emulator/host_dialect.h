@@ -28,9 +28,5 @@ float fmaf(float, float, float) noexcept;
 }
 
 // Written out, because the C library's return NaN for a signalling NaN and either zero for (0, -0).
-WS_DEVICE float fmaxf(float a, float b) {
-  return b != b || a > b || (a == b && __builtin_signbit(b)) ? a : b;
-}
-WS_DEVICE float fminf(float a, float b) {
-  return b != b || a < b || (a == b && __builtin_signbit(a)) ? a : b;
-}
+WS_DEVICE float fmaxf(float a, float b) { return b != b || a > b || (a == b && __builtin_signbit(b)) ? a : b; }
+WS_DEVICE float fminf(float a, float b) { return b != b || a < b || (a == b && __builtin_signbit(a)) ? a : b; }

@@ -18,7 +18,13 @@
 
 namespace emulator {
 
-// Mirrored in gpu.py.
+// Both are mirrored in gpu.py.
+struct SharedAccess {
+  const void* code;
+  uint32_t phase, offset, bytes;
+  uint16_t thread, write;
+};
+
 struct Launch {
   const Image* image;
   void** arguments;
@@ -27,6 +33,8 @@ struct Launch {
   Dim3 grid;
   unsigned threads, shared_bytes;
   uint64_t seed;
+  SharedAccess* accesses;  // a record of them, if not null
+  size_t access_room, access_count;
   const void* failed_at;
   char failure[512];
 };
@@ -69,8 +77,8 @@ RaceDetector<kMostShared> static_races, dynamic_races;
 void describe(const void* code, const char* format, va_list values) {
   char what[400];
   vsnprintf(what, sizeof what, format, values);
-  snprintf(launch->failure, sizeof launch->failure, "block (%u, %u, %u), thread %u: %s", block.x, block.y,
-           block.z, running->index, what);
+  snprintf(launch->failure, sizeof launch->failure, "block (%u, %u, %u), thread %u: %s", block.x, block.y, block.z,
+           running->index, what);
   launch->failed_at = code;
 }
 
@@ -108,19 +116,22 @@ void check_global(const char* address, size_t bytes, Access access, const void* 
     if (access != kRead && !running->has_inputs) fail_at(code, "a write before wait_for_inputs");
     return;
   }
-  fail_at(code, "%s of %zu bytes at %p, outside the tensors passed and the block's shared memory",
-          kAccessNames[access], bytes, address);
+  fail_at(code, "%s of %zu bytes at %p, outside the tensors passed and the block's shared memory", kAccessNames[access],
+          bytes, address);
 }
 
-void check_shared(RaceDetector<kMostShared>& races, size_t offset, size_t bytes, Access access,
-                  const void* code) {
+void check_shared(RaceDetector<kMostShared>& races, size_t offset, size_t bytes, Access access, const void* code) {
   if (access == kAtomic) return;
+  if (launch->accesses) {
+    if (launch->access_count == launch->access_room) fail_at(code, "too many accesses to record");
+    launch->accesses[launch->access_count++] = {code,           phase,           uint32_t(offset), uint32_t(bytes),
+                                                running->index, access == kWrite};
+  }
   const Moment now = {phase, running->warp_syncs, running->index};
-  if (const Moment* other =
-          access == kRead ? races.read(offset, bytes, now) : races.write(offset, bytes, now)) {
+  if (const Moment* other = access == kRead ? races.read(offset, bytes, now) : races.write(offset, bytes, now)) {
     fail_at(code, "a race in shared memory: no %s between this %s and thread %u's %s",
-            other->thread / kWarp == now.thread / kWarp ? kSyncWarp : kSyncBlock, kAccessNames[access],
-            other->thread, kAccessNames[access == kRead ? kWrite : kRead]);
+            other->thread / kWarp == now.thread / kWarp ? kSyncWarp : kSyncBlock, kAccessNames[access], other->thread,
+            kAccessNames[access == kRead ? kWrite : kRead]);
   }
 }
 
@@ -189,8 +200,7 @@ bool run_warp(Thread* lanes, unsigned count) {
     if (count < kWarp) return blame(*waiting, "%s in a warp of only %u lanes", operation, count);
     for (const Thread* lane = lanes; lane < lanes + kWarp; ++lane) {
       if (lane->stopped_at == operation || !strcmp(lane->stopped_at, operation)) continue;
-      return blame(*waiting, "%s needs all 32 lanes, but thread %u is at %s", operation, lane->index,
-                   lane->stopped_at);
+      return blame(*waiting, "%s needs all 32 lanes, but thread %u is at %s", operation, lane->index, lane->stopped_at);
     }
     gathered = offers;
   }

@@ -62,6 +62,30 @@ def test_permuting_bytes(run):
     assert torch.equal(y.view(torch.uint8).view(64, 4), source.gather(1, picks))
 
 
+def test_looking_up_nibbles_and_the_arithmetic_of_bytes(run):
+    body = """
+        const Codebook book = Codebook::of({127, 104, 83, 65, 49, 35, 22, 0}, {1, 13, 25, 38, 53, 69, 89, 127});
+        entries[i] = look_up(book, x[i], 128);
+        sums[i] = dot_bytes(x[i], x[63 - i], i);
+        for (int j = 0; j < 4; ++j) bytes[4 * i + j] = raised_byte<8>(x[i], j) - kByteBase<8>;
+    """
+    x = torch.randperm(256).byte().view(64, 4)
+    results = torch.empty(64, 8, dtype=torch.uint8), torch.empty(64, dtype=torch.int32), torch.empty(64, 4)
+    _, entries, sums, values = run("const uint32* x, Octet* entries, int* sums, float* bytes", body, 64, x, *results)
+    book = torch.tensor([-127, -104, -83, -65, -49, -35, -22, 0, 1, 13, 25, 38, 53, 69, 89, 127])
+    signed = x.view(torch.int8).long()
+    assert torch.equal(entries.long(), 128 + book[torch.stack([x & 15, x >> 4], 2).flatten(1).long()])
+    assert torch.equal(sums.long(), (signed * signed.flip(0)).sum(1) + torch.arange(64))
+    assert torch.equal(values, x.float())
+
+
+def test_unpacking_every_e4m3(run):
+    x = torch.arange(256).byte()
+    body = "const Pair pair = unpack_e4m3(x[i] | 0xabcd0000); y[2 * i] = pair.low; y[2 * i + 1] = pair.high;"
+    _, y = run("const uint16* x, float* y", body, 128, x, torch.empty(256))
+    assert_same_bits(y, x.view(torch.float8_e4m3fn).float())
+
+
 @pytest.mark.parametrize(
     ("function", "reference", "edges"),
     [

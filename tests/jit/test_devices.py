@@ -7,7 +7,7 @@ import torch
 
 from tests.emulator import EMULATOR
 from warpsmith import jit
-from warpsmith.errors import ArgumentError, DeviceError
+from warpsmith.errors import ArgumentError
 from warpsmith.jit.devices import standing_in
 
 CPU = torch.device("cpu")
@@ -55,12 +55,6 @@ def test_the_cpu_has_a_gpu_only_while_one_stands_in():
         assert jit.gpu_for(torch.empty(1).device) is EMULATOR
     assert jit.gpu_for(CPU) is None
     assert jit.gpu_for(torch.device("meta")) is None
-
-
-def test_rocm_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", "6.4")
-    with pytest.raises(DeviceError, match="ROCm"):
-        jit.gpu_for(torch.device("cuda", 99))
 
 
 def test_importing_needs_no_bindings_and_writes_nothing(cache_folder):

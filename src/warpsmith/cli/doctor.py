@@ -10,7 +10,7 @@ _COLOURS = {"ok": "green", "note": "yellow", "fault": "red"}
 def doctor(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
 ) -> None:
-    """Check the GPU, its driver, NVRTC and the kernel cache, and say what to do about anything missing."""
+    """Check the GPU, its driver, NVRTC or hiprtc and the kernel cache, and say what to do about anything missing."""
     from warpsmith.jit import health, resolve_device
 
     findings = list(health.examine(resolve_device(device)))

@@ -36,7 +36,8 @@ struct Affine {
 //   affine(span)           a span's scale and offset
 template <class Format>
 struct Packed {
-  static constexpr int kRun = Format::kRun, kSpan = Format::kSpan;
+  static constexpr int kRun = Format::kRun, kSpan = Format::kSpan, kBlock = kRun * Format::kBlockRuns;
+  static constexpr bool kOffset = Format::kOffset;
   Words codes;
   Format format;
 
@@ -79,6 +80,17 @@ struct Packed {
       values[i] = fmaf(raised(i), affine.scale, fmaf(-kRaisedZero, affine.scale, affine.offset));
     }
     return Vector<Element, kRun>::of(values);
+  }
+
+  // code - kZero for weights 16i to 16i + 15, as signed bytes. They pass through excess 128, where no byte borrows.
+  WS_DEVICE Words integers(int i) const {
+    const Octet front = format.octet(codes, 2 * i), back = format.octet(codes, 2 * i + 1);
+    Words words = {front.word[0], front.word[1], back.word[0], back.word[1]};
+    if constexpr (Format::kZero != 0) {
+#pragma unroll
+      for (uint32& word : words.word) word = (word + (128u - Format::kZero) * 0x01010101) ^ 0x80808080;
+    }
+    return words;
   }
 
  private:

@@ -4,7 +4,7 @@
     kernel = gpu.kernel(Path(__file__).with_name("scale.cu"), ELEMENT=x.dtype, HIDDEN=2048)
     kernel.launch(tokens, 256, x, out, 0.5)
 
-A back end is a subclass of `Gpu` and one of `Kernel`; `nvidia` is the one for CUDA.
+A back end is a subclass of `Gpu` and one of `Kernel`; `nvidia` is the one for CUDA, and `amd` the one for HIP.
 """
 
 from warpsmith.jit.devices import gpu_for, resolve_device

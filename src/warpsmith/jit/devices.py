@@ -56,7 +56,9 @@ def resolve_device(device: str | torch.device | None = None) -> torch.device:
 
 def _open(index: int) -> Gpu:
     if torch.version.hip:
-        raise DeviceError("this PyTorch is built for ROCm, and the kernels need an NVIDIA GPU; use the CPU")
+        from warpsmith.jit.amd import AmdGpu
+
+        return AmdGpu(index)
     try:
         from warpsmith.jit.nvidia import NvidiaGpu
     except ImportError as error:

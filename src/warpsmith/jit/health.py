@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from warpsmith.errors import DeviceError
-from warpsmith.jit import cache, nvrtc
+from warpsmith.jit import cache, hiprtc, nvrtc
 from warpsmith.jit.devices import gpu_for
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.variant import Variant
@@ -35,9 +35,11 @@ def examine(device: torch.device) -> Iterator[Finding]:
         yield Finding("GPU", "fault", str(error))
     else:
         yield _describe(gpu, device) if gpu else _explain_absence()
-    compiler = _check_compiler(gpu)
+    compiler = _check_hiprtc(gpu) if torch.version.hip else _check_compiler(gpu)
     yield compiler
-    if gpu and device.type == "cuda" and compiler.verdict == "ok":
+    if gpu and torch.version.hip:
+        yield Finding("AMD", "note", "this back end has never run on AMD hardware; docs/amd.md says how to test it")
+    elif gpu and device.type == "cuda" and compiler.verdict == "ok":
         yield _check_driver()
     yield _check_cache()
     if gpu and compiler.verdict == "ok":
@@ -52,6 +54,7 @@ def _describe(gpu: Gpu, device: torch.device) -> Finding:
         f"{gpu.l2_bytes >> 20} MB of L2",
         f"{gpu.shared_bytes >> 10} KB of shared memory a block",
         "dependent launch" if gpu.dependent_launch else "no dependent launch",
+        "matrix units" if gpu.matrix_units else "the portable path, with no matrix units",
     ]
     return Finding("GPU", "ok", f"{device}: {', '.join(facts)}")
 
@@ -60,9 +63,12 @@ def _explain_absence() -> Finding:
     if torch.cuda.is_available():
         advice = "`--device cuda` checks the GPU"
     elif torch.version.hip:
-        advice = "this PyTorch is built for ROCm, and the kernels need an NVIDIA GPU"
+        advice = (
+            "this PyTorch is built for ROCm and sees no GPU. Check that `rocminfo` lists one, that you may open "
+            "/dev/kfd, and that HIP_VISIBLE_DEVICES does not hide it"
+        )
     elif not torch.version.cuda:
-        advice = "this PyTorch is built without CUDA. For an NVIDIA GPU, install a CUDA build (pytorch.org)"
+        advice = "this PyTorch is built without CUDA. For a GPU, install a CUDA or a ROCm build (pytorch.org)"
     elif not shutil.which("nvidia-smi"):
         advice = "there is no NVIDIA driver. For an NVIDIA GPU, install one, or give the container the GPU"
     else:
@@ -81,6 +87,15 @@ def _check_compiler(gpu: Gpu | None) -> Finding:
     except DeviceError as error:
         return Finding("NVRTC", "fault", str(error)) if gpu else Finding("NVRTC", "note", f"{error} (GPUs only)")
     return Finding("NVRTC", "ok", f"{major}.{minor}, compiles for {arch}")
+
+
+def _check_hiprtc(gpu: Gpu | None) -> Finding:
+    arch = gpu.arch if gpu else "gfx1030"
+    try:
+        hiprtc.code_object(Variant.of(PROBE, {}), arch)
+    except DeviceError as error:
+        return Finding("hiprtc", "fault", str(error)) if gpu else Finding("hiprtc", "note", f"{error} (GPUs only)")
+    return Finding("hiprtc", "ok", f"of ROCm {torch.version.hip}, compiles for {arch}")
 
 
 def _check_driver() -> Finding:
@@ -121,5 +136,6 @@ def _check_launch(gpu: Gpu, device: torch.device) -> Finding:
     except (DeviceError, RuntimeError) as error:  # PyTorch reports a GPU's failures as the latter
         return Finding("Launch", "fault", str(error))
     if not right:
-        return Finding("Launch", "fault", "a test kernel gave a wrong answer; check the GPU with `nvidia-smi -q`")
+        tool = "rocm-smi" if torch.version.hip else "nvidia-smi -q"
+        return Finding("Launch", "fault", f"a test kernel gave a wrong answer; check the GPU with `{tool}`")
     return Finding("Launch", "ok", "a test kernel gave the right answer")

@@ -41,6 +41,9 @@ struct Record<void(Types...)> {
   Parameter parameters[sizeof...(Types) + 1] = {kParameter<Types>..., {0, 0}};
 };
 
+#if defined(__HIP__)
+[[gnu::used]]  // hiprtc drops whatever no kernel refers to
+#endif
 __device__ Record<decltype(WS_KERNEL)> record = {};
 
 }  // namespace ws::signature

@@ -105,6 +105,7 @@ WS_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask) { return __shfl_xor_sy
 WS_DEVICE uint32 warp_max(uint32 value) { return __reduce_max_sync(kAllLanes, value); }
 WS_DEVICE void sync_warp() { __syncwarp(); }
 
+#if !defined(WS_PORTABLE)
 #define WS_MMA(type)                                                         \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -119,6 +120,7 @@ WS_DEVICE void mma(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2])
   }
 }
 #undef WS_MMA
+#endif
 
 WS_DEVICE void sync_block() { __syncthreads(); }
 
@@ -126,6 +128,9 @@ WS_DEVICE void* dynamic_shared() {
   extern __shared__ Words launch_shared[];
   return launch_shared;
 }
+
+WS_DEVICE Words load_shared(const Words* address) { return *address; }
+WS_DEVICE void store_shared(Words* address, const Words& words) { *address = words; }
 
 // Not ld.global.nc, which ptxas moves below griddepcontrol.wait.
 WS_DEVICE Words load_once(const Words* address) {

@@ -4,6 +4,9 @@
 
 #if defined(__CUDA_ARCH__)
 #define WS_DEVICE __device__ __forceinline__
+#elif defined(__HIP__)
+// Nothing is compiled for the host, but clang evaluates the constants at file scope as if there.
+#define WS_DEVICE __host__ __device__ inline __attribute__((always_inline))
 #else
 #include "host_dialect.h"  // the tests' emulator: threadIdx, __shared__, WS_DEVICE and their like
 #endif
@@ -116,6 +119,10 @@ WS_DEVICE void sync_block();
 // The shared memory that the launch asked for, aligned to 16 bytes.
 WS_DEVICE void* dynamic_shared();
 
+// One 16-byte access, for certain. Were a compiler to split it, neighbouring lanes would meet in the banks.
+WS_DEVICE Words load_shared(const Words* address);
+WS_DEVICE void store_shared(Words* address, const Words& words);
+
 // ---- Memory
 
 // Data that is read once: it bypasses L1 and is the first to leave L2. The load is issued where it is
@@ -145,6 +152,14 @@ WS_DEVICE void wait_for_inputs();
 
 #if defined(__CUDA_ARCH__)
 #include "nvidia.cuh"
+#elif defined(__HIP__)
+#include "amd.cuh"
+#elif defined(WS_PORTABLE)
+#include "host_amd.h"  // amd.cuh, on the emulator
 #else
 #include "host.h"
+#endif
+
+#if defined(WS_PORTABLE)  // a GPU with no matrix units, or one that is to act so
+#include "portable.cuh"
 #endif

@@ -37,10 +37,13 @@ def choose_tiles(gpu: jit.Gpu, heads: Heads, sequences: int) -> Tiles:
     kernel, and as many splits as are resident at once."""
     lines = _ceil_div(heads.width, LINE_VALUES)
     block_heads = min(heads.group, BAND_HEADS * (2 if lines <= 2 else 1))  # more would spill their sums
+    warps = 8
+    if (warps + 1) * _partial_bytes(block_heads, heads.width) > gpu.shared_bytes:  # one more bounds the staged rows
+        warps, block_heads = warps // 2, _ceil_div(block_heads, 2)
     resident = 2 if lines <= 2 and block_heads <= BAND_HEADS else 1
     blocks = sequences * heads.key_value * _ceil_div(heads.group, block_heads)
     splits = min(max(resident * gpu.multiprocessors // blocks, 1), 32)  # one block must merge them all
-    warps, warp_keys = 8, 32 if lines == 1 and resident == 2 else 16
+    warp_keys = 32 if lines == 1 and resident == 2 else 16
     return Tiles(block_heads, warps, warp_keys, resident, splits, solo_keys=3 * warps * warp_keys)
 
 

@@ -13,11 +13,10 @@ from warpsmith.ops.attention.layer import SelfAttention
 from warpsmith.ops.attention.prologue import Prologue, tables
 
 WARPS = 8  # a block, and each takes one head
+MOST_SCORES = 1 << 24  # in memory at once, where there is no flash kernel
 
 
-def attend(
-    gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch
-) -> Tensor:
+def attend(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
     assert batch.spans is not None
     heads = attention.heads
     queries = qkv.new_empty(len(qkv), heads.query, heads.width)
@@ -36,6 +35,8 @@ def attend(
         dependent=True,
     )
     causal_attention = _flash_attention if qkv.is_cuda else reference.causal_attention
+    if not gpu.matrix_units:
+        causal_attention = _attention_by_products
     outputs = []
     each_query = queries.split_with_sizes([span.count for span in batch.spans])
     for span, query, pages in zip(batch.spans, each_query, batch.page_table, strict=False):
@@ -73,3 +74,25 @@ def _flash_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, 
         window_size_right=0 if windowed else None,
     )[0]
     return output[0]
+
+
+def _attention_by_products(query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+    """`reference.causal_attention` from plain FP32 products, a band of queries at a time over the keys that it sees.
+
+    PyTorch's fused kernels need matrix units, and its own fallback holds every score at once.
+    """
+    (tokens, heads, width), (cache_heads, length, _) = query.shape, keys.shape
+    keys, values, output = keys.float(), values.float(), torch.empty_like(query)
+    band, reach = max(1, MOST_SCORES // (heads * length)), window or length
+    positions = torch.arange(length, device=query.device)
+    for start in range(0, tokens, band):
+        rows = query[start : start + band].transpose(0, 1).float() * scale
+        first = length - tokens + start
+        asking = slice(first, first + rows.shape[1])
+        seen = slice(max(0, first + 1 - reach), asking.stop)
+        age = positions[asking, None] - positions[seen]
+        scores = torch.bmm(rows.reshape(cache_heads, -1, width), keys[:, seen].mT)
+        scores.view(heads, *age.shape).masked_fill_((age < 0) | (age >= reach), -torch.inf)
+        mixed = torch.bmm(scores.softmax(2), values[:, seen])
+        output[start : start + band] = mixed.view(heads, -1, width).transpose(0, 1)
+    return output

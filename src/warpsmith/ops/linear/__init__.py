@@ -58,7 +58,7 @@ def project(
     gpu = checks.kernels_for(x, dtype)
     if norm is not None and (gpu is None or not fuses(x)):
         x, norm = rms_norm(x, norm, dtype), None
-    if gpu is None or (x.is_cuda and len(x) > LIBRARY_TOKENS):
+    if gpu is None or (x.is_cuda and gpu.matrix_units and len(x) > LIBRARY_TOKENS):
         return finish(reference(x, parts, bias, out_dtype), residual, scale, out_dtype)
     return launch(gpu, x, parts, bias, (dtype, out_dtype), norm, residual, scale, prefetch, weights_settled=True)
 

@@ -7,9 +7,11 @@ import torch
 
 from warpsmith import formats, jit
 from warpsmith.formats import Reader, Weight
+from warpsmith.ops import staged
 from warpsmith.ops.checks import packed
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.linear import schedule
+from warpsmith.ops.linear.staged import launch_staged
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.prefetch import upcoming
 from warpsmith.ops.tiles import PASS_TOKENS, ceil_div
@@ -26,7 +28,7 @@ def _plan(
     heights: tuple[int, ...],
     width: int,
     dtypes: tuple[torch.dtype, torch.dtype],
-    one_token: bool,
+    by_warps: bool,
     normed: bool,
 ) -> tuple[jit.Kernel, int, int]:
     """The kernel, its blocks for each pass of tokens, and their threads."""
@@ -34,7 +36,7 @@ def _plan(
     parts = ", ".join(f"Part<{reader.name}, {height}>" for reader, height in zip(in_step, heights, strict=True))
     constants: dict[str, jit.Constant] = {"PARTS": parts, "WIDTH": width, "ELEMENT": dtype, "OUTPUT": out_dtype}
     widest = max(in_step, key=lambda reader: reader.bits)
-    if one_token:
+    if by_warps:
         source, tiles = "warp_linear.cu", schedule.one_token_tiles(gpu, sum(heights), width, widest, normed)
         constants |= {"INPUT": torch.float32 if normed else dtype, "NORMED": normed}
     else:
@@ -60,12 +62,16 @@ def launch(
     y = x.new_empty((tokens, sum(heights)), dtype=dtypes[1])
     if tokens == 0:
         return y
+    by_warps = tokens <= (1 if gpu.matrix_units else staged.DENSE_WARP_TOKENS)
+    if not by_warps and not gpu.matrix_units:
+        launch_staged(gpu, packed(x), parts, bias, y, residual, float(scale))
+        return y
     readers, matrices = zip(*map(formats.describe, parts), strict=True)
-    kernel, blocks, threads = _plan(gpu, readers, heights, width, dtypes, tokens == 1, norm is not None)
+    kernel, blocks, threads = _plan(gpu, readers, heights, width, dtypes, by_warps, norm is not None)
     kernel.launch(
-        blocks * ceil_div(tokens, PASS_TOKENS),
+        (blocks, tokens) if by_warps else blocks * ceil_div(tokens, PASS_TOKENS),
         threads,
-        *(input_arguments(packed(x), norm) if tokens == 1 else (packed(x), tokens)),
+        *(input_arguments(packed(x), norm) if by_warps else (packed(x), tokens)),
         (*matrices, *[NO_MATRIX] * (MOST_PARTS - len(parts))),
         bias_argument(bias),
         (y, residual),

@@ -1,5 +1,6 @@
 // y = residual + scale * (norm(x) W^T + bias) for one token. A team of warps owns a few outputs and streams
 // their rows. The weights are in flight before the previous kernel has produced x.
+// A GPU with no matrix units gives it a few tokens, one for each row of the grid.
 #include "ops/linear/stack.cuh"
 #include "ops/output.cuh"
 #include "ops/prefetch.cuh"
@@ -17,8 +18,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       weight.part, blockIdx.x, [&]<class Part>(Part, Matrix matrix, int block_row, int rows_above) {
         const int first_row = block_row + OwnTeam::index() * kRows;
         const int row = rows_above + first_row + OwnTeam::lane();
+        const int index = blockIdx.y * Weight::kHeight + row;
         const bool stores = OwnTeam::lane() < kRows && first_row + OwnTeam::lane() < Part::kHeight;
-        Input<In, Weight::kRun, kWidth, kNormed> x(values, gain);
+        Input<In, Weight::kRun, kWidth, kNormed> x(values + blockIdx.y * kWidth, gain);
 
         float sums[kRows] = {}, offset = 0.0f, base = 0.0f;
         warp_product<kWidth / Weight::kRun>(
@@ -33,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #endif
               wait_for_inputs();
               x.fetch();
-              if (stores) base = y.base(row);
+              if (stores) base = y.base(index);
               x.commit();
 #ifdef X_LATE
               prefetch_share(upcoming);
@@ -41,6 +43,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
             });
 
         const float total = OwnTeam::sum(sums) * x.factor(epsilon);
-        if (stores) y.store(row, base, scale, total + offset);
+        if (stores) y.store(index, base, scale, total + offset);
       });
 }

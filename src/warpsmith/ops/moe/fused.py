@@ -1,6 +1,5 @@
 """The engine's feed-forward sublayer: the kernels of `moe`, with the norm, the top-k and the residual fused in."""
 
-
 import torch
 from torch import Tensor
 
@@ -36,13 +35,13 @@ def feed_forward(
         x = rms_norm(x, norm, dtype)
 
     if router is None or routing is None:
-        if gpu is None or (x.is_cuda and tokens > LIBRARY_TOKENS):
+        if gpu is None or (x.is_cuda and gpu.matrix_units and tokens > LIBRARY_TOKENS):
             return _dense(x, experts, residual, scale)
         routes = plan.DENSE
     else:
         logits = project(x, router, norm=fused, dtype=dtype, out_dtype=torch.float32, prefetch=prefetch)
         count, hidden, inner = experts.down.shape
-        if gpu is not None and tokens <= plan.warp_tokens(schedule.Shape(count, routing.top_k, hidden, inner)):
+        if gpu is not None and tokens <= plan.warp_tokens(gpu, schedule.Shape(count, routing.top_k, hidden, inner)):
             routes = Routes.from_logits(logits, routing)
         else:
             ids, weights = choose(logits, routing)

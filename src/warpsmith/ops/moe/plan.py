@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from warpsmith import formats, jit
+from warpsmith.ops import staged
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import schedule
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.schedule import Shape
+from warpsmith.ops.moe.staged import StagedLayer
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.route import Routing
 from warpsmith.ops.tiles import Tiles, ceil_div
@@ -94,7 +96,14 @@ class Kernels:
 
 
 _kernels = functools.cache(Kernels)
-warp_tokens = functools.cache(schedule.warp_tokens)
+_staged_layer = functools.cache(StagedLayer)
+
+
+@functools.cache
+def warp_tokens(gpu: jit.Gpu, shape: Shape) -> int:
+    """The most tokens for the warp schedule. With no matrix units it pays to read each expert a few times over."""
+    tokens = schedule.warp_tokens(shape)
+    return tokens if gpu.matrix_units else max(tokens, staged.WARP_REPEATS * shape.experts // shape.top_k)
 
 
 class Layer:
@@ -111,13 +120,14 @@ class Layer:
     ) -> None:
         count, hidden, inner = experts.down.shape
         self._shape = Shape(count, routes.top_k, hidden, inner)
-        self._warp_tokens = warp_tokens(self._shape)
+        self._warp_tokens = warp_tokens(gpu, self._shape)
         (gate, up, down), matrices = zip(*map(formats.describe, experts[:3]), strict=True)
         name, alpha, limit = experts.activation
         readers = *formats.in_step([gate, up]), down
+        self._staged = gpu, self._shape, (gate, up, down), name, dtype, out_dtype, routes.constants
         self._kernels = _kernels(gpu, self._shape, readers, name, dtype, out_dtype, normed, routes.constants)
         *gate_up, self._down = map(jit.Fields.of, matrices, map(bias_argument, experts[4:]))
-        self._gate_up = *gate_up, float(alpha), float(limit)
+        self._gate_up: tuple[jit.Argument, ...] = *gate_up, float(alpha), float(limit)
 
     def launch(
         self,
@@ -131,8 +141,10 @@ class Layer:
         """y = residual + scale * layer(norm(x)). Only the warp schedule takes a norm."""
         if x.shape[0] <= self._warp_tokens:
             self._by_warps(x, routes, (y, residual), norm, scale)
-        else:
+        elif self._kernels.gpu.matrix_units:
             self._by_tiles(x, routes, (y, residual), scale)
+        else:
+            self._by_stages(x, routes, (y, residual), scale)
 
     def _by_warps(self, x: Tensor, routes: RoutesArgument, output: Output, norm: Norm | None, scale: float) -> None:
         tokens, (_, top_k, hidden, width) = x.shape[0], self._shape
@@ -156,6 +168,13 @@ class Layer:
             gate_up.launch(blocks, gate_up_tiles.threads, x, size, routes, *self._gate_up, inner)
             blocks = ceil_div(hidden, down_tiles.rows)
             down.launch(blocks, down_tiles.threads, inner, size, routes, self._down, output, scale, shared=shared)
+
+    def _by_stages(self, x: Tensor, routes: RoutesArgument, output: Output, scale: float) -> None:
+        layer = _staged_layer(*self._staged, len(x) > staged.DECODE_TOKENS, staged.BUFFERS)
+        size = ceil_div(len(x), ceil_div(len(x), layer.most_tokens))
+        for start in range(0, len(x), size):
+            part = x[start : start + size]
+            layer.launch(part, _skip(routes, start), self._gate_up, self._down, _skip(output, start), scale)
 
 
 def _skip(tensors: tuple[Tensor | None, ...], rows: int) -> tuple[Tensor | None, ...]:

@@ -1,0 +1,151 @@
+// Matrix times many vectors without matrix units, in one of the arithmetics of operands.cuh.
+//
+// A block owns 128 rows, half from each of two matrices, and up to kTileTokens tokens. A lane owns four of the rows and
+// a warp every fourth token, so a tile costs what its own tokens cost, to the nearest four. A step multiplies two
+// slices of every row out of one buffer of shared memory. Meanwhile the next step's are on their way from memory, and
+// are then decoded, once for all tokens, into the other buffer: a step takes one barrier.
+//
+// No bank is asked for two words at once. A warp reads either 32 consecutive items (weights) or a single one
+// (activations). It writes 16 consecutive items to each of two planes, which lie half the banks apart.
+#pragma once
+
+#include "ops/operands.cuh"
+#include "ops/tiles.cuh"
+
+namespace ws {
+
+constexpr int kTileTokens = TILE_TOKENS;
+constexpr int kBuffers = BUFFERS;  // 2, or 1 to measure what the second is worth
+
+constexpr int kStepSlices = 2;  // neighbouring lanes load them, which makes a whole 32-byte sector
+constexpr int kHalfRows = kRows / 2, kLaneRows = kRows / kWarp, kWarpTokens = kTileTokens / kWarps;
+static_assert(kThreads == kHalfRows * kStepSlices && kTileTokens <= kHalfRows);
+
+// One slice of each of `kCount` rows or tokens.
+template <int kPieces, int kTerms, int kCount>
+struct Plane {
+  static constexpr int kBanks = 32;
+  Words piece[kPieces][kCount];
+  float term[kTerms * kCount + kBanks / kStepSlices];  // and the padding
+  static_assert(kCount % kBanks == 0);
+
+  WS_DEVICE void write(int index, const Slice<kPieces>& slice) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) store_shared(&piece[i][index], slice.piece[i]);
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) term[i * kCount + index] = slice.term[i];
+  }
+
+  template <int kWanted>
+  WS_DEVICE Slice<kWanted> read(int index, int first_piece) const {
+    Slice<kWanted> slice = {};
+#pragma unroll
+    for (int i = 0; i < kWanted; ++i) slice.piece[i] = load_shared(&piece[first_piece + i][index]);
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) slice.term[i] = term[i * kCount + index];
+    return slice;
+  }
+};
+
+// kHalfRows rows of a matrix. Past its `height` they repeat the last.
+struct Half {
+  Matrix matrix;
+  int expert, first_row, height;
+};
+
+template <class Arithmetic, class TopReader, class BottomReader, int kWidth>
+class StagedProduct {
+ public:
+  using Activations = typename Arithmetic::Activations;
+
+  // `row_of(token)` is the row of `x` that holds each of the tile's `tokens`. Call it from the whole block.
+  template <class RowOf>
+  WS_DEVICE StagedProduct(const Half& top, const Half& bottom, const Activations& x, int tokens, RowOf row_of)
+      : tokens_(tokens), warp_(shuffle(warp_index(), 0)) {  // so the compiler knows that lanes branch alike
+    __shared__ Buffer buffers[kBuffers];
+    const int item = threadIdx.x / kStepSlices, plane = threadIdx.x % kStepSlices;  // what this thread moves
+    const int64 first_slice = int64{row_of(smaller(item, tokens - 1))} * kSlices;
+    Top top_weights;
+    Bottom bottom_weights;
+    decltype(x.fetch(0)) activations;
+
+    const auto fetch = [&](int step) {
+      const int slice = smaller(step * kStepSlices + plane, kSlices - 1);
+      top_weights.fetch(top.matrix, top.expert, smaller(top.first_row + item, top.height - 1), slice);
+      bottom_weights.fetch(bottom.matrix, bottom.expert, smaller(bottom.first_row + item, bottom.height - 1), slice);
+      activations = x.fetch(first_slice + slice);
+    };
+    const auto stage = [&](Buffer& buffer) {
+      buffer.top[plane].write(item, top_weights.slice());
+      buffer.bottom[plane].write(item, bottom_weights.slice());
+      if (item < tokens) buffer.x[plane].write(item, activations.slice());
+      sync_block();
+    };
+
+    fetch(0);
+    stage(buffers[0]);
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+      const bool last = step == ceil_div(kSlices, kStepSlices) - 1;
+      if (!last) fetch(step + 1);
+      multiply(buffers[step % kBuffers], smaller(kSlices - step * kStepSlices, kStepSlices));
+      if (last) return;
+      if constexpr (kBuffers == 1) sync_block();
+      stage(buffers[(step + 1) % kBuffers]);
+    }
+  }
+
+  // Calls `use(token, sums)` for each token of this warp. sums[i] is of row 32i + lane, counting the top half first.
+  template <class Use>
+  WS_DEVICE void each(Use use) const {
+    each_token([&](int slot, int token) { use(token, sums_[slot]); });
+  }
+
+ private:
+  using Top = typename Arithmetic::template Weights<TopReader>;
+  using Bottom = typename Arithmetic::template Weights<BottomReader>;
+  static constexpr int kSlices = kWidth / Arithmetic::kSlice;
+  static constexpr int kPieces = Arithmetic::kPieces, kAtOnce = Arithmetic::kPiecesAtOnce;
+
+  struct Buffer {
+    Plane<kPieces, Top::kTerms, kHalfRows> top[kStepSlices];
+    Plane<kPieces, Bottom::kTerms, kHalfRows> bottom[kStepSlices];
+    Plane<kPieces, larger(Top::kActivationTerms, Bottom::kActivationTerms), kTileTokens> x[kStepSlices];
+  };
+
+  template <class Visit>
+  WS_DEVICE void each_token(Visit visit) const {
+#pragma unroll
+    for (int slot = 0; slot < kWarpTokens; ++slot) {
+      // Not a `break`, for which clang keeps several copies of the sums.
+      if (slot * kWarps + warp_ < tokens_) visit(slot, slot * kWarps + warp_);
+    }
+  }
+
+  WS_DEVICE void multiply(const Buffer& buffer, int planes) {
+    constexpr int kEach = kLaneRows / 2;
+#pragma unroll 1
+    for (uint32 part = 0; part < planes * kPieces; part += kAtOnce) {
+      const int plane = part / kPieces, piece = part % kPieces;
+      Slice<kAtOnce> top[kEach], bottom[kEach];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        top[i] = buffer.top[plane].template read<kAtOnce>(i * kWarp + lane_index(), piece);
+        bottom[i] = buffer.bottom[plane].template read<kAtOnce>(i * kWarp + lane_index(), piece);
+      }
+      each_token([&](int slot, int token) {
+        const auto x = buffer.x[plane].template read<kAtOnce>(token, piece);
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          sums_[slot][i] = Top::add_product(top[i], x, sums_[slot][i]);
+          sums_[slot][kEach + i] = Bottom::add_product(bottom[i], x, sums_[slot][kEach + i]);
+        }
+      });
+    }
+  }
+
+  int tokens_, warp_;
+  float sums_[kWarpTokens][kLaneRows] = {};
+};
+
+}  // namespace ws

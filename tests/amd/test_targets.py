@@ -1,0 +1,127 @@
+"""Every portable kernel compiles for RDNA2 and RDNA3, into the instructions that it was written for."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests import launched
+from tests.amd.clang import compile_for
+from tests.formats.blocks import GGUF_TYPES
+from tests.ops.attention.scenes import layer
+from tests.test_targets import selection
+from warpsmith import jit
+from warpsmith.formats import LAYOUTS, Reader, quantized
+from warpsmith.jit.signature import read_parameters
+from warpsmith.jit.variant import PACKAGE
+from warpsmith.ops.attention import decode
+from warpsmith.ops.attention.prologue import Prologue
+from warpsmith.ops.linear import plan as linear
+from warpsmith.ops.linear import staged as staged_linear
+from warpsmith.ops.moe import plan
+from warpsmith.ops.moe.schedule import Shape
+from warpsmith.ops.moe.staged import StagedLayer
+from warpsmith.ops.route import Routing
+from warpsmith.ops.staged import Arithmetic
+
+pytestmark = pytest.mark.targets
+
+ARCHES = ["gfx1030", "gfx1100"]
+FOR_MATRIX_UNITS = {"tile_gate_up", "tile_down", "tile_linear"}
+PORTABLE = [source for source in sorted(PACKAGE.rglob("*.cu")) if source.stem not in FOR_MATRIX_UNITS]
+QWEN3_30B = Shape(experts=128, top_k=8, hidden=2048, inner=768)
+BF16 = torch.bfloat16
+
+
+class Radeon(jit.Gpu):
+    """An RX 6800 XT for ops to plan on. Its kernels are their variants."""
+
+    def __init__(self):
+        super().__init__("Radeon", "gfx1030", 36, 64 * 1024, 4 << 20, dependent_launch=False, matrix_units=False)
+
+    def _load(self, variant):
+        return variant
+
+
+def reader_of(format):
+    return Reader(LAYOUTS[format].reader, LAYOUTS[format].run, LAYOUTS[format].bits)
+
+
+def checked(variants):
+    """Their code for each GPU, held to what goes for every kernel."""
+    jobs = [(variant, arch) for variant in variants for arch in ARCHES]
+    with ThreadPoolExecutor(len(ARCHES)) as pool:
+        codes = list(pool.map(lambda job: compile_for(*job), jobs))
+    for (variant, arch), code in zip(jobs, codes, strict=True):
+        where, metadata = f"{variant} on {arch}", code.metadata
+        assert f"{variant.name}.kd\0".encode() in code.binary, where
+        assert read_parameters(code.binary), where
+        assert code.count("s_endpgm"), where
+        assert metadata["wavefront_size"] == 32, where
+        assert (metadata["private_segment_fixed_size"], metadata["vgpr_spill_count"]) == (0, 0), where
+        assert metadata["group_segment_fixed_size"] <= 64 * 1024, where
+        # A block fits the four SIMDs of a work-group processor, each with 1024 registers a lane.
+        assert metadata["vgpr_count"] <= min(256, 1024 * 4 * 32 // metadata["max_flat_workgroup_size"]), where
+        assert not code.count(r"scratch_.*|s_swappc.*|.*bf16.*|v_wmma.*|.*atomic.*_f32"), where
+    return codes
+
+
+@pytest.mark.parametrize("source", PORTABLE, ids=lambda source: source.stem)
+def test_every_portable_kernel(source):
+    variants = [Radeon().kernel(source, **dict(variant.macros)) for variant in launched.variants_of(source)]
+    assert variants, f"no test has launched {source.name} since it last changed: run `make test`, or add one"
+    checked(selection(variants))
+
+
+@pytest.mark.parametrize("format", GGUF_TYPES)
+def test_the_dp4a_product_at_full_size(format):
+    arithmetic = Arithmetic.choose([reader_of(format)], BF16, prefill=True)
+    for code in checked([staged_linear._kernel(Radeon(), arithmetic, 4096, BF16, BF16, 2)]):
+        assert_dp4a_product(code)
+
+
+def assert_dp4a_product(code):
+    """A slice is 2 pieces, of a lane's 4 rows and a warp's 16 tokens. None may be read or written in parts."""
+    assert code.count("v_dot4c_i32_i8|v_dot4_i32_iu8") >= 8 * 4 * 16
+    assert code.count("ds_(read|load)_b128") == 2 * (4 + 16)
+    assert code.count("ds_(write|store)_b128") == 2 * 3 * 2  # before the loop, and in it
+    assert code.count("s_barrier") == 2
+    assert 2 * code.metadata["group_segment_fixed_size"] <= 64 * 1024, "two blocks should share a compute unit"
+
+
+@pytest.mark.parametrize("format", ["IQ4_XS", "Q4_K", "FP8_BLOCK", "BF16"])
+def test_a_full_size_layer(format):
+    gpu, readers, ids = Radeon(), (reader_of(format),) * 3, torch.empty(1, 8, dtype=torch.int32)
+    given, own = plan.Routes.given(ids, ids.float()), plan.Routes.from_logits(torch.empty(1, 128), Routing(8))
+    assert plan.Kernels(gpu, QWEN3_30B, readers, "silu", BF16, torch.float32, True, own.constants).warp
+    linear._plan(gpu, readers, (4096, 512, 512), 2048, (BF16, BF16), True, True)
+    for prefill in False, True:
+        StagedLayer(gpu, QWEN3_30B, readers, "silu", BF16, torch.float32, given.constants, prefill, 2)
+    for variant in gpu._kernels:
+        for code in checked([variant]):
+            if ("ARITHMETIC", "Dp4a") in variant.macros:
+                assert_dp4a_product(code)
+            if variant.name.startswith("warp_"):
+                assert code.count(".*_dpp"), "sums over a warp should stay out of LDS"
+                assert not code.count("v_dot4.*"), "decode should keep its activations"
+                assert code.count("v_cvt_f32_ubyte[0-3]") or format in ("FP8_BLOCK", "BF16")
+
+
+def test_iq4_xs_is_decoded_with_no_table_in_memory():
+    for code in checked([quantized._kernel(Radeon(), "Packed<IQ4_XS>", 2048, torch.float32)]):
+        runs = quantized.DEPTH
+        assert code.count("v_bfe_u32") >= 4 * runs
+        assert code.count("v_perm_b32") == 32 * runs  # four for every four weights
+        assert code.count("(global|flat|buffer)_load.*") == 3 * runs  # codes, scale and factor
+        assert not code.count("s_getpc.*"), "that is how a constant table's address is found"
+
+
+@pytest.mark.parametrize("heads", [(32, 4, 128), (64, 8, 64), (64, 4, 128), (16, 2, 256)], ids=str)
+def test_decode_attention_at_full_size(heads):
+    gpu, attention = Radeon(), layer("cpu", heads)
+    tiles = decode.choose_tiles(gpu, attention.heads, 1)
+    partial = decode._partial_bytes(tiles.heads, heads[2])
+    macros = {"BLOCK_HEADS": tiles.heads, "WARPS": tiles.warps, "WARP_KEYS": tiles.warp_keys, "PARTIAL_BYTES": partial}
+    macros |= {"SCALE": 0.1, "SOLO_KEYS": tiles.solo_keys, "RESIDENT": tiles.resident}
+    for code in checked([decode._kernel(gpu, Prologue.of(attention, BF16), **macros)]):
+        assert code.metadata["group_segment_fixed_size"] + tiles.warps * partial <= gpu.shared_bytes
