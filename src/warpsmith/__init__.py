@@ -8,17 +8,19 @@ from warpsmith.errors import WarpsmithError
 if TYPE_CHECKING:
     from warpsmith.engine import load
     from warpsmith.formats import Quantized, quantize
+    from warpsmith.judge.solution.loading import load_solution
     from warpsmith.ops.linear import linear
     from warpsmith.ops.moe import moe
     from warpsmith.ops.route import route
 
-__all__ = ["Quantized", "WarpsmithError", "linear", "load", "moe", "quantize", "route"]
+__all__ = ["Quantized", "WarpsmithError", "linear", "load", "load_solution", "moe", "quantize", "route"]
 
 # Imported at first use: PyTorch takes seconds, which `warpsmith --help` should not.
 _HOMES = {
     "Quantized": "formats",
     "linear": "ops.linear",
     "load": "engine",
+    "load_solution": "judge.solution.loading",
     "moe": "ops.moe",
     "quantize": "formats",
     "route": "ops.route",

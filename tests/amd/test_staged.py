@@ -14,7 +14,7 @@ from warpsmith import jit
 from warpsmith.engine.runner import BUCKETS
 from warpsmith.ops import staged
 from warpsmith.ops.linear import project
-from warpsmith.ops.moe import plan
+from warpsmith.ops.moe import plan, public
 from warpsmith.ops.moe import staged as staged_moe
 
 pytestmark = pytest.mark.portable
@@ -135,6 +135,7 @@ def test_a_plain_layer_gives_the_same_bits_in_any_order_and_any_rounds(device, l
     order = torch.randperm(70, device=device)
     monkeypatch.setattr(staged_moe, "MOST_PAIRS", 50)
     monkeypatch.setattr(plan, "_staged_layer", staged_moe.StagedLayer)
+    monkeypatch.setattr(public, "_plans", {})
     shuffled = replace(layer, x=layer.x[order], ids=layer.ids[order], weights=layer.weights[order])
     assert torch.equal(shuffled.run(), y[order])
     assert launches == STAGED_LAYER * 4

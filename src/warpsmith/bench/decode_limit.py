@@ -65,7 +65,7 @@ def _routing(decoder: Decoder, tokens: list[int]) -> dict[tuple[int, int], Tenso
     ids = {}
     for index, layer in enumerate(decoder.layers):
         cache = layer.new_cache(pages)
-        attended = replace(layer, mixtures=()).forward(x, batch, cache, None)
+        attended = replace(layer, mixtures=()).forward(x, batch, cache)
         for place, mixture in enumerate(layer.mixtures):
             if mixture.router is not None and mixture.routing is not None and mixture.router.shape[0] > 1:
                 logits = project(
@@ -76,5 +76,5 @@ def _routing(decoder: Decoder, tokens: list[int]) -> dict[tuple[int, int], Tenso
                     out_dtype=x.dtype,
                 )
                 ids[index, place], _ = route(logits, mixture.routing.top_k)
-        x = layer.forward(x, batch, cache, None)
+        x = layer.forward(x, batch, cache)
     return ids

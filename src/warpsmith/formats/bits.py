@@ -6,13 +6,13 @@ from torch import Tensor
 
 def spread(data: Tensor, bits: int, group: int) -> Tensor:
     """One byte for each field of `bits` bits. Within each `group` of bytes, all the lowest fields come first."""
-    groups = data.unflatten(1, (-1, group))
+    groups = torch.unflatten(data, 1, (-1, group))
     return torch.stack([groups >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)
 
 
 def gather(values: Tensor, bits: int, group: int) -> Tensor:
     """The inverse of `spread`, for the low `bits` bits of each value."""
-    first, *rest = (values & (1 << bits) - 1).unflatten(1, (-1, 8 // bits, group)).unbind(2)
+    first, *rest = torch.unflatten(values & (1 << bits) - 1, 1, (-1, 8 // bits, group)).unbind(2)
     for index, field in enumerate(rest, 1):
         first = first | field << index * bits
     return first.flatten(1)

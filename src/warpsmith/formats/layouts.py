@@ -109,7 +109,7 @@ def _look_up(codebook: tuple[int, ...], codes: Tensor) -> Tensor:
 
 
 def _by_spans(scales: Tensor, values: Tensor) -> Tensor:
-    return (scales[..., None] * values.unflatten(1, (scales.shape[1], -1))).flatten(1)
+    return (scales[..., None] * torch.unflatten(values, 1, (scales.shape[1], -1))).flatten(1)
 
 
 def _centred(codes: Tensor, scales: Tensor, zero: int) -> Tensor:

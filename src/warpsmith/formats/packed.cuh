@@ -16,7 +16,7 @@ struct Place {
   WS_DEVICE Place(const Matrix& matrix, int expert, int row, uint32 run_in_row) : run(run_in_row % kBlockRuns) {
     const uint32 block = expert * static_cast<uint32>(matrix.expert_stride) +
                          row * static_cast<uint32>(matrix.row_stride) + run_in_row / kBlockRuns;
-    codes = static_cast<const Words*>(matrix.codes) + uint64{block} * kBlockRuns + run;
+    codes = static_cast<const Words*>(matrix.codes) + (block * kBlockRuns + run);
     header = static_cast<const Header*>(matrix.headers) + block;
   }
 };

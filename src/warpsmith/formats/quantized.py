@@ -15,7 +15,7 @@ from warpsmith.formats.sources import open_rows
 
 # Weights converted at once, which bounds the temporaries. On the CPU they then stay in its cache.
 CHUNK_WEIGHTS = {"cpu": 1 << 19, "cuda": 1 << 24}
-MOST_BLOCKS = 2**32 - 1  # kernels count them in 32 bits
+MOST_RUNS = 2**32 - 1  # kernels count them in 32 bits
 KERNEL_OUTPUTS = torch.bfloat16, torch.float16, torch.float32
 WARPS, DEPTH = 4, 2  # of dequantize.cu
 
@@ -134,8 +134,10 @@ def empty(shape: Sequence[int], format: str, device: torch.device) -> Quantized:
     """Room for weights, which `copy` fills part by part."""
     layout = layout_of(format)
     blocks = (*shape[:-1], -(-shape[-1] // layout.block))
-    if layout.header_bytes and math.prod(blocks) > MOST_BLOCKS:
-        raise ArgumentError(f"a weight of shape {list(shape)} has over {MOST_BLOCKS} blocks of {layout.name}")
+    if layout.header_bytes and math.prod(blocks) * layout.block > MOST_RUNS * layout.run:
+        raise ArgumentError(
+            f"a weight of shape {list(shape)} has over the {MOST_RUNS * layout.run} values of {layout.name}"
+        )
     codes, headers = (
         torch.empty((*blocks, size), dtype=torch.uint8, device=device)
         for size in (layout.code_bytes, layout.header_bytes)

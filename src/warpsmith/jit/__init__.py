@@ -11,6 +11,7 @@ from warpsmith.jit.devices import gpu_for, resolve_device
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.kernel import Grid, Kernel
 from warpsmith.jit.signature import Argument, Fields
+from warpsmith.jit.tuning import tuned
 from warpsmith.jit.variant import Constant
 
-__all__ = ["Argument", "Constant", "Fields", "Gpu", "Grid", "Kernel", "gpu_for", "resolve_device"]
+__all__ = ["Argument", "Constant", "Fields", "Gpu", "Grid", "Kernel", "gpu_for", "resolve_device", "tuned"]

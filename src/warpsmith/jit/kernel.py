@@ -38,7 +38,7 @@ class Kernel(ABC):
         a struct of pointers and int64. `shared` is the bytes of dynamic shared memory. A `dependent` launch
         may start while the previous kernel still runs, on GPUs that can.
         """
-        x, y, z = (grid, 1, 1) if isinstance(grid, int) else grid + (1,) * (3 - len(grid))
+        x, y, z = (grid, 1, 1) if isinstance(grid, int) else grid if len(grid) == 3 else (*grid, 1, 1)[:3]
         if not (0 < x <= _MOST_BLOCKS_X and 0 < y <= _MOST_BLOCKS_YZ and 0 < z <= _MOST_BLOCKS_YZ):
             if min(x, y, z) == 0:
                 return

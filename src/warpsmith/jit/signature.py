@@ -127,7 +127,9 @@ def _flatten(arguments: Iterable[Argument]) -> list[object]:
     values: list[object] = []
     for argument in arguments:
         kind = type(argument)  # exact types first, since `isinstance(_, Tensor)` is slow to say no
-        if kind is int or kind is float:
+        if kind is Tensor:
+            values.append(argument.data_ptr())  # type: ignore[union-attr]
+        elif kind is int or kind is float:
             values.append(argument)
         elif argument is None:
             values.append(0)

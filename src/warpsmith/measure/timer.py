@@ -95,13 +95,14 @@ def stopwatch(lap: Lap, device: torch.device, *, capture: bool, then: Callable[[
 
 def host_cost(call: Callable[[], object], device: torch.device) -> Timing:
     """How long `call` keeps the host, without waiting for the GPU to do what it was asked."""
-    calls = 64  # few enough that the driver's launch queue never fills and makes the host wait
+    rounds, calls = 16, 64  # few enough calls that the driver's launch queue never fills and makes the host wait
     samples = []
-    _finish(device)
-    for _ in range(calls):
+    for _ in range(rounds):
+        _finish(device)
         start = time.perf_counter()
-        call()
-        samples.append(time.perf_counter() - start)
+        for _ in range(calls):
+            call()
+        samples.append((time.perf_counter() - start) / calls)
     _finish(device)
     return Timing(tuple(samples))
 

@@ -1,6 +1,6 @@
 // One token's activations, as a warp product reads them: a run a lane, in FP32.
 //
-// Construct it before `wait_for_inputs`. After that, `fetch` starts the loads, `commit` (from the whole block)
+// Construct it before `wait_for_inputs`. After that, `fetch` starts the loads, `commit`, which is a barrier,
 // finishes them, and `run` may be called.
 #pragma once
 
@@ -15,7 +15,7 @@ struct DirectInput {
 
   WS_DEVICE DirectInput(const Stored* values, const float*) : values(values) {}
   WS_DEVICE void fetch() {}
-  WS_DEVICE void commit() {}
+  WS_DEVICE void commit() { sync_block(); }
   WS_DEVICE float factor(float) const { return 1.0f; }
 
   WS_DEVICE void run(int index, float (&x)[kRun]) const {

@@ -15,14 +15,16 @@ struct Rows {
   static constexpr int kRun = Reader::kRun;
   Reader row[kRows];
 
-  // Rows `first`, `first + kStep` and so on. Past a ragged edge they repeat the last, so loads need no
-  // branch.
+  // Rows `first`, `first + kStep` and so on. Any past the edge repeat others, so that loads need no branch.
   template <int kHeight, int kStep = 1>
   WS_DEVICE static Rows load(const Matrix& matrix, int expert, int first, int run) {
+    constexpr bool kAllOrNone = kHeight % (kRows * kStep) == 0;
+    if constexpr (kAllOrNone) first = smaller(first, kHeight - 1 - (kRows - 1) * kStep);
     Rows rows;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      rows.row[i] = Reader::load(matrix, expert, smaller(first + i * kStep, kHeight - 1), run);
+      const int index = first + i * kStep;
+      rows.row[i] = Reader::load(matrix, expert, kAllOrNone ? index : smaller(index, kHeight - 1), run);
     }
     return rows;
   }

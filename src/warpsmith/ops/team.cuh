@@ -1,40 +1,43 @@
-// Warps that share a sum.
+// Lanes that share a sum: part of a warp, a warp, or several.
 #pragma once
 
 #include "device.cuh"
 
 namespace ws {
 
-// A warp's place in a block of `kWarps`, cut into teams of `kTeam`.
-template <int kWarps, int kTeam>
+// A thread's place in a block of `kThreads`, cut into teams of `kSize`.
+template <int kThreads, int kSize>
 struct Team {
-  static constexpr int kLanes = kTeam * kWarp;
-  static constexpr int kPerBlock = kWarps / kTeam;
+  static constexpr int kLanes = kSize;
+  static constexpr int kPerBlock = kThreads / kLanes;
 
   WS_DEVICE static int index() { return threadIdx.x / kLanes; }
   WS_DEVICE static int lane() { return threadIdx.x % kLanes; }
 
-  // Lane i of each warp gets the team's sum of values[i].
+  // The team's lane i gets its sum of values[i], and so does lane i of each further warp.
   template <int kCount>
   WS_DEVICE static float sum(const float (&values)[kCount]) {
-    static_assert(kCount <= kWarp);
+    static_assert(kCount <= kWithinWarp);
     float total = fold<1>(values);
-    if constexpr (kTeam > 1) {
-      __shared__ float partial[kWarps][kWarp];
+    if constexpr (kLanes > kWarp) {
+      constexpr int kMembers = kLanes / kWarp;
+      __shared__ float partial[kThreads / kWarp][kWarp];
       partial[warp_index()][lane_index()] = total;
       sync_block();
       total = 0.0f;
 #pragma unroll
-      for (int member = 0; member < kTeam; ++member) total += partial[index() * kTeam + member][lane_index()];
+      for (int member = 0; member < kMembers; ++member) total += partial[index() * kMembers + member][lane_index()];
     }
     return total;
   }
 
  private:
+  static constexpr int kWithinWarp = kLanes < kWarp ? kLanes : kWarp;
+
   // A butterfly in which partners swap halves: about kCount shuffles, where a sum each would take 5 kCount.
   template <int kMask, int kCount>
   WS_DEVICE static float fold(const float (&values)[kCount]) {
-    if constexpr (kMask == kWarp) {
+    if constexpr (kMask == kWithinWarp) {
       return values[0];
     } else {
       float kept[(kCount + 1) / 2];

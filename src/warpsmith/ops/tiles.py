@@ -13,6 +13,7 @@ MOST_STAGED = 11520  # activations that fit, in FP32, in the 48 KB of shared mem
 # These mirror tile_product.cuh.
 TILE_ROWS = 4
 TILE_RUNS = 8
+TILE_TOKENS = 8
 PASS_TOKENS = 32
 
 
@@ -24,6 +25,9 @@ class Tiles(NamedTuple):
     warps: int
     depth: int
     staged: bool = False  # whether a warp product's activations go through shared memory
+    teams: int = 1  # in a warp, for a warp product whose rows are short
+    token_tiles: int = PASS_TOKENS // TILE_TOKENS  # of a tile product, in one pass over the weights
+    ahead: bool = False  # whether a tile product loads the next batch before it decodes this one
 
     @property
     def threads(self) -> int:
@@ -31,10 +35,13 @@ class Tiles(NamedTuple):
 
     @property
     def block_rows(self) -> int:
-        return self.warps // self.team * self.rows
+        return self.warps * self.teams // self.team * self.rows
+
+    def tuned(self, gpu: jit.Gpu, kernel: str, reader: Reader, shape: tuple[int, ...], bucket: str) -> "Tiles":
+        return self._replace(**jit.tuned(gpu, kernel, f"{reader.name} {'x'.join(map(str, shape))} {bucket}"))
 
     def constants(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "TEAM": self.team, "WARPS": self.warps, "DEPTH": self.depth, "STAGED": self.staged}
+        return {name.upper(): value for name, value in self._asdict().items()}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -54,10 +61,16 @@ def even_depth(steps: int, most: int) -> int:
 def warp_tiles(
     gpu: jit.Gpu, height: int, width: int, reader: Reader, *, normed: bool = False, matrices: int = 1
 ) -> Tiles:
-    """For a warp product that reads `height` rows of each of `matrices`. A lane gets few runs of many rows."""
-    warps, steps = 8, ceil_div(width // reader.run, WARP)
-    team = power_of_two(steps, warps)
-    depth = even_depth(ceil_div(steps, team), 3)
-    rows = power_of_two(height * team / warps / gpu.multiprocessors, 8 // matrices)
-    staged = normed or (width <= MOST_STAGED and (team < warps or reader.run > 8))
-    return Tiles(rows, team, warps, depth, staged)
+    """For a warp product that reads `height` rows of each of `matrices`.
+
+    With plain weights a lane takes few runs of many rows, which share its activations. With packed ones it takes
+    three or more runs of few rows, so that it decodes one while the next arrives.
+    """
+    warps, runs, packed = 8, width // reader.run, reader.run > 8
+    lanes = max(power_of_two(runs / 3, warps * WARP), 16) if packed else WARP * power_of_two(runs / WARP, warps)
+    rows = power_of_two(
+        height * lanes / (WARP * (14 if packed else 8) * gpu.multiprocessors), (4 if packed else 8) // matrices
+    )
+    depth = even_depth(ceil_div(runs, lanes), 2 if packed and matrices > 1 else 3)
+    staged = normed or (width <= MOST_STAGED and (packed or lanes < warps * WARP))
+    return Tiles(rows, ceil_div(lanes, WARP), warps, depth, staged, teams=ceil_div(WARP, lanes))

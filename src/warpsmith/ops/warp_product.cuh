@@ -1,5 +1,6 @@
-// Matrix times vector on the FP32 units. A warp owns a few rows and its lanes take consecutive runs, so each
-// load is 512 contiguous bytes. Where rows alone would not fill the GPU, a team of warps shares them.
+// Matrix times vector on the FP32 units. A team of lanes owns a few rows and takes their runs in turn, so its loads
+// are contiguous. The team is a warp, or several where rows alone would not fill the GPU, or part of one where
+// rows are short.
 #pragma once
 
 #include "ops/input.cuh"
@@ -7,7 +8,8 @@
 #include "ops/team.cuh"
 #include "ops/tiles.cuh"
 
-using OwnTeam = ws::Team<kWarps, kTeam>;
+constexpr int kLanes = kTeam * ws::kWarp / TEAMS;
+using OwnTeam = ws::Team<kThreads, kLanes>;
 constexpr int kBlockRows = OwnTeam::kPerBlock * kRows;
 
 #if STAGED
@@ -21,38 +23,36 @@ using Input = ws::DirectInput<Stored, kRun>;
 
 // Adds to `sums` this lane's part of the product of some rows, `kRuns` long, with `x`.
 //
-// `load(run)` gives the rows' runs, kDepth at a time, so that a whole batch is in flight at once. `ready()` comes
-// after the first batch is issued and must leave `x` committed. Each run counts `share(run)` times; a lane past the
-// end repeats the last run, and that counts for nothing.
+// `load(run)` gives the rows' runs. kDepth of them are in flight, and each is replaced as soon as it is used, so
+// that decoding overlaps the memory's work. `ready()` comes after the first are issued and must leave `x` committed.
+// Each run counts `share(run)` times; a lane past the end repeats the last run, and that counts for nothing.
 template <int kRuns, int kCount, class X, class Load, class Ready, class Share>
 WS_DEVICE void warp_product(float (&sums)[kCount], const X& x, Load load, Ready ready, Share share) {
   using Weights = decltype(load(0));
-  constexpr int kBatch = kDepth * OwnTeam::kLanes;
-  constexpr bool kEven = kRuns % kBatch == 0;
-  int first = 0;
-  const auto place = [&](int step) { return first + step * OwnTeam::kLanes + OwnTeam::lane(); };
+  constexpr int kSteps = ws::ceil_div(kRuns, kLanes), kRing = ws::smaller(kDepth, kSteps);
+  constexpr bool kEven = kRuns % kLanes == 0;
+  const auto place = [](int step) { return step * kLanes + OwnTeam::lane(); };
   const auto run = [&](int step) { return kEven ? place(step) : ws::smaller(place(step), kRuns - 1); };
-  Weights batch[kDepth];
-  const auto load_batch = [&] {
-#pragma unroll
-    for (int step = 0; step < kDepth; ++step) batch[step] = load(run(step));
-    ws::keep_loads_above();
-  };
 
-  load_batch();
-  ready();
-#pragma unroll 1
-  while (true) {
+  Weights ring[kRing];
 #pragma unroll
-    for (int step = 0; step < kDepth; ++step) {
+  for (int step = 0; step < kRing; ++step) ring[step] = load(run(step));
+  ws::keep_loads_above();
+  ready();
+
+#pragma unroll 1
+  for (int first = 0; first < kSteps; first += kRing) {
+#pragma unroll
+    for (int slot = 0; slot < kRing; ++slot) {
+      const int step = first + slot;
+      if (kSteps % kRing && step >= kSteps) break;
       float values[Weights::kRun];
       x.run(run(step), values);
       const float times = share(run(step)) * (kEven || place(step) < kRuns);
-      batch[step].each([&](int row, const auto& weights) { sums[row] = fmaf(times, weights.dot(values), sums[row]); });
+      ring[slot].each([&](int row, const auto& weights) { sums[row] = fmaf(times, weights.dot(values), sums[row]); });
+      if (step + kRing < kSteps) ring[slot] = load(run(step + kRing));
+      if (kSteps > kRing || Weights::kRun > 8) ws::keep_loads_above();
     }
-    first += kBatch;
-    if (kRuns <= kBatch || first >= kRuns) return;
-    load_batch();
   }
 }
 

@@ -57,9 +57,7 @@ class Scene:
             for side in cache:
                 rows = torch.randn(len(past), heads.key_value, heads.width, generator=generator)
                 side[own[past // PAGE_TOKENS], :, past % PAGE_TOKENS] = rows
-        positions = torch.tensor(
-            [p for span in spans for p in range(span.start, span.stop)], dtype=torch.int32
-        )
+        positions = torch.tensor([p for span in spans for p in range(span.start, span.stop)], dtype=torch.int32)
         qkv = 1.5 * torch.randn(len(positions), heads.total * heads.width, generator=generator)
         device = attention.rope.table.device
         batch = Batch(positions.to(device), table.to(device), tuple(spans))

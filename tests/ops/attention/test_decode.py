@@ -59,9 +59,7 @@ def test_a_row_with_no_visible_key_gives_zeros_and_writes_nothing(device):
     scene.qkv.fill_(torch.nan)
     before = torch.stack([scene.keys, scene.values])
     assert not scene.run(tiled(device)).any()
-    torch.testing.assert_close(
-        torch.stack([scene.keys, scene.values]), before, rtol=0, atol=0, equal_nan=True
-    )
+    torch.testing.assert_close(torch.stack([scene.keys, scene.values]), before, rtol=0, atol=0, equal_nan=True)
 
 
 def test_steps_follow_each_other_and_repeat_bit_for_bit(device):
@@ -74,12 +72,12 @@ def test_steps_follow_each_other_and_repeat_bit_for_bit(device):
         assert torch.equal(scene.check(tiled(device)), scene.run(tiled(device)))
 
 
-def test_views_and_prefetch_change_nothing(device):
+def test_views_change_nothing(device):
     scene = Scene.decode(layer(device, SMALL), [3, 70])
     expected = scene.check()
     scene.qkv = torch.nn.functional.pad(scene.qkv, (1, 0))[:, 1:]
     scene.batch = Batch(scene.batch.positions, scene.batch.page_table[:, :3])
-    assert torch.equal(scene.run(prefetch=torch.zeros(100, 200, device=device)), expected)
+    assert torch.equal(scene.run(), expected)
 
 
 def test_pages_past_two_to_the_31_elements(device):

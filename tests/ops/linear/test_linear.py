@@ -40,7 +40,7 @@ def check_projection(device, tokens, dtype):
     )
     weight, bias = normal(40, 520, dtype=dtype, device=device), normal(40, dtype=dtype, device=device)
     norm = Norm(normal(520, dtype=torch.float32, device=device), 0.3)
-    y = project(x, weight, bias, norm=norm, residual=residual, scale=0.25, dtype=dtype, prefetch=weight)
+    y = project(x, weight, bias, norm=norm, residual=residual, scale=0.25, dtype=dtype)
     exact = residual + 0.25 * (exact_norm(x, norm) @ weight.double().T + bias)
     assert_rows_close(y, exact, dtype=dtype if tokens > 1 else torch.float32)
 

@@ -34,7 +34,6 @@ def check(device, tokens, kind, dtype):
         residual=residual,
         scale=0.5,
         dtype=dtype,
-        prefetch=layer.down,
     )
 
     normed = exact_norm(x, norm)

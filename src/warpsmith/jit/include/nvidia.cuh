@@ -15,6 +15,10 @@ WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
+// prmt takes one immediate. Left to itself, ptxas copies any second constant into a register before every use.
+// Blocks have one dimension, which it does not know.
+WS_DEVICE uint32 in_register(uint32 constant) { return constant + threadIdx.z; }
+
 // Where a selector has bit 3 set, prmt spreads the byte's sign instead. No size has a sign, so each half of the
 // book gives zero for the other's nibbles, and one three-way sum joins them without a carry.
 WS_DEVICE Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero) {
@@ -23,12 +27,13 @@ WS_DEVICE Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
 #ifdef X_SHIFT
-    const uint32 a = i ? __umulhi(nibbles, 65536) : nibbles, b = i ? __umulhi(flipped, 65536) : flipped;
+    const uint32 a = i ? __dp2a_lo(nibbles, in_register(0x100), 0u) : nibbles,
+                 b = i ? __dp2a_lo(flipped, in_register(0x100), 0u) : flipped;
 #else
     const uint32 a = nibbles >> 16 * i, b = flipped >> 16 * i;
 #endif
-    octet.word[i] = zero * 0x01010101 + permute_bytes(book.positive.word[0], book.positive.word[1], b) -
-                    permute_bytes(book.negative.word[0], book.negative.word[1], a);
+    octet.word[i] = zero * 0x01010101 + permute_bytes(in_register(book.positive.word[0]), book.positive.word[1], b) -
+                    permute_bytes(in_register(book.negative.word[0]), book.negative.word[1], a);
   }
   return octet;
 }
@@ -37,16 +42,18 @@ WS_DEVICE Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero) {
 #define X_BYTE 0
 #endif
 template <int kBits>
-constexpr float kByteBase = kBits < 8 ? 128.0f : X_BYTE == 1 ? 256.0f : 32768.0f;
+constexpr float kByteBase = X_BYTE == 1 ? 256.0f
+                            : kBits < 8 ? 128.0f
+                                        : 32768.0f;
 
 template <int kBits>
 WS_DEVICE float raised_byte(uint32 word, int index) {
-  if (X_BYTE == 1 && kBits == 8) {
-    const uint32 select = 0x8000u << index % 2 * 16;
-    return as_float(index < 2 ? __dp2a_lo(select, word, 0x43800000u) : __dp2a_hi(select, word, 0x43800000u));
+  const uint32 base = in_register(as_bits(kByteBase<kBits>));
+  if (X_BYTE == 1 || (X_BYTE == 2 && kBits == 8 && index % 2)) {
+    const uint32 select = in_register((X_BYTE == 1 ? 0x8000u : 0x100u) << index % 2 * 16);
+    return as_float(index < 2 ? __dp2a_lo(select, word, base) : __dp2a_hi(select, word, base));
   }
-  if (X_BYTE == 2 && kBits == 8 && index % 2) return as_float(__dp2a_lo(0u, 0u, 0u) + (index < 2 ? __dp2a_lo(0x1000000u, word, 0x47000000u) : __dp2a_hi(0x1000000u, word, 0x47000000u)));
-  return as_float(permute_bytes(word, as_bits(kByteBase<kBits>), kBits < 8 ? 0x7044 + (index << 8) : 0x7404 + (index << 4)));
+  return as_float(permute_bytes(word, base, kBits < 8 ? 0x7044 + (index << 8) : 0x7404 + (index << 4)));
 }
 
 template <class Element>
@@ -146,7 +153,7 @@ WS_DEVICE Words load_once(const Words* address) {
 WS_DEVICE uint32 load_fresh(const uint32* address) { return __ldcg(address); }
 
 WS_DEVICE void prefetch(const void* address, uint32 bytes) {
-#if __CUDA_ARCH__ >= 900 && !defined(X_LINES)
+#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
   constexpr uint32 kLine = 128;
@@ -162,9 +169,6 @@ WS_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory");
 
 WS_DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
-#ifdef X_EARLY
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

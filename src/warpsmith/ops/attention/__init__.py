@@ -17,13 +17,11 @@ def attend(
     keys: Tensor,
     values: Tensor,
     batch: Batch,
-    *,
-    prefetch: Tensor | None = None,
 ) -> Tensor:
     """Add the batch's keys and values to the cache, and attend over it: [tokens, heads.query * width].
 
     `qkv` is [tokens, heads.total * width]; `keys` and `values` are [pages, heads.key_value, PAGE_TOKENS,
-    width]. `prefetch` is a weight that a later launch reads, which a decode step starts to bring into L2.
+    width].
 
     A decode step reads the batch and the cache while the Warpsmith kernel before it still runs. That kernel
     may write `qkv`, but neither of those.
@@ -36,5 +34,7 @@ def attend(
     if len(qkv) == 0:
         return qkv.new_empty(0, attention.heads.query * attention.heads.width)
     if batch.spans is None:
-        return decode.attend(gpu, packed(qkv), attention, keys, values, batch, prefetch)
+        if batch.chained:
+            prefill.prepare(gpu, packed(qkv), attention, keys, values, batch)
+        return decode.attend(gpu, packed(qkv), attention, keys, values, batch)
     return prefill.attend(gpu, packed(qkv), attention, keys, values, batch)

@@ -28,11 +28,15 @@ class Batch:
     With `spans`, they are each sequence's new tokens, packed in order. Without, this is a decode step: token
     i is the next of sequence i, and only the device knows the lengths. A position of -1 then marks a padding
     row, which writes nothing and gives zeros; so does any position beyond the page table or the RoPE table.
+
+    In a `chained` decode step, several rows may be successive tokens of one sequence, each with a copy of its pages.
+    So a few new tokens can be prefilled in a graph. It has no padding rows: repeat the last one instead.
     """
 
     positions: Tensor  # int32 [tokens]
     page_table: Tensor  # int32 [sequences, pages]; entries that hold no visible key are never read
     spans: tuple[Span, ...] | None = None
+    chained: bool = False
 
     @property
     def context(self) -> int:
@@ -41,8 +45,9 @@ class Batch:
 
     @cached_property
     def sequences(self) -> Tensor:
-        """int32 [tokens]: the sequence of each token of `spans`. Made on the device, so nothing waits."""
-        assert self.spans is not None
+        """int32 [tokens]: each token's row of the page table. Made on the device, so nothing waits."""
+        if self.spans is None:
+            return torch.arange(len(self.positions), dtype=torch.int32, device=self.positions.device)
         return torch.cat([self.positions.new_full((span.count,), i) for i, span in enumerate(self.spans)])
 
 

@@ -35,9 +35,7 @@ def check(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, b
 def check_for_kernels(attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> None:
     width = attention.heads.width
     if width * keys.itemsize % WIDEST_LOAD or width > WIDEST_HEAD:
-        raise ArgumentError(
-            f"heads are {width} wide; on a GPU they should be a multiple of 8 up to {WIDEST_HEAD}"
-        )
+        raise ArgumentError(f"heads are {width} wide; on a GPU they should be a multiple of 8 up to {WIDEST_HEAD}")
     if keys.data_ptr() % WIDEST_LOAD or values.data_ptr() % WIDEST_LOAD:
         raise ArgumentError(f"keys and values should be aligned to {WIDEST_LOAD} bytes")
     if not (batch.positions.is_contiguous() and batch.page_table[:1].is_contiguous()):

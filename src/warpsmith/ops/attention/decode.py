@@ -1,6 +1,6 @@
 """The launch plan of a decode step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -12,9 +12,8 @@ from warpsmith import jit
 from warpsmith.ops.attention.batch import Batch
 from warpsmith.ops.attention.layer import Heads, SelfAttention
 from warpsmith.ops.attention.prologue import Prologue, tables
-from warpsmith.ops.prefetch import upcoming
+from warpsmith.ops.tiles import WARP, ceil_div
 
-WARP = 32
 BAND_HEADS = 8  # the kernel pads a block's heads to whole bands,
 LINE_VALUES = 64  # and a head to whole lines
 
@@ -35,16 +34,18 @@ class Tiles:
 def choose_tiles(gpu: jit.Gpu, heads: Heads, sequences: int) -> Tiles:
     """Half a multiprocessor's registers a block where that suffices, so that it can start beside the previous
     kernel, and as many splits as are resident at once."""
-    lines = _ceil_div(heads.width, LINE_VALUES)
+    lines = ceil_div(heads.width, LINE_VALUES)
     block_heads = min(heads.group, BAND_HEADS * (2 if lines <= 2 else 1))  # more would spill their sums
     warps = 8
     if (warps + 1) * _partial_bytes(block_heads, heads.width) > gpu.shared_bytes:  # one more bounds the staged rows
-        warps, block_heads = warps // 2, _ceil_div(block_heads, 2)
+        warps, block_heads = warps // 2, ceil_div(block_heads, 2)
     resident = 2 if lines <= 2 and block_heads <= BAND_HEADS else 1
-    blocks = sequences * heads.key_value * _ceil_div(heads.group, block_heads)
+    blocks = sequences * heads.key_value * ceil_div(heads.group, block_heads)
     splits = min(max(resident * gpu.multiprocessors // blocks, 1), 32)  # one block must merge them all
     warp_keys = 32 if lines == 1 and resident == 2 else 16
-    return Tiles(block_heads, warps, warp_keys, resident, splits, solo_keys=3 * warps * warp_keys)
+    tiles = Tiles(block_heads, warps, warp_keys, resident, splits, solo_keys=3 * warps * warp_keys)
+    case = f"{heads.query}x{heads.key_value}x{heads.width} {'one' if sequences == 1 else 'few'}"
+    return replace(tiles, **jit.tuned(gpu, "decode_attention", case))
 
 
 def attend(
@@ -54,15 +55,15 @@ def attend(
     keys: Tensor,
     values: Tensor,
     batch: Batch,
-    prefetch: Tensor | None = None,
     tiles: Tiles | None = None,
 ) -> Tensor:
     heads, sequences = attention.heads, len(qkv)
     tiles = tiles or choose_tiles(gpu, heads, sequences)
     context = min(attention.rope.context, batch.context)
     window = min(attention.window or context, context)
-    head_blocks = heads.key_value * _ceil_div(heads.group, tiles.heads)
-    splits = min(tiles.splits, _ceil_div(window, tiles.warps * tiles.warp_keys))
+    head_blocks = heads.key_value * ceil_div(heads.group, tiles.heads)
+    # Splits meet at a counter of the page that their row writes, and chained rows write the same page.
+    splits = 1 if batch.chained else min(tiles.splits, ceil_div(window, tiles.warps * tiles.warp_keys))
     partial_bytes = _partial_bytes(tiles.heads, heads.width)
 
     partials = arrivals = None
@@ -96,9 +97,8 @@ def attend(
         partials,
         arrivals,
         output,
-        upcoming(prefetch),
         shared=tiles.warps * partial_bytes,
-        dependent=True,
+        dependent=not batch.chained,  # it reads the cache early, and the launch before a chain writes there
     )
     return output
 
@@ -110,8 +110,8 @@ def _kernel(gpu: jit.Gpu, prologue: Prologue, **macros: float) -> jit.Kernel:
 
 def _partial_bytes(heads: int, width: int) -> int:
     """The size of the kernel's `Partial`: each head's sums, peak and total, in FP32."""
-    padded_heads = _ceil_div(heads, BAND_HEADS) * BAND_HEADS
-    return padded_heads * (_ceil_div(width, LINE_VALUES) * LINE_VALUES + 2) * torch.float32.itemsize
+    padded_heads = ceil_div(heads, BAND_HEADS) * BAND_HEADS
+    return padded_heads * (ceil_div(width, LINE_VALUES) * LINE_VALUES + 2) * torch.float32.itemsize
 
 
 _ARRIVALS: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, int, int], Tensor]] = WeakKeyDictionary()
@@ -128,7 +128,3 @@ def _arrivals(keys: Tensor, head_blocks: int) -> Tensor:
     if not (keys.is_cuda and torch.cuda.is_current_stream_capturing()):  # or only that graph zeroes them
         known[key] = counters
     return counters
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -2,11 +2,10 @@
 //
 // A block owns (a cache head with its query heads, a sequence, a split of the context), and its warps take
 // the split's tiles in turn. The grid knows only shapes, so each block finds from the sequence's length how
-// many splits are worth their merge; the rest only prefetch.
+// many splits are worth their merge; the rest leave at once.
 //
 // Only `qkv` comes from the previous kernel, so the first tiles are in registers before the wait. After it
 // a short context costs two barriers and a trip to L2 a round. A long one adds a merge by its last block.
-#include "ops/prefetch.cuh"
 #include "prologue.cuh"
 #include "stream.cuh"
 
@@ -53,7 +52,7 @@ WS_DEVICE void each_cell(int heads, Visit visit) {
 extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     decode_attention(const Element* qkv, PrologueTables tables, const int* positions, const int* page_table,
                      int64 page_table_stride, int context, int window, Element* keys, Element* values, Result* partials,
-                     uint32* arrivals, Element* output, Upcoming upcoming) {
+                     uint32* arrivals, Element* output) {
   const int cache_head = blockIdx.x / kGroupBlocks, split = blockIdx.z;
   const int64 sequence = blockIdx.y;
   const int earlier_heads = blockIdx.x % kGroupBlocks * kHeads;
@@ -66,7 +65,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   const int tiles = position / kTileRows - first / kTileRows + 1;
   const int splits = position - first < kSoloKeys ? 1 : smaller<int>(ceil_div(tiles, kWarps * kDepth), gridDim.z);
   if (padding || split >= splits) {
-    prefetch_share(upcoming);
     wait_for_inputs();
     if (split == 0) each_cell(heads, [&](int, int at) { store_output({{0.0f, 1.0f}, {}}, output + at); });
     return;
@@ -84,7 +82,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
       {keys + in_page, values + in_page, pages, cache_offset(1, 0, 0), first, position}, split * kWarps + warp,
       splits * kWarps);
   stream.look_ahead(kLookAhead);
-  prefetch_share(upcoming);
   wait_for_inputs();
 
   __shared__ Words staged[kRows][Attention::kQueryStride / kPieceValues];

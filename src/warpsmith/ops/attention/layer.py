@@ -43,9 +43,7 @@ class Rope:
         table = self.table
         if table.dtype != torch.float32 or table.shape[2:] != (2,) or not table.is_contiguous():
             found = f"{table.dtype} {list(table.shape)}"
-            raise ArgumentError(
-                f"the RoPE table is {found}; it should be contiguous float32 [context, pairs, 2]"
-            )
+            raise ArgumentError(f"the RoPE table is {found}; it should be contiguous float32 [context, pairs, 2]")
 
     @property
     def context(self) -> int:
@@ -86,9 +84,7 @@ class SelfAttention:
         for name, norm, heads in norms:
             if norm and (norm.gain.shape not in ((width,), (heads * width,)) or norm.gain.device != device):
                 found = f"{list(norm.gain.shape)} gains on {norm.gain.device}"
-                raise ArgumentError(
-                    f"{name} has {found}; it should have {width} or {heads * width} on {device}"
-                )
+                raise ArgumentError(f"{name} has {found}; it should have {width} or {heads * width} on {device}")
 
     def first_visible(self, position: int) -> int:
         return 0 if self.window is None else max(position + 1 - self.window, 0)

@@ -16,8 +16,8 @@ WARPS = 8  # a block, and each takes one head
 MOST_SCORES = 1 << 24  # in memory at once, where there is no flash kernel
 
 
-def attend(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    assert batch.spans is not None
+def prepare(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    """Add the batch's keys and values to the cache, and return its queries."""
     heads = attention.heads
     queries = qkv.new_empty(len(qkv), heads.query, heads.width)
     _kernel(gpu, Prologue.of(attention, qkv.dtype)).launch(
@@ -34,6 +34,12 @@ def attend(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, va
         queries,
         dependent=True,
     )
+    return queries
+
+
+def attend(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    assert batch.spans is not None
+    queries = prepare(gpu, qkv, attention, keys, values, batch)
     causal_attention = _flash_attention if qkv.is_cuda else reference.causal_attention
     if not gpu.matrix_units:
         causal_attention = _attention_by_products

@@ -46,12 +46,11 @@ def project(
     residual: Tensor | None = None,
     scale: float = 1.0,
     out_dtype: torch.dtype | None = None,
-    prefetch: Stack | None = None,
 ) -> Tensor:
     """residual + scale * (norm(x) @ weight.T + bias), for weights that no running kernel writes.
 
     x is [tokens, K], in float32 with a norm and in the model's `dtype` without. The result is `out_dtype`, or
-    else float32 with a residual and `dtype` without. `prefetch` is a weight that a later launch will read.
+    else float32 with a residual and `dtype` without.
     """
     parts = weight if isinstance(weight, tuple) else (weight,)
     out_dtype = out_dtype or (dtype if residual is None else torch.float32)
@@ -60,7 +59,7 @@ def project(
         x, norm = rms_norm(x, norm, dtype), None
     if gpu is None or (x.is_cuda and gpu.matrix_units and len(x) > LIBRARY_TOKENS):
         return finish(reference(x, parts, bias, out_dtype), residual, scale, out_dtype)
-    return launch(gpu, x, parts, bias, (dtype, out_dtype), norm, residual, scale, prefetch, weights_settled=True)
+    return launch(gpu, x, parts, bias, (dtype, out_dtype), norm, residual, scale, weights_settled=True)
 
 
 def _linear(

@@ -1,4 +1,4 @@
-"""The launch of a dense product."""
+"""Which kernel computes a dense product, and in what tiles."""
 
 import functools
 from pathlib import Path
@@ -10,15 +10,20 @@ from warpsmith.formats import Reader, Weight
 from warpsmith.ops import staged
 from warpsmith.ops.checks import packed
 from warpsmith.ops.epilogue import bias_argument
-from warpsmith.ops.linear import schedule
 from warpsmith.ops.linear.staged import launch_staged
 from warpsmith.ops.norm import Norm, input_arguments
-from warpsmith.ops.prefetch import upcoming
-from warpsmith.ops.tiles import PASS_TOKENS, ceil_div
+from warpsmith.ops.tiles import PASS_TOKENS, TILE_ROWS, TILE_RUNS, Tiles, ceil_div, even_depth, power_of_two, warp_tiles
 
 HERE = Path(__file__).parent
 MOST_PARTS = 3
 NO_MATRIX = None, None, 0, 0
+
+
+def _tensor_tiles(gpu: jit.Gpu, height: int, width: int, reader: Reader) -> Tiles:
+    lines, most_depth = ceil_div(width // reader.run, TILE_RUNS), 32 // reader.run
+    team = power_of_two(lines / most_depth, 8)
+    tiles = power_of_two(height * 1.1 * team / 8 / TILE_ROWS / gpu.multiprocessors, 4)
+    return Tiles(tiles * TILE_ROWS, team, 8, even_depth(ceil_div(lines, team), most_depth))
 
 
 @functools.cache
@@ -36,13 +41,15 @@ def _plan(
     parts = ", ".join(f"Part<{reader.name}, {height}>" for reader, height in zip(in_step, heights, strict=True))
     constants: dict[str, jit.Constant] = {"PARTS": parts, "WIDTH": width, "ELEMENT": dtype, "OUTPUT": out_dtype}
     widest = max(in_step, key=lambda reader: reader.bits)
+    height = sum(heights)
     if by_warps:
-        source, tiles = "warp_linear.cu", schedule.one_token_tiles(gpu, sum(heights), width, widest, normed)
+        name, tiles = "warp_linear", warp_tiles(gpu, height, width, widest, normed=normed)
         constants |= {"INPUT": torch.float32 if normed else dtype, "NORMED": normed}
     else:
-        source, tiles = "tile_linear.cu", schedule.tensor_tiles(gpu, sum(heights), width, widest)
+        name, tiles = "tile_linear", _tensor_tiles(gpu, height, width, widest)
+    tiles = tiles.tuned(gpu, name, widest, (height, width), "fused" if normed else "plain")
     blocks = sum(ceil_div(height, tiles.block_rows) for height in heights)
-    return gpu.kernel(HERE / source, **constants, **tiles.constants()), blocks, tiles.threads
+    return gpu.kernel(HERE / f"{name}.cu", **constants, **tiles.constants()), blocks, tiles.threads
 
 
 def launch(
@@ -54,7 +61,6 @@ def launch(
     norm: Norm | None = None,
     residual: torch.Tensor | None = None,
     scale: float = 1.0,
-    prefetch: Weight | tuple[Weight, ...] | None = None,
     weights_settled: bool = False,
 ) -> torch.Tensor:
     """`dtypes` are the model's and the result's. Settled weights load while the previous kernel runs."""
@@ -76,7 +82,6 @@ def launch(
         bias_argument(bias),
         (y, residual),
         float(scale),
-        upcoming(prefetch),
         dependent=weights_settled,
     )
     return y

@@ -2,52 +2,42 @@
 // 32 tokens; its members split the rows' length, and their sums meet in shared memory in a fixed order.
 #include "ops/linear/stack.cuh"
 #include "ops/output.cuh"
-#include "ops/prefetch.cuh"
 #include "ops/tile_product.cuh"
-#include "ops/tiles.cuh"
 
 using Element = ELEMENT;  // of x and the bias
 using Out = OUTPUT;
 
-constexpr int kTiles = kRows / kTileRows;
 constexpr int kBlockRows = kWarps / kTeam * kRows;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    tile_linear(const Element* x, int64 tokens, Stack weight, Bias<Element> bias, Output<Out> y, float scale,
-                Upcoming upcoming) {
+    tile_linear(const Element* x, int64 tokens, Stack weight, Bias<Element> bias, Output<Out> y, float scale) {
   // Rows of kTileRows times an odd number of words put a tile's 32 sums in 32 banks.
   __shared__ float partial[kTeam][kPassTokens][kBlockRows | kTileRows];
   const uint32 passes = (tokens + kPassTokens - 1) / kPassTokens;  // vary fastest, to meet in L2
   const int64 first_token = int64{blockIdx.x % passes} * kPassTokens;
-  const int member = warp_index() % kTeam, team_row = warp_index() / kTeam * kRows;
+  const int own_tokens = smaller<int64>(tokens - first_token, kPassTokens), team_row = warp_index() / kTeam * kRows;
 
-  TileProduct<Element, kWidth, kTiles> product{static_cast<int>(smaller<int64>(tokens - first_token, kPassTokens))};
   int first_row, rows;  // the block's, in the whole stack
-  Weight::visit<kBlockRows>(weight.part, blockIdx.x / passes,
-                            [&]<class Part>(Part, Matrix matrix, int block_row, int rows_above) {
-                              using Weights = Rows<typename Part::Reader, kTiles>;
-                              first_row = rows_above + block_row, rows = Part::kHeight - block_row;
-                              product.add<kTeam, kDepth>(
-                                  member,
-                                  [&](int run) {
-                                    return Weights::template load<Part::kHeight, kTileRows>(
-                                        matrix, 0, block_row + team_row + loaded_row(), run);
-                                  },
-                                  [&](int token) { return x + (first_token + token) * kWidth; },
-                                  [&] {
-                                    prefetch_share(upcoming);
-                                    wait_for_inputs();
-                                  });
-                            });
-  product.each([&](int token, const float (&sums)[kTiles]) {
+  Weight::visit<kBlockRows>(
+      weight.part, blockIdx.x / passes, [&]<class Part>(Part, Matrix matrix, int block_row, int rows_above) {
+        first_row = rows_above + block_row, rows = Part::kHeight - block_row;
+        const auto load = [&](int, int row, int run) {
+          return Rows<typename Part::Reader, kTiles>::template load<Part::kHeight, kTileRows>(matrix, 0, row, run);
+        };
+        const auto input = [&](int token) { return x + (first_token + token) * kWidth; };
+        const Pass pass{0, block_row + team_row, warp_index() % kTeam, 0, own_tokens};
+        TileProduct<Element, kWidth, decltype(load), decltype(input)> product(load, input, pass,
+                                                                              [&] { wait_for_inputs(); });
+        product.multiply(pass, Pass{}, [&](int token, const float (&sums)[kTiles]) {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile)
-      partial[member][token][team_row + tile * kTileRows + summed_row()] = sums[tile];
-  });
+          for (int tile = 0; tile < kTiles; ++tile)
+            partial[pass.member][token][team_row + tile * kTileRows + summed_row()] = sums[tile];
+        });
+      });
   sync_block();
 
 #pragma unroll 1
-  for (int i = threadIdx.x; i < product.tokens * kBlockRows; i += kThreads) {
+  for (int i = threadIdx.x; i < own_tokens * kBlockRows; i += kThreads) {
     const int token = i / kBlockRows, row = i % kBlockRows;
     if (row >= rows) continue;
     float total = bias.at(0, first_row + row);

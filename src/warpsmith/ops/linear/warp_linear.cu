@@ -3,7 +3,6 @@
 // A GPU with no matrix units gives it a few tokens, one for each row of the grid.
 #include "ops/linear/stack.cuh"
 #include "ops/output.cuh"
-#include "ops/prefetch.cuh"
 #include "ops/warp_product.cuh"
 
 using In = INPUT;         // of x
@@ -13,7 +12,7 @@ constexpr bool kNormed = NORMED;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     warp_linear(const In* values, const float* gain, float epsilon, Stack weight, Bias<Element> bias, Output<Out> y,
-                float scale, Upcoming upcoming) {
+                float scale) {
   Weight::visit<kBlockRows>(
       weight.part, blockIdx.x, [&]<class Part>(Part, Matrix matrix, int block_row, int rows_above) {
         const int first_row = block_row + OwnTeam::index() * kRows;
@@ -30,16 +29,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
             },
             [&] {
               if (stores) offset = bias.at(0, row);
-#ifndef X_LATE
-              prefetch_share(upcoming);
-#endif
               wait_for_inputs();
               x.fetch();
               if (stores) base = y.base(index);
               x.commit();
-#ifdef X_LATE
-              prefetch_share(upcoming);
-#endif
             });
 
         const float total = OwnTeam::sum(sums) * x.factor(epsilon);

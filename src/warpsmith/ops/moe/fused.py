@@ -5,7 +5,7 @@ from torch import Tensor
 
 from warpsmith.ops import checks
 from warpsmith.ops.epilogue import finish
-from warpsmith.ops.linear import LIBRARY_TOKENS, Stack, project
+from warpsmith.ops.linear import LIBRARY_TOKENS, project
 from warpsmith.ops.moe import plan, schedule
 from warpsmith.ops.moe.experts import Experts, Mixture
 from warpsmith.ops.moe.library import by_sorting, library_is_faster
@@ -22,11 +22,10 @@ def feed_forward(
     residual: Tensor,
     dtype: torch.dtype,
     scale: float = 1.0,
-    prefetch: Stack | None = None,
 ) -> Tensor:
     """residual + scale * mixture(norm(x)). x, the residual and the result are float32 [tokens, hidden].
 
-    For one token this is three launches: the router, which also starts on `prefetch`, and the two halves.
+    For one token this is three launches: the router and the two halves.
     """
     experts, router, routing = mixture
     gpu, tokens = checks.kernels_for(x, dtype), len(x)
@@ -39,9 +38,10 @@ def feed_forward(
             return _dense(x, experts, residual, scale)
         routes = plan.DENSE
     else:
-        logits = project(x, router, norm=fused, dtype=dtype, out_dtype=torch.float32, prefetch=prefetch)
+        logits = project(x, router, norm=fused, dtype=dtype, out_dtype=torch.float32)
         count, hidden, inner = experts.down.shape
-        if gpu is not None and tokens <= plan.warp_tokens(gpu, schedule.Shape(count, routing.top_k, hidden, inner)):
+        shape = schedule.Shape(count, routing.top_k, hidden, inner)
+        if gpu is not None and schedule.bucket(gpu, shape, tokens).schedule == "warp":
             routes = Routes.from_logits(logits, routing)
         else:
             ids, weights = choose(logits, routing)
@@ -50,9 +50,8 @@ def feed_forward(
             routes = Routes.given(ids, weights)
 
     y = torch.empty_like(residual)
-    plan.Layer(gpu, experts, routes, dtype, y.dtype, fused is not None).launch(
-        x, routes.argument, y, fused, residual, scale
-    )
+    layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None)
+    layer.launch(x, routes.argument, (y, residual), fused, scale)
     return y
 
 

@@ -7,6 +7,10 @@
 
 constexpr int kMostPairs = MOST_PAIRS;
 
+struct Part {
+  int first_row, member;
+};
+
 struct Groups {
   struct Group {
     uint16 expert, first, size;
@@ -25,12 +29,30 @@ struct Groups {
     each_pair(routes, pairs, [&](int pair, int expert) { sorted[atomic_add(&cursor[expert], 1u)] = pair; });
   }
 
-  // Calls `pass(expert, pairs, how many)` on the group, in as few passes as a TileProduct needs.
-  template <class Pass>
-  WS_DEVICE void each_pass(int index, Pass pass) const {
-    const Group own = group[index];
-    for (int done = 0; done < own.size; done += kPassTokens) {
-      pass(own.expert, sorted + own.first + done, smaller(own.size - done, kPassTokens));
+  // Multiplies this warp's items: `first`, `first + stride` and so on. Each group is kParts items, and
+  // `place(part)` gives one's first row and team member. `input(pair)` and `use(pass, pair, sums)` are as for a
+  // TileProduct, and `ready()` comes before the first input is read.
+  template <int kWidth, int kParts, class Place, class Load, class Ready, class Input, class Use>
+  WS_DEVICE void multiply(int first, int stride, Place place, Load load, Ready ready, Input input, Use use) const {
+    uint32 item = first;
+    int done = 0;  // of the item's pairs
+    const auto take = [&]() -> Pass {
+      if (item >= count * kParts) return {};
+      const Group own = group[item / kParts];
+      const Part part = place(item % kParts);
+      const Pass pass{own.expert, part.first_row, part.member, own.first + done, smaller(own.size - done, kPassTokens)};
+      done += pass.tokens;
+      if (done == own.size) item += stride, done = 0;
+      return pass;
+    };
+    const auto sorted_input = [&](int index) { return input(sorted[index]); };
+
+    Pass pass = take();
+    TileProduct<Element, kWidth, Load, decltype(sorted_input)> product(load, sorted_input, pass, ready);
+    while (pass.tokens) {
+      const Pass next = take();
+      product.multiply(pass, next, [&](int index, const auto& sums) { use(pass, sorted[index], sums); });
+      pass = next;
     }
   }
 

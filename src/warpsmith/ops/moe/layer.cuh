@@ -44,40 +44,53 @@ WS_DEVICE auto load_gate_up(const Projection& gate, const Projection& up, int ex
 // A pair is one of a token's kTopK slots: pair = token * kTopK + slot. One whose id is out of range has this
 // expert.
 constexpr int kNoExpert = -1;
-constexpr int kMostExperts = 4096;
 
-// For a warp, `experts(token, slots)` gives lane s the expert of slot s < slots, and `weights` then its
-// weight.
+// A token's routing, in shared memory. `Routes::fill` writes the experts of its first `count` slots, and if
+// `weigh` is set their weights; a barrier must follow.
+struct Slots {
+  int expert[kTopK];
+  float weight[kTopK];
+};
+
 #if ROUTES_ITSELF
 #include "ops/route/choose.cuh"
 
-// Each warp repeats the top-k from the router's logits, which costs less than a launch for it would.
+// One warp of each block repeats the top-k from the router's logits, which costs less than a launch for it would.
 struct Routes {
+  static constexpr bool kComplete = true;  // no slot has kNoExpert
   const routing::Logit* logits;
   const float* bias;
 
-  WS_DEVICE int experts(int token, int slots = kTopK) const {
-    return of(token).choose(slots) & (kMostExperts - 1);  // which tells the compiler that none is kNoExpert
+  WS_DEVICE void fill(Slots& slots, int token, int count, bool weigh) const {
+    // Neighbouring blocks use different schedulers. The shuffle tells the compiler that the branch cannot diverge.
+    if (shuffle(warp_index(), 0) != blockIdx.y % kWarps) return;
+    const routing::Token scores{logits + token * kExperts, bias};
+    const int expert = scores.choose(count);
+    const float weight = weigh ? scores.weigh(expert) : 0.0f;
+    if (lane_index() < count) slots.expert[lane_index()] = expert, slots.weight[lane_index()] = weight;
   }
-  WS_DEVICE float weights(int token, int experts) const { return of(token).weigh(experts); }
-  WS_DEVICE routing::Token of(int token) const { return {logits + token * kExperts, bias}; }
 };
 #else
 // With no ids, the layer is a dense MLP: every token goes to expert 0, at weight 1.
 struct Routes {
+  static constexpr bool kComplete = false;
   const ID* ids;
-  const WEIGHT* pair_weights;
+  const WEIGHT* weights;
 
   WS_DEVICE int expert(int pair) const {
     const ID id = ids ? ids[pair] : 0;
     return id >= 0 && id < kExperts ? static_cast<int>(id) : kNoExpert;
   }
-  WS_DEVICE float weight(int pair) const { return ids ? to_float(pair_weights[pair]) : 1.0f; }
+  WS_DEVICE float weight(int pair) const { return ids ? to_float(weights[pair]) : 1.0f; }
 
-  WS_DEVICE int experts(int token, int = kTopK) const { return expert(own_pair(token)); }
-  WS_DEVICE float weights(int token, int experts) const {
-    return experts == kNoExpert ? 0.0f : weight(own_pair(token));
+  WS_DEVICE void fill(Slots& slots, int token, int count, bool weigh) const {
+    const int slot = threadIdx.x, pair = token * kTopK + slot;
+    if (slot >= count) return;
+    const float own = weigh ? weight(pair) : 0.0f;
+    slots.expert[slot] = expert(pair);
+    slots.weight[slot] = expert(pair) == kNoExpert ? 0.0f : own;
   }
-  WS_DEVICE static int own_pair(int token) { return token * kTopK + smaller(lane_index(), kTopK - 1); }
 };
 #endif
+
+WS_DEVICE bool routed(int expert) { return Routes::kComplete || expert != kNoExpert; }

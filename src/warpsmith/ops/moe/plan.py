@@ -1,7 +1,7 @@
 """The launches of one MoE layer."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from warpsmith.ops import staged
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import schedule
 from warpsmith.ops.moe.experts import Experts
-from warpsmith.ops.moe.schedule import Shape
+from warpsmith.ops.moe.schedule import Bucket, Shape
 from warpsmith.ops.moe.staged import StagedLayer
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.route import Routing
@@ -47,134 +47,123 @@ class Routes(NamedTuple):
 DENSE = Routes((None, None), 1, (("ROUTES_ITSELF", 0), ("ID", torch.int32), ("WEIGHT", torch.float32)))
 
 
-@dataclass(frozen=True)
-class Kernels:
-    """The kernels of one kind of layer on one GPU. Each pair compiles when it is first needed."""
+class Half(NamedTuple):
+    """One of a layer's two launches."""
 
-    gpu: jit.Gpu
-    shape: Shape
-    readers: tuple[formats.Reader, ...]  # gate, up, down
-    activation: str
-    dtype: torch.dtype
-    out_dtype: torch.dtype
-    normed: bool
-    routes: Constants
-
-    @functools.cached_property
-    def warp(self) -> tuple[tuple[jit.Kernel, Tiles], tuple[jit.Kernel, Tiles]]:
-        gate_up = schedule.warp_gate_up(self.gpu, self.shape, self._gate_up_reader, self.normed)
-        down = schedule.warp_down(self.gpu, self.shape, self.readers[2])
-        stored = torch.float32 if self.normed else self.dtype
-        return self._gate_up("warp_gate_up.cu", gate_up, INPUT=stored, NORMED=self.normed), self._down(
-            "warp_down.cu", down
-        )
-
-    @functools.cached_property
-    def tile(self) -> tuple[tuple[jit.Kernel, Tiles], tuple[jit.Kernel, Tiles]]:
-        gate_up = schedule.tile_gate_up(self.gpu, self.shape, self._gate_up_reader)
-        down = schedule.tile_down(self.gpu, self.shape, self.readers[2])
-        most = schedule.MOST_PAIRS
-        return self._gate_up("tile_gate_up.cu", gate_up, MOST_PAIRS=most), self._down(
-            "tile_down.cu", down, MOST_PAIRS=most
-        )
-
-    @property
-    def _gate_up_reader(self) -> formats.Reader:
-        return max(self.readers[:2], key=lambda reader: reader.bits)
-
-    def _gate_up(self, source: str, tiles: Tiles, **more: jit.Constant) -> tuple[jit.Kernel, Tiles]:
-        gate, up, _ = self.readers
-        return self._kernel(source, tiles, GATE_READER=gate.name, UP_READER=up.name, ACTIVATION=self.activation, **more)
-
-    def _down(self, source: str, tiles: Tiles, **more: jit.Constant) -> tuple[jit.Kernel, Tiles]:
-        return self._kernel(source, tiles, READER=self.readers[2].name, OUTPUT=self.out_dtype, **more)
-
-    def _kernel(self, source: str, tiles: Tiles, **own: jit.Constant) -> tuple[jit.Kernel, Tiles]:
-        sizes = {name.upper(): size for name, size in self.shape._asdict().items()}
-        constants = dict(self.routes, ELEMENT=self.dtype, **sizes, **tiles.constants(), **own)
-        return self.gpu.kernel(HERE / source, **constants), tiles
-
-
-_kernels = functools.cache(Kernels)
-_staged_layer = functools.cache(StagedLayer)
+    kernel: jit.Kernel
+    threads: int
+    row_blocks: int
+    tiles: Tiles
 
 
 @functools.cache
-def warp_tokens(gpu: jit.Gpu, shape: Shape) -> int:
-    """The most tokens for the warp schedule. With no matrix units it pays to read each expert a few times over."""
-    tokens = schedule.warp_tokens(shape)
-    return tokens if gpu.matrix_units else max(tokens, staged.WARP_REPEATS * shape.experts // shape.top_k)
+def _halves(
+    gpu: jit.Gpu,
+    shape: Shape,
+    readers: tuple[formats.Reader, ...],
+    activation: str,
+    dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    routes: Constants,
+    bucket: Bucket,
+) -> tuple[Half, Half]:
+    (gate, up), down = formats.in_step(readers[:2]), readers[2]
+    first, second = schedule.tiles(gpu, shape, max(gate, up, key=lambda reader: reader.bits), down, bucket)
+    common = dict(routes, ELEMENT=dtype, MOST_PAIRS=schedule.MOST_PAIRS)
+    common |= {name.upper(): size for name, size in shape._asdict().items()}
+
+    def half(name: str, tiles: Tiles, row_blocks: int, **own: jit.Constant) -> Half:
+        kernel = gpu.kernel(HERE / f"{bucket.schedule}_{name}.cu", **common, **tiles.constants(), **own)
+        return Half(kernel, tiles.threads, row_blocks, tiles)
+
+    normed = bucket is Bucket.FUSED
+    gate_up = {"GATE_READER": gate.name, "UP_READER": up.name, "ACTIVATION": activation}
+    down_rows = second.block_rows if bucket.schedule == "warp" else second.rows
+    return (
+        half(
+            "gate_up",
+            first,
+            ceil_div(shape.inner, first.block_rows),
+            **gate_up,
+            INPUT=torch.float32 if normed else dtype,
+            NORMED=normed,
+        ),
+        half("down", second, ceil_div(shape.hidden, down_rows), READER=down.name, OUTPUT=out_dtype),
+    )
+
+
+_staged_layer = functools.cache(StagedLayer)
 
 
 class Layer:
-    """A layer's launches, with all worked out that does not depend on the tokens. It keeps no weight alive."""
+    """A layer's launches for one token count, worked out in advance. It keeps no weight alive."""
 
     def __init__(
         self,
         gpu: jit.Gpu,
         experts: Experts,
         routes: Routes,
-        dtype: torch.dtype,
-        out_dtype: torch.dtype,
+        tokens: int,
+        dtypes: tuple[torch.dtype, torch.dtype],
         normed: bool = False,
     ) -> None:
+        """`dtypes` are the model's and the result's."""
         count, hidden, inner = experts.down.shape
-        self._shape = Shape(count, routes.top_k, hidden, inner)
-        self._warp_tokens = warp_tokens(gpu, self._shape)
-        (gate, up, down), matrices = zip(*map(formats.describe, experts[:3]), strict=True)
+        self._gpu, self._tokens, self._shape = gpu, tokens, Shape(count, routes.top_k, hidden, inner)
+        readers, matrices = zip(*map(formats.describe, experts[:3]), strict=True)
         name, alpha, limit = experts.activation
-        readers = *formats.in_step([gate, up]), down
-        self._staged = gpu, self._shape, (gate, up, down), name, dtype, out_dtype, routes.constants
-        self._kernels = _kernels(gpu, self._shape, readers, name, dtype, out_dtype, normed, routes.constants)
         *gate_up, self._down = map(jit.Fields.of, matrices, map(bias_argument, experts[4:]))
         self._gate_up: tuple[jit.Argument, ...] = *gate_up, float(alpha), float(limit)
 
-    def launch(
-        self,
-        x: Tensor,
-        routes: RoutesArgument,
-        y: Tensor,
-        norm: Norm | None = None,
-        residual: Tensor | None = None,
-        scale: float = 1.0,
-    ) -> None:
-        """y = residual + scale * layer(norm(x)). Only the warp schedule takes a norm."""
-        if x.shape[0] <= self._warp_tokens:
-            self._by_warps(x, routes, (y, residual), norm, scale)
-        elif self._kernels.gpu.matrix_units:
-            self._by_tiles(x, routes, (y, residual), scale)
+        kind = gpu, self._shape, readers, name, *dtypes, routes.constants
+        bucket = schedule.bucket(gpu, self._shape, tokens, normed)
+        self._warps = bucket.schedule == "warp"
+        if self._warps or gpu.matrix_units:
+            self._halves = _halves(*kind, bucket)
         else:
-            self._by_stages(x, routes, (y, residual), scale)
+            self._staged = _staged_layer(*kind, tokens > staged.DECODE_TOKENS, staged.BUFFERS)
 
-    def _by_warps(self, x: Tensor, routes: RoutesArgument, output: Output, norm: Norm | None, scale: float) -> None:
-        tokens, (_, top_k, hidden, width) = x.shape[0], self._shape
-        (gate_up, gate_up_tiles), (down, down_tiles) = self._kernels.warp
-        inner = x.new_empty(tokens * top_k * width, dtype=torch.float32)
-        grid = tokens * top_k, ceil_div(width, gate_up_tiles.block_rows)
-        gate_up.launch(grid, gate_up_tiles.threads, *input_arguments(x, norm), routes, *self._gate_up, inner)
-        grid = tokens, ceil_div(hidden, down_tiles.block_rows)
-        down.launch(grid, down_tiles.threads, inner, routes, self._down, output, scale)
+    def launch(
+        self, x: Tensor, routes: RoutesArgument, output: Output, norm: Norm | None = None, scale: float = 1.0
+    ) -> None:
+        """result = residual + scale * layer(norm(x)). Only one token can have a norm."""
+        if self._warps:
+            gate_up, down = self._halves
+            pairs = self._tokens * self._shape.top_k
+            inner = x.new_empty(pairs * self._shape.inner, dtype=torch.float32)
+            grid = pairs, gate_up.row_blocks, 1
+            gate_up.kernel.launch(grid, gate_up.threads, *input_arguments(x, norm), routes, *self._gate_up, inner)
+            down.kernel.launch(
+                (self._tokens, down.row_blocks, 1), down.threads, inner, routes, self._down, output, scale
+            )
+        elif self._gpu.matrix_units:
+            self._in_parts(
+                self._by_tiles, schedule.tile_tokens(self._shape, self._halves[1].tiles), x, routes, output, scale
+            )
+        else:
+            self._in_parts(self._by_stages, self._staged.most_tokens, x, routes, output, scale)
+
+    def _in_parts(
+        self, launch: Callable[..., None], most: int, x: Tensor, routes: RoutesArgument, output: Output, scale: float
+    ) -> None:
+        if self._tokens <= most:
+            launch(x, routes, output, scale)
+            return
+        size = ceil_div(self._tokens, ceil_div(self._tokens, most))
+        for start in range(0, self._tokens, size):
+            launch(x[start : start + size], _skip(routes, start), _skip(output, start), scale)
 
     def _by_tiles(self, x: Tensor, routes: RoutesArgument, output: Output, scale: float) -> None:
-        tokens, (_, top_k, hidden, width) = x.shape[0], self._shape
-        (gate_up, gate_up_tiles), (down, down_tiles) = self._kernels.tile
-        most = schedule.tile_tokens(self._shape, down_tiles)
-        inner = x.new_empty(min(tokens, most) * top_k * width)
-        for start in range(0, tokens, most):
-            if start:
-                x, routes, output = x[most:], _skip(routes, most), _skip(output, most)
-            size = min(most, tokens - start)
-            blocks, shared = self._kernels.gpu.multiprocessors, size * top_k * schedule.pair_bytes(down_tiles)
-            gate_up.launch(blocks, gate_up_tiles.threads, x, size, routes, *self._gate_up, inner)
-            blocks = ceil_div(hidden, down_tiles.rows)
-            down.launch(blocks, down_tiles.threads, inner, size, routes, self._down, output, scale, shared=shared)
+        (gate_up, down), tokens = self._halves, x.shape[0]
+        pairs = tokens * self._shape.top_k
+        inner, shared = x.new_empty(pairs * self._shape.inner), pairs * schedule.pair_bytes(down.tiles)
+        gate_up.kernel.launch(self._gpu.multiprocessors, gate_up.threads, x, tokens, routes, *self._gate_up, inner)
+        down.kernel.launch(
+            down.row_blocks, down.threads, inner, tokens, routes, self._down, output, scale, shared=shared
+        )
 
     def _by_stages(self, x: Tensor, routes: RoutesArgument, output: Output, scale: float) -> None:
-        layer = _staged_layer(*self._staged, len(x) > staged.DECODE_TOKENS, staged.BUFFERS)
-        size = ceil_div(len(x), ceil_div(len(x), layer.most_tokens))
-        for start in range(0, len(x), size):
-            part = x[start : start + size]
-            layer.launch(part, _skip(routes, start), self._gate_up, self._down, _skip(output, start), scale)
+        self._staged.launch(x, routes, self._gate_up, self._down, output, scale)
 
 
 def _skip(tensors: tuple[Tensor | None, ...], rows: int) -> tuple[Tensor | None, ...]:

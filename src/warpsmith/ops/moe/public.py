@@ -44,7 +44,7 @@ def moe(
     """
     key = None
     if not needs_custom_op(x, weights, gate_up, down, gate_up_bias, down_bias):
-        key = _key((x, ids, weights, out), (gate_up, down, gate_up_bias, down_bias), (activation, alpha, limit))
+        key = _key(x, ids, weights, out, gate_up, down, (gate_up_bias, down_bias), (activation, alpha, limit))
         if layer := _plans.get(key):
             return _launch(layer, x, ids, weights, out)
 
@@ -58,27 +58,41 @@ def moe(
     return _deliver(_moe_op(x, ids, weights, *matrices, gate_bias, up_bias, down_bias, *function), out)
 
 
-def _key(per_call: tuple[Any, ...], stored: tuple[Any, ...], options: tuple[object, ...]) -> tuple[object, ...]:
+def _key(
+    x: Any, ids: Any, weights: Any, out: Any, gate_up: Any, down: Any, biases: Any, options: Any
+) -> tuple[object, ...]:
     """Empty for arguments that no plan could be for, which the checks then name."""
     try:
-        forms = [None if tensor is None else (tensor.shape, tensor.dtype, tensor.device) for tensor in per_call]
-        key = jit.gpu_for(per_call[0].device), *forms, *map(_place, stored), *options
         hash(options)
+        device = x.device
+        forms = (
+            x.shape,
+            x.dtype,
+            ids.shape,
+            ids.dtype,
+            weights.shape,
+            weights.dtype,
+            ids.device == weights.device == device,
+        )
+        rare = None if out is None and biases[0] is None and biases[1] is None else (_form(out), _place(biases))
+        return jit.gpu_for(device), forms, _place(gate_up), _place(down), rare, options
     except (AttributeError, TypeError, RuntimeError):
         return ()
-    return key
+
+
+def _form(tensor: Any) -> object:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
 
 
 def _place(value: Any) -> object:
-    if value is None:
-        return None
-    if isinstance(value, (tuple, list)):
-        return tuple(map(_place, value))
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
     if isinstance(value, formats.Quantized):
-        return tuple(
-            _place(part) if isinstance(part, Tensor) else part for part in (*formats.flatten(value), value.shape)
-        )
-    return value.data_ptr(), value.shape, value.stride(), value.dtype
+        codes, headers, format = formats.flatten(value)
+        return _place(codes), _place(headers), format, value.shape
+    if not isinstance(value, (tuple, list)) and value is not None:
+        raise TypeError
+    return None if value is None else tuple(map(_place, value))
 
 
 def _moe(
@@ -89,7 +103,7 @@ def _moe(
         return _deliver(by_sorting(x, experts, ids, weights).to(x.dtype) if x.shape[0] else torch.empty_like(x), out)
     if weights.dtype == torch.float64:
         weights, key = weights.float(), ()
-    layer = plan.Layer(gpu, experts, Routes.given(ids, weights), x.dtype, x.dtype)
+    layer = plan.Layer(gpu, experts, Routes.given(ids, weights), x.shape[0], (x.dtype, x.dtype))
     if key:
         if len(_plans) >= MOST_PLANS:
             _plans.clear()
@@ -100,8 +114,8 @@ def _moe(
 def _launch(layer: plan.Layer, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:
     x = checks.packed(x)
     y = out if out is not None and out.is_contiguous() else torch.empty_like(x)
-    layer.launch(x, (ids.contiguous(), weights.contiguous()), y)
-    return _deliver(y, out)
+    layer.launch(x, (ids.contiguous(), weights.contiguous()), (y, None))
+    return y if out is None else _deliver(y, out)
 
 
 def _deliver(y: Tensor, out: Tensor | None) -> Tensor:

@@ -1,13 +1,16 @@
 """Which of the two schedules runs a layer, and in what tiles. Both follow from shapes alone."""
 
+from enum import Enum
 from typing import NamedTuple
 
 from warpsmith import jit
 from warpsmith.formats import Reader
+from warpsmith.ops import staged
 from warpsmith.ops.tiles import (
     LOADS_IN_FLIGHT,
     TILE_ROWS,
     TILE_RUNS,
+    TILE_TOKENS,
     Tiles,
     ceil_div,
     even_depth,
@@ -28,17 +31,31 @@ class Shape(NamedTuple):
     inner: int
 
 
-def warp_tokens(shape: Shape) -> int:
-    """The most tokens for the warp schedule, were the routing uniform."""
+class Bucket(Enum):
+    """Token counts that share their kernels."""
 
-    def repeats(tokens: int) -> float:
-        distinct = shape.experts * (1 - max(0, 1 - shape.top_k / shape.experts) ** tokens)
-        return float(tokens * shape.top_k / distinct)
+    FUSED = "fused"  # one token, normalised on the way in
+    ONE = "one"
+    FEW = "few"  # experts hardly repeat
+    SPARSE = "sparse"  # they do, but one tile holds nearly every expert's tokens
+    CROWDED = "crowded"
 
-    tokens = 1
-    while repeats(tokens + 1) <= MOST_REPEATS and (tokens + 1) * shape.top_k <= MOST_WARP_PAIRS:
-        tokens += 1
-    return tokens
+    @property
+    def schedule(self) -> str:
+        return "tile" if self in (Bucket.SPARSE, Bucket.CROWDED) else "warp"
+
+
+def bucket(gpu: jit.Gpu, shape: Shape, tokens: int, normed: bool = False) -> Bucket:
+    """It assumes uniform routing. Any other gives the same results."""
+    if tokens == 1:
+        return Bucket.FUSED if normed else Bucket.ONE
+    pairs = tokens * shape.top_k
+    distinct = shape.experts * (1 - max(0, 1 - shape.top_k / shape.experts) ** tokens)
+    if pairs <= min(MOST_REPEATS * distinct, MOST_WARP_PAIRS):
+        return Bucket.FEW
+    if not gpu.matrix_units and pairs <= staged.WARP_REPEATS * shape.experts:
+        return Bucket.FEW
+    return Bucket.SPARSE if 2 * pairs <= TILE_TOKENS * shape.experts else Bucket.CROWDED
 
 
 def tile_tokens(shape: Shape, down: Tiles) -> int:
@@ -50,20 +67,32 @@ def pair_bytes(down: Tiles) -> int:
     return 4 * down.team * down.rows
 
 
-def warp_gate_up(gpu: jit.Gpu, shape: Shape, reader: Reader, normed: bool) -> Tiles:
-    return warp_tiles(gpu, shape.top_k * shape.inner, shape.hidden, reader, normed=normed, matrices=2)
+def tiles(gpu: jit.Gpu, shape: Shape, gate_up: Reader, down: Reader, bucket: Bucket) -> tuple[Tiles, Tiles]:
+    """Of the two launches."""
+    if bucket.schedule == "warp":
+        first = warp_tiles(
+            gpu, shape.top_k * shape.inner, shape.hidden, gate_up, normed=bucket is Bucket.FUSED, matrices=2
+        )
+        second = warp_tiles(gpu, shape.hidden, shape.top_k * shape.inner, down)
+    else:
+        first, second = _tile_gate_up(shape, gate_up), _tile_down(gpu, shape, down)
+        if bucket is Bucket.SPARSE:  # packed weights then need not stay decoded, which leaves registers to load ahead
+            first, second = (
+                own._replace(token_tiles=1, ahead=True) if reader.run > 8 else own
+                for own, reader in ((first, gate_up), (second, down))
+            )
+    return (
+        first.tuned(gpu, f"{bucket.schedule}_gate_up", gate_up, shape, bucket.value),
+        second.tuned(gpu, f"{bucket.schedule}_down", down, shape, bucket.value),
+    )
 
 
-def warp_down(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
-    return warp_tiles(gpu, shape.hidden, shape.top_k * shape.inner, reader)
-
-
-def tile_gate_up(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
+def _tile_gate_up(shape: Shape, reader: Reader) -> Tiles:
     depth = even_depth(ceil_div(shape.hidden // reader.run, TILE_RUNS), 32 // reader.run)
     return Tiles(rows=2 * TILE_ROWS, team=1, warps=12, depth=depth)
 
 
-def tile_down(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
+def _tile_down(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
     """One block a multiprocessor where the rows allow it, and enough experts or parts of them for every warp."""
     warps, lines = 12, ceil_div(shape.inner // reader.run, TILE_RUNS)
     tiles = min(8 if reader.run == 8 else 4, ceil_div(shape.hidden, TILE_ROWS * gpu.multiprocessors))

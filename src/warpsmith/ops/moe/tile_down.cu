@@ -8,34 +8,23 @@
 using Reader = READER;
 using Out = OUTPUT;
 
-constexpr int kTiles = kRows / kTileRows;
-
 extern "C" __global__ void __launch_bounds__(kThreads)
     tile_down(const Element* inner, int tokens, Routes routes, Projection down, Output<Out> y, float scale) {
   __shared__ Groups groups;
   const auto products = static_cast<float (*)[kTeam][kRows]>(dynamic_shared());  // for each pair
   const int first_row = blockIdx.x * kRows;
   groups.build(routes, tokens * kTopK);
-  wait_for_inputs();
-
-  for (int item = warp_index(); item < groups.count * kTeam; item += kWarps) {
-    const int member = item % kTeam;
-    groups.each_pass(item / kTeam, [&](int expert, const uint16* pairs, int size) {
-      TileProduct<Element, kInner, kTiles> product{size};
-      product.add<kTeam, kDepth>(
-          member,
-          [&](int run) {
-            return Rows<Reader, kTiles>::load<kHidden, kTileRows>(down.weight, expert, first_row + loaded_row(), run);
-          },
-          [&](int i) { return inner + pairs[i] * kInner; }, [] {});
-      product.each([&](int i, const float (&sums)[kTiles]) {
+  groups.multiply<kInner, kTeam>(
+      shuffle(warp_index(), 0), kWarps, [&](int member) { return Part{first_row, member}; },
+      [&](int expert, int row, int run) {
+        return Rows<Reader, kTiles>::load<kHidden, kTileRows>(down.weight, expert, row, run);
+      },
+      [] { wait_for_inputs(); }, [&](int pair) { return inner + pair * kInner; },
+      [&](const Pass& pass, int pair, const float (&sums)[kTiles]) {
 #pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) {
-          products[pairs[i]][member][tile * kTileRows + summed_row()] = sums[tile];
-        }
+        for (int tile = 0; tile < kTiles; ++tile)
+          products[pair][pass.member][tile * kTileRows + summed_row()] = sums[tile];
       });
-    });
-  }
   sync_block();
 
 #pragma unroll 1

@@ -8,7 +8,6 @@ using GateReader = GATE_READER;
 using UpReader = UP_READER;
 constexpr Activation kActivation = Activation::ACTIVATION;
 
-constexpr int kTiles = kRows / kTileRows;
 constexpr int kSlabs = kInner / kRows;
 static_assert(kTeam == 1 && kInner % kRows == 0);
 
@@ -19,25 +18,20 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   wait_for_inputs();
   groups.build(routes, tokens * kTopK);
 
-  for (int item = blockIdx.x * kWarps + warp_index(); item < groups.count * kSlabs; item += gridDim.x * kWarps) {
-    const int first_row = item % kSlabs * kRows;
-    groups.each_pass(item / kSlabs, [&](int expert, const uint16* pairs, int size) {
-      TileProduct<Element, kHidden, 2 * kTiles> product{size};
-      product.add<1, kDepth>(
-          0,
-          [&](int run) {
-            return load_gate_up<GateReader, UpReader, kTiles, kTileRows>(gate, up, expert, first_row + loaded_row(),
-                                                                         run);
-          },
-          [&](int i) { return x + pairs[i] / kTopK * kHidden; }, [] {});
-      product.each([&](int i, const float (&sums)[2 * kTiles]) {
+  groups.multiply<kHidden, kSlabs>(
+      blockIdx.x * kWarps + shuffle(warp_index(), 0), gridDim.x * kWarps,
+      [](int slab) { return Part{slab * kRows, 0}; },
+      [&](int expert, int row, int run) {
+        return load_gate_up<GateReader, UpReader, kTiles, kTileRows>(gate, up, expert, row, run);
+      },
+      [] {}, [&](uint32 pair) { return x + pair / kTopK * kHidden; },
+      [&](const Pass& pass, int pair, const float (&sums)[2 * kTiles]) {
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
-          const int row = first_row + tile * kTileRows + summed_row();
-          inner[pairs[i] * kInner + row] = from_float<Element>(activate<kActivation>(
-              sums[tile] + gate.bias.at(expert, row), sums[kTiles + tile] + up.bias.at(expert, row), alpha, limit));
+          const int row = pass.first_row + tile * kTileRows + summed_row();
+          inner[pair * kInner + row] = from_float<Element>(
+              activate<kActivation>(sums[tile] + gate.bias.at(pass.expert, row),
+                                    sums[kTiles + tile] + up.bias.at(pass.expert, row), alpha, limit));
         }
       });
-    });
-  }
 }

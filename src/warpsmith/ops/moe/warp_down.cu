@@ -13,6 +13,7 @@ constexpr int kRowRuns = kInner / Reader::kRun;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     warp_down(const float* inner, Routes routes, Projection down, Output<Out> y, float scale) {
+  __shared__ Slots slots;
   using Weights = Rows<Reader, kRows>;
   const int token = blockIdx.x;
   const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
@@ -20,27 +21,30 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const bool stores = OwnTeam::lane() < kRows && row < kHidden;
   Input<float, Reader::kRun, kTopK * kInner> x(inner + token * kTopK * kInner, nullptr);
 
-  const int experts = routes.experts(token);
-  float sums[kRows] = {}, weights, base = 0.0f;
+  routes.fill(slots, token, kTopK, true);
+  sync_block();
+  float sums[kRows] = {}, base = 0.0f, bias = 0.0f;
   warp_product<kTopK * kRowRuns>(
       sums, x,
-      [&](int run) {
-        const int expert = shuffle(experts, run / kRowRuns);
-        return expert == kNoExpert ? Weights{} : Weights::load<kHidden>(down.weight, expert, first_row, run % kRowRuns);
+      [&](uint32 run) {
+        const int expert = slots.expert[run / kRowRuns];
+        return routed(expert) ? Weights::load<kHidden>(down.weight, expert, first_row, run % kRowRuns) : Weights{};
       },
       [&] {
-        weights = routes.weights(token, experts);
+        if (down.bias.values && stores) {
+#pragma unroll
+          for (int slot = 0; slot < kTopK; ++slot) {
+            const float own = down.bias.at(larger(slots.expert[slot], 0), row);
+            bias += routed(slots.expert[slot]) ? slots.weight[slot] * own : 0.0f;
+          }
+        }
         wait_for_inputs();
         x.fetch();
         if (stores) base = y.base(token * kHidden + row);
         x.commit();
       },
-      [&](int run) { return shuffle(weights, run / kRowRuns); });
+      [&](uint32 run) { return slots.weight[run / kRowRuns]; });
 
-  if (down.bias.values && OwnTeam::lane() < kTopK && experts != kNoExpert) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) sums[i] += weights * down.bias.at(experts, smaller(first_row + i, kHidden - 1));
-  }
   const float total = OwnTeam::sum(sums);
-  if (stores) y.store(token * kHidden + row, base, scale, total);
+  if (stores) y.store(token * kHidden + row, base, scale, total + bias);
 }

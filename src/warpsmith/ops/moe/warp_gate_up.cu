@@ -16,6 +16,7 @@ constexpr int kRun = GateReader::kRun;
 extern "C" __global__ void __launch_bounds__(kThreads)
     warp_gate_up(const In* values, const float* gain, float epsilon, Routes routes, Projection gate, Projection up,
                  float alpha, float limit, float* inner) {
+  __shared__ Slots slots;
   const int pair = blockIdx.x, token = pair / kTopK, slot = pair % kTopK;
   const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
   const int row = first_row + OwnTeam::lane();
@@ -24,21 +25,24 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   wait_for_inputs();
   x.fetch();
-  const int expert = shuffle(routes.experts(token, slot + 1), slot);
-  if (expert == kNoExpert) {
+  routes.fill(slots, token, slot + 1, false);
+  x.commit();
+  const int expert = slots.expert[slot];
+  if (!routed(expert)) {
     if (stores) inner[pair * kInner + row] = 0.0f;
     return;
   }
 
-  float sums[2 * kRows] = {};
+  float sums[2 * kRows] = {}, gate_bias = 0.0f, up_bias = 0.0f;
   warp_product<kHidden / kRun>(
       sums, x, [&](int run) { return load_gate_up<GateReader, UpReader, kRows>(gate, up, expert, first_row, run); },
-      [&] { x.commit(); });
+      [&] {
+        if (stores) gate_bias = gate.bias.at(expert, row), up_bias = up.bias.at(expert, row);
+      });
 
   const float gate_sum = OwnTeam::sum(sums) * x.factor(epsilon);
   const float up_sum = shuffle(gate_sum, (lane_index() + kRows) % kWarp);
   if (stores) {
-    inner[pair * kInner + row] =
-        activate<kActivation>(gate_sum + gate.bias.at(expert, row), up_sum + up.bias.at(expert, row), alpha, limit);
+    inner[pair * kInner + row] = activate<kActivation>(gate_sum + gate_bias, up_sum + up_bias, alpha, limit);
   }
 }

@@ -8,7 +8,7 @@ using Out = OUTPUT;
 constexpr int kWidth = WIDTH, kWarps = WARPS;
 
 constexpr int kRun = 8, kRuns = kWidth / kRun;
-using Block = Team<kWarps, kWarps>;
+using Block = Team<kWarps * kWarp, kWarps * kWarp>;
 constexpr int kSteps = (kRuns + Block::kLanes - 1) / Block::kLanes;
 
 extern "C" __global__ void __launch_bounds__(Block::kLanes)

@@ -62,7 +62,7 @@ def choose(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.
 
 
 @functools.cache
-def _kernel(gpu: jit.Gpu, constants: tuple[tuple[str, object], ...]) -> jit.Kernel:
+def _kernel(gpu: jit.Gpu, constants: tuple[tuple[str, jit.Constant], ...]) -> jit.Kernel:
     return gpu.kernel(Path(__file__).with_name("route.cu"), WARPS=WARPS, **dict(constants))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.ops import checks
 
@@ -44,7 +45,7 @@ class Routing:
             eligible = experts // self.groups * self.top_groups
         checks.check_count("top_k", self.top_k, min(eligible, MOST_SLOTS))
 
-    def constants(self, logit: torch.dtype, experts: int) -> tuple[tuple[str, object], ...]:
+    def constants(self, logit: torch.dtype, experts: int) -> tuple[tuple[str, jit.Constant], ...]:
         """The macros of `choose.cuh`."""
         return (
             ("LOGIT", logit),
@@ -71,7 +72,7 @@ def reference(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, tor
 
     if routing.groups and routing.top_groups:
         size = logits.shape[1] // routing.groups
-        members = biased.unflatten(1, (routing.groups, size))
+        members = torch.unflatten(biased, 1, (routing.groups, size))
         leaders = _best_first(members)[..., : 2 if routing.group_score == "top2" else 1]
         rank = _best_first(members.gather(2, leaders).sum(2)).argsort(1)
         barred = rank.gather(1, order // size) >= routing.top_groups
