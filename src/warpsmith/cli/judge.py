@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warpsmith.cli.bench import Device
-from warpsmith.errors import ArgumentError
+from warpsmith.errors import ArgumentError, WarpsmithError
 
 if TYPE_CHECKING:
     from warpsmith.judge import Verdict
     from warpsmith.judge.problem import Size
+    from warpsmith.optimizer.workers.mailbox import Answer
 
 
 def judge(
@@ -44,6 +45,13 @@ def judge(
         raise ArgumentError(f"--memory is {memory:g}; it should be a positive number of GiB")
 
     from warpsmith.judge import Judge, Limits, load_problem, read_solution
+    from warpsmith.optimizer.workers.mailbox import Mailbox
+
+    if mailbox := Mailbox.find(problem, solution):
+        if baseline or sizes:
+            raise ArgumentError("inside an optimizer's task, the plan sets the baseline and the sizes; leave them out")
+        _print_answer(mailbox.send(problem, read_solution(solution)), as_json)
+        return
 
     limits = Limits(timeout) if memory is None else Limits(timeout, int(memory * 2**30))
     with redirect_stdout(sys.stderr), Judge(device, limits) as running:  # a problem's own code may print
@@ -68,6 +76,15 @@ def _size(setting: str) -> tuple[str, "Size"]:
         if isinstance(value, tuple | list) and all(type(item) is int for item in value):
             return name.strip(), tuple(value)
     raise ArgumentError(f"--size is {setting!r}; it should be like batch_size=4 or input_shape=64,64")
+
+
+def _print_answer(answer: "Answer", as_json: bool) -> None:
+    """What the running job said, in place of a judge of our own."""
+    if not answer.judged:
+        raise WarpsmithError(answer.text)
+    _say("\n".join(map(json.dumps, answer.traces)) if as_json and answer.traces else answer.text)
+    if not answer.passed:
+        raise typer.Exit(1)
 
 
 def _print_table(verdicts: Sequence["Verdict"], rival: str) -> None:

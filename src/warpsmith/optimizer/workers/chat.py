@@ -1,0 +1,135 @@
+"""One question to a language model, through the official client of its API."""
+
+import importlib
+import os
+import re
+import threading
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from warpsmith.errors import ArgumentError, WarpsmithError
+from warpsmith.optimizer.settings import Endpoint
+from warpsmith.optimizer.task import BackOff, TurnOver
+from warpsmith.optimizer.workers.redaction import redact, treat_as_secret
+
+CHARACTERS_A_TOKEN = 3  # low for prose and about right for code
+
+_ANTHROPIC_URL = "https://api.anthropic.com"
+_PAUSES = (0.5, 2.0, 8.0)  # seconds before each retry
+_TIMEOUT_SECONDS = 1800.0  # a long reply from a local model
+_LIMITED = (402, 429, 529)  # out of credit, too many requests, overloaded
+_REST_SECONDS, _LONGEST_REST_SECONDS = 60.0, 6 * 3600.0
+_TOO_LONG = re.compile(r"context.{0,3}(length|size|window|limit)|too long|max_(completion_)?tokens", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: int  # of the question too
+    cut_off: bool
+
+
+class TooLong(WarpsmithError):
+    """The question and the room asked for its reply are more than the model takes."""
+
+
+class Chat:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._url = endpoint, endpoint.url or _ANTHROPIC_URL
+        self._limit_field = "max_tokens"  # which every server knows, except for OpenAI's own newer models
+        self.name = f"{endpoint.model} at {re.sub(r'(?<=//)[^/]*@|[?].*', '', self._url)}"
+        if endpoint.key_env:
+            treat_as_secret(endpoint.key_env)
+
+    def ask(self, prompt: str, reply_tokens: int, stop: threading.Event) -> Reply:
+        """Retries what may pass. Raises `BackOff` for a limit that does not, and `TurnOver` once stopped."""
+        pauses = iter(_PAUSES)
+        while True:
+            with self._client() as client:
+                answer = self._in_background(client, redact(prompt), reply_tokens)
+                while not wait([answer], 0.1).done:
+                    if stop.is_set():
+                        raise TurnOver
+            if (error := answer.exception()) is None:
+                return answer.result()
+            if stop.wait(self._pause_after(error, next(pauses, None))):
+                raise TurnOver
+
+    def _client(self) -> Any:
+        """The address and the key are always given, so that a client never finds others in the environment."""
+        api, options = self._endpoint.api, {"base_url": self._url, "api_key": self._key()}
+        try:
+            library = importlib.import_module(api)
+        except ImportError:
+            raise WarpsmithError(f"{self.name} needs its client: pip install 'warpsmith[{api}]'") from None
+        client = library.OpenAI if api == "openai" else library.Anthropic
+        return client(**options, max_retries=0, timeout=library.Timeout(_TIMEOUT_SECONDS, connect=10))
+
+    def _key(self) -> str:
+        variable = self._endpoint.key_env
+        if variable is None and self._endpoint.url is None:
+            raise ArgumentError(f"{self.name} needs a key; key_env should name the variable that holds it")
+        key = "none" if variable is None else os.environ.get(variable, "").strip()
+        if not re.fullmatch(r"[!-~]+", key):
+            found = "has spaces or odd characters" if key else "is not set"
+            raise ArgumentError(f"the variable that key_env names {found}; it should hold the key for {self.name}")
+        return key
+
+    def _in_background(self, client: Any, prompt: str, reply_tokens: int) -> Future[Reply]:
+        """A daemon thread, so that a job can end while a model is still writing."""
+        answer: Future[Reply] = Future()
+
+        def request() -> None:
+            try:
+                answer.set_result(self._request(client, prompt, reply_tokens))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=request, daemon=True).start()
+        return answer
+
+    def _request(self, client: Any, prompt: str, reply_tokens: int) -> Reply:
+        question = {"model": self._endpoint.model, "messages": [{"role": "user", "content": prompt}]}
+        if self._endpoint.api == "openai":
+            response = client.chat.completions.create(**question, **{self._limit_field: reply_tokens})
+            choice = response.choices[0]
+            text, cut_off = choice.message.content or "", choice.finish_reason == "length"
+            counts = ("prompt_tokens", "completion_tokens")
+        else:
+            response = client.messages.create(**question, max_tokens=reply_tokens)
+            text = "".join(block.text for block in response.content if block.type == "text")
+            cut_off = response.stop_reason in ("max_tokens", "model_context_window_exceeded")
+            counts = ("input_tokens", "output_tokens")
+        counted = sum(getattr(response.usage, name, 0) or 0 for name in counts)
+        text = redact(text).replace("\0", "").encode(errors="replace").decode()
+        return Reply(text, counted if counted > 0 else len(prompt + text) // CHARACTERS_A_TOKEN, cut_off)
+
+    def _pause_after(self, error: BaseException, pause: float | None) -> float:
+        """Seconds until the next try. `pause` is None after the last. No error is chained, as it may hold the key."""
+        status, words = getattr(error, "status_code", None), " ".join(redact(str(error)).split())[:500]
+        if status in _LIMITED:
+            asked = _retry_after(error)
+            if pause is None or (asked or 0) > max(_PAUSES):
+                raise BackOff(asked or _REST_SECONDS, f"{self.name} is at a limit: {words}")
+            return pause if asked is None else asked
+        if status == 400 and "max_completion_tokens" in words and self._limit_field == "max_tokens":
+            self._limit_field = "max_completion_tokens"
+            return 0
+        if status == 413 or (status and _TOO_LONG.search(words)):
+            raise TooLong(f"{self.name} has too small a context: {words}")
+        if status and status < 500 and status not in (408, 409):
+            raise WarpsmithError(f"{self.name} refuses the request: {words}")
+        if pause is None:
+            from_client = type(error).__module__.startswith(self._endpoint.api)
+            raise WarpsmithError(f"{self.name} fails: {words if from_client else 'its answer is not a chat reply'}")
+        return pause
+
+
+def _retry_after(error: Any) -> float | None:
+    header = error.response.headers.get("retry-after", "")
+    return min(float(header), _LONGEST_REST_SECONDS) if re.fullmatch(r"\d+(\.\d+)?", header) else None
+
+
+def ask(endpoint: Endpoint, prompt: str, reply_tokens: int = 2048) -> str:
+    return Chat(endpoint).ask(prompt, reply_tokens, threading.Event()).text
