@@ -20,6 +20,7 @@ from warpsmith.judge.layout import Layout, Scalars, join
 from warpsmith.judge.memory import share
 from warpsmith.judge.problem import Problem
 from warpsmith.judge.solution import BuildError, Built, Call, bind
+from warpsmith.judge.solution.libraries import watched
 from warpsmith.judge.verdict import Rejection, Status
 from warpsmith.measure.timer import stopwatch
 
@@ -90,7 +91,10 @@ class Worker:
     def load(self, workload: int, layout: Layout) -> None:
         """From here on, this process is the solution's."""
         job = self._job
-        self._take_up(bind(job.built, job.problem, job.problem.workloads[workload], job.device), layout)
+        function = bind(job.built, job.problem, job.problem.workloads[workload], job.device)
+        self._take_up(
+            watched(function) if job.built.solution.is_python and not job.built.libraries else function, layout
+        )
 
     def call(self, scalars: list[Scalars]) -> None:
         """One plain call, untimed."""

@@ -32,6 +32,7 @@ class Built:
     solution: Solution  # with its defines applied
     library: bytes = field(default=b"", repr=False)  # empty for Python
     log: str = ""  # the compilers' warnings, and each kernel's registers, spills and shared memory
+    libraries: bool = True  # whether it may call them; see libraries.py
 
 
 def build(
