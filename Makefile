@@ -1,4 +1,4 @@
-# `make run`, `make test` and `make lint` each create .venv and install what they need.
+# `make run`, `make optimize`, `make test` and `make lint` each create .venv and install what they need.
 #
 # PyTorch is pinned in constraints.txt, and pip takes PyPI's CUDA build of it. For another build, either
 #   make run TORCH_INDEX=https://download.pytorch.org/whl/cpu    install it from its own index, or
@@ -13,13 +13,16 @@ PROMPT = In one sentence, why is the sky blue?
 
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
-DEVICE_CODE = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
+DEVICE_CODE = $(shell find src tests problems -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test lint format
+.PHONY: run optimize test lint format
 
 run: export PROMPT := $(PROMPT)
 run: $(VENV)/.installed
 	$(BIN)/warpsmith run $(MODEL) "$$PROMPT"
+
+optimize: $(VENV)/.installed
+	$(BIN)/warpsmith optimize plans/cpu.md --out build/optimize
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest

@@ -6,6 +6,7 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import cute
 from cutlass.cute.runtime import make_ptr
+from cutlass.cute.typing import AddressSpace
 
 WARPS = 4  # knob: 1, 2, 4, 8
 VECTOR = 8  # knob: 2, 4, 8
@@ -48,7 +49,7 @@ def launch(
 
 
 def pointer(address):
-    return make_ptr(cutlass.BFloat16, address, cute.AddressSpace.gmem, assumed_align=16)
+    return make_ptr(cutlass.BFloat16, address, AddressSpace.gmem, assumed_align=16)
 
 
 @functools.cache
