@@ -11,6 +11,7 @@ from warpsmith import jit
 from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint
+from warpsmith.engine import Engine
 from warpsmith.errors import ArgumentError
 from warpsmith.model import load_decoder
 
@@ -112,9 +113,26 @@ def test_the_bare_steps_are_at_the_positions_that_generate_was_timed_at(tmp_path
     engine = ws.load(tmp_path, device=CPU, context=5 + decode.LONG, cache_tokens=64, random_weights=True)
     runner, positions = engine._runner, []
     launch = runner.launch
-    monkeypatch.setattr(runner, "launch", lambda size: positions.append(int(runner._rows.positions[0])) or launch(size))
+    monkeypatch.setattr(
+        runner, "launch", lambda step: positions.append(int(runner._sampler.rows.positions[0])) or launch(step)
+    )
     assert decode._graph_seconds(engine, [list(range(5 + decode.LONG))]) > 0
     assert (min(positions), max(positions)) == (5 + decode.SHORT - 1, 5 + decode.LONG - 1)
+
+
+def test_no_timed_prompt_comes_from_the_cache(monkeypatch):
+    generate, reused = Engine.generate, []
+
+    def noting(engine, prompts, **options):
+        completions = generate(engine, prompts, **options)
+        reused.extend(done._cached_tokens for done in completions)
+        return completions
+
+    monkeypatch.setattr(Engine, "generate", noting)
+    monkeypatch.setattr(decode, "_ROUNDS", 2)
+    decode.run("tiny", [1], 40, {}, CPU)
+    assert len(reused) > 2
+    assert not any(reused)
 
 
 def test_a_window_bounds_the_cache_that_is_read(tmp_path):

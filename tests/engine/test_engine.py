@@ -7,7 +7,7 @@ import torch
 
 from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, reference_model, write_checkpoint
 from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of
-from warpsmith.engine import runner
+from warpsmith.engine import runner, sampler
 from warpsmith.errors import ArgumentError, CapacityError
 
 MESSAGES = [{"role": "user", "content": "Grüß dich"}]
@@ -38,6 +38,35 @@ def test_repetition_penalty_matches_transformers(folder, engine):
     [plain], [done] = (engine.generate([prompt], max_tokens=30, repetition_penalty=r) for r in (1, 1.7))
     assert done.token_ids == transformers_answer(reference_model(folder), prompt, 30, repetition_penalty=1.7)
     assert done.token_ids != plain.token_ids
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, 0.4), (2, -0.7)])
+def test_presence_and_frequency_count_the_answer_alone(folder, engine, presence, frequency):
+    [prompt], options = prompts_of(80), {"max_tokens": 40, "ignore_eos": True}
+    done = engine.add(prompt, presence_penalty=presence, frequency_penalty=frequency, **options)
+    while len(done.token_ids) < 20:
+        engine.step()
+    [plain] = engine.generate([prompt], **options)  # a change of batch, after which the counts are made again
+    drawn = torch.nn.functional.one_hot(torch.tensor(done.token_ids), VOCABULARY)
+    counts = drawn.cumsum(0) - drawn
+    scores = reference_logits(folder, prompt + done.token_ids)[79:-1] - presence * (counts > 0) - frequency * counts
+    assert done.token_ids == scores.argmax(1).tolist() != plain.token_ids
+
+
+def test_logprobs_are_the_models_own(folder, engine):
+    [prompt], options = prompts_of(30), {"temperature": 1.5, "seed": 1, "frequency_penalty": 1, "ignore_eos": True}
+    plain = engine.add(prompt, max_tokens=9, **options)
+    asked = {count: engine.add(prompt, max_tokens=6, logprobs=count, **options) for count in (0, 3, 20)}
+    while plain.finish_reason is None:
+        engine.step()
+    assert plain.logprobs is None
+    expected = reference_logits(folder, prompt + plain.token_ids)[29:35].log_softmax(1)
+    for count, done in asked.items():
+        assert done.token_ids == plain.token_ids[:6]
+        for token, (own, likeliest), row in zip(done.token_ids, done.logprobs, expected, strict=True):
+            assert [other for other, _ in likeliest] == row.topk(count).indices.tolist()
+            values = [own, *(value for _, value in likeliest)]
+            assert values == pytest.approx([row[token].item(), *row.topk(count).values.tolist()], abs=2e-4)
 
 
 @pytest.mark.parametrize("ahead", [False, True])
@@ -97,6 +126,8 @@ def test_a_checkpoint_without_a_tokenizer_works_on_ids(tmp_path):
         ([[1.0]], {}, r"prompts\[0\]\[0\] is 1.0"),
         (["fine", [1] * 128], {}, r"prompts\[1\] has 128 tokens; it should have fewer than the context, 128"),
         (["fine"], {"max_tokens": 0}, "max_tokens is 0"),
+        (["fine"], {"logprobs": 21}, "logprobs is 21; it should be None or an integer from 0 to 20"),
+        (["fine"], {"logprobs": True}, "logprobs is True"),
         (["fine"], {"ignore_eos": "no"}, "ignore_eos is 'no'"),
         ([], {"max_new_tokens": 3}, "max_new_tokens is not an option; the options are max_tokens"),
     ],
@@ -160,7 +191,8 @@ def test_a_steady_batch_uploads_nothing_but_new_pages(folder, monkeypatch):
     engine, uploads = load_on_cpu(folder, ahead=True), []
     done = engine.add(prompts_of(10)[0], max_tokens=40, ignore_eos=True)
     engine.step(), engine.step()
-    monkeypatch.setattr(runner, "upload", lambda source, target: uploads.append(target.copy_(source)))
+    for module in runner, sampler:
+        monkeypatch.setattr(module, "upload", lambda source, target: uploads.append(target.copy_(source)))
     while len(done.token_ids) < 40:
         assert engine._ahead is not None
         engine.step()

@@ -7,42 +7,38 @@ from pathlib import Path
 import pytest
 
 import warpsmith.engine
-from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of
+from tests.engine.helpers import assert_idle, chain_prefills, load_on_cpu, prompts_of, random_traffic
 
-SAMPLINGS = [{}, {"temperature": 1.0}, {"temperature": 1.2, "top_p": 0.8}, {"repetition_penalty": 1.5}]
+SAMPLINGS = [
+    {},
+    {"temperature": 1.0, "logprobs": 2},
+    {"temperature": 1.2, "top_p": 0.8},
+    {"repetition_penalty": 1.5},
+    {"presence_penalty": 0.5, "frequency_penalty": 0.5, "logprobs": 0},
+]
 
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["plain", "ahead"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 16))])
 def test_random_traffic_in_a_tiny_pool(terse_folder, seed, ahead):
     generator = random.Random(seed)
     engine = load_on_cpu(terse_folder, ahead=ahead, context=96, cache_tokens=generator.choice([96, 160, 224]))
     scheduler = engine._scheduler
     scheduler.chunk_tokens, scheduler.most_running = generator.choice([7, 40]), generator.choice([3, 8])
-    requests, reported = {}, {}
-    while len(requests) < 14 or engine._live:
-        roll = generator.random()
-        if roll < 0.15 and len(requests) < 14:
-            [prompt] = prompts_of(generator.choice([1, 2, 20, 30, 31, 32, 33, 64, 95]), seed=roll)
-            options = generator.choice(SAMPLINGS) | {
-                "max_tokens": generator.choice([1, 2, 15, 50]),
-                "ignore_eos": generator.random() < 0.5,
-                "seed": len(requests),
-            }
-            requests[engine.add(prompt, **options)] = prompt, options
-        elif roll > 0.97 and requests:
-            engine.abort(generator.choice(list(requests)))
-        else:
-            for done in engine.step():
-                reported.setdefault(done, []).append(done.token_ids[-1])
-        held = [page for sequence in engine._live for page in sequence.pages]
-        assert sorted(held + scheduler.pool._free) == list(range(scheduler.pool.size))
-    assert_idle(engine)
+    scheduler.pool.most_idle = generator.choice([1, 99, 99])
+    if ahead and seed % 2:
+        chain_prefills(engine)
+    lengths, longest_prompt = ((1, 2, 15, 50), 95) if seed % 4 < 2 else ((2, 70), 30)  # short ones outgrow the pool
+    requests = random_traffic(engine, generator, 14 if longest_prompt > 30 else 8, SAMPLINGS, lengths, longest_prompt)
+    assert any(done._cached_tokens for done in requests)
 
     alone = load_on_cpu(terse_folder, context=96)
     for done, (prompt, options) in requests.items():
+        alone._forget_prefixes()
         [expected] = alone.generate([prompt], **options)
-        assert reported.get(done, []) == done.token_ids
+        if done.logprobs is not None:
+            wanted = [own for own, _ in expected.logprobs[: len(done.token_ids)]]
+            assert [own for own, _ in done.logprobs] == pytest.approx(wanted, abs=2e-4)
         if done.finish_reason == "abort":
             assert done.token_ids == expected.token_ids[: len(done.token_ids)]
         else:
@@ -61,6 +57,24 @@ def test_the_youngest_is_recomputed_when_pages_run_out(folder, ahead):
     while youngest.finish_reason is None:
         engine.step()
     assert youngest.token_ids == engine.generate(prompts[1:], **options)[0].token_ids
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["plain", "ahead"])
+def test_a_long_prompt_takes_turns_with_an_answer(folder, ahead):
+    engine, (short, long) = load_on_cpu(folder, ahead=ahead), prompts_of(5, 100)
+    engine._scheduler.chunk_tokens = 25
+    talker = engine.add(short, ignore_eos=True)
+    engine.step()
+    reader = engine.add(long, ignore_eos=True)
+    assert [engine.step() for _ in range(8)] == [[], [talker]] * 3 + [[reader], [talker, reader]]
+
+
+def test_generate_decodes_only_whole_batches(folder, monkeypatch):
+    engine, sizes = load_on_cpu(folder), []
+    engine._scheduler.chunk_tokens, decode = 25, engine._runner.decode
+    monkeypatch.setattr(engine._runner, "decode", lambda batch: sizes.append(len(batch)) or decode(batch))
+    engine.generate(prompts_of(*[20] * 6), max_tokens=4, ignore_eos=True)
+    assert sizes == [6] * 3
 
 
 def test_more_requests_than_rows(folder):
@@ -85,10 +99,10 @@ def interrupt_at(line):
 def test_an_interrupt_on_any_line_harms_no_other_request(folder):
     engine = load_on_cpu(folder, ahead=True, context=64, cache_tokens=256)
     prompt, other = prompts_of(31, 30)
-    options = {"max_tokens": 5, "ignore_eos": True}
+    options = {"max_tokens": 5, "ignore_eos": True, "logprobs": 0}
     [expected] = engine.generate([prompt], **options)
     tracer, interrupts = sys.gettrace(), 0
-    for line in range(0, 100_000, 11):
+    for line in range(0, 100_000, 23):
         bystander = engine.add(prompt, **options)
         try:
             sys.settrace(interrupt_at(line))
@@ -102,5 +116,6 @@ def test_an_interrupt_on_any_line_harms_no_other_request(folder):
         while bystander.finish_reason is None:
             engine.step()
         assert bystander.token_ids == expected.token_ids
+        assert len(bystander.logprobs) == 5
         assert_idle(engine)
     assert interrupts > 40

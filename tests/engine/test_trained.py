@@ -5,9 +5,7 @@ from warpsmith.engine import load
 pytestmark = pytest.mark.trained
 
 
-@pytest.mark.parametrize(
-    "model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-)
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def test_answers_sensibly(model):
     engine = load(model, context=512)
     question = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]

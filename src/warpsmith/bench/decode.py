@@ -89,6 +89,7 @@ def _time_ours(name: str, work: Workload, quantize: str | None, prompts: Prompts
     report = Report(subject, "batch", "tokens a second", machine)
 
     def generate(prompts: Prompts, count: int) -> Prompts:
+        engine._forget_prefixes()  # or each run would prefill only what the one before it had not left behind
         completions = engine.generate(prompts, max_tokens=count, temperature=0, ignore_eos=True)
         return [completion.token_ids for completion in completions]
 

@@ -3,20 +3,28 @@
 import reprlib
 import time
 from collections.abc import Generator, Iterable, Mapping
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 
 from warpsmith.checkpoint import Checkpoint, Tokenizer
 from warpsmith.engine.pages import pages_for
 from warpsmith.engine.request import Completion, Options, Prompt, check_options, check_tokens
-from warpsmith.engine.runner import Flight, Runner
+from warpsmith.engine.runner import Runner
+from warpsmith.engine.sampler import Flight
 from warpsmith.engine.scheduler import Scheduler
 from warpsmith.engine.sequence import Sequence
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.ops.sample import Sampling
 
 Messages = list[dict[str, Any]]
+
+
+class Usage(NamedTuple):
+    running: int
+    waiting: int
+    pages_in_use: int  # by requests; those that only keep a prefix count as free
+    pages: int
 
 
 class Engine:
@@ -67,9 +75,7 @@ class Engine:
     def generate(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
         """Continue each prompt, in one batch as far as memory allows."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise ArgumentError(
-                f"prompts is {reprlib.repr(prompts)}; it should be a list of prompts, even of just one"
-            )
+            raise ArgumentError(f"prompts is {reprlib.repr(prompts)}; it should be a list of prompts, even of just one")
         check_options(options)
         return self._finish([self._request(f"prompts[{i}]", one, options) for i, one in enumerate(prompts)])
 
@@ -110,20 +116,32 @@ class Engine:
         """The work whose tokens come next."""
         flight, self._ahead = self._ahead, None
         if flight is None or all(sequence.finish_reason for sequence in flight.batch):
-            if chunk := self._scheduler.prefill():
-                return self._runner.prefill(chunk)
-            if not (batch := self._scheduler.decode()):
+            # Chunks and decode steps take turns, so that a long prompt holds up no answer for long.
+            batch = self._scheduler.decode() if self._scheduler.owes_decode else []
+            if not batch and (flight := self._prefill()):
+                return flight
+            if not (batch := batch or self._scheduler.decode()):
                 return None
             flight = self._runner.decode(batch)
         if self._runs_ahead and self._scheduler.can_repeat(flight.batch):
             self._ahead = self._runner.decode(self._scheduler.decode())
         return flight
 
+    def _prefill(self) -> Flight | None:
+        chunk, copies = self._scheduler.prefill(), self._scheduler.pool.copies
+        while copies:
+            self._runner.copy_page(*copies.pop(0))
+        if not chunk:
+            return None
+        flight = self._runner.prefill(chunk)
+        self._scheduler.share(chunk)
+        return flight
+
     def _accept(self, flight: Flight | None) -> list[Completion]:
         grown = []
-        for sequence, token in zip(flight.batch, flight.tokens.read(), strict=True) if flight else ():
+        for sequence, token, logprobs in flight.land() if flight else ():
             if sequence.finish_reason is None:  # else it ended after this step was launched
-                sequence.tokens.append(token)
+                sequence.append(token, logprobs)
                 grown.append(self._live[sequence])
                 if sequence.finish_reason:
                     self._retire(sequence)
@@ -148,7 +166,7 @@ class Engine:
         return self._tokenizer
 
     def _request(self, name: str, prompt: Prompt, options: Options) -> Completion:
-        max_tokens, ignore_eos, sampling = check_options(options)
+        max_tokens, ignore_eos, alternatives, sampling = check_options(options)
         if isinstance(prompt, str):
             prompt = self._tokenizer_for(name).encode(prompt)
         tokens = check_tokens(name, prompt, self._spec.vocabulary)
@@ -158,7 +176,7 @@ class Engine:
             )
         limit = min(len(tokens) + (max_tokens or self._context), self._context)
         end_tokens = frozenset() if ignore_eos else self._spec.end_tokens
-        return Completion(Sequence(tokens, len(tokens), limit, end_tokens, sampling), self._tokenizer)
+        return Completion(Sequence(tokens, len(tokens), limit, end_tokens, sampling, alternatives), self._tokenizer)
 
     def _queue(self, completion: Completion) -> Completion:
         self._scheduler.waiting.append(completion._sequence)
@@ -168,6 +186,7 @@ class Engine:
     def _finish(self, completions: list[Completion]) -> list[Completion]:
         try:
             for completion in completions:
+                completion._sequence.watched = False  # so all are prefilled first, and decode as one full batch
                 self._queue(completion)
             for completion in completions:
                 while completion.finish_reason is None:
@@ -183,21 +202,40 @@ class Engine:
         """Queues only once it is started: a generator that never starts cannot clean up."""
         yield from follow(self, self._queue(completion), tokenizer)
 
+    # ---- For the server and the benchmarks
+
+    def _usage(self) -> Usage:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return Usage(len(scheduler.running), len(scheduler.waiting), pool.size - pool.free, pool.size)
+
+    def _warm_up(self) -> None:
+        """After this, no request compiles or captures anything."""
+        try:
+            with torch.inference_mode():
+                self._runner.warm_up(self._scheduler.chunk_tokens)
+        finally:
+            self._restart()
+
+    def _forget_prefixes(self) -> None:
+        """Make the next prompts compute all of their tokens."""
+        self._restart()
+
+    @torch.inference_mode()
     def _time_decode(self, prompts: list[list[int]], steps: int) -> float:
-        """For benchmarks: the seconds of one decode step, over `steps` launches with nothing between them."""
+        """The seconds of one decode step, over `steps` launches with nothing between them."""
         requests = [self.add(prompt, max_tokens=steps + 3, ignore_eos=True) for prompt in prompts]
         try:
-            while chunk := self._scheduler.prefill():
-                self._accept(self._runner.prefill(chunk))
+            while flight := self._prefill():
+                self._accept(flight)
             for _ in range(steps + 1):
                 batch = self._scheduler.decode()
             if len(batch) != len(prompts) or any(sequence.cached > self._context for sequence in batch):
                 raise CapacityError(f"{len(prompts)} prompts and {steps} steps do not fit in one batch")
-            size = self._runner.prepare(batch)
+            step = self._runner.prepare(batch)
             times = []
             for count in (1, steps):  # the first launch of a graph also uploads it
                 for _ in range(count):
-                    self._runner.launch(size)
+                    self._runner.launch(step)
                 if self._runner.device.type == "cuda":
                     torch.cuda.synchronize(self._runner.device)
                 times.append(time.perf_counter())

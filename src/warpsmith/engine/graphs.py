@@ -1,19 +1,19 @@
 """CUDA graphs that never run at the same time, and so share their scratch memory."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
 
 class Graphs:
     def __init__(self, device: torch.device) -> None:
-        self.captured: dict[int, torch.cuda.CUDAGraph] = {}
+        self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._device = device
         # Every capture is on this stream, since a pool reuses memory only within one.
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def capture(self, key: int, work: Callable[[], None]) -> None:
+    def capture(self, key: Hashable, work: Callable[[], None]) -> None:
         """Run `work` once, so that its kernels are compiled and loaded, and then record it."""
         work()
         gc.collect()  # to collect another engine's graph in the middle of a capture would spoil it

@@ -8,6 +8,7 @@ from warpsmith import jit
 from warpsmith.checkpoint import Checkpoint, open_checkpoint
 from warpsmith.engine import capacity
 from warpsmith.engine.engine import Engine
+from warpsmith.engine.pages import PagePool
 from warpsmith.engine.request import check_count
 from warpsmith.engine.runner import BUCKETS, Runner
 from warpsmith.engine.scheduler import Scheduler
@@ -20,6 +21,9 @@ _CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}
 
 # Set aside for those activations, and on a GPU for the graphs' scratch and the libraries' workspaces.
 _WORKING_BYTES = {"cuda": 1_250_000_000, "cpu": 300_000_000}
+
+# On the CPU a page costs memory only once it is touched, and old prefixes would in time touch them all.
+_CPU_PREFIX_BYTES = 1_000_000_000
 
 
 def load(
@@ -61,15 +65,17 @@ def assemble(
     """`load`, for a caller that has opened the checkpoint and checked the arguments."""
     spec = checkpoint.spec
     packing = choose_packing(checkpoint, device, quantize)
+    page = page_bytes(spec, packing.dtype)
     context, pages = capacity.plan(
         context,
         cache_tokens,
         longest=spec.context,
         weights=weight_bytes(spec, packing.dtype, packing.resident),
         working=_WORKING_BYTES[device.type],
-        page=page_bytes(spec, packing.dtype),
+        page=page,
         free=capacity.free_bytes(device),
     )
     decoder = load_decoder(checkpoint, device, packing, context=context)
-    scheduler = Scheduler(pages, BUCKETS[-1], _CHUNK_TOKENS[device.type])
+    pool = PagePool(pages, most_idle=pages if device.type == "cuda" else _CPU_PREFIX_BYTES // page)
+    scheduler = Scheduler(pool, BUCKETS[-1], _CHUNK_TOKENS[device.type])
     return Engine(checkpoint, Runner(decoder, context, pages), scheduler, context)

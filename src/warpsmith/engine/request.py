@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from warpsmith.checkpoint import Tokenizer
-from warpsmith.engine.sequence import FinishReason, Sequence
+from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.sample import Sampling
+from warpsmith.ops.sample import MOST_ALTERNATIVES, Sampling
 
 Prompt = str | Iterable[int]
 
@@ -27,7 +27,10 @@ class Options(TypedDict, total=False):
     top_p: float  # 1
     min_p: float  # 0
     repetition_penalty: float  # 1; the prompt's tokens count
+    presence_penalty: float  # 0; only the answer's tokens count
+    frequency_penalty: float  # 0; the same
     seed: int | None  # None, which draws a new one for each prompt
+    logprobs: int | None  # None; or how many alternatives to list beside each token's log-probability
 
 
 class Completion:
@@ -40,7 +43,7 @@ class Completion:
     @property
     def token_ids(self) -> list[int]:
         """The new tokens, with the end token if one came."""
-        return self._sequence.tokens[self._sequence.prompt_length :]
+        return self._sequence.answer
 
     @property
     def text(self) -> str:
@@ -53,6 +56,19 @@ class Completion:
     def finish_reason(self) -> FinishReason | None:
         """Why it ended: an end token ("stop"), `max_tokens` or the context ("length"), or "abort"."""
         return self._sequence.finish_reason
+
+    @property
+    def logprobs(self) -> list[Logprobs] | None:
+        """If they were asked for, each new token's log-probability and a list of (token id, log-probability)."""
+        sequence = self._sequence
+        if sequence.alternatives is None:
+            return None
+        return sequence.logprobs[: len(sequence.tokens) - sequence.prompt_length]
+
+    @property
+    def _cached_tokens(self) -> int:
+        """The tokens of the prompt that came from the cache."""
+        return self._sequence.reused or 0
 
     def __repr__(self) -> str:
         ids = reprlib.repr(self.token_ids)
@@ -83,8 +99,8 @@ def check_tokens(name: str, tokens: object, vocabulary: int) -> list[int]:
     return list(map(int, ids))
 
 
-def check_options(options: Options) -> tuple[int | None, bool, Sampling]:
-    """`max_tokens`, `ignore_eos` and the sampling settings, with their defaults."""
+def check_options(options: Options) -> tuple[int | None, bool, int | None, Sampling]:
+    """`max_tokens`, `ignore_eos`, `logprobs` and the sampling settings, with their defaults."""
     known = Options.__annotations__.keys()
     if unknown := options.keys() - known:
         raise ArgumentError(f"{min(unknown)} is not an option; the options are {', '.join(known)}")
@@ -93,6 +109,11 @@ def check_options(options: Options) -> tuple[int | None, bool, Sampling]:
     ignore_eos = settings.pop("ignore_eos", False)
     if not isinstance(ignore_eos, bool):
         raise ArgumentError(f"ignore_eos is {ignore_eos!r}; it should be True or False")
+    logprobs = settings.pop("logprobs", None)
+    if logprobs is not None and (
+        isinstance(logprobs, bool) or not isinstance(logprobs, Integral) or not 0 <= int(logprobs) <= MOST_ALTERNATIVES
+    ):
+        raise ArgumentError(f"logprobs is {logprobs!r}; it should be None or an integer from 0 to {MOST_ALTERNATIVES}")
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbits(64)
-    return max_tokens, ignore_eos, Sampling(**settings)
+    return max_tokens, ignore_eos, None if logprobs is None else int(logprobs), Sampling(**settings)

@@ -11,24 +11,27 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from warpsmith import jit
+from warpsmith.engine.chains import Chains
 from warpsmith.engine.graphs import Graphs
 from warpsmith.engine.pages import pages_for
+from warpsmith.engine.sampler import Flight, Sampler
 from warpsmith.engine.scheduler import Chunk
 from warpsmith.engine.sequence import Sequence
-from warpsmith.engine.transfer import Download, upload
+from warpsmith.engine.transfer import to_device, upload
 from warpsmith.model import Decoder
 from warpsmith.ops.attention import Batch, Span
-from warpsmith.ops.sample import Rows, sample
+from warpsmith.ops.sample import Sampling
 
 # The batch sizes that have a graph. A padding row reads experts like any other, which small batches feel.
 BUCKETS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
-class Flight(NamedTuple):
-    """Work that has been launched, and will give each of `batch` a token."""
+class Step(NamedTuple):
+    """A kind of decode step. Each has its own graph, so a batch pays only for what it asks."""
 
-    batch: list[Sequence]
-    tokens: Download
+    size: int
+    ranked: bool  # with log-probabilities
 
 
 class Runner:
@@ -36,13 +39,15 @@ class Runner:
         self.device = device = decoder.device
         self.buckets: tuple[int, ...] = BUCKETS if device.type == "cuda" else tuple(range(1, BUCKETS[-1] + 1))
         self._decoder = decoder
+        self._context = context
         self._cache = decoder.new_cache(pages)
-        self._rows = Rows.of([], BUCKETS[-1], decoder.spec.vocabulary).to(device)
+        self._sampler = Sampler(BUCKETS[-1], decoder.spec.vocabulary, device)
         self._page_table = torch.zeros(BUCKETS[-1], pages_for(context), dtype=torch.int32, device=device)
-        self._resident: list[Sequence] = []  # the batch that `_rows` holds
+        self._resident: list[Sequence] = []  # the batch that `_sampler` holds
         self._resident_pages = 0  # how many of its pages `_page_table` holds; they only grow
         self._graphs = Graphs(device) if device.type == "cuda" else None
-        self._capture(1)
+        self._chains: Chains | None = None  # made by `warm_up`: they repay their capture only over many requests
+        self._capture(Step(1, ranked=False))
 
     def prefill(self, chunk: Chunk) -> Flight:
         """Fill the cache, and sample for the sequences whose last token is in `chunk`."""
@@ -55,41 +60,44 @@ class Runner:
                 batch.append(sequence)
                 last_rows.append(row - 1)
         if batch:
-            self._upload_rows(batch, len(batch))
-            logits = self._decoder.logits(hidden.index_select(0, self._to_device(np.array(last_rows))))
-            sample(logits, self._rows.first(len(batch)))
-        return Flight(batch, Download(self._rows.tokens[: len(batch)]))
+            self._sampler.load(batch, len(batch))
+            logits = self._decoder.logits(hidden.index_select(0, to_device(np.array(last_rows), self.device)))
+            self._sampler.draw(logits, self._sampler.ranked)
+        return self._sampler.flight(batch)
 
     def decode(self, batch: list[Sequence]) -> Flight:
         """Unless `batch` is the last call's again, the host must have all of its tokens."""
-        size = self.prepare(batch)
-        self.launch(size)
-        return Flight(batch, Download(self._rows.tokens[: len(batch)]))
+        self.launch(self.prepare(batch))
+        return self._sampler.flight(batch)
 
-    def prepare(self, batch: list[Sequence]) -> int:
-        """Upload what the device lacks for `batch`, and return the size of its bucket."""
+    def prepare(self, batch: list[Sequence]) -> Step:
+        """Upload what the device lacks for `batch`, and return the step that suits it."""
         size = self.buckets[bisect_left(self.buckets, len(batch))]
         if batch != self._resident:
-            self._capture(size)
-            self._upload_rows(batch, size)
+            self._capture(Step(size, any(sequence.alternatives is not None for sequence in batch)))
+            self._sampler.load(batch, size)
             self._resident, self._resident_pages = batch, 0
         pages = sum(len(sequence.pages) for sequence in batch)
         if pages != self._resident_pages:
             table = _page_table(batch, self._page_table.shape[1])
             upload(torch.from_numpy(table), self._page_table[: len(batch)])
             self._resident_pages = pages
-        return size
+        return Step(size, self._sampler.ranked)
 
-    def launch(self, size: int) -> None:
+    def launch(self, step: Step) -> None:
         """One decode step of the batch that was prepared."""
         if self._graphs is None:
-            self._decode_step(size)
+            self._decode_step(step)
         else:
-            self._graphs.captured[size].replay()
+            self._graphs.captured[step].replay()
 
     def forget(self) -> None:
         """Upload everything afresh for the next decode step."""
         self._resident = []
+
+    def copy_page(self, source: int, target: int) -> None:
+        tensors = [tensor for layer in self._cache for tensor in layer]
+        torch._foreach_copy_([tensor[target] for tensor in tensors], [tensor[source] for tensor in tensors])
 
     def logits(self, sequence: Sequence, chunk_tokens: int) -> Iterator[torch.Tensor]:
         """The logits at every position, no more rows at a time than a decode step has."""
@@ -98,32 +106,58 @@ class Runner:
             hidden = self._forward([(sequence, Span(start, min(chunk_tokens, length - start)))])
             yield from map(self._decoder.logits, torch.split(hidden, BUCKETS[-1]))
 
-    def _decode_step(self, size: int) -> None:
-        rows = self._rows.first(size)
-        batch = Batch(rows.positions, self._page_table[:size], None)
-        sample(self._decoder.logits(self._decoder.forward(rows.tokens, batch, self._cache)), rows)
+    def warm_up(self, chunk_tokens: int) -> None:
+        """Compile every kernel and capture every graph that a request could need. It spoils the cache.
 
-    def _capture(self, size: int) -> None:
-        if self._graphs is not None and size not in self._graphs.captured:
-            self._upload_rows([], size)  # all padding, so that the trial run changes nothing
-            self._graphs.capture(size, lambda: self._decode_step(size))
+        Ops choose their kernels by ranges of token counts, and each range has a bucket or a power of two in it.
+        """
+        if jit.gpu_for(self.device) is None:
+            return
+        self._sampler.load([], BUCKETS[-1])
+        for size in reversed(self.buckets):  # the largest first, so that the others fit in its scratch
+            for step in Step(size, ranked=False), Step(size, ranked=True):
+                self._capture(step)
+                self.launch(step)  # a graph's first launch also uploads it
+        chains, self._chains = self._chains, None
+        if chains is None and self._graphs is not None:
+            chains = Chains(self._decoder, self._cache, self._graphs, self._page_table.shape[1])
+
+        # Prefills come last, since a capture empties PyTorch's cache of the memory that they will need again.
+        powers = (1 << bits for bits in range(chunk_tokens.bit_length()))
+        for count in sorted({min(count, chunk_tokens) for count in (chunk_tokens, *powers, *self.buckets)}):
+            self.prefill(self._dummy_chunk(count))
+        self.copy_page(0, len(self._cache[0].keys) - 1)
+        self._chains = chains
+
+    def _dummy_chunk(self, count: int) -> Chunk:
+        """`count` tokens, in prompts that use every option and lie wholly on page 0."""
+        chunk, sampling = [], Sampling(presence_penalty=1)
+        for start in range(0, count, self._context)[: BUCKETS[-1]]:
+            length = min(self._context, count - start)
+            tokens = [(start + index) % self._decoder.spec.vocabulary for index in range(length)]
+            sequence = Sequence(tokens, length - 1, length, frozenset(), sampling, alternatives=0)
+            chunk.append((sequence, Span(0, length)))
+        return chunk
+
+    def _decode_step(self, step: Step) -> None:
+        rows = self._sampler.rows.first(step.size)
+        batch = Batch(rows.positions, self._page_table[: step.size], None)
+        self._sampler.draw(self._decoder.logits(self._decoder.forward(rows.tokens, batch, self._cache)), step.ranked)
+
+    def _capture(self, step: Step) -> None:
+        if self._graphs is not None and step not in self._graphs.captured:
+            self._sampler.load([], step.size)  # all padding, so that the trial run changes nothing
+            self._graphs.capture(step, lambda: self._decode_step(step))
 
     def _forward(self, chunk: Chunk) -> torch.Tensor:
         tokens = np.concatenate([sequence.tokens[span.start : span.stop] for sequence, span in chunk])
         positions = np.concatenate([np.arange(span.start, span.stop) for _, span in chunk])
         table = _page_table([sequence for sequence, _ in chunk], self._page_table.shape[1])
-        batch = Batch(self._to_device(positions), self._to_device(table), tuple(span for _, span in chunk))
-        return self._decoder.forward(self._to_device(tokens), batch, self._cache)
-
-    def _upload_rows(self, batch: list[Sequence], size: int) -> None:
-        histories = [(sequence.tokens, sequence.sampling) for sequence in batch]
-        rows = Rows.of(histories, size, self._decoder.spec.vocabulary)
-        for source, target in zip(rows, self._rows.first(size), strict=True):
-            upload(source, target)
-
-    def _to_device(self, values: np.ndarray) -> torch.Tensor:
-        source = torch.from_numpy(values.astype(np.int32, copy=False))
-        return upload(source, torch.empty_like(source, device=self.device))
+        spans = tuple(span for _, span in chunk)
+        if self._chains is not None and self._chains.suit(positions):
+            return self._chains.forward(tokens, positions, table.repeat([span.count for span in spans], axis=0))
+        batch = Batch(to_device(positions, self.device), to_device(table, self.device), spans)
+        return self._decoder.forward(to_device(tokens, self.device), batch, self._cache)
 
 
 def _page_table(batch: list[Sequence], width: int) -> np.ndarray:

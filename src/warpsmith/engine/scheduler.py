@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from warpsmith.engine.pages import PagePool, pages_for
 from warpsmith.engine.sequence import Sequence
-from warpsmith.ops.attention import Span
+from warpsmith.ops.attention import PAGE_TOKENS, Span
 
 Chunk = list[tuple[Sequence, Span]]
 
@@ -16,39 +16,47 @@ class Scheduler:
     The pool holds any one sequence whole, so the oldest always makes progress.
     """
 
-    def __init__(self, pages: int, most_running: int, chunk_tokens: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, pool: PagePool, most_running: int, chunk_tokens: int) -> None:
+        self.pool = pool
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
+        self.running: list[Sequence] = []  # only the last can be part of the way through its prompt
         self.most_running = most_running
         self.chunk_tokens = chunk_tokens
+        self.owes_decode = False  # whether the last chunk kept waiting an answer that somebody watches
 
     def prefill(self) -> Chunk:
-        """Schedule the next chunk of prompts. It is empty when every running sequence is ready to decode."""
-        while self._can_admit():
-            sequence = self.waiting.popleft()
-            self.pool.grow(sequence.pages, len(sequence.tokens))
-            self.running.append(sequence)
-        chunk, room = [], self.chunk_tokens
-        for sequence in self.running:
-            missing = len(sequence.tokens) - sequence.cached
-            if missing > 1 and room:
-                span = Span(sequence.cached, min(missing, room))
+        """Schedule the next chunk of prompts. It is empty when every running sequence is ready to decode.
+
+        A request is admitted only when the chunk has room, so that it finds all that earlier chunks have cached.
+        """
+        chunk, room, ready = [], self.chunk_tokens, self._ready()
+        unfinished = self.running[len(ready) :]
+        while room and (unfinished or self._can_admit()):
+            sequence = unfinished.pop() if unfinished else self._admit()
+            if sequence.missing > 1:
+                span = Span(sequence.cached, min(sequence.missing, room))
                 chunk.append((sequence, span))
                 sequence.cached += span.count
                 room -= span.count
+        self.owes_decode = bool(chunk) and any(sequence.watched for sequence in ready)
         return chunk
 
+    def share(self, chunk: Chunk) -> None:
+        """Let later prompts reuse the pages that `chunk`, which has been launched, fills to their end."""
+        for sequence, span in chunk:
+            self.pool.share(sequence.pages, sequence.tokens[: span.stop - span.stop % PAGE_TOKENS])
+
     def decode(self) -> list[Sequence]:
-        """Schedule one more token for each running sequence that there are pages for."""
+        """Schedule one more token for each sequence that is ready, and that there are pages for."""
+        self.owes_decode = False
         while not self._can_grow():
             self.waiting.appendleft(self.running.pop())
-            self.pool.release(self.waiting[0].pages)
-            self.waiting[0].cached = 0
-        for sequence in self.running:
+            self._release(self.waiting[0])
+        batch = self._ready()
+        for sequence in batch:
             sequence.cached += 1
             self.pool.grow(sequence.pages, sequence.cached)
-        return list(self.running)
+        return batch
 
     def can_repeat(self, batch: list[Sequence]) -> bool:
         """Whether `batch`, whose tokens are still to come, decodes again next unless one is an end token."""
@@ -61,20 +69,39 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.pool.release(sequence.pages)
+        self._release(sequence)
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Forget the cache, whatever state this was left in, and let `sequences` wait to be recomputed."""
-        self.pool, self.running, self.waiting = PagePool(self.pool.size), [], deque(sequences)
+        self.pool, self.running, self.waiting = PagePool(self.pool.size, self.pool.most_idle), [], deque(sequences)
         for sequence in self.waiting:
             sequence.pages, sequence.cached = [], 0
+
+    def _ready(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.missing <= 1]
+
+    def _admit(self) -> Sequence:
+        sequence = self.waiting.popleft()
+        sequence.cached = self.pool.reuse(sequence.pages, sequence.tokens[:-1])  # the last must run, for its logits
+        if sequence.reused is None:
+            sequence.reused = sequence.cached
+        self.pool.grow(sequence.pages, len(sequence.tokens))
+        self.running.append(sequence)
+        return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.share(sequence.pages, sequence.tokens[: sequence.cached])
+        self.pool.release(sequence.pages)
+        sequence.cached = 0
 
     def _can_admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.most_running:
             return False
         # With a page to spare for each, a newcomer is not evicted as soon as it has been prefilled.
-        return pages_for(len(self.waiting[0].tokens) + 1) + len(self.running) <= self.pool.free
+        tokens = self.waiting[0].tokens
+        short = pages_for(len(tokens) + 1) + len(self.running) - self.pool.free
+        return short <= 0 or short <= self.pool.already_held(tokens[:-1])
 
     def _can_grow(self) -> bool:
-        needed = sum(pages_for(sequence.cached + 1) - len(sequence.pages) for sequence in self.running)
-        return needed <= self.pool.free
+        full = sum(sequence.cached >= len(sequence.pages) * PAGE_TOKENS for sequence in self.running)
+        return full <= self.pool.free

@@ -6,6 +6,7 @@ from typing import Literal
 from warpsmith.ops.sample import Sampling
 
 FinishReason = Literal["stop", "length", "abort"]
+Logprobs = tuple[float, list[tuple[int, float]]]  # a token's own, and the likeliest tokens with theirs
 
 
 @dataclass(eq=False)
@@ -17,9 +18,22 @@ class Sequence:
     limit: int  # the length at which it ends
     end_tokens: frozenset[int]
     sampling: Sampling
+    alternatives: int | None = None  # how many to list beside each log-probability; None wants none of it
+    logprobs: list[Logprobs] = field(default_factory=list)
+    watched: bool = True  # whether its tokens are read as they come, and not only at the end
     aborted: bool = False
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # the positions that `pages` hold once all scheduled work has run
+    reused: int | None = None  # the tokens of the prompt that were found in the cache when it first ran
+
+    @property
+    def answer(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def missing(self) -> int:
+        """The tokens that the cache lacks. A decode step takes the last."""
+        return len(self.tokens) - self.cached
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -28,3 +42,8 @@ class Sequence:
         if len(self.tokens) >= self.limit:
             return "length"
         return "abort" if self.aborted else None
+
+    def append(self, token: int, logprobs: Logprobs | None) -> None:
+        if logprobs is not None:  # first, and over any that an interrupt left without its token
+            self.logprobs[len(self.tokens) - self.prompt_length :] = [logprobs]
+        self.tokens.append(token)

@@ -1,5 +1,8 @@
 """Copies between the host and the device that keep the host from waiting. On the CPU they are plain."""
 
+from typing import Any
+
+import numpy as np
 import torch
 
 
@@ -8,14 +11,20 @@ def upload(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """As int32."""
+    source = torch.from_numpy(values.astype(np.int32, copy=False))
+    return upload(source, torch.empty_like(source, device=device))
+
+
 class Download:
-    """The values that a tensor has at this point in the stream. Reading them waits for nothing later."""
+    """The values that tensors have at this point in the stream. Reading them waits for nothing later."""
 
-    def __init__(self, source: torch.Tensor) -> None:
-        self._values = source.to("cpu", non_blocking=True, copy=True)  # pinned, if it comes from a GPU
-        self._arrived = torch.cuda.current_stream(source.device).record_event() if source.is_cuda else None
+    def __init__(self, *sources: torch.Tensor) -> None:
+        self._values = [source.to("cpu", non_blocking=True, copy=True) for source in sources]  # pinned, if from a GPU
+        self._arrived = torch.cuda.current_stream(sources[0].device).record_event() if sources[0].is_cuda else None
 
-    def read(self) -> list[int]:
+    def read(self) -> list[list[Any]]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._values.tolist()
+        return [values.tolist() for values in self._values]

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.sample import Rows, Sampling, reference, sample
+from warpsmith.ops.sample import Ranking, Rows, Sampling, rank, reference, sample
 from warpsmith.ops.sample.settings import Settings
 
 CPU = torch.device("cpu")
@@ -25,6 +25,15 @@ MIXES = [
     {"temperature": 2.0, "top_k": 20, "top_p": 0.6},
     {"temperature": 2.0, "top_k": 60, "top_p": 0.8, "min_p": 0.3, "repetition_penalty": 0.7},
 ]
+COUNTED_MIXES = [
+    {"presence_penalty": 2.0},
+    {"frequency_penalty": 0.6, "repetition_penalty": 1.1},
+    {"temperature": 0.5, "top_k": 9, "presence_penalty": 1.5, "frequency_penalty": -0.9},
+]
+
+
+def no_counts(logits, device=CPU):
+    return torch.zeros(logits.shape, dtype=torch.int32, device=device)
 
 
 def normal(*shape, seed=0):
@@ -33,7 +42,7 @@ def normal(*shape, seed=0):
 
 def draw(logits, samplings, device=CPU, history=(0,)):
     rows = Rows.of([(history, sampling) for sampling in samplings], *logits.shape).to(device)
-    sample(logits.to(device), rows)
+    sample(logits.to(device), rows, no_counts(logits, device))
     return rows.tokens.tolist()
 
 
@@ -56,7 +65,7 @@ def test_reference_keeps_what_transformers_keeps(mix):
     history = [*logits.topk(3).indices.tolist(), int(logits.argmin()), 7, 7]
     rows = Rows.of([(history, Sampling(**mix))], 1, 1003)
     settings = Settings.unpack(rows.settings[0].tolist())
-    scores = reference.score(logits, rows.seen[0], settings)
+    scores = reference.score(logits, rows.seen[0], no_counts(logits), settings)
     kept = reference.survivors(scores, settings)
     expected = transformers_scores(logits, history, mix)
     assert kept.tolist() == expected.isfinite().nonzero().flatten().tolist()
@@ -66,25 +75,51 @@ def test_reference_keeps_what_transformers_keeps(mix):
 @pytest.mark.parametrize(("vocabulary", "steps"), [(5, 4), (1003, 8), (49_155, 1), (151_936, 1)])
 def test_kernels_follow_the_reference_for_any_mix(device, vocabulary, steps):
     generator = random.Random(vocabulary)
-    logits = normal(len(MIXES) + 1, vocabulary)
+    logits = normal(len(MIXES + COUNTED_MIXES) + 1, vocabulary)
     sequences = [
         (logits[row].topk(1 + row % 4).indices.tolist(), Sampling(**mix, seed=generator.getrandbits(64)))
-        for row, mix in enumerate(MIXES)
+        for row, mix in enumerate(MIXES + COUNTED_MIXES)
     ]
     expected, rows = (Rows.of(sequences, *logits.shape).to(place) for place in (CPU, device))
+    expected_counts = (logits > logits.amax(1, keepdim=True) - 1).int() * 2  # also in rows that must ignore them
+    counts = expected_counts.to(device, copy=True)
     for _ in range(steps):
-        reference.sample(logits, expected)
-        sample(logits.to(device), rows)
+        reference.sample(logits, expected, expected_counts)
+        sample(logits.to(device), rows, counts)
+        assert torch.equal(counts.cpu(), expected_counts)
         for name, ours, theirs in zip(Rows._fields, rows, expected, strict=True):
             assert torch.equal(ours.cpu(), theirs), name
     assert rows.positions[-1] == -1
+
+
+def test_presence_is_paid_once_and_frequency_each_time():
+    logits, counts = torch.tensor([1.0, 1.0, 1.0, -1.0]), torch.tensor([0, 1, 3, 2], dtype=torch.int32)
+    rows = Rows.of([([0], Sampling(presence_penalty=0.5, frequency_penalty=0.25))], 1, 4)
+    scores = reference.score(logits, rows.seen[0], counts, Settings.unpack(rows.settings[0].tolist()))
+    assert scores.tolist() == [1.0, 0.25, -0.25, -2.0]
+
+
+@pytest.mark.parametrize("vocabulary", [5, 1003, 151_936])
+def test_ranking_kernel_follows_the_reference(device, vocabulary):
+    logits = normal(5, vocabulary)
+    logits[1] = logits[1].round()  # ties
+    logits[2, :40] += 30  # all of the likeliest in one group
+    logits[3, 1:] = -math.inf
+    logits[4, :3] = torch.tensor([math.nan, -math.inf, math.inf])
+    drawn = torch.tensor([4, 0, vocabulary - 1, 2, 0], dtype=torch.int32)
+    expected, ranking = (Ranking.empty(5, vocabulary, place) for place in (CPU, device))
+    reference.rank(logits, drawn, expected)
+    rank(logits.to(device), drawn.to(device), ranking)
+    assert torch.equal(ranking.tokens.cpu(), expected.tokens)
+    assert expected.logprobs.isfinite().all()
+    torch.testing.assert_close(ranking.logprobs.cpu(), expected.logprobs)
 
 
 def test_equal_scores_pass_a_filter_together(device):
     logits = normal(1003).round().expand(2 * len(MIXES), -1)
     samplings = [Sampling(**mix, seed=seed) for seed, mix in enumerate(2 * MIXES)]
     expected = Rows.of([([0], sampling) for sampling in samplings], *logits.shape)
-    reference.sample(logits, expected)
+    reference.sample(logits, expected, no_counts(logits))
     assert draw(logits, samplings, device) == expected.tokens.tolist()
 
 
@@ -134,7 +169,7 @@ def test_draws_over_positions_have_the_right_distribution():
     logits = normal(24)
     rows = Rows.of([([0], Sampling(temperature=3.0))] * 2000, 2000, 24)
     rows.positions.copy_(torch.arange(2000))
-    sample(logits.expand(2000, -1), rows)
+    sample(logits.expand(2000, -1), rows, no_counts(logits.expand(2000, -1)))
     assert_distributed_as(rows.tokens.tolist(), logits / 3)
 
 
@@ -155,6 +190,8 @@ def test_a_vanishing_temperature_is_greedy():
         ("min_p", -0.1),
         ("repetition_penalty", 0),
         ("repetition_penalty", math.inf),
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", math.nan),
         ("seed", 2**64),
     ],
 )
@@ -165,4 +202,4 @@ def test_bad_settings_are_named(name, value):
 
 def test_logits_must_match_the_rows():
     with pytest.raises(ArgumentError, match=r"logits is torch.float32 \[2, 300\]"):
-        sample(torch.zeros(2, 300), Rows.of([], 3, 300))
+        sample(torch.zeros(2, 300), Rows.of([], 3, 300), no_counts(torch.zeros(2, 300)))

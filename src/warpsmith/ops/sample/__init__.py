@@ -7,17 +7,22 @@ import torch
 
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
+from warpsmith.ops.checks import check_tensor
 from warpsmith.ops.sample import reference
-from warpsmith.ops.sample.settings import GROUP_TOKENS, Rows, Sampling
+from warpsmith.ops.sample.settings import GROUP_TOKENS, MOST_ALTERNATIVES, Ranking, Rows, Sampling
 
-__all__ = ["Rows", "Sampling", "sample"]
+__all__ = ["MOST_ALTERNATIVES", "Ranking", "Rows", "Sampling", "rank", "sample"]
 
 _SCORE_WARPS = 8
 _SUMMARY_WORDS = 4  # Summary in race.cuh
 
 
-def sample(logits: torch.Tensor, rows: Rows) -> None:
-    """Draw from float32 `logits` [rows, vocabulary], and move `rows` on to the tokens drawn, in place."""
+def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
+    """Draw from float32 `logits` [rows, vocabulary], and move `rows` on to the tokens drawn, in place.
+
+    `counts`, int32 and shaped as `logits`, is how often each token has been drawn. Only rows with a presence or a
+    frequency penalty read it and keep it up.
+    """
     count, vocabulary = logits.shape
     groups = -(-vocabulary // GROUP_TOKENS)
     if logits.dtype != torch.float32 or rows.seen.shape != (count, groups * GROUP_TOKENS // 8):
@@ -25,17 +30,29 @@ def sample(logits: torch.Tensor, rows: Rows) -> None:
             f"logits is {logits.dtype} {list(logits.shape)}; it should be float32, with the "
             f"{len(rows.seen)} rows and the vocabulary that rows was made for"
         )
+    check_tensor("counts", counts, [count, vocabulary], [torch.int32], logits.device)
     gpu = jit.gpu_for(logits.device)
     if gpu is None:
-        reference.sample(logits, rows)
+        reference.sample(logits, rows, counts)
     elif count:
         score, pick, pick_warps = _plan(gpu, vocabulary, groups)
         keys = logits.new_empty((count, groups, GROUP_TOKENS), dtype=torch.int32)
         summaries = logits.new_empty((count, groups, _SUMMARY_WORDS), dtype=torch.int32)
         tokens, positions, settings, seen = rows
         grid = (-(-groups // _SCORE_WARPS), count)
-        score.launch(grid, 32 * _SCORE_WARPS, logits.contiguous(), positions, settings, seen, keys, summaries)
-        pick.launch(count, 32 * pick_warps, keys, summaries, settings, tokens, positions, seen)
+        score.launch(grid, 32 * _SCORE_WARPS, logits.contiguous(), positions, settings, seen, counts, keys, summaries)
+        pick.launch(count, 32 * pick_warps, keys, summaries, settings, tokens, positions, seen, counts)
+
+
+def rank(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:
+    """Fill `ranking` from the `logits` that `drawn` was sampled from, before any penalty or temperature."""
+    count, vocabulary = logits.shape
+    gpu = jit.gpu_for(logits.device)
+    if gpu is None:
+        reference.rank(logits, drawn, ranking)
+    else:
+        kernel, warps = _plan_ranking(gpu, vocabulary, ranking.tokens.shape[1])
+        kernel.launch(count, 32 * warps, logits.contiguous(), drawn, *ranking)
 
 
 @functools.cache
@@ -47,3 +64,9 @@ def _plan(gpu: jit.Gpu, vocabulary: int, groups: int) -> tuple[jit.Kernel, jit.K
         gpu.kernel(folder / "pick_token.cu", VOCABULARY=vocabulary, WARPS=pick_warps),
         pick_warps,
     )
+
+
+@functools.cache
+def _plan_ranking(gpu: jit.Gpu, vocabulary: int, alternatives: int) -> tuple[jit.Kernel, int]:
+    source, warps = Path(__file__).with_name("rank_tokens.cu"), min(32, -(-vocabulary // GROUP_TOKENS))
+    return gpu.kernel(source, VOCABULARY=vocabulary, ALTERNATIVES=alternatives, WARPS=warps), warps

@@ -139,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* k
                                                                   const Settings* all_settings,  // [rows]
                                                                   int* tokens,                   // [rows]
                                                                   int* positions,  // [rows]; negative for a padding row
-                                                                  uint32* seen) {  // [rows, groups * 4]: a bit a token
+                                                                  uint32* seen,    // [rows, groups * 4]: a bit a token
+                                                                  int* counts) {   // [rows, vocabulary]
   __shared__ uint32 tops[kGroups];
   const int64 row = blockIdx.x;
   const Settings settings = all_settings[row];
@@ -166,5 +167,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* k
     tokens[row] = token;
     positions[row] = position + 1;
     if (settings.penalty != 1.0f) seen[row * kGroups * kLaneTokens + token / 32] |= 1u << token % 32;
+    if (settings.counted()) ++counts[row * kVocabulary + token];
   }
 }

@@ -15,7 +15,10 @@ struct alignas(16) Settings {
   float penalty;      // 1 is off
   uint64 seed;
   int64 top_k;  // 0 is off
+  float presence;
+  float frequency;
 
+  WS_DEVICE bool counted() const { return presence != 0.0f || frequency != 0.0f; }
   WS_DEVICE bool greedy() const { return temperature == 0.0f; }
   WS_DEVICE bool filtered() const { return !greedy() && (top_k > 0 || top_p < 1.0f || log_min_p > -infinity()); }
 };
@@ -25,13 +28,20 @@ constexpr int kLaneTokens = 4;
 constexpr int kGroupTokens = kLaneTokens * kWarp;
 WS_DEVICE int token_of(int group, int slot) { return group * kGroupTokens + slot * kWarp + lane_index(); }
 
+// Scores are kept finite, NaN counting as the lowest, so that no difference of two is NaN.
+constexpr float kLargest = 0x1.fffffep127f;
+WS_DEVICE float bounded(float score) { return fminf(fmaxf(score, -kLargest), kLargest); }
+
 struct Runner {
   uint32 result;  // the sort key of its score plus noise; 0 for nobody
   uint32 token;
 
   // Ties go to the lower token.
+  WS_DEVICE bool beats(Runner other) const {
+    return result > other.result || (result == other.result && token < other.token);
+  }
   WS_DEVICE void challenge(Runner other) {
-    if (other.result > result || (other.result == result && other.token < token)) *this = other;
+    if (other.beats(*this)) *this = other;
   }
 };
 

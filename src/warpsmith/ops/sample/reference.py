@@ -2,19 +2,17 @@
 
 import torch
 
-from warpsmith.ops.sample.settings import Rows, Settings
+from warpsmith.ops.sample.settings import Ranking, Rows, Settings
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def sample(logits: torch.Tensor, rows: Rows) -> None:
-    for row, (position, packed) in enumerate(
-        zip(rows.positions.tolist(), rows.settings.tolist(), strict=True)
-    ):
+def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
+    for row, (position, packed) in enumerate(zip(rows.positions.tolist(), rows.settings.tolist(), strict=True)):
         if position < 0:
             continue
         settings = Settings.unpack(packed)
-        scores = score(logits[row], rows.seen[row], settings)
+        scores = score(logits[row], rows.seen[row], counts[row], settings)
         if settings.temperature == 0:
             token = int(scores.argmax())
         else:
@@ -23,14 +21,26 @@ def sample(logits: torch.Tensor, rows: Rows) -> None:
         rows.tokens[row], rows.positions[row] = token, position + 1
         if settings.penalty != 1:
             rows.seen[row, token // 8] |= 1 << token % 8
+        if settings.counted:
+            counts[row, token] += 1
 
 
-def score(logits: torch.Tensor, seen: torch.Tensor, settings: Settings) -> torch.Tensor:
-    """The logits after the penalty and the temperature, made finite. NaN counts as the lowest."""
+def rank(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:
+    scores = logits.nan_to_num(-_LARGEST)
+    likeliest = scores.argsort(dim=1, descending=True, stable=True)[:, : ranking.tokens.shape[1]]
+    listed = torch.cat([drawn[:, None], likeliest], 1)
+    ranking.logprobs.copy_(scores.double().log_softmax(1).gather(1, listed).clamp(min=-_LARGEST))
+    ranking.tokens.copy_(likeliest)
+
+
+def score(logits: torch.Tensor, seen: torch.Tensor, counts: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """The logits after the penalties and the temperature, made finite. NaN counts as the lowest."""
     if settings.penalty != 1:
         repeated = (seen[:, None] >> torch.arange(8) & 1).flatten()[: len(logits)].bool()
         penalized = torch.where(logits < 0, logits * settings.penalty, logits / settings.penalty)
         logits = torch.where(repeated, penalized, logits)
+    if settings.counted:
+        logits = torch.where(counts > 0, logits - (settings.presence + settings.frequency * counts), logits)
     return (logits / settings.temperature if settings.temperature else logits).nan_to_num(-_LARGEST)
 
 

@@ -1,4 +1,4 @@
-// The wide half of sampling. A warp owns one group of a row's tokens: it applies the penalty and the
+// The wide half of sampling. A warp owns one group of a row's tokens: it applies the penalties and the
 // temperature, races the group, and leaves a summary. The row is then 16 bytes a group, which is all that
 // `pick_token` reads unless a filter is on, and which tells it what to skip if one is.
 #include "race.cuh"
@@ -9,14 +9,12 @@ constexpr int kVocabulary = VOCABULARY;
 constexpr int kWarps = WARPS;
 constexpr int kGroups = (kVocabulary + kGroupTokens - 1) / kGroupTokens;
 
-// Scores are kept finite, NaN counting as the lowest, so that no difference of two is NaN.
-constexpr float kLargest = 0x1.fffffep127f;
-
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     score_tokens(const float* logits,           // [rows, vocabulary]
                  const int* positions,          // [rows]
                  const Settings* all_settings,  // [rows]
                  const Words* seen,             // [rows, groups]: a bit a token
+                 const int* counts,             // [rows, vocabulary]: read only in rows that are counted
                  Words* keys,                   // [rows, groups, lanes]
                  Summary* summaries) {          // [rows, groups]
   const int64 row = blockIdx.y;
@@ -45,8 +43,11 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     if (repeated.word[slot] >> lane_index() & 1) {
       score = score < 0.0f ? score * settings.penalty : score / settings.penalty;
     }
+    if (const int count = settings.counted() ? counts[row * kVocabulary + token] : 0) {
+      score -= settings.presence + settings.frequency * count;
+    }
     if (!settings.greedy()) score /= settings.temperature;
-    const uint32 key = sort_key(fminf(fmaxf(score, -kLargest), kLargest));
+    const uint32 key = sort_key(bounded(score));
     winner.challenge(settings.greedy() ? Runner{key, static_cast<uint32>(token)} : run(race, token, key));
     top = larger(top, key);
     own.word[slot] = key;

@@ -14,20 +14,24 @@ from warpsmith.errors import ArgumentError
 
 GROUP_TOKENS = 128  # kGroupTokens in race.cuh
 
-_LAYOUT = struct.Struct("<4fQq")  # Settings in race.cuh
+MOST_ALTERNATIVES = 20  # that `rank` lists for a row
+
+_LAYOUT = struct.Struct("<4fQq2f8x")  # Settings in race.cuh
 _COLDEST = 1e-6  # any colder is greedy: the noise would vanish in the rounding of the scores
 _LARGEST = 1e30  # settings are held in FP32
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The penalty applies first, then the temperature, top-k, top-p and min-p, as in transformers."""
+    """The penalties apply first, in this order, then the temperature, top-k, top-p and min-p, as in transformers."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -41,7 +45,14 @@ class Sampling:
         check("top_p", Real, lambda p: 0 <= p <= 1, "a number from 0 to 1 (1 keeps every token)")
         check("min_p", Real, lambda p: 0 <= p <= 1, "a number from 0 to 1 (0 keeps every token)")
         check("repetition_penalty", Real, lambda r: 0 < r < _LARGEST, "a finite number above 0 (1 is none)")
+        for name in "presence_penalty", "frequency_penalty":
+            check(name, Real, lambda penalty: -2 <= penalty <= 2, "a number from -2 to 2 (0 is none)")
         check("seed", Integral, lambda seed: -(2**63) <= seed < 2**64, "an integer of at most 64 bits")
+
+    @property
+    def counted(self) -> bool:
+        """Whether it needs to know how often each token has been drawn."""
+        return bool(self.presence_penalty or self.frequency_penalty)
 
     def packed(self) -> bytes:
         return _LAYOUT.pack(
@@ -51,6 +62,8 @@ class Sampling:
             self.repetition_penalty,
             int(self.seed) % 2**64,
             self.top_k,
+            self.presence_penalty,
+            self.frequency_penalty,
         )
 
 
@@ -63,6 +76,12 @@ class Settings(NamedTuple):
     penalty: float
     seed: int
     top_k: int
+    presence: float
+    frequency: float
+
+    @property
+    def counted(self) -> bool:
+        return bool(self.presence or self.frequency)
 
     @classmethod
     def unpack(cls, row: list[int]) -> Self:
@@ -74,8 +93,8 @@ class Rows(NamedTuple):
 
     tokens: torch.Tensor  # int32 [rows]
     positions: torch.Tensor  # int32 [rows]; -1 marks a padding row
-    settings: torch.Tensor  # uint8 [rows, 32]
-    seen: torch.Tensor  # uint8 [rows, bytes]: a bit for each token so far, in rows that have a penalty
+    settings: torch.Tensor  # uint8 [rows, 48]
+    seen: torch.Tensor  # uint8 [rows, bytes]: a bit for each token so far, in rows that have a repetition penalty
 
     @classmethod
     def of(cls, sequences: Sequence[tuple[Sequence[int], Sampling]], rows: int, vocabulary: int) -> Self:
@@ -98,3 +117,22 @@ class Rows(NamedTuple):
     def first(self, rows: int) -> "Rows":
         """A view."""
         return Rows(*(tensor[:rows] for tensor in self))
+
+
+class Ranking(NamedTuple):
+    """What `rank` writes for each row."""
+
+    logprobs: torch.Tensor  # float32 [rows, 1 + alternatives]: of the token drawn, then of each of `tokens`
+    tokens: torch.Tensor  # int32 [rows, alternatives]: the likeliest, best first, with ties to the lower id
+
+    @classmethod
+    def empty(cls, rows: int, vocabulary: int, device: torch.device) -> Self:
+        alternatives = min(MOST_ALTERNATIVES, vocabulary)
+        return cls(
+            torch.empty(rows, 1 + alternatives, dtype=torch.float32, device=device),
+            torch.empty(rows, alternatives, dtype=torch.int32, device=device),
+        )
+
+    def first(self, rows: int) -> "Ranking":
+        """A view."""
+        return Ranking(self.logprobs[:rows], self.tokens[:rows])

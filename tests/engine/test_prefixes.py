@@ -1,0 +1,76 @@
+import random
+from itertools import takewhile
+from operator import eq
+
+import pytest
+
+from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of
+from warpsmith.engine.prefixes import PrefixTree
+
+OPTIONS = {"max_tokens": 6, "ignore_eos": True}
+
+
+def reused(engine, prompt):
+    return engine.generate([prompt], **OPTIONS)[0]._cached_tokens
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tree_finds_the_longest_prefix_and_pages_that_hold_it(seed):
+    generator, tree, known, contents = random.Random(seed), PrefixTree(), [[]], {}
+    for number in range(150):
+        tokens = generator.choice(known)[: generator.randrange(130)]
+        tokens += generator.choices([0, 1, 2], k=generator.randrange(1, 40))
+        pages, length = tree.match(tokens)
+        assert length == max(sum(takewhile(bool, map(eq, tokens, other))) for other in known)
+        assert len(pages) == -(-length // 32)
+        for index, page in enumerate(pages):
+            stop = min(32 * index + 32, length)
+            assert contents[page][:stop] == tokens[:stop]
+        own = list(range(10 * number, 10 * number + 10))
+        tree.insert(tokens, own)
+        contents |= dict.fromkeys(own, tokens)
+        known.append(tokens)
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["plain", "ahead"])
+def test_the_next_turn_computes_only_its_new_tokens(folder, ahead, monkeypatch):
+    engine, (question, more) = load_on_cpu(folder, ahead=ahead), prompts_of(70, 16)
+    [first] = engine.generate([question], **OPTIONS)
+    chunks, prefill, turn = [], engine._runner.prefill, question + first.token_ids + more
+    monkeypatch.setattr(engine._runner, "prefill", lambda chunk: chunks.extend(chunk) or prefill(chunk))
+    [second] = engine.generate([turn], **OPTIONS)
+    assert (first._cached_tokens, second._cached_tokens) == (0, 75)
+    assert [(span.start, span.count) for _, span in chunks] == [(75, 17)]
+    assert second.token_ids == load_on_cpu(folder).generate([turn], **OPTIONS)[0].token_ids
+    assert reused(engine, question) == 69
+    assert_idle(engine)
+
+
+def test_a_page_is_reused_only_after_the_same_tokens(folder):
+    engine, (one, two, ending) = load_on_cpu(folder), prompts_of(32, 32, 40)
+    assert [reused(engine, prompt) for prompt in (one + ending, two + ending, ending)] == [0, 0, 0]
+
+
+def test_running_requests_share_pages(folder):
+    engine, (system, *questions) = load_on_cpu(folder, context=96, cache_tokens=32 * 7), prompts_of(64, 5, 5, 5)
+    engine._scheduler.chunk_tokens = 69
+    answers = [engine.add(system + question, **OPTIONS) for question in questions]
+    engine.step(), engine.step()
+    assert engine._usage() == (3, 0, 2 + 3, 7)
+    assert [done._cached_tokens for done in answers] == [0, 64, 64]
+
+
+def test_the_least_recently_used_goes_first_and_from_its_end(folder):
+    engine, (old, older, new) = load_on_cpu(folder, context=96, cache_tokens=32 * 6), prompts_of(59, 59, 91)
+    for prompt in old, older, old, new:
+        reused(engine, prompt)
+    assert [engine._scheduler.pool._tree.match(prompt)[1] for prompt in (old, older, new)] == [59, 32, 91]
+
+
+def test_idle_pages_are_bounded(folder):
+    engine = load_on_cpu(folder)
+    pool = engine._scheduler.pool
+    pool.most_idle = 4
+    for prompt in prompts_of(*[40] * 12):
+        reused(engine, prompt)
+    assert pool.size - len(pool._blank) <= 4 + 2
