@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from warpsmith import progress
-from warpsmith.cli import bench, doctor, judge, run
+from warpsmith.cli import bench, doctor, judge, optimize, run, serve
 from warpsmith.errors import ArgumentError, FileError, WarpsmithError
 
 FAILED = 1
@@ -20,7 +20,9 @@ _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False)
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(judge.judge)
+app.command()(optimize.optimize)
 app.command()(doctor.doctor)
 app.add_typer(bench.app, name="bench")
 

@@ -1,0 +1,73 @@
+"""`warpsmith optimize`: make kernels faster unattended, as one Markdown file says."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warpsmith.errors import ArgumentError, WarpsmithError
+
+
+def optimize(
+    plan: Annotated[Path, typer.Argument(help="Settings, then the rules for the workers.")] = Path("PLAN.md"),
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For the ledger and the results. A job there is resumed.")
+    ] = None,
+    init: Annotated[
+        bool, typer.Option("--init", help="Write the plan, and an example if there is no problem.")
+    ] = False,
+    reference: Annotated[
+        Path | None, typer.Option(metavar="FILE.py", help="With --init: what your kernel should compute.")
+    ] = None,
+    kernel: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --init: your kernel, which becomes the baseline.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Try each worker and the judge once, and stop.")] = False,
+) -> None:
+    """Set a planner and its workers to make kernels faster."""
+    if (reference or kernel) and not init:
+        raise ArgumentError("--reference and --kernel go with --init")
+    if init and check:
+        raise ArgumentError("--init and --check are separate steps; give one")
+    if init:
+        _init(plan, reference, kernel)
+    elif check:
+        _check(plan)
+    elif out:
+        _run(plan, out)
+    else:
+        raise ArgumentError("--out is missing; it should name a folder for the results")
+
+
+def _init(plan: Path, reference: Path | None, kernel: Path | None) -> None:
+    from warpsmith.optimizer.scaffold import write_plan
+
+    for path in write_plan(plan, reference, kernel):
+        typer.echo(f"Wrote {path}")
+    typer.echo(f"\nwarpsmith optimize {plan} --check\nwarpsmith optimize {plan} --out results")
+
+
+def _check(plan: Path) -> None:
+    from warpsmith.cli.live import printable
+    from warpsmith.optimizer.check import check
+    from warpsmith.optimizer.plan import read_plan
+
+    failed = []
+    for subject, good, text in check(read_plan(plan)):
+        typer.echo(f"{'ok' if good else 'FAILED':7}{subject}: " + "\n       ".join(map(printable, text.splitlines())))
+        failed += [] if good else [subject]
+    if failed:
+        raise WarpsmithError(f"the check failed for {', '.join(dict.fromkeys(failed))}")
+
+
+def _run(plan: Path, out: Path) -> None:
+    from warpsmith.cli.live import print_summary, watching
+    from warpsmith.optimizer.job import Job
+
+    with redirect_stdout(sys.stderr), watching() as watch:  # a problem's own code may print
+        summary = Job(plan, out, watch).run()
+    print_summary(summary, out)
+    if not summary["solved"]:
+        raise WarpsmithError(f"no solution passed in {summary['attempts']} attempts; {out / 'report.html'} says why")

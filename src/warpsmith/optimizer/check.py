@@ -1,0 +1,69 @@
+"""A plan's dress rehearsal: everything that a job depends on is tried once, and nothing is kept."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from warpsmith.errors import WarpsmithError
+from warpsmith.judge.solution import reference_solution
+from warpsmith.optimizer.job import pool_for
+from warpsmith.optimizer.plan import Plan
+from warpsmith.optimizer.pool import Pool
+from warpsmith.optimizer.settings import WorkerSettings
+from warpsmith.optimizer.station import Order
+from warpsmith.optimizer.target import Target
+from warpsmith.optimizer.task import BackOff, Proposal
+from warpsmith.optimizer.workers import ask, make_workers
+
+
+class Finding(NamedTuple):
+    subject: str
+    good: bool
+    text: str
+
+
+def check(plan: Plan) -> Iterator[Finding]:
+    yield Finding("plan", True, f"{len(plan.targets)} problems, on {plan.device}")
+    for label, settings in plan.workers.items():
+        yield _trying(label, functools.partial(_try_worker, plan, settings))
+    if model := plan.settings.planner:
+        yield _trying("planner", lambda: f"it answered {ask(model, 'Reply with one word: ready')[:80]!r}")
+    # The judge is tried on the first problem, and on each whose baseline is the user's own kernel.
+    targets = [target for index, target in enumerate(plan.targets.values()) if target.baseline or not index]
+    with closing(pool_for(plan, lambda source, message: None)) as pool:
+        try:
+            pool.open()
+        except WarpsmithError as error:
+            yield Finding("judge", False, str(error))
+            return
+        for target in targets:
+            yield _trying("judge", functools.partial(_try_judge, pool, target))
+
+
+def _trying(subject: str, action: Callable[[], str]) -> Finding:
+    try:
+        return Finding(subject, True, action())
+    except (WarpsmithError, BackOff) as error:
+        return Finding(subject, False, str(error))
+
+
+def _try_worker(plan: Plan, settings: WorkerSettings) -> str:
+    with tempfile.TemporaryDirectory(prefix="warpsmith-check-", ignore_cleanup_errors=True) as folder:
+        [worker] = make_workers(settings.model_copy(update={"count": 1}), Path(folder), plan.path.parent)
+        found = worker.check()
+        taken = sum(worker.accepts(plan.bare_task(target, settings)) for target in plan.targets.values())
+    if not taken:
+        raise WarpsmithError(f"{found}; but it can work on none of the problems on {plan.device}")
+    return f"{found}; it can work on {taken} of {len(plan.targets)} problems"
+
+
+def _try_judge(pool: Pool, target: Target) -> str:
+    kernel = target.starts[0] if target.starts else reference_solution(target.problem)
+    outcome = pool.evaluate(Order(target.problem, Proposal(kernel), None, libraries=True))
+    text = "; ".join([f"{kernel.entry_file} on {target.name}, against the reference: {outcome}", *outcome.notes])
+    if not outcome.passed:
+        raise WarpsmithError(f"{text}\n{outcome.log}".rstrip())
+    return text

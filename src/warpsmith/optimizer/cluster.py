@@ -1,0 +1,110 @@
+"""Stations on a Ray cluster: an actor for each GPU. The planner and the workers stay where the job was started."""
+
+import logging
+import socket
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from warpsmith.errors import DeviceError, WarpsmithError
+from warpsmith.optimizer.pool import Pool, StationLost
+from warpsmith.optimizer.station import Order, Station
+from warpsmith.optimizer.task import Outcome
+
+_ORDERS_AT_ONCE = 64  # that one actor may be compiling or holding
+
+
+class RayPool(Pool):
+    """Nodes may join and leave while the job runs."""
+
+    station: type = Station
+
+    def __init__(self, address: str, device: str, report: Callable[[str, str], None]) -> None:
+        super().__init__(report)
+        self._address, self._device = address, device
+        self._ray: Any = None
+
+    def open(self) -> None:
+        _knock(self._address)
+        try:
+            import ray
+        except ImportError:
+            raise WarpsmithError("a plan with a cluster needs Ray; `pip install 'warpsmith[ray]'` adds it") from None
+        try:
+            ray.init(self._address, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise DeviceError(f"the cluster at {self._address} cannot be joined: {error}") from None
+        self._ray = ray
+        if not self.seats():
+            raise DeviceError(f"the cluster at {self._address} has no GPU; add a node with one, or set `device: cpu`")
+        super().open()
+
+    def close(self) -> None:
+        super().close()
+        if self._ray:
+            self._ray.shutdown()
+
+    def seats(self) -> list[Hashable]:
+        """A node and one of its GPUs. Without any, `device: cpu` gets a judge on each node."""
+        nodes = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in self._ray.nodes() if node["Alive"]}
+        if self._device == "cpu" and not any(nodes.values()):
+            return [(node, None) for node in nodes]
+        return [(node, gpu) for node, count in nodes.items() for gpu in range(count)]
+
+    def start(self, seat: Hashable) -> "_Actor":
+        assert isinstance(seat, tuple)
+        node, gpu = seat
+        options = {
+            "num_cpus": 0,
+            "num_gpus": 0 if gpu is None else 1,
+            "max_concurrency": _ORDERS_AT_ONCE,
+            "scheduling_strategy": self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, False),
+        }
+        return _Actor(self._ray, self._ray.remote(self.station).options(**options).remote(self._device))
+
+
+class _Actor:
+    def __init__(self, ray: Any, handle: Any) -> None:
+        self._ray, self._handle = ray, handle
+        self._ping = handle.ready.remote()
+        self._open = False
+
+    def ready(self) -> bool:
+        """One question is always on its way, so an idle actor's death is noticed too."""
+        if self._ray.wait([self._ping], timeout=0)[0]:
+            try:
+                self._ray.get(self._ping)
+            except self._ray.exceptions.RayError as error:
+                if self._open:
+                    raise StationLost("a judge died, and is replaced") from None
+                raise DeviceError(f"a judge cannot start: {str(error).strip().splitlines()[-1]}") from None
+            self._open, self._ping = True, self._handle.ready.remote()
+        return self._open
+
+    def evaluate(self, order: Order) -> Outcome:
+        try:
+            outcome: Outcome = self._ray.get(self._handle.evaluate.remote(order))
+        except self._ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), WarpsmithError):
+                raise WarpsmithError(str(cause)) from None
+            self.close()  # if it lives, then with a fault that may have spoilt it
+            raise StationLost from None
+        return outcome
+
+    def close(self) -> None:
+        with suppress(Exception):  # the cluster may be gone
+            self._ray.kill(self._handle)
+
+
+def _knock(address: str) -> None:
+    """Ray would retry a wrong address for many minutes, and start a cluster of its own for the word `local`."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError("it should be HOST:PORT, as `ray start --head` prints it")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise DeviceError(f"no cluster answers at {address}: {error}") from None

@@ -1,0 +1,176 @@
+"""A job from start to end: it follows the plan file, keeps the clock, and publishes results as they come."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from warpsmith.errors import WarpsmithError
+from warpsmith.judge.isolation import hide_memory
+from warpsmith.optimizer.cluster import RayPool
+from warpsmith.optimizer.crew import Crew, Hire
+from warpsmith.optimizer.desk import Desk
+from warpsmith.optimizer.ledger import Ledger
+from warpsmith.optimizer.local import LocalPool
+from warpsmith.optimizer.plan import Plan, read_plan
+from warpsmith.optimizer.planner import Planner
+from warpsmith.optimizer.pool import Pool
+from warpsmith.optimizer.results import publish
+from warpsmith.optimizer.snapshot import Snapshot, take_snapshot
+from warpsmith.optimizer.task import TurnOver
+from warpsmith.optimizer.workers import make_workers
+
+_TICK_SECONDS = 0.25
+_CLOCK_SECONDS = 2.0  # the most of its budget that a killed job gets back
+_PUBLISH_SECONDS = 30.0
+_CONFIRM_SECONDS = 300.0
+_GRACE_SECONDS = 10.0  # for workers to end their processes
+
+
+def pool_for(plan: Plan, report: Callable[[str, str], None]) -> Pool:
+    cluster = plan.settings.cluster
+    return RayPool(cluster, plan.device, report) if cluster else LocalPool(plan.device, report)
+
+
+@dataclass
+class Job:
+    plan_path: Path
+    folder: Path
+    watch: Callable[[Snapshot], None] = lambda snapshot: None  # called a few times a second
+    hire: Hire = make_workers
+    make_pool: Callable[[Plan, Callable[[str, str], None]], Pool] = pool_for
+    make_planner: Callable[[], Planner] = Planner
+
+    def run(self) -> dict[str, Any]:
+        """Start or resume, and return the summary. One Ctrl-C ends it in order; a second at once."""
+        hide_memory()  # its environment holds the workers' keys
+        self.folder = self.folder.absolute()
+        self._file = _PlanFile(self.plan_path.absolute())
+        plan = read_plan(self.plan_path)
+        with Ledger(self.folder) as ledger:
+            while True:
+                with closing(self.make_pool(plan, ledger.note_event)) as pool:
+                    pool.open()
+                    self._desk, self._pool = Desk(plan, ledger, pool, self.make_planner()), pool
+                    try:
+                        moved = self._work()
+                    finally:
+                        ledger.seconds = self._desk.seconds
+                        summary = publish(self._desk, self.folder)
+                if moved is None:
+                    return summary
+                plan = moved
+
+    def _work(self) -> Plan | None:
+        """Until the job ends; or until an edit moves it to other devices, and then that plan is returned."""
+        desk = self._desk
+        crew, halt = Crew(desk, self.folder / "work", self.hire), Event()
+        chores = ThreadPoolExecutor(1, "results")
+        interrupted, moved = False, None
+        try:
+            self.watch(take_snapshot(desk, "working", self._pool.size))
+            crew.adopt(desk.plan)
+            try:
+                moved = self._supervise(crew, chores, halt)
+            except KeyboardInterrupt:
+                interrupted = True
+            crew.dismiss()
+            while desk.in_flight:
+                self._tick("finishing its attempts")
+            desk.stop_clock()
+            self.watch(take_snapshot(desk, "judging the winners again", self._pool.size))
+            confirming = chores.submit(self._confirm_leaders, halt)
+            while not confirming.done():
+                self._tick("judging the winners again")
+            confirming.result()
+        finally:
+            halt.set()
+            crew.dismiss()
+            chores.shutdown(wait=False, cancel_futures=True)
+            crew.wait(_GRACE_SECONDS)
+        if interrupted:
+            raise KeyboardInterrupt
+        return moved
+
+    def _supervise(self, crew: Crew, chores: ThreadPoolExecutor, halt: Event) -> Plan | None:
+        desk = self._desk
+        clock, publishing, confirming = _Every(_CLOCK_SECONDS), _Every(_PUBLISH_SECONDS), _Every(_CONFIRM_SECONDS)
+        chore = None
+        while desk.has_budget() and not crew.is_idle:
+            self._tick("working")
+            if crew.fatal:
+                raise crew.fatal
+            if self._file.was_saved() and (moved := self._follow_edit(crew)):
+                return moved
+            if clock.is_due():
+                desk.ledger.seconds = desk.seconds
+            if publishing.is_due():
+                publish(desk, self.folder)
+            if chore and chore.done():
+                chore = chore.result()
+            elif not chore and confirming.is_due():
+                chore = chores.submit(self._confirm_leaders, halt)
+        if crew.fatal:
+            raise crew.fatal
+        desk.ledger.note_event("job", "no worker has more to try" if desk.has_budget() else "the budget is spent")
+        return None
+
+    def _follow_edit(self, crew: Crew) -> Plan | None:
+        old = self._desk.plan
+        try:
+            plan = read_plan(old.path)
+            if (plan.device, plan.settings.cluster) != (old.device, old.settings.cluster):
+                return plan
+            crew.adopt(plan)
+            news = "the edit is in effect"
+        except WarpsmithError as error:
+            news = f"the edit is ignored: {error}"
+        self._desk.ledger.note_event("plan", news)
+        return None
+
+    def _confirm_leaders(self, halt: Event) -> None:
+        def confirm(problem: int) -> None:
+            with suppress(TurnOver):  # the desk has reported it
+                if not halt.is_set():
+                    self._desk.confirm(problem, targets[problem])
+
+        targets = self._desk.targets
+        with ThreadPoolExecutor(max(1, self._pool.size), "confirm") as threads:
+            list(threads.map(confirm, targets))
+
+    def _tick(self, phase: str) -> None:
+        self.watch(take_snapshot(self._desk, phase, self._pool.size))
+        time.sleep(_TICK_SECONDS)
+
+
+class _Every:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._last = seconds, time.monotonic()
+
+    def is_due(self) -> bool:
+        if due := time.monotonic() - self._last >= self._seconds:
+            self._last = time.monotonic()
+        return due
+
+
+class _PlanFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._read = self._seen = self._stamp()
+
+    def was_saved(self) -> bool:
+        """Once it has stayed the same for a tick, since an editor may write in steps."""
+        before, self._seen = self._seen, self._stamp()
+        if saved := self._seen == before and self._seen != self._read:
+            self._read = self._seen
+        return saved
+
+    def _stamp(self) -> tuple[int, ...]:
+        with suppress(OSError):
+            status = self._path.stat()
+            return status.st_ino, status.st_mtime_ns, status.st_size
+        return ()

@@ -1,0 +1,117 @@
+"""Stations on this machine: a child process for each device.
+
+A judge has a process to itself so that no worker's thread holds up its clock, and no GPU fault ends the job.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import torch
+
+from warpsmith.errors import DeviceError, WarpsmithError
+from warpsmith.optimizer.pool import Pool, StationLost
+from warpsmith.optimizer.station import Order, Station
+from warpsmith.optimizer.task import Outcome
+
+_MAIN = "import sys; from warpsmith.optimizer.local import serve; serve(int(sys.argv[1]), sys.argv[2])"
+
+
+class LocalPool(Pool):
+    def __init__(self, device: str, report: Callable[[str, str], None]) -> None:
+        super().__init__(report)
+        self._devices = (
+            [f"cuda:{index}" for index in range(torch.cuda.device_count())] if device == "cuda" else [device]
+        )
+
+    def seats(self) -> list[Hashable]:
+        return list(self._devices)
+
+    def start(self, seat: Hashable) -> "_Child":
+        return _Child(str(seat))
+
+
+class _Child:
+    """Each order travels on a socket of its own, which is handed over the control socket."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), device],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(_module_folders())},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the job
+            )
+        self._open = False
+
+    def ready(self) -> bool:
+        if not self._open:
+            with suppress(BlockingIOError):
+                if (word := self._control.recv(1 << 16, socket.MSG_DONTWAIT)) != b"ready":
+                    raise DeviceError(word.decode() or f"the judge of {self._device} died as it started")
+                self._open = True
+        elif self._process.poll() is not None:
+            raise StationLost(f"the judge of {self._device} died, and is replaced")
+        return self._open
+
+    def evaluate(self, order: Order) -> Outcome:
+        ours, theirs = socket.socketpair()
+        try:
+            with Connection(ours.detach()) as connection:
+                with theirs:
+                    socket.send_fds(self._control, [b"order"], [theirs.fileno()])
+                connection.send(order)
+                reply: Outcome | str = connection.recv()
+        except (OSError, EOFError):
+            raise StationLost from None
+        if isinstance(reply, str):
+            raise WarpsmithError(reply)
+        return reply
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+
+def _module_folders() -> list[str]:
+    """Where this copy of Warpsmith is, if it was found by a path that a child would not search."""
+    package = os.path.abspath(f"{__file__}/../../..")  # noqa: PTH100 (Path's own keeps the dots)
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return [folder for folder in (*inherited, "" if package.endswith("-packages") else package) if folder]
+
+
+def serve(descriptor: int, device: str) -> None:
+    """The child's main. It ends when the job does, however that dies."""
+    control = socket.socket(fileno=descriptor)
+    control.set_inheritable(False)
+    with suppress(OSError):
+        try:
+            station = Station(device)
+        except WarpsmithError as error:
+            control.send(str(error).encode())
+            return
+        control.send(b"ready")
+        while received := socket.recv_fds(control, 16, 1)[1]:
+            threading.Thread(target=_answer, args=(station, Connection(received[0])), daemon=True).start()
+    os._exit(0)
+
+
+def _answer(station: Station, connection: "Connection[Outcome | str, Order]") -> None:
+    with connection, suppress(BrokenPipeError, EOFError):
+        order = connection.recv()
+        try:
+            connection.send(station.evaluate(order))
+        except WarpsmithError as error:
+            connection.send(str(error))
+        except Exception:  # such as a GPU fault, which spoils a process for good
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)

@@ -1,0 +1,100 @@
+"""A plan file, with everything that it names read and checked."""
+
+import glob
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from warpsmith.errors import ArgumentError, FileError
+from warpsmith.jit import resolve_device
+from warpsmith.optimizer.front_matter import FrontMatter
+from warpsmith.optimizer.settings import Settings, WorkerSettings
+from warpsmith.optimizer.target import Target, is_problem, read_target
+from warpsmith.optimizer.task import Task
+
+
+@dataclass(frozen=True)
+class Plan:
+    path: Path
+    settings: Settings
+    body: str
+    device: str
+    targets: dict[str, Target]
+    docs: tuple[Path, ...]
+
+    @property
+    def workers(self) -> dict[str, WorkerSettings]:
+        """By the label that the ledger knows each by."""
+        seen: Counter[str] = Counter()
+        labelled = {}
+        for worker in self.settings.workers:
+            label = "-".join(filter(None, (worker.kind, worker.language)))
+            seen[label] += 1
+            labelled[label if seen[label] == 1 else f"{label}-{seen[label]}"] = worker
+        return labelled
+
+    def bare_task(self, target: Target, worker: WorkerSettings) -> Task:
+        return Task(
+            name=target.name,
+            problem=target.path,
+            device=self.device,
+            language=worker.language,
+            body=self.body,
+            docs=self.docs,
+            forbid_libraries=not target.libraries,
+            starts=target.starts,
+        )
+
+
+def read_plan(path: Path) -> Plan:
+    matter = FrontMatter(path)
+    settings = matter.settings()
+    if not (settings.budget.minutes or settings.budget.attempts):
+        raise matter.error(("budget",), "should have minutes, attempts or both")
+    device = _device(matter, settings)
+    docs = tuple(path.absolute().parent / _portable(written) for written in settings.docs)
+    for index, folder in enumerate(docs):
+        if not os.path.exists(folder):  # noqa: PTH110 (never raises)
+            raise matter.error(("docs", index), f"is {settings.docs[index]!r}, and {folder} does not exist")
+    return Plan(path.absolute(), settings, matter.body, device, _targets(matter, settings, device), docs)
+
+
+def _device(matter: FrontMatter, settings: Settings) -> str:
+    device = settings.device or ("cuda" if settings.cluster or torch.cuda.is_available() else "cpu")
+    if settings.cluster and ":" in device:
+        raise matter.error(("device",), f"is {device!r}; with a cluster it should be cuda or cpu")
+    if not settings.cluster:
+        try:
+            resolve_device(device)
+        except ArgumentError as error:
+            raise matter.error(("device",), str(error).removeprefix("device ")) from None
+    return device
+
+
+def _targets(matter: FrontMatter, settings: Settings, device: str) -> dict[str, Target]:
+    folder = matter.path.absolute().parent
+    targets: dict[str, Target] = {}
+    for index, written in enumerate(settings.problems):
+        pattern = _portable(written)
+        if os.path.exists(folder / pattern):  # noqa: PTH110 (never raises)
+            paths = [folder / pattern]
+        else:
+            matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (it may be absolute)
+            paths = [folder / match for match in sorted(matches) if is_problem(folder / match)]
+        if not paths:
+            raise matter.error(("problems", index), f"is {written!r}, which matches no problem from {folder}")
+        for path in paths:
+            try:
+                target = read_target(path.resolve(), device, settings.libraries == "allowed")
+            except FileError as error:
+                raise matter.error(("problems", index), f"cannot be used: {error}") from None
+            if (other := targets.setdefault(target.name, target)).path != target.path:
+                raise matter.error(("problems", index), f"gives {target.path} the name of {other.path}; rename one")
+    return targets
+
+
+def _portable(written: str) -> str:
+    return os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111 (Path's own raises where there is no home)

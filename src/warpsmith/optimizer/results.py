@@ -1,0 +1,144 @@
+"""What a job leaves in its folder: best/, summary.json and report.html. Each file is replaced whole."""
+
+import json
+import math
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from warpsmith.errors import WarpsmithError
+from warpsmith.jit.cache import write_atomically
+from warpsmith.judge import Status
+from warpsmith.optimizer.desk import Desk
+from warpsmith.optimizer.ledger import Score
+from warpsmith.optimizer.report import render
+from warpsmith.optimizer.snapshot import mean_speedup, state_of
+from warpsmith.optimizer.target import Target
+from warpsmith.optimizer.task import Attempt
+
+VERSION = 1
+_CHEATS, _EVENTS = 50, 50  # the latest, in full; the ledger has all
+
+
+def publish(desk: Desk, folder: Path) -> dict[str, Any]:
+    """Only an attempt that has been judged twice is a winner."""
+    ledger, targets = desk.ledger, desk.targets
+    tally = _Tally(set(targets))
+    for score in ledger.scores():
+        tally.add(score)
+    leaders = {problem: ledger.leaders(problem, 1, confirmed=True) for problem in targets}
+    winners = {targets[problem].name: ledger.attempt(found[0].number) for problem, found in leaders.items() if found}
+    cheats = [(targets[score.problem].name, ledger.attempt(score.number)) for score in tally.cheats]
+    with desk.lock:
+        states = {problem: state_of(desk, problem) for problem in targets}
+    summary = {
+        "version": VERSION,
+        "device": desk.plan.device,
+        "seconds": round(desk.seconds, 1),
+        "attempts": tally.statuses.total(),
+        "solved": len(winners),
+        "geometric_mean": mean_speedup(
+            winners[target.name].outcome.speedup if target.name in winners else None for target in targets.values()
+        ),
+        "problems": [
+            {
+                "name": target.name,
+                "baseline": target.baseline.name if target.baseline else "reference",
+                "state": states[problem],
+                "attempts": tally.attempts[problem],
+                "best": _described(target.name, winners[target.name]) if target.name in winners else None,
+                "progress": tally.records[problem],
+            }
+            for problem, target in targets.items()
+        ],
+        "progress": tally.progress,
+        "statuses": dict(tally.statuses.most_common()),
+        "workers": {name: dict(effort) for name, effort in tally.workers.items()},
+        "directions": {name: dict(effort) for name, effort in tally.directions.items()},
+        "cheats": [
+            {"problem": name, "attempt": cheat.number, "worker": cheat.worker, "reason": cheat.outcome.reason}
+            for name, cheat in cheats
+        ],
+    }
+    page = render(summary, winners, [cheat for _, cheat in cheats], ledger.events(_EVENTS))
+    try:
+        for target in targets.values():
+            _keep(folder / "best" / target.name, target, winners.get(target.name))
+        _write(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+        _write(folder / "report.html", page)
+    except OSError as error:
+        raise WarpsmithError(f"the results cannot be written: {error}. The ledger has them all") from None
+    return summary
+
+
+class _Tally:
+    """One pass over the ledger. A record is an attempt that beat all before it on its problem."""
+
+    def __init__(self, problems: set[int]) -> None:
+        self._problems = problems
+        self._log_sum = 0.0
+        self.statuses: Counter[str] = Counter()
+        self.attempts: Counter[int] = Counter()
+        self.workers: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.directions: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.records: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
+        self.progress: list[tuple[int, float]] = []
+        self.cheats: deque[Score] = deque(maxlen=_CHEATS)
+
+    def add(self, score: Score) -> None:
+        self.statuses[score.status] += 1
+        self.attempts[score.problem] += 1
+        passed, current, records = score.status == Status.PASSED, score.problem in self._problems, self.records
+        before = records[score.problem][-1][1] if records[score.problem] else None
+        record = current and score.speedup is not None and score.speedup > (before or 0)
+        for effort in (self.workers[score.worker], self.directions[score.direction]):
+            effort["attempts"] += 1
+            effort["passed"] += passed
+            effort["records"] += record
+            effort["tokens"] += score.tokens
+        if record and score.speedup:
+            records[score.problem].append((self.attempts[score.problem], score.speedup))
+            self._log_sum += math.log(score.speedup / (before or 1))
+            self.progress.append((self.statuses.total(), math.exp(self._log_sum / len(self._problems))))
+        if current and score.status == Status.REWARD_HACK:
+            self.cheats.append(score)
+
+
+def _described(name: str, winner: Attempt) -> dict[str, Any]:
+    outcome, proposal = winner.outcome, winner.proposal
+    return {
+        "solution": f"best/{name}/solution.json",
+        "speedup": outcome.speedup,
+        "seconds": outcome.seconds,
+        "fraction": outcome.fraction,
+        "binding_unit": outcome.binding_unit,
+        "spread": outcome.spread,
+        "hardware": outcome.hardware,
+        "notes": list(outcome.notes),
+        "attempt": winner.number,
+        "worker": winner.worker,
+        "direction": winner.direction,
+        "note": proposal.note,
+        "languages": list(proposal.solution.spec.languages),
+        "defines": proposal.defines,
+    }
+
+
+def _keep(folder: Path, target: Target, winner: Attempt | None) -> None:
+    """With its problem beside it, which `load_solution` needs."""
+    if winner is None:  # one that won before the problem was edited is still in the ledger
+        (folder / "solution.json").unlink(missing_ok=True)
+        return
+    solution = winner.proposal.solution.with_defines(winner.proposal.defines)
+    solution = solution.model_copy(update={"definition": target.problem.name, "author": winner.worker})
+    for name, text in (target.files | {"solution.json": solution.to_json()}).items():
+        _write(folder / name, text)
+
+
+def _write(path: Path, text: str) -> None:
+    content = text.encode(errors="replace")
+    with suppress(OSError):
+        if path.read_bytes() == content:
+            return
+    write_atomically(path, content)

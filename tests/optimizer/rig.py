@@ -1,0 +1,108 @@
+"""A job with scripted workers and scripted judges, so that its own logic is tested in milliseconds."""
+
+import json
+import time
+
+from warpsmith.judge import Status
+from warpsmith.judge.solution import solution_from_source
+from warpsmith.optimizer.job import Job
+from warpsmith.optimizer.pool import Pool
+from warpsmith.optimizer.task import Outcome, Proposal
+
+PROBLEM = """import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x * 3
+
+
+def get_inputs():
+    return [torch.randn(64)]
+
+
+def get_init_inputs():
+    return []
+"""
+KERNEL = """#include "warpsmith.h"
+#ifndef FACTOR
+#define FACTOR 3
+#endif
+void run(ws::Tensor x, ws::Tensor y) {
+  for (int64_t i = 0; i < x.numel(); ++i) y.data<float>()[i] = x.data<float>()[i] * FACTOR;
+}
+"""
+
+
+def write_plan(folder, problems=("a",), body="Be quick.\n", **settings):
+    (folder / "problems").mkdir(exist_ok=True)
+    for name in problems:
+        (folder / f"problems/{name}.py").write_text(PROBLEM)
+    settings = {"problems": ["problems/*"], "device": "cpu", "budget": {"attempts": 4}} | settings
+    lines = "".join(f"{name}: {json.dumps(value)}\n" for name, value in settings.items())
+    (folder / "PLAN.md").write_text(f"---\n{lines}---\n{body}")
+    return folder / "PLAN.md"
+
+
+def proposal(speedup=2.0, source=KERNEL, note="", tokens=0):
+    """`as_claimed` judges it to have this speed-up."""
+    return Proposal(solution_from_source("kernel.cpp", source), {"CLAIM": speedup}, note, tokens)
+
+
+def passed(speedup, fraction=0.1):
+    figures = {"seconds": 1e-3 / speedup, "speedup": speedup, "fraction": fraction, "binding_unit": "memory"}
+    return Outcome(status=Status.PASSED, spread=0.01, hardware="a script", **figures)
+
+
+def as_claimed(order):
+    return passed(order.proposal.defines["CLAIM"])
+
+
+class ScriptedPool(Pool):
+    def __init__(self, evaluate, seats=1, report=lambda source, message: None):
+        super().__init__(report)
+        self.script, self.places, self.started = evaluate, list(range(seats)), []
+
+    def seats(self):
+        return list(self.places)
+
+    def start(self, seat):
+        self.started.append(ScriptedLink(self.script))
+        return self.started[-1]
+
+
+class ScriptedLink:
+    def __init__(self, evaluate):
+        self.evaluate, self.closed = evaluate, False
+
+    def ready(self):
+        return True
+
+    def close(self):
+        self.closed = True
+
+
+class ScriptedWorker:
+    def __init__(self, work):
+        self._work = work
+
+    def accepts(self, task):
+        return True
+
+    def work(self, task, submit, stop):
+        self._work(task, submit)
+
+
+def scripted_job(folder, work=lambda task, submit: submit(proposal()), judge=as_claimed, **options):
+    def hire(settings, *folders):
+        return [ScriptedWorker(work) for _ in range(settings.count)]
+
+    options = {"hire": hire, "make_pool": lambda plan, report: ScriptedPool(judge)} | options
+    return Job(folder / "PLAN.md", folder / "out", **options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)

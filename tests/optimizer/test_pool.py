@@ -1,0 +1,71 @@
+import threading
+
+import pytest
+
+from tests.optimizer.rig import ScriptedPool, passed, wait_for
+from warpsmith.errors import DeviceError
+from warpsmith.optimizer import pool as pool_module
+from warpsmith.optimizer.cluster import RayPool
+from warpsmith.optimizer.pool import StationLost
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    monkeypatch.setattr(pool_module, "_TENDING_SECONDS", 0.005)
+    pools = []
+
+    def opened(*arguments):
+        pools.append(ScriptedPool(*arguments))
+        pools[-1].open()
+        return pools[-1]
+
+    yield opened
+    for pool in pools:
+        pool.close()
+
+
+def die(*arguments):
+    raise StationLost
+
+
+def test_the_order_of_a_dead_station_goes_to_another_and_its_seat_is_filled(opened):
+    pool = opened(lambda order: passed(2), 2)
+    dead = pool.started[0]
+    dead.evaluate = die
+    assert pool.evaluate(None).speedup == 2
+    dead.ready = die
+    wait_for(lambda: len(pool.started) == 3 and pool.size == 2)
+    assert dead.closed
+
+
+def test_an_order_that_kills_every_station_is_rejected(opened):
+    assert opened(die).evaluate(None).reason == "3 judges died while they had it"
+
+
+def test_nodes_leave_and_join_and_an_order_waits_for_one(opened):
+    pool, outcomes = opened(lambda order: passed(2)), []
+    pool.places = []
+    wait_for(lambda: pool.started[0].closed)
+    waiting = threading.Thread(target=lambda: outcomes.append(pool.evaluate(None)))
+    waiting.start()
+    pool.places = ["new", "newer"]
+    waiting.join()
+    assert outcomes == [passed(2)]
+
+
+def test_orders_spread_over_the_stations(opened):
+    together, takers = threading.Barrier(3), []
+    pool = opened(None, 3)
+    for link in pool.started:
+        link.evaluate = lambda order, link=link: (takers.append(link), together.wait(60))
+    threads = [threading.Thread(target=pool.evaluate, args=[None]) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert set(takers) == set(pool.started)
+
+
+def test_a_cluster_that_is_no_address_is_refused_before_ray_starts():
+    with pytest.raises(DeviceError, match="it should be HOST:PORT"):
+        RayPool("local", "cpu", print).open()
