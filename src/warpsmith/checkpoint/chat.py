@@ -20,7 +20,7 @@ class ChatTemplate:
     """Compiled at first use, so that a broken template does not stop a model from completing text."""
 
     def __init__(self, source: str, origin: str) -> None:
-        self._source = source
+        self.source = source
         self._origin = origin
         self._compiled: jinja2.Template | None = None
 
@@ -28,7 +28,7 @@ class ChatTemplate:
         _check_messages(messages)
         subject = f"the chat template of {self._origin}"
         try:
-            self._compiled = self._compiled or _environment().from_string(self._source)
+            self._compiled = self._compiled or _environment().from_string(self.source)
             return self._compiled.render(variables, messages=messages)
         except jinja2.TemplateSyntaxError as error:
             raise FileError(f"{subject} is not valid Jinja: line {error.lineno}: {error.message}") from error

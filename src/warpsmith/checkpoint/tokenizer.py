@@ -44,6 +44,9 @@ class Vocabulary(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def spell(self, token: int, special: bool) -> bytes:
+        """What a token adds in the middle of a text. A special token adds nothing, unless `special`."""
+
 
 @dataclass(frozen=True)
 class Tokenizer:
@@ -78,7 +81,9 @@ class Tokenizer:
 
     def chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""
-        ids = self.encode(self.render(messages, **variables), special=False)
+        return self.start_chat(self.encode(self.render(messages, **variables), special=False))
+
+    def start_chat(self, ids: list[int]) -> list[int]:
         return ids if tuple(ids[: len(self.chat_start)]) == self.chat_start else [*self.chat_start, *ids]
 
     def render(self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: Any) -> str:

@@ -8,6 +8,7 @@ import tokenizers
 
 from warpsmith.checkpoint.chat import ChatTemplate
 from warpsmith.checkpoint.settings import Settings, read_text
+from warpsmith.checkpoint.spelling import byte_fallback, byte_level
 from warpsmith.checkpoint.tokenizer import Tokenizer
 from warpsmith.errors import FileError
 
@@ -21,16 +22,31 @@ TOKENIZER_FILES = (_VOCABULARY, _CONFIG, _OLD_SPECIAL_TOKENS, _TEMPLATE, _NAMED_
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
+# Past this many characters a text goes as a batch of one, which lets other threads run while it is encoded.
+_LONG_TEXT = 2000
+
 
 @dataclass(frozen=True)
 class JsonVocabulary:
     backend: tokenizers.Tokenizer
 
     def encode(self, text: str, special: bool) -> list[int]:
+        if len(text) > _LONG_TEXT:
+            return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
         return list(self.backend.encode(text, add_special_tokens=special).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=True))
+
+    def spell(self, token: int, special: bool) -> bytes:
+        # Decoders treat the start of a text differently, so this reads the second of two.
+        once, twice = (str(self.backend.decode([token] * count, skip_special_tokens=not special)) for count in (1, 2))
+        if "\N{REPLACEMENT CHARACTER}" not in once:
+            return twice[len(once) :].encode()
+        written = self.backend.id_to_token(token)
+        if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+            return byte_level(written)
+        return byte_fallback(written) or once.encode()
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:

@@ -5,23 +5,17 @@ The `tokenizers` package joins by another rule where SentencePiece scores tie, a
 
 import functools
 import heapq
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 from tokenizers import Regex, pre_tokenizers
 
 from warpsmith.checkpoint.gguf.words import Words
+from warpsmith.checkpoint.spelling import byte_fallback, byte_level, utf8
 from warpsmith.errors import ArgumentError
 
 REMEMBERED_WORDS = 2**16
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-
-# Byte-level BPE writes a printable byte as itself, and the others, in order, as the characters from 256 on.
-_PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
-_BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
-_BYTES |= {chr(256 + index): bytes([byte]) for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 
 
 def merge(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
@@ -48,10 +42,6 @@ def merge(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
     return [symbol for symbol in symbols if symbol]
 
 
-def utf8(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
 class BytePairs:
     prefix = ""
 
@@ -67,7 +57,7 @@ class BytePairs:
         return [token for word, _ in self._cut(text) for token in self._encode_word(word)]
 
     def spell(self, token: str) -> bytes:
-        return b"".join(_BYTES.get(character) or utf8(character) for character in token)
+        return byte_level(token)
 
     def _merge_word(self, word: str) -> list[int]:
         ids = self._ids
@@ -87,8 +77,7 @@ class SentencePieces:
         return [token for symbol in symbols for token in self._tokens(symbol)]
 
     def spell(self, token: str) -> bytes:
-        match = _BYTE_TOKEN.fullmatch(token)
-        return bytes.fromhex(match[1]) if match else utf8(token.replace(_SPACE, " "))
+        return byte_fallback(token) or utf8(token.replace(_SPACE, " "))
 
     def _tokens(self, symbol: str) -> list[int]:
         if symbol in self._ids:

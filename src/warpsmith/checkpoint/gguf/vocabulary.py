@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from warpsmith.checkpoint.chat import ChatTemplate
-from warpsmith.checkpoint.gguf.merging import BytePairs, SentencePieces, utf8
+from warpsmith.checkpoint.gguf.merging import BytePairs, SentencePieces
 from warpsmith.checkpoint.gguf.words import WORDS
 from warpsmith.checkpoint.settings import Settings
+from warpsmith.checkpoint.spelling import utf8
 from warpsmith.checkpoint.tokenizer import Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -40,11 +41,12 @@ class GgufVocabulary:
         return [*self.around[0], *ids, *self.around[1]] if special else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self._spell, ids)).decode("utf-8", "replace").removeprefix(self.model.prefix)
+        spelled = b"".join(self.spell(token, False) for token in ids)
+        return spelled.decode("utf-8", "replace").removeprefix(self.model.prefix)
 
-    def _spell(self, token: int) -> bytes:
+    def spell(self, token: int, special: bool) -> bytes:
         kind = self.kinds[token] if 0 <= token < len(self.tokens) else UNUSED
-        if kind == USER_DEFINED:
+        if kind == USER_DEFINED or (special and kind in (UNKNOWN, CONTROL)):
             return utf8(self.tokens[token])
         return self.model.spell(self.tokens[token]) if kind in (NORMAL, BYTE) else b""
 
