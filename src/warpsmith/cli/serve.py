@@ -1,0 +1,47 @@
+"""`warpsmith serve`: answer OpenAI's and Anthropic's clients over HTTP."""
+
+from typing import Annotated
+
+import typer
+
+from warpsmith.errors import ArgumentError, FileError
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, owner/name:QUANT, a folder or a .gguf file.")],
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 opens it to the network.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="WARPSMITH_API_KEY", metavar="KEY", help="Refuse clients that lack this key.")
+    ] = None,
+    max_requests: Annotated[int, typer.Option(min=1, help="Running and waiting together. More get a 429.")] = 256,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
+    context: Annotated[int | None, typer.Option(help="The most tokens in one request. Default: what fits.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Round the weights while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
+    ] = None,
+) -> None:
+    """Serve a model to OpenAI's and Anthropic's clients."""
+    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
+        raise ArgumentError("--api-key should be ASCII, not empty, and have no space at either end")
+
+    from warpsmith import jit
+    from warpsmith.checkpoint import open_checkpoint
+    from warpsmith.engine.loading import assemble, check_quantize
+    from warpsmith.engine.request import check_count
+    from warpsmith.server import Service, bind
+
+    check_count("context", context)
+    quantize = check_quantize(quantize)
+    place = jit.resolve_device(device)
+    with bind(host, port) as listener:
+        checkpoint = open_checkpoint(model)
+        if checkpoint.tokenizer is None:
+            raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
+        engine = assemble(checkpoint, place, context, None, quantize)
+        service = Service(model, checkpoint, engine, listener, api_key=api_key, most_requests=max_requests)
+        service.own_process()
+        if api_key is None and not service.is_local:
+            typer.secho("Anyone who can reach this address can use the model. --api-key guards it.", fg="red", err=True)
+        typer.echo(f"Serving {model} with a context of {engine.context} tokens at {service.url}", err=True)
+        service.run()

@@ -1,0 +1,65 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from warpsmith.server.exchange import Desk, Exchange, error_response, json_response
+from warpsmith.server.guard import check_caller
+from warpsmith.server.model import Model
+from warpsmith.server.request import HttpError, Json
+from warpsmith.server.wire import ROUTES
+from warpsmith.server.wire.reply import Body
+
+
+def build_app(desk: Desk) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    listing = _listing(desk.model)
+
+    def answering(form: type[Body]) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(http: Request) -> Response:
+            return Exchange(desk, form, http)
+
+        return answer
+
+    for path, form in ROUTES.items():
+        app.post(path)(answering(form))
+
+    @app.get("/v1/models")
+    async def models(http: Request) -> Response:
+        check_caller(http, desk.api_key)
+        return json_response(listing)
+
+    @app.get("/metrics")
+    async def metrics(http: Request) -> Response:
+        check_caller(http, desk.api_key)
+        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.exception_handler(HttpError)
+    async def refused(http: Request, error: HttpError) -> Response:
+        return error_response(http, error)
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(http: Request, error: HTTPException) -> Response:
+        message = f"{http.method} {http.scope['path']:.100} is not a route of this server"
+        response = error_response(http, HttpError(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+def _listing(model: Model) -> Json:
+    """Both vendors use this path, so it has the fields of both."""
+    now, name = datetime.now(UTC).replace(microsecond=0), model.name
+    openai = {"object": "model", "created": int(now.timestamp()), "owned_by": "warpsmith"}
+    anthropic = {"type": "model", "created_at": now.isoformat(), "display_name": name, "lifecycle": "active"}
+    entry = {"id": name, **openai, **anthropic, "max_model_len": model.context}
+    return {"object": "list", "data": [entry], "has_more": False, "first_id": name, "last_id": name}

@@ -1,0 +1,108 @@
+"""Start and stop. The engine stays on the thread that loaded it, and Uvicorn gets a new one."""
+
+import gc
+import ipaddress
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+
+import uvicorn
+
+from warpsmith.checkpoint import Checkpoint
+from warpsmith.engine import Engine
+from warpsmith.errors import ArgumentError
+from warpsmith.server.app import build_app
+from warpsmith.server.exchange import Desk
+from warpsmith.server.model import Model
+from warpsmith.server.worker import Worker
+
+_DRAIN_SECONDS = 600  # so that a client that never reads cannot keep the process alive
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
+# How long the engine's thread may wait for the interpreter's lock. Python's own 5 ms is several decode steps.
+_SWITCH_SECONDS = 0.0002
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim an address, so that a clash shows before a model is loaded. Port 0 takes any that is free."""
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if TCP is named here
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener is not None:
+            listener.close()
+        raise ArgumentError(f"cannot listen on {host!r}, port {port}: {error}; try another --host or --port") from None
+    return listener
+
+
+class Service:
+    def __init__(
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        engine: Engine,
+        listener: socket.socket,
+        *,
+        api_key: str | None,
+        most_requests: int,
+    ) -> None:
+        """Warms the engine up and then listens. Connections wait until `run`."""
+        engine._warm_up()
+        self._listener, self._worker = listener, Worker(engine)
+        desk = Desk(Model(name, checkpoint, engine.context), self._worker, api_key, most_requests)
+        config = uvicorn.Config(
+            build_app(desk),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        config.load()
+        self._http = uvicorn.Server(config)
+        try:
+            listener.listen(config.backlog)
+        except OSError as error:  # another server bound it too, and was ready first
+            raise ArgumentError(f"cannot listen on {self.url}: {error}; try another --port") from None
+
+    @property
+    def url(self) -> str:
+        host, port = self._listener.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    @property
+    def is_local(self) -> bool:
+        return ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback
+
+    def own_process(self) -> None:
+        """Settings for a process that does nothing but serve. Call it on the main thread."""
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.collect()
+        gc.freeze()  # a full collection over PyTorch's objects would stall every stream
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+
+    def run(self) -> None:
+        """Serve until `stop`."""
+        with ThreadPoolExecutor(1, "http") as thread:
+            serving = thread.submit(self._http.run, [self._listener])
+            serving.add_done_callback(lambda _: self._worker.close())
+            try:
+                self._worker.run(on_broken=self.stop)
+            finally:
+                self._http.should_exit = self._http.force_exit = True
+        serving.result()
+
+    def stop(self) -> None:
+        """Take no more requests, and let `run` return when those that it has are answered."""
+        self._http.should_exit = True
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.stop()
+        for again in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(again, signal.SIG_DFL)  # a second one ends the process at once

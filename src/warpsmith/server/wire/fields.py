@@ -1,0 +1,126 @@
+"""Check a JSON body, and name the field that is wrong."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, from_json
+
+from warpsmith.server.request import HttpError, Json, Tool
+
+MOST_STOPS = 32
+LONGEST_STOP = 256
+
+
+class Part(BaseModel):
+    """An object in a conversation. Clients send answers back whole, so unknown fields pass. A null is an absence."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    harmless: ClassVar[Sequence[str]] = ()  # fields that cannot change the answer
+    neutral: ClassVar[Json] = {}  # fields that we lack, each with the value at which it does nothing
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_fields(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        kept = {key: value for key, value in fields.items() if value is not None and key not in cls.harmless}
+        return {key: value for key, value in kept.items() if value != cls.neutral.get(key)}
+
+
+class Settings(Part):
+    """An object of options. One that is unknown might change the answer, so it is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = from_json(body, allow_inf_nan=False)
+        except ValueError as error:
+            raise HttpError(400, f"the body is not valid JSON: {error}") from None
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _explain(error.errors(include_url=False)[0], fields) from None
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def as_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class Text(Part):
+    type: Literal["text", "input_text", "output_text", "reasoning_text"]
+    text: str
+
+
+Content = Annotated[list[Text], BeforeValidator(as_parts)]
+Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+Stops = Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(as_list)]
+Count = Annotated[int, Field(ge=1)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]+$', max_length=256)]
+
+
+class Function(Part):
+    name: ToolName
+    description: str | None = None
+    parameters: Json = Field(default={"type": "object", "properties": {}})
+    strict: Literal[False] = False  # nothing here constrains decoding to a schema
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters)
+
+
+def joined(parts: Sequence[Text]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+def arguments_of(text: str) -> Json | str:
+    """Templates want an object. A model may have written something else, and its client sends that back."""
+    try:
+        value = from_json(text or "{}", allow_inf_nan=False)
+    except (ValueError, TypeError):
+        return text
+    return value if isinstance(value, dict) else text
+
+
+def _explain(error: ErrorDetails, fields: object) -> HttpError:
+    name, kind, context = _name(error, fields), error["type"], error.get("ctx", {})
+    value = reprlib.repr(error["input"])
+    match kind:
+        case "missing":
+            message = f"{name} is missing"
+        case "extra_forbidden":
+            message = f"{name} is {value}, which this server does not support"
+        case "literal_error":
+            message = f"{name} is {value}; this server supports only {context['expected']}"
+        case "union_tag_invalid":
+            message = f"{name} has the type {context['tag']!r:.60}; this server supports {context['expected_tags']}"
+        case "model_type" | "model_attributes_type":
+            message = f"{name or 'the body'} is {value}; it should be an object"
+        case _:
+            _, should, wanted = error["msg"].partition("should ")
+            message = f"{name} is {value}; {f'it should {wanted}' if should else error['msg']}"
+    code = "unsupported_parameter" if kind == "extra_forbidden" else None
+    return HttpError(400, message, param=name or None, code=code)
+
+
+def _name(error: ErrorDetails, fields: Any) -> str:
+    """Like messages[0].content. Pydantic's path also has the members of unions, which are not in the body."""
+    name, path = "", error["loc"]
+    for index, step in enumerate(path):
+        if isinstance(fields, list) and isinstance(step, int):
+            name, fields = f"{name}[{step}]", fields[step]
+        elif isinstance(fields, dict):
+            last = index == len(path) - 1
+            if isinstance(fields.get(step), dict | list) or (last and (step in fields or error["type"] == "missing")):
+                name, fields = f"{name}.{step}", fields.get(step)
+    return name.removeprefix(".")

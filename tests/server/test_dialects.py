@@ -1,0 +1,199 @@
+"""Each family's written form, and that no way of cutting a text changes what it parses to."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from warpsmith.server.answer import Stops
+from warpsmith.server.dialects import dialect_of
+from warpsmith.server.request import Call, Chat, Tool, Turn
+
+TYPES = {"city": "string", "days": "integer", "metric": "boolean", "tags": "array", "code": ["string", "null"]}
+TOOLS = [Tool("weather", None, {"properties": {name: {"type": kind} for name, kind in TYPES.items()}})]
+DIALECTS = {
+    "plain": dialect_of("{{ messages }}"),
+    "granite": dialect_of("respond with <|tool_call|>"),
+    "qwen": dialect_of("<tool_call> </think>"),
+    "xml": dialect_of("<tool_call> <function= <parameter= </think>"),
+    "harmony": dialect_of("<|channel|>"),
+}
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+def parse(family, pieces, prompt="", tools=TOOLS, **chat):
+    _, reader, lead = DIALECTS[family].start(prompt, Chat([], tools, **chat))
+    found = [piece for text in (lead, *pieces) for piece in reader.feed(text)] + reader.feed("", last=True)
+    merged = []
+    for kind, text in found:
+        if merged and merged[-1][0] == kind != "call":
+            text = merged.pop()[1] + text
+        merged.append((kind, text))
+    return merged
+
+
+def call(arguments, name="weather"):
+    return [("call", name), ("arguments", arguments)]
+
+
+def xml(**values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>"
+
+
+OSLO = '{"city": "Oslo"}'
+NAMED = f'{{"name": "weather", "arguments": {OSLO}}}'
+EXAMPLES = [
+    ("plain", " <think>a</think> <tool_call> ", [("text", " <think>a</think> <tool_call> ")]),
+    ("granite", f"<|tool_call|>[{NAMED}, {NAMED}]", call(OSLO) * 2),
+    ("granite", f'<tool_call>[{{"arguments": {OSLO}, "name": "weather"}}]', call(OSLO)),
+    ("granite", '<|tool_call|>[{"name": "time"}]', call("{}", "time")),
+    ("granite", "<|tool_call|>[]", [("text", "<|tool_call|>[]")]),
+    ("qwen", "<think>\nHm.\n</think>\n\nYes.\n", [("reasoning", "Hm."), ("text", "Yes.\n")]),
+    ("qwen", "<think>\n\n</think>\n\nYes", [("text", "Yes")]),
+    ("qwen", "<think>\nStill going", [("reasoning", "Still going")]),
+    ("qwen", "  a <think> b < c <tool", [("text", "  a <think> b < c <tool")]),
+    ("qwen", f"<think>Try <tool_call>{NAMED}</think>", [("reasoning", f"Try <tool_call>{NAMED}")]),
+    ("qwen", "Look." + f"\n<tool_call>\n{NAMED}\n</tool_call>" * 2, [("text", "Look."), *call(OSLO) * 2]),
+    ("qwen", f'<tool_call>{{"name": "weather", "arguments": {json.dumps(OSLO)}}}</tool_call>', call(OSLO)),
+    (
+        "qwen",
+        '<tool_call>{"name": "f", "arguments": {"a": "}\\"</tool_call>"}}',
+        call('{"a": "}\\"</tool_call>"}', "f"),
+    ),
+    ("qwen", '<tool_call>\n{"name": "weather", "arguments": {"city": "Os', call('{"city": "Os')),
+    ("qwen", "<tool_call>is a tag</tool_call>", [("text", "<tool_call>is a tag</tool_call>")]),
+    ("xml", "Look.\n\n" + xml(city="Oslo") + "\n" + xml(), [("text", "Look."), *call(OSLO), *call("{}")]),
+    ("xml", xml(city=12, days=12, metric=True), call('{"city": "12", "days": 12, "metric": true}')),
+    ("xml", xml(tags='["a"]', code=7, days="many"), call('{"tags": ["a"], "code": "7", "days": "many"}')),
+    ("xml", xml(code=None, other="NaN", city=""), call('{"code": null, "other": "NaN", "city": ""}')),
+    ("xml", xml(city='\n  "a" <b>\n'), call('{"city": "\\n  \\"a\\" <b>\\n"}')),
+    ("xml", "<function=weather>\n<parameter=city>\nOslo\n</function>\n</tool_call>", call(OSLO)),
+    ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOs", call('{"city": "Os')),
+    (
+        "harmony",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+        [("reasoning", "Hm."), ("text", "Yes.")],
+    ),
+    (
+        "harmony",
+        "<|channel|>commentary<|message|>Look.<|end|>"
+        f"<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{OSLO}<|call|>",
+        [("text", "Look."), *call(OSLO)],
+    ),
+    ("harmony", f" to=functions.weather<|channel|>commentary json<|message|>{OSLO}", call(OSLO)),
+]
+
+
+@pytest.mark.parametrize(("family", "text", "expected"), EXAMPLES)
+def test_written_examples_parse_however_they_are_cut(family, text, expected):
+    assert parse(family, text) == expected  # a character at a time
+    for cut in range(len(text)):
+        assert parse(family, [text[:cut], text[cut:]]) == expected
+
+
+def cut_up(data, text):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=12)))
+    return [text[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(text)])]
+
+
+@pytest.mark.parametrize("family", DIALECTS)
+@seeded
+@given(data=st.data())
+def test_damaged_text_parses_the_same_however_it_is_cut(family, data):
+    examples = [text for owner, text, _ in EXAMPLES if owner == family]
+    text = "".join(data.draw(st.lists(st.sampled_from(examples), min_size=1, max_size=3)))
+    scraps = st.text('<>{}[]",:\\ \né', max_size=2)
+    text = "".join(piece[data.draw(st.integers(0, 1)) :] + data.draw(scraps) for piece in cut_up(data, text))
+    whole = parse(family, [text])
+    assert parse(family, cut_up(data, text)) == parse(family, text) == whole
+    for before, (kind, _) in zip([("", ""), *whole], whole, strict=False):
+        assert kind != "arguments" or before[0] == "call"
+
+
+@seeded
+@given(city=st.text(), days=st.integers(), tags=st.lists(st.text('ab"\\{]<é\n')), data=st.data())
+def test_any_arguments_come_through_whole(city, days, tags, data):
+    arguments = {"city": city, "days": days, "tags": tags}
+    named = json.dumps({"name": "weather", "arguments": arguments}, ensure_ascii=False)
+    for family, text in {
+        "granite": f"<|tool_call|>[{named}]",
+        "qwen": f"<tool_call>\n{named}\n</tool_call>",
+        "xml": xml(city=city, days=days, tags=json.dumps(tags)),
+        "harmony": f"<|channel|>commentary to=functions.weather<|message|>{json.dumps(arguments)}",
+    }.items():
+        [name, (_, written)] = parse(family, cut_up(data, text))
+        assert (name, json.loads(written)) == (("call", "weather"), arguments)
+
+
+@seeded
+@given(text=st.text("abc", max_size=20), stops=st.lists(st.text("abc", min_size=1, max_size=4)), data=st.data())
+def test_text_ends_at_the_first_stop_string_to_be_complete(text, stops, data):
+    ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
+    watcher, kept = Stops(stops), ""
+    for piece in cut_up(data, text):
+        kept += "" if watcher.found else watcher.push(piece)
+    assert kept + watcher.flush() == (text[: min(ends)[1]] if ends else text)
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen", '<tool_call>{"name": "weather", "arguments": {"city": "Os'),
+        ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
+    ],
+)
+def test_arguments_stream_before_the_call_ends(family, text):
+    pieces = DIALECTS[family].start("", Chat([], TOOLS)).reader.feed(text)
+    assert "".join(text for kind, text in pieces if kind == "arguments") == '{"city": "Os'
+
+
+def test_a_prompt_can_open_the_reasoning():
+    assert parse("qwen", "Hm.\n</think>\n\nYes", "assistant\n<think>\n") == [("reasoning", "Hm."), ("text", "Yes")]
+    forced = DIALECTS["qwen"].start("<think>\n", Chat([], TOOLS, must_call=True))
+    assert forced.suffix == '\n</think>\n\n<tool_call>\n{"name": "'
+
+
+def test_without_tools_a_call_is_text():
+    assert parse("qwen", f"<tool_call>{NAMED}", tools=[]) == [("text", f"<tool_call>{NAMED}")]
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "rest"),
+    [
+        ("granite", 'weather", "arguments":', f" {OSLO}}}]"),
+        ("qwen", 'weather", "arguments":', f" {OSLO}}}\n</tool_call>"),
+        ("xml", "weather>", "\n<parameter=city>\nOslo\n</parameter>\n</function>"),
+        ("harmony", ".weather<|message|>", OSLO),
+    ],
+)
+def test_a_forced_call_continues_what_the_prompt_began(family, name, rest):
+    assert parse(family, name + rest, must_call=True) == call(OSLO)
+    assert parse(family, rest, must_call=True, named_tool="weather") == call(OSLO)
+
+
+HISTORY = [
+    Turn("user", "Go"),
+    Turn("assistant", "Look.", "Hm.", [Call("1", "f", {}), Call("2", "g", {"a": "é"})]),
+    Turn("tool", "two", call_id="2"),
+    Turn("tool", "one", call_id="1"),
+    Turn("system", "Be brief."),
+]
+
+
+def test_granite_gets_its_calls_back_as_it_wrote_them():
+    _, asked, result, *_ = DIALECTS["granite"].messages(HISTORY)
+    written = '[{"name": "f", "arguments": {}}, {"name": "g", "arguments": {"a": "é"}}]'
+    assert asked["content"] == f"Look.<|tool_call|>{written}"
+    assert result["role"] == "tool_response"
+
+
+def test_harmony_gets_each_call_followed_by_its_result():
+    system, user, first, one, second, two = DIALECTS["harmony"].messages(HISTORY)
+    assert [message["content"] for message in (system, user, first, one, two)] == ["Be brief.", "Go", "", "one", "two"]
+    assert [message["tool_calls"][0]["function"]["name"] for message in (first, second)] == ["f", "g"]
+    assert first["thinking"] == "Hm.\n\nLook."
+    variables = DIALECTS["harmony"].variables(Chat([], TOOLS, effort="max"))
+    assert (variables["reasoning_effort"], variables["tools"][0]["function"]["description"]) == ("high", "")

@@ -1,0 +1,201 @@
+"""Bad requests, limits, keys, clients that leave, and an engine that fails."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import httpx
+import openai
+import pytest
+
+from tests.server.helpers import BODIES, CHAT_TOOLS, HELLO, held, load, serving, wait_for
+from warpsmith.errors import DeviceError
+from warpsmith.server.guard import BODY_BYTES
+
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
+LONG = {"prompt": "Hello", "max_tokens": 30, "ignore_eos": True, "temperature": 0}
+
+
+def said(*content):
+    return {"messages": [{"role": "user", "content": list(content)}]}
+
+
+def opened(server, route, body, length=None):
+    """A connection that has sent a request."""
+    raw = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60)
+    connection.sendall(
+        f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(raw)}\r\n\r\n".encode() + raw
+    )
+    return connection
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "named"),
+    [
+        (CHAT, {"n": 2}, "n is 2"),
+        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"best_guess": 1, "stream": True}, "best_guess"),
+        (CHAT, {"temperature": -1, "stream": True}, "temperature"),
+        (CHAT, {"temperature": "hot"}, "temperature"),
+        (CHAT, {"seed": 2**70}, "seed"),
+        (CHAT, {"presence_penalty": 3}, "presence_penalty"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"max_tokens": True}, "max_tokens"),
+        (CHAT, {"stop": [""]}, "stop[0]"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is missing"),
+        (CHAT, said({"type": "image_url"}), "messages[0].content[0].type is 'image_url'"),
+        (CHAT, {"tools": CHAT_TOOLS}, "tools is not supported for this model"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "function.strict"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"chat_template_kwargs": {"messages": 1}}, "chat_template_kwargs"),
+        (COMPLETIONS, {"echo": True}, "echo"),
+        (COMPLETIONS, {"prompt": ["a", "b"]}, "should be one prompt"),
+        (COMPLETIONS, {"prompt": [5, 10**6], "stream": True}, "prompt[1]"),
+        (COMPLETIONS, {"prompt": ""}, "prompt is empty"),
+        (COMPLETIONS, {"prompt": [5] * 512}, "512 tokens"),
+        (COMPLETIONS, {"prompt": "a" * 10**6}, "1000000 characters"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type is 'web_search'"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id is missing"),
+        (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
+        (MESSAGES, said({"type": "image"}), "messages[0].content[0] has the type 'image'"),
+        (MESSAGES, said({"type": "text", "text": 5}), "messages[0].content[0].text is 5"),
+        (MESSAGES, said({"type": "text", "text": "a" * 600}), "prompt is too long"),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
+    ],
+)
+def test_a_400_names_what_is_wrong(server, route, fields, named):
+    response = server.http.post(route, json=BODIES[route] | fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+    assert named in error["message"]
+    assert response.json().get("type") == ("error" if route == MESSAGES else None)
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_no_body_or_value_is_an_internal_error(server, route):
+    for body in (b"", b"{", b"[]", b"\xff", b"[" * 9999, b'{"seed": NaN}', b'{"prompt": "\\ud800"}'):
+        assert server.http.post(route, content=body).status_code == 400
+    for name in (*BODIES[route], "stop", "tools", "tool_choice", "system", "top_k", "temperature", "logprobs"):
+        for value in (-(10**400), "", [[]], [{"type": [], "role": {}}], {"type": None}):
+            assert server.http.post(route, json=BODIES[route] | {name: value}).status_code in (200, 400), (name, value)
+
+
+def test_options_that_change_nothing_pass(server):
+    idle = {"n": 1, "user": "me", "logit_bias": {}, "audio": None, "response_format": {"type": "text"}, "top_k": -1}
+    assert server.http.post(CHAT, json=BODIES[CHAT] | idle).status_code == 200
+
+
+def test_each_client_reads_its_errors(server):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.chat(n=2)
+    assert (caught.value.param, caught.value.code) == ("n", "unsupported_parameter")
+    with pytest.raises(openai.NotFoundError, match="/v1/embeddings is not a route"):
+        server.openai.embeddings.create(model="any", input="a")
+    with pytest.raises(anthropic.NotFoundError) as caught:
+        server.anthropic.messages.batches.list()
+    assert caught.value.body["error"]["type"] == "not_found_error"
+    assert server.http.get(CHAT).status_code == 405
+
+
+def test_a_long_body_gets_413_declared_or_not(server):
+    with opened(server, CHAT, {}, length=BODY_BYTES + 1) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+    response = server.http.post(MESSAGES, content=iter([b" " * BODY_BYTES, b"{}"]))
+    assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+
+
+def test_a_body_that_never_comes_gets_408(server, monkeypatch):
+    monkeypatch.setattr("warpsmith.server.guard.BODY_SECONDS", 0.05)
+    with opened(server, CHAT, {}, length=9) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize(
+    ("origin", "status"),
+    [("https://page.example", 403), ("null", 403), ("http://localhost:3000", 200), ("vscode-file://app", 200)],
+)
+def test_a_web_page_cannot_use_an_unguarded_server(server, origin, status):
+    assert server.http.post(CHAT, json=BODIES[CHAT], headers={"origin": origin}).status_code == status
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_pages(server, stream):
+    before = server.metric("requests_total", status="499")
+    with held(server.engine):
+        with opened(server, COMPLETIONS, LONG | {"stream": stream}):
+            wait_for(lambda: server.metric("cache_pages_used"))
+        server.wait_until_idle()
+    wait_for(lambda: server.metric("requests_total", status="499") == before + 1)
+
+
+def test_a_key_guards_all_but_health(folder):
+    with serving(*load(folder), api_key="sesame") as server:
+        assert server.chat(max_tokens=1).usage.completion_tokens == 1
+        assert server.anthropic.messages.create(model="any", messages=HELLO, max_tokens=1).usage.output_tokens == 1
+        for headers in ({}, {"authorization": "Bearer sesam"}, {"x-api-key": "é".encode()}):
+            responses = [server.http.post(route, json=body, headers=headers) for route, body in BODIES.items()]
+            responses += [server.http.get(route, headers=headers) for route in ("/v1/models", "/metrics")]
+            assert {response.status_code for response in responses} == {401}
+        assert server.http.get("/health").status_code == 200
+
+
+def test_a_full_queue_gets_429_and_then_room(folder):
+    with serving(*load(folder), most_requests=2) as server, ThreadPoolExecutor() as pool:
+        with held(server.engine):
+            admitted = [pool.submit(server.http.post, COMPLETIONS, json=LONG) for _ in range(2)]
+            wait_for(lambda: server.metric("requests_running") == 2)
+            with pytest.raises(openai.RateLimitError):
+                server.chat(max_tokens=1)
+        assert [future.result().status_code for future in admitted] == [200, 200]
+        assert server.chat(max_tokens=1).choices
+
+
+def test_stopping_lets_a_running_answer_finish(folder):
+    def refuses():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", httpx.URL(server.url).port))
+
+    with serving(*load(folder)) as server, ThreadPoolExecutor() as pool:
+        with held(server.engine):
+            running = pool.submit(server.http.post, COMPLETIONS, json=LONG)
+            wait_for(lambda: server.metric("requests_running"))
+            server.service.stop()
+            wait_for(refuses)
+        assert running.result().json()["usage"]["completion_tokens"] == 30
+
+
+@pytest.mark.parametrize(
+    ("route", "last_words"), [(CHAT, '"server_error"'), (RESPONSES, "response.failed"), (MESSAGES, "event: error")]
+)
+def test_a_request_that_breaks_a_step_fails_alone(server, monkeypatch, route, last_words):
+    expected = server.http.post(COMPLETIONS, json=LONG).json()["choices"]
+    engine, launch = server.engine, server.engine._launch
+
+    def poisoned():
+        if any(sequence.sampling.seed == 13 for sequence in engine._live):
+            raise RuntimeError("unlucky")
+        return launch()
+
+    monkeypatch.setattr(engine, "_launch", poisoned)
+    with ThreadPoolExecutor() as pool, held(engine):
+        innocent = pool.submit(server.http.post, COMPLETIONS, json=LONG)
+        wait_for(lambda: server.metric("requests_running"))
+        assert server.http.post(route, json=BODIES[route] | {"seed": 13}).status_code == 500
+        assert last_words in server.http.post(route, json=BODIES[route] | {"seed": 13, "stream": True}).text
+    assert innocent.result().json()["choices"] == expected
+
+
+def test_an_engine_that_does_not_recover_ends_the_server(folder):
+    with serving(*load(folder)) as server:
+        server.engine._launch = None
+        assert server.http.post(COMPLETIONS, json=LONG).status_code == 500
+        server.thread.join(60)
+        assert isinstance(server.error, DeviceError)
+        server.error = None
