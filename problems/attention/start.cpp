@@ -1,6 +1,7 @@
 // A thread owns a few queries of one head, and holds all their scores. Keys are transposed once, in panels.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <vector>
 
 #include "warpsmith.h"
@@ -16,21 +17,20 @@ extern "C" [[gnu::simd("notinbranch")]] float expf(float) noexcept;
 #define VECTORS 2  // knob: 1, 2, 4
 
 constexpr int kColumns = VECTORS * LANES;
-using Vector [[gnu::vector_size(4 * LANES), gnu::aligned(4), gnu::may_alias]] = float;
+using Vector [[gnu::vector_size(4 * LANES)]] = float;
 
 // One tile of c = a b. Each matrix comes with the distance between its rows.
 inline void multiply(const float* a, int64_t a_stride, const float* b, int64_t b_stride, float* c, int64_t c_stride,
                      int64_t depth) {
   Vector sums[ROWS][VECTORS] = {};
   for (int64_t step = 0; step < depth; ++step) {
-    const auto* line = reinterpret_cast<const Vector*>(b + step * b_stride);
-    for (int row = 0; row < ROWS; ++row) {
-      for (int i = 0; i < VECTORS; ++i) sums[row][i] += a[row * a_stride + step] * line[i];
+    for (int i = 0; i < VECTORS; ++i) {
+      Vector line;
+      std::memcpy(&line, b + step * b_stride + i * LANES, sizeof line);
+      for (int row = 0; row < ROWS; ++row) sums[row][i] += a[row * a_stride + step] * line;
     }
   }
-  for (int row = 0; row < ROWS; ++row) {
-    for (int i = 0; i < VECTORS; ++i) reinterpret_cast<Vector*>(c + row * c_stride)[i] = sums[row][i];
-  }
+  for (int row = 0; row < ROWS; ++row) std::memcpy(c + row * c_stride, sums[row], sizeof sums[row]);
 }
 
 inline void softmax(float* scores, int64_t count, float scale) {
