@@ -26,6 +26,7 @@ _GRACE_SECONDS = 2
 # The job holds the other end of standard input, so even `kill -9` of the job ends the agent's process group.
 _TETHER = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec sh -c "$1" 3<&-'
 _PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^\s'"\\;&|<>()])+""", re.DOTALL)
+_TASK_FILE = re.compile(r"(\./)?(TASK|problem|best|partner|solution)[./]")
 
 _LIMIT = re.compile(
     r"(usage|rate|session|weekly|daily|hour)[ _-]?limit|(hit|reached) your\b.{0,20}\blimit|too many requests"
@@ -44,7 +45,8 @@ def shell_command(run: str, plan_folder: Path) -> str:
         piece = found[0]
         quote = piece[0] if piece[0] in "'\"" else ""
         word = piece.strip(quote)
-        if re.search(r"[./]", word) and os.path.isfile(plan_folder / word):  # noqa: PTH113 (never raises)
+        in_task = _TASK_FILE.match(word) or run[: found.start()].rstrip().endswith(">")
+        if re.search(r"[./]", word) and not in_task and os.path.isfile(plan_folder / word):  # noqa: PTH113
             return shlex.quote(str(plan_folder.absolute() / word))
         variable = f"${{{TASK_VARIABLE}}}"
         return piece.replace("{task}", variable if quote == '"' else f'{quote}"{variable}"{quote}')

@@ -1,0 +1,179 @@
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.optimizer.workers.bench import KEY, PROBLEMS, Desk, failing, passing
+from warpsmith.cli import main
+from warpsmith.errors import FileError, WarpsmithError
+from warpsmith.judge import read_solution
+from warpsmith.judge.solution import solution_from_source
+from warpsmith.optimizer.settings import CommandSettings
+from warpsmith.optimizer.task import Attempt, BackOff, Proposal
+from warpsmith.optimizer.workers import make_workers
+from warpsmith.optimizer.workers.mailbox import Mailbox
+
+WRITE = "echo '// Mine.' > solution.cpp"
+
+
+@pytest.fixture
+def work(tmp_path):
+    return tmp_path / "it's a $folder"
+
+
+@pytest.fixture
+def hire(work, tmp_path):
+    return lambda run, **settings: make_workers(CommandSettings(run=run, **settings), work, tmp_path)[0]
+
+
+def soon(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(pid_file):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_the_folder_holds_the_task_and_what_is_left_there_is_proposed(hire, work):
+    tuned = Proposal(solution_from_source("start.cpp", "#define A 1  // knob: 1, 2"), {"A": 2})
+    flagged = Proposal(solution_from_source("other.cpp", "// Other.").with_defines({"B": 3}))
+    best, partner = (Attempt(1, "search", "first", one, passing(log="Used 40 registers")) for one in (tuned, flagged))
+    worker = hire(f"echo said; echo warned >&2; {WRITE}")
+    desk = Desk().turn(worker, best=best, partner=partner, body="Rule  one.", direction="Fuse it.", docs=(PROBLEMS,))
+    assert (desk.sources, desk.proposals[0].note) == (["// Mine.\n"], "Mine.")
+    folder = work / "rms_norm-1"
+    for words in ("Rule  one.", "Fuse it.", "Used 40 registers", str(PROBLEMS), "warpsmith judge problem solution.cpp"):
+        assert words in (folder / "TASK.md").read_text()
+    assert json.loads((folder / "problem/definition.json").read_text())["name"] == "rms_norm"
+    assert (folder / "best.cpp").read_text().startswith("#define A 2")
+    assert read_solution(folder / "partner") == flagged.solution
+    assert (work / "rms_norm-1.log").read_text() == "said\nwarned\n"
+
+
+@pytest.mark.parametrize("argument", ["{task}/TASK.md", '"{task}/TASK.md"', "'{task}/TASK.md'"])
+def test_the_task_is_one_word_and_a_script_is_found_beside_the_plan(hire, tmp_path, argument):
+    (tmp_path / "agent.sh").write_text('head -n 1 "$1" > solution.cpp')
+    assert Desk().turn(hire(f"sh agent.sh {argument}")).sources == ["# rms_norm\n"]
+
+
+def test_files_beside_the_plan_are_not_mistaken_for_the_tasks_own(hire, tmp_path):
+    for name in ("solution.cpp", "notes.txt"):
+        (tmp_path / name).write_text("The user's.")
+    assert Desk().turn(hire("echo new > notes.txt; cp TASK.md solution.cpp")).sources[0].startswith("# rms_norm")
+    assert {(tmp_path / name).read_text() for name in ("solution.cpp", "notes.txt")} == {"The user's."}
+
+
+def test_an_agent_has_its_credentials_and_they_are_not_written_down(hire, work, monkeypatch):
+    monkeypatch.setenv("AGENT_API_KEY", KEY)
+    desk = Desk().turn(hire('echo "key $AGENT_API_KEY" | tee solution.cpp'))
+    assert desk.sources == ["key REDACTED\n"]
+    assert (work / "rms_norm-1.log").read_text() == "key REDACTED\n"
+
+
+def test_the_time_limit_ends_every_process_and_keeps_the_solution(hire, work):
+    desk = Desk().turn(hire(f"{WRITE}; setsid sleep 600 & echo $! > pid; wait", minutes=0.04))
+    assert desk.sources == ["// Mine.\n"]
+    soon(lambda: has_ended(work / "rms_norm-1/pid"))
+
+
+@pytest.mark.slow
+def test_an_agent_dies_with_a_killed_job(tmp_path):
+    job = "import sys, pathlib; from warpsmith.optimizer import settings, workers\n"
+    job += "agent = settings.CommandSettings(run='echo $$ > ../new; mv ../new ../pid; sleep 600')\n"
+    job += "workers.make_workers(agent, pathlib.Path(sys.argv[1]))[0].check()"
+    with subprocess.Popen([sys.executable, "-c", job, tmp_path]) as process:
+        try:
+            soon((tmp_path / "pid").exists)
+        finally:
+            process.kill()
+    soon(lambda: has_ended(tmp_path / "pid"))
+
+
+@pytest.mark.parametrize(
+    ("run", "rests"),
+    [
+        ("echo 'Usage limit reached. Try again in 1 hour 5 minutes.'", [3900, 3900]),
+        (f"{WRITE}; echo 'Error 429: Too Many Requests' >&2; exit 1", [60, 120]),
+        ("exit 75", [60, 120]),
+    ],
+)
+def test_a_usage_limit_backs_off_and_spends_no_attempt(hire, run, rests):
+    desk, worker = Desk(), hire(run)
+    for seconds in rests:
+        with pytest.raises(BackOff) as rest:
+            desk.turn(worker)
+        assert rest.value.seconds == seconds
+    assert not desk.history
+
+
+def test_talk_of_limits_in_a_good_run_is_no_limit(hire):
+    assert Desk().turn(hire(f"{WRITE}; echo 'the issue rate limits this kernel'")).sources == ["// Mine.\n"]
+
+
+def test_check_runs_the_agent_and_says_what_went_wrong(hire):
+    assert "solution.cu" in hire("cp best.cu solution.cu", language="cuda").check()
+    with pytest.raises(WarpsmithError, match=r"status 127 and left no solution.*no-such-agent"):
+        hire("no-such-agent {task}").check()
+
+
+def test_a_link_out_of_the_folder_is_not_followed(hire, tmp_path):
+    (tmp_path / "private.cpp").write_text("// Private.")
+    with pytest.raises(FileError, match="link out of"):
+        Desk().turn(hire("ln -s ../../private.cpp solution.cpp"))
+
+
+@contextmanager
+def inside_task(desk, hire, work, attempts):
+    """The test plays the agent, while a command that only waits holds the task open."""
+    worker, folder = hire("until [ -e done ]; do sleep 0.05; done"), work / "rms_norm-1"
+    thread = threading.Thread(target=desk.turn, args=(worker,), kwargs={"attempts": attempts})
+    thread.start()
+    soon(lambda: Mailbox.find(folder))
+
+    def judge(source, *options, problem=folder / "problem"):
+        (folder / "solution.cpp").write_text(source)
+        return main(["judge", str(problem), str(folder / "solution.cpp"), *options])
+
+    try:
+        yield judge
+    finally:
+        (folder / "done").touch()
+        thread.join()
+    assert Mailbox.find(folder) is None
+
+
+def test_the_judges_command_queues_to_the_job(hire, work, capsys):
+    outcomes = iter([failing("error: \x1b[2Jno good"), passing(2, traces=({"solution": "mine"},)), passing(3)])
+    desk = Desk(lambda proposal: next(outcomes))
+    with inside_task(desk, hire, work, attempts=3) as judge:
+        assert judge("// One.") == 1
+        assert "error: ?[2Jno good" in capsys.readouterr().out
+        assert judge("// Two.") == 0
+        assert "2.00× the baseline" in capsys.readouterr().out
+        assert judge("// Two.", "--json") == 0
+        assert json.loads(capsys.readouterr().out) == {"solution": "mine"}
+        assert judge("// Three.", "--size", "tokens=1") == 2
+        assert judge("// Three.", problem=PROBLEMS / "rope") == 2
+        assert judge("// Three.") == 1
+        assert "may judge no more" in capsys.readouterr().err
+    assert desk.sources == ["// One.", "// Two.", "// Three."]
+
+
+def test_a_judged_kernel_is_not_judged_again_and_a_damaged_request_is_answered(hire, work):
+    desk, queue = Desk(), work / "rms_norm-1/.judge"
+    with inside_task(desk, hire, work, attempts=3) as judge:
+        (queue / "bad.json").write_text("{")
+        assert judge("// One.") == 0
+        soon((queue / "bad.answer").exists)
+    assert not json.loads((queue / "bad.answer").read_text())["judged"]
+    assert desk.sources == ["// One."]

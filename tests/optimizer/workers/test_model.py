@@ -1,0 +1,175 @@
+import threading
+import traceback
+
+import pytest
+
+from tests.optimizer.workers.bench import KEY, Desk, failing, passing, task
+from warpsmith.errors import ArgumentError, WarpsmithError
+from warpsmith.judge.solution import solution_from_source
+from warpsmith.optimizer.settings import Endpoint, ModelSettings
+from warpsmith.optimizer.task import Attempt, BackOff, Exhausted, Proposal
+from warpsmith.optimizer.workers import ask, make_workers
+from warpsmith.optimizer.workers.model import TokenBudget
+
+both_apis = pytest.mark.parametrize("api", ["openai", "anthropic"])
+
+
+def kernel(name):
+    return f"Try {name}.\n```cpp\nvoid run() {{ {name}(); }}\n```\n"
+
+
+@pytest.fixture
+def hire(server, tmp_path):
+    def hire(*script, api="openai", **settings):
+        return make_workers(ModelSettings(**server.play(*script, api=api) | settings), tmp_path)[0]
+
+    return hire
+
+
+@both_apis
+def test_the_model_sees_each_verdict_and_the_best_so_far(hire, server, api):
+    won = passing(2, log="Used 40 registers", fraction=0.5, binding_unit="memory")
+    outcomes = iter([failing("error: first is not declared"), won, passing(1)])
+    desk = Desk(lambda proposal: next(outcomes))
+    worker = hire(kernel("first"), kernel("second"), kernel("third"), api=api)
+    desk.turn(worker, attempts=3, body="Rule  one.", direction="Fuse it.", lessons=("Tiles paid.",))
+    assert [(proposal.note, proposal.tokens) for proposal in desk.proposals][1] == ("Try second.", 100)
+    first, second, third = server.prompts
+    for words in ("Rule  one.", "Fuse it.", "Tiles paid.", "def run(x, norm_weight, eps)", "tokens=1024", "omp simd"):
+        assert words in first
+    assert "first();" in second
+    assert "error: first is not declared" in second
+    for words in ("second();", "Used 40 registers", "50.0% of the limit set by memory"):
+        assert words in third
+    assert KEY in server.requests[0]["headers"]
+
+
+def test_a_new_worker_carries_on_from_the_ledger(hire, server):
+    desk = Desk(lambda proposal: failing("error: the old mistake")).turn(hire(kernel("first")))
+    tuned = Proposal(solution_from_source("start.cpp", "#define A 1  // knob: 1, 2"), {"A": 2})
+    desk.turn(hire(kernel("second")), best=Attempt(1, "search", "first", tuned, passing()))
+    assert "error: the old mistake" in server.prompts[0]
+    assert "#define A 2" in server.prompts[0]
+
+
+@both_apis
+@pytest.mark.parametrize("fault", [(500, "oops"), (429, "slow", {"retry-after": 0}), None, b"<html>", b"{}"])
+def test_a_passing_fault_is_retried(hire, api, fault):
+    assert Desk().turn(hire(fault, fault, kernel("fine"), api=api)).sources == ["void run() { fine(); }\n"]
+
+
+@both_apis
+def test_a_long_rate_limit_backs_off_with_no_attempt(hire, server, api):
+    desk = Desk()
+    with pytest.raises(BackOff) as rest:
+        desk.turn(hire((429, "slow down", {"retry-after": 90}), api=api))
+    assert (rest.value.seconds, len(server.requests), desk.history) == (90, 1, [])
+
+
+@both_apis
+@pytest.mark.parametrize(("status", "requests"), [(401, 1), (503, 4)])
+def test_a_lasting_fault_is_reported_without_the_key(hire, server, api, status, requests):
+    with pytest.raises(WarpsmithError, match=rf"scripted at http://127.*{status}.*bad key REDACTED") as error:
+        hire((status, f"bad key {KEY}"), api=api).check()
+    assert KEY not in "".join(traceback.format_exception(error.value))
+    assert len(server.requests) == requests
+
+
+def test_a_key_in_a_reply_never_reaches_a_solution(hire):
+    [proposal] = Desk().turn(hire(kernel(KEY))).proposals
+    assert KEY not in repr(proposal)
+    assert "REDACTED();" in proposal.solution.to_json()
+
+
+def test_a_missing_key_is_an_error_before_any_request(hire, server):
+    with pytest.raises(ArgumentError, match="key_env names is not set"):
+        hire("ready", key_env="NO_SUCH_VARIABLE").check()
+    assert not server.requests
+
+
+@both_apis
+def test_a_cut_off_reply_is_asked_for_again_and_its_tokens_count(hire, server, api):
+    cut = {"text": "```cpp\nvoid run() { unfini", "cut_off": True}
+    [proposal] = Desk().turn(hire(cut, "I would rather not.", kernel("whole"), api=api)).proposals
+    assert (proposal.note, proposal.tokens) == ("Try whole.", 300)
+    assert "was cut off" in server.prompts[1]
+    assert "had no fenced code block" in server.prompts[2]
+
+
+@pytest.mark.parametrize("language", ["cpp", "triton"])
+def test_a_model_that_writes_no_kernel_still_spends_attempts(hire, server, language):
+    assert Desk().turn(hire("No."), attempts=2, language=language).sources == ["No.", "No."]
+    assert len(server.requests) == 6
+
+
+def test_the_kernel_is_told_from_drafts_and_excerpts(hire):
+    reply = (
+        f"<think>{kernel('a_much_longer_draft')}</think>{kernel('real')}```sh\ng++ -O3 -march=native kernel.cpp\n```"
+    )
+    assert Desk().turn(hire(reply)).sources == ["void run() { real(); }\n"]
+
+
+def test_the_context_stays_bounded_and_keeps_the_rules_and_the_verdict(hire, server):
+    desk = Desk(lambda proposal: failing("error: the first\n" + "more\n" * 9000))
+    desk.turn(hire(kernel("x" * 30_000), context=4096), attempts=15, body="The rules.")
+    for request, prompt in zip(server.requests, server.prompts, strict=True):
+        assert len(prompt) // 3 + request["max_tokens"] <= 4096
+    assert "The rules." in server.prompts[-1]
+    assert "error: the first" in server.prompts[-1]
+
+
+def test_the_context_shrinks_to_what_the_server_takes(hire, server):
+    def small(request):
+        fits = len(request["messages"][0]["content"]) // 3 + request["max_tokens"] <= 3000
+        return kernel("fits") if fits else (400, "the request exceeds the available context size")
+
+    assert len(Desk().turn(hire(small), attempts=2).history) == 2
+    assert server.requests[-1]["max_tokens"] <= server.requests[-2]["max_tokens"] < server.requests[0]["max_tokens"]
+    with pytest.raises(ArgumentError, match="room for a reply"):
+        Desk().turn(hire(small), body="Rules. " * 3000)
+
+
+def test_the_newer_name_for_the_limit_is_used_where_the_older_is_refused(server):
+    assert ask(Endpoint(**server.play((400, "use 'max_completion_tokens'"), "hello")), "Hi") == "hello"
+    assert "max_completion_tokens" in server.requests[1]
+
+
+def test_the_token_budget_holds_across_turns_and_restarts(hire, server):
+    desk = Desk()
+    with pytest.raises(Exhausted):
+        desk.turn(hire({"text": kernel("a"), "tokens": 3000}, tokens=10_000), attempts=9)
+    assert sum(proposal.tokens for proposal in desk.proposals) == 9000
+    assert server.requests[-1]["max_tokens"] < 4000
+    with pytest.raises(Exhausted):
+        desk.turn(hire(kernel("b"), tokens=10_000), tokens_spent=9000)
+    assert not server.requests
+
+
+def test_copies_cannot_both_spend_the_last_tokens():
+    budget = TokenBudget(1000)
+    with budget.reserve(100, 600), pytest.raises(BackOff), budget.reserve(100, 600):
+        pass
+    with budget.reserve(100, 2000) as allowed:
+        assert allowed == 900
+
+
+def test_a_stopped_job_does_not_wait_for_the_model(hire):
+    desk, returned = Desk(), threading.Event()
+    desk.turn(hire(lambda request: (desk.stop.set(), returned.wait(60), None)[-1]))
+    returned.set()
+    assert not desk.history
+
+
+def test_the_passage_that_bears_on_the_direction_is_shown(hire, server, tmp_path):
+    for number in range(20):
+        (tmp_path / f"{number}.md").write_text(f"Filler about other things, page {number}.")
+    (tmp_path / "z.md").write_text("A swizzle spreads rows over banks.")
+    (tmp_path / "binary.txt").write_bytes(b"swizzle\0")
+    Desk().turn(hire(kernel("a")), docs=(tmp_path,), direction="Swizzle the tile.")
+    assert "spreads rows over banks" in server.prompts[0]
+    assert server.prompts[0].count("Filler") == 5
+
+
+def test_a_language_must_suit_the_device(hire):
+    assert hire("").accepts(task(device="cuda:1", language="cute"))
+    assert not hire("").accepts(task(language="cuda"))
