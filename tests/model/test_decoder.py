@@ -3,8 +3,11 @@ import itertools
 import pytest
 import torch
 
-from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, reference_model, write_checkpoint
+from tests.checkpoints import FAMILIES, VOCABULARY, edit_json, reference_logits, reference_model, write_checkpoint
+from tests.emulator import EMULATOR
 from warpsmith.checkpoint import open_checkpoint
+from warpsmith.errors import FileError
+from warpsmith.jit.devices import standing_in
 from warpsmith.model import load_decoder
 from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
 
@@ -20,6 +23,7 @@ VARIANTS = [
     ("qwen3", {**SLIDING, "max_window_layers": 1, "tie_word_embeddings": True}),
     ("mixtral", {"sliding_window": 5, "head_dim": 16, "hidden_act": "gelu_pytorch_tanh"}),
     ("olmoe", {"clip_qkv": None, "num_key_value_heads": 4, "attention_bias": True}),
+    ("olmoe", {"num_experts": 40, "num_experts_per_tok": 33}),
     ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "rms_norm_eps": 0.1}),
 ]
@@ -89,3 +93,12 @@ def test_kernels_are_as_close_to_fp32_as_transformers_in_the_same_type(family, d
 
     assert errors(actual).max() <= errors(reference_logits(folder, tokens, dtype)).max()
     assert errors(actual).max() < 2 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(("top_k", "experts"), [(33, 40), (2, 4097)])
+def test_routing_that_the_kernels_cannot_hold_is_refused(top_k, experts, tmp_path):
+    folder = write_checkpoint(tmp_path, "mixtral", tokenizer=False)
+    edit_json(folder / "config.json", num_experts_per_tok=top_k, num_local_experts=experts)
+    checkpoint = open_checkpoint(folder, random_weights=True)
+    with standing_in(EMULATOR, CPU), pytest.raises(FileError, match=f"{top_k} of {experts} experts; on a GPU"):
+        load_decoder(checkpoint, CPU, torch.bfloat16)

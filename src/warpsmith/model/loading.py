@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from warpsmith import formats, progress
+from warpsmith import formats, jit, progress
 from warpsmith.checkpoint import (
     Checkpoint,
     MixtureSpec,
@@ -20,7 +20,7 @@ from warpsmith.checkpoint import (
     put,
     weight_shapes,
 )
-from warpsmith.errors import ArgumentError
+from warpsmith.errors import ArgumentError, FileError
 from warpsmith.formats import Weight
 from warpsmith.model.arena import Arena
 from warpsmith.model.decoder import Decoder, Layer
@@ -31,6 +31,7 @@ from warpsmith.ops.linear import Stack
 from warpsmith.ops.moe import Activation, Experts, Mixture
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing
+from warpsmith.ops.route.routing import MOST_EXPERTS, MOST_SLOTS
 
 
 def load_decoder(
@@ -41,6 +42,8 @@ def load_decoder(
     context = spec.context if context is None else context
     if context < 1:
         raise ArgumentError(f"context is {context}, but should be at least 1")
+    if jit.gpu_for(device) is not None:
+        _check_routing(spec)
     if isinstance(packing, torch.dtype):
         packing = Packing(packing, stored_formats(checkpoint))
     rope = _rope(spec.rope, context, device)
@@ -54,6 +57,17 @@ def load_decoder(
     if device.type == "cuda":
         torch.cuda.empty_cache()  # the temporaries of repacking
     return Decoder(spec, embedding, layers, final_norm, head, packing.dtype)
+
+
+def _check_routing(spec: ModelSpec) -> None:
+    """The decoder launches the kernels without the public functions' checks."""
+    for layer in spec.layers:
+        for mixture in layer.mixtures:
+            if mixture.experts > MOST_EXPERTS or mixture.top_k > MOST_SLOTS:
+                raise FileError(
+                    f"the model routes each token to {mixture.top_k} of {mixture.experts} experts; "
+                    f"on a GPU it should be at most {MOST_SLOTS} of at most {MOST_EXPERTS}, so use the CPU"
+                )
 
 
 @dataclass(frozen=True)
