@@ -68,6 +68,13 @@ def test_quantising(format, most):
     assert row_errors(ws.quantize(weight, format).dequantize().flatten(), weight.flatten()) < most
 
 
+@pytest.mark.parametrize("format", ["Q8_0", "IQ4_XS", "MXFP4", "FP8"])
+@pytest.mark.parametrize("view", [lambda w: w[:, :256], lambda w: w[:, :128].T], ids=["columns", "transposed"])
+def test_a_view_quantises_as_its_copy_does(format, view):
+    weight = view(normal(256, 512, dtype=torch.float32))
+    assert torch.equal(ws.quantize(weight, format).dequantize(), ws.quantize(weight.contiguous(), format).dequantize())
+
+
 @pytest.mark.parametrize("format", ["Q8_0", "MXFP4"])
 def test_quantising_agrees_with_the_gguf_package(format):
     weight, kind = normal(64, 256, dtype=torch.float32), gguf.GGMLQuantizationType[format]
@@ -102,6 +109,8 @@ BYTES = torch.zeros(4, 136, dtype=torch.uint8)
         (lambda: ws.quantize(torch.ones(4, 32), "IQ4_XS"), "K a multiple of 256"),
         (lambda: ws.quantize(torch.ones(4, 256), "Q6_K"), "format is 'Q6_K'"),
         (lambda: ws.quantize(torch.full((4, 32), torch.nan), "Q8_0"), "NaN"),
+        (lambda: ws.quantize(torch.full((4, 32), 1e300, dtype=torch.float64), "MXFP4"), "finite in float32"),
+        (lambda: ws.quantize(torch.ones(4, 32).to(torch.float8_e4m3fn), "Q8_0"), "weight is torch.float8_e4m3fn"),
         (lambda: ws.quantize(torch.full((4, 32), 1e9), "Q8_0"), "too large"),
     ],
 )

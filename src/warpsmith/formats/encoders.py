@@ -12,14 +12,15 @@ from warpsmith.formats.quantized import Quantized, assemble
 
 FP8_LARGEST = 448.0
 HALF_LARGEST = 65504.0
+_PLAIN = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
 def quantize(weight: Tensor, format: str) -> Quantized:
     """`weight` [..., N, K] in "Q8_0", "IQ4_XS", "MXFP4" or "FP8_BLOCK" ("FP8" for short), on the same device."""
     layout = LAYOUTS[encodable(format)]
-    if not isinstance(weight, Tensor) or not weight.is_floating_point():
+    if not isinstance(weight, Tensor) or weight.dtype not in _PLAIN:
         found = weight.dtype if isinstance(weight, Tensor) else f"a {type(weight).__name__}"
-        raise ArgumentError(f"weight is {found}; it should be a floating-point tensor")
+        raise ArgumentError(f"weight is {found}; it should be a floating-point tensor of 16 bits or more")
     multiple = width_multiple(layout.name)
     if weight.ndim < 2 or weight.numel() == 0 or weight.shape[-1] % multiple:
         raise ArgumentError(
@@ -27,13 +28,13 @@ def quantize(weight: Tensor, format: str) -> Quantized:
             f"with K a multiple of {multiple}"
         )
     weight = weight.detach()
-    if not torch.stack(weight.aminmax()).isfinite().all():
-        raise ArgumentError("weight holds NaN or infinity; it should be finite")
+    if not torch.stack(weight.aminmax()).float().isfinite().all():
+        raise ArgumentError("weight holds NaN or infinity; it should be finite in float32")
     if layout.name == "FP8_BLOCK":
         return _fp8(weight)
     rows, encode = weight.reshape(-1, weight.shape[-1]), _ENCODERS[layout.name]
     return assemble(
-        weight.shape, layout, weight.device, lambda part: encode(rows[part].float().reshape(-1, layout.block))
+        weight.shape, layout, weight.device, lambda part: encode(rows[part].float().contiguous().view(-1, layout.block))
     )
 
 
