@@ -27,6 +27,13 @@ def test_leading_dimensions_and_views(device, leading, dtype):
         assert_rows_close(y, x.double() @ weight.double().T)
 
 
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_reference_does_not_round_a_float32_result(tokens, dtype):
+    x, weight, bias = (normal(*shape, deviation=200, dtype=dtype) for shape in ((tokens, 64), (24, 64), (24,)))
+    assert_rows_close(ws.linear(x, weight, bias, out_dtype=torch.float32), x.double() @ weight.double().T + bias)
+
+
 def test_a_weight_may_be_the_previous_result(device):
     x = normal(64, 64, deviation=0.1, device=device)
     weight = ws.linear(x, x)

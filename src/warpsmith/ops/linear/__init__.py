@@ -67,7 +67,9 @@ def _linear(
 ) -> Tensor:
     parts = (formats.unflatten(codes, headers, format, x.shape[1]),)
     gpu = checks.kernels_for(x, x.dtype)
-    return reference(x, parts, bias, out_dtype) if gpu is None else launch(gpu, x, parts, bias, (x.dtype, out_dtype))
+    if gpu is None:  # there PyTorch rounds its sums to the type of the operands
+        return reference(x.to(torch.promote_types(x.dtype, out_dtype)), parts, bias, out_dtype)
+    return launch(gpu, x, parts, bias, (x.dtype, out_dtype))
 
 
 _linear_op = torch.library.custom_op("warpsmith::linear", _linear, mutates_args=())

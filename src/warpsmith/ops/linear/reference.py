@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor
 
-from warpsmith.formats import Quantized, Weight
+from warpsmith.formats import Weight, plain
 
-EXPANDED_WEIGHTS = 1 << 25  # of a quantised weight, at one time
+EXPANDED_WEIGHTS = 1 << 25  # of a weight that is quantised, or narrower than x, at one time
 
 
 def reference(x: Tensor, parts: tuple[Weight, ...], bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     """x times the rows of each part in turn."""
     results = []
     for part in parts:
-        if isinstance(part, Quantized):
+        if isinstance(part, Tensor) and part.dtype == x.dtype:
+            results.append(product(x, part, out_dtype))
+        else:
             rows = max(1, EXPANDED_WEIGHTS // part.shape[1])
             for start in range(0, part.shape[0], rows):
-                results.append(product(x, part[start : start + rows].dequantize(x.dtype), out_dtype))
-        else:
-            results.append(product(x, part, out_dtype))
+                results.append(product(x, plain(part[start : start + rows], x.dtype).to(x.dtype), out_dtype))
     y = results[0] if len(results) == 1 else torch.cat(results, 1)
     return y if bias is None else y.add_(bias)
 
