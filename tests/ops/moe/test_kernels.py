@@ -172,3 +172,15 @@ def test_a_backward_pass_is_an_error_and_not_a_missing_gradient(device):
     layer.down.requires_grad_()
     with pytest.raises(RuntimeError, match="no autograd formula"):
         (layer.run() + layer.down.sum()).sum().backward()
+
+
+def test_autograd_learns_that_out_was_overwritten(device):
+    layer = random_layer(device, 2)
+    gain = torch.ones_like(layer.x, requires_grad=True)
+    loss = (gain * layer.x).sum()
+    layer.run(out=layer.x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    layer.run(out=gain + 1).sum().backward()
+    assert not gain.grad.any()

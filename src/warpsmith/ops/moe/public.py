@@ -43,7 +43,7 @@ def moe(
     "gelu_tanh" or "swiglu_oai", which alone uses `alpha` and `limit`.
     """
     key = None
-    if not needs_custom_op(x, weights, gate_up, down, gate_up_bias, down_bias):
+    if not needs_custom_op(x, weights, gate_up, down, gate_up_bias, down_bias, out):
         key = _key(x, ids, weights, out, gate_up, down, (gate_up_bias, down_bias), (activation, alpha, limit))
         if layer := _plans.get(key):
             return _launch(layer, x, ids, weights, out)
@@ -119,7 +119,10 @@ def _launch(layer: plan.Layer, x: Tensor, ids: Tensor, weights: Tensor, out: Ten
 
 
 def _deliver(y: Tensor, out: Tensor | None) -> Tensor:
-    return y if out is None or y is out else out.copy_(y)
+    if y is out:  # autograd may have saved its old values, and cannot see what a kernel writes
+        torch.autograd.graph.increment_version(y)
+        return y
+    return y if out is None else out.copy_(y)
 
 
 def _unflattened(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
