@@ -122,6 +122,12 @@ def test_the_result_may_replace_the_input(device, tokens):
     assert torch.equal(layer.run(out=layer.x), expected)
 
 
+def test_the_result_may_overlap_the_input(device):
+    layer = random_layer(device, 513, dtype=torch.float16)
+    expected, both = layer.run(), torch.cat([layer.x, layer.x[:1]])
+    assert torch.equal(replace(layer, x=both[:-1]).run(out=both[1:]), expected)
+
+
 @both_schedules
 def test_interleaved_and_misaligned_weights(device, tokens):
     layer = random_layer(device, tokens, biased=True)

@@ -113,9 +113,14 @@ def _moe(
 
 def _launch(layer: plan.Layer, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:
     x = checks.packed(x)
-    y = out if out is not None and out.is_contiguous() else torch.empty_like(x)
+    y = out if out is not None and _writable(out, x) else torch.empty_like(x)
     layer.launch(x, (ids.contiguous(), weights.contiguous()), (y, None))
     return y if out is None else _deliver(y, out)
+
+
+def _writable(out: Tensor, x: Tensor) -> bool:
+    """Many tokens take several rounds of launches, and one must not overwrite the input of the next."""
+    return out.is_contiguous() and not 0 < abs(out.data_ptr() - x.data_ptr()) < x.nbytes
 
 
 def _deliver(y: Tensor, out: Tensor | None) -> Tensor:
