@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -32,6 +34,13 @@ def test_leading_dimensions_and_views(device, leading, dtype):
 def test_the_reference_does_not_round_a_float32_result(tokens, dtype):
     x, weight, bias = (normal(*shape, deviation=200, dtype=dtype) for shape in ((tokens, 64), (24, 64), (24,)))
     assert_rows_close(ws.linear(x, weight, bias, out_dtype=torch.float32), x.double() @ weight.double().T + bias)
+
+
+def test_threads_leave_onednn_enabled():
+    x, weight = normal(1, 512), normal(512, 512)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(ws.linear, [x] * 500, [weight] * 500))
+    assert torch.backends.mkldnn.enabled
 
 
 def test_a_weight_may_be_the_previous_result(device):

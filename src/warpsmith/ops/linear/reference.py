@@ -1,11 +1,16 @@
 """The dense product in plain PyTorch."""
 
+import threading
+
 import torch
 from torch import Tensor
 
 from warpsmith.formats import Weight, plain
 
 EXPANDED_WEIGHTS = 1 << 25  # of a weight that is quantised, or narrower than x, at one time
+
+# oneDNN's switch is the whole process's: without this, a second thread would restore the first one's "off".
+_onednn_switch = threading.Lock()
 
 
 def reference(x: Tensor, parts: tuple[Weight, ...], bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -28,9 +33,10 @@ def product(x: Tensor, weight: Tensor, out_dtype: torch.dtype) -> Tensor:
     if x.is_cuda or len(x) != 1:
         return torch.mm(x, weight.T).to(out_dtype)
     # oneDNN takes four times as long as PyTorch's own loop over one row of BF16.
-    enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        return torch.mv(weight, x[0]).to(out_dtype)[None]
-    finally:
-        torch._C._set_mkldnn_enabled(enabled)
+    with _onednn_switch:
+        enabled = torch._C._get_mkldnn_enabled()
+        torch._C._set_mkldnn_enabled(False)
+        try:
+            return torch.mv(weight, x[0]).to(out_dtype)[None]
+        finally:
+            torch._C._set_mkldnn_enabled(enabled)
