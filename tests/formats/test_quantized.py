@@ -1,3 +1,5 @@
+import pickle
+
 import gguf
 import pytest
 import torch
@@ -5,6 +7,7 @@ import torch
 import warpsmith as ws
 from tests.formats.blocks import GGUF_TYPES, PLAIN_TYPES, decoded, random_bytes, random_weight
 from tests.ops.compare import normal, row_errors
+from warpsmith.formats import quantized
 
 
 def assert_same_bits(actual, expected):
@@ -88,6 +91,20 @@ def test_zeros_and_tiny_blocks_give_no_nan(device, format, size):
     weight = ws.quantize(normal(8, 256, dtype=torch.float32, device=device) * size, format)
     assert weight.dequantize().abs().max() <= 8 * size
     assert ws.linear(normal(1, 256, device=device), weight).abs().max() <= 1e-6
+
+
+def test_more_matrices_than_one_grid_holds(device, launches, monkeypatch):
+    weight = ws.quantize(normal(5, 3, 64, device=device), "Q8_0")
+    expected = weight.dequantize()
+    monkeypatch.setattr(quantized, "MOST_MATRICES", 2)
+    assert torch.equal(weight.dequantize(), expected)
+    assert len(launches) == 1 + 3
+
+
+@pytest.mark.parametrize("format", ["Q4_K", "F16"])
+def test_a_weight_pickles(format):
+    weight = ws.Quantized((torch.arange(288) % 60).byte().view(2, 144), format)
+    assert torch.equal(pickle.loads(pickle.dumps(weight)).dequantize(), weight.dequantize())
 
 
 BYTES = torch.zeros(4, 136, dtype=torch.uint8)

@@ -91,6 +91,10 @@ def _parse_q6_k(blocks: Tensor) -> Fields:
     return codes, torch.nn.functional.pad(blocks[:, 192:], (0, 2))  # so that headers stay aligned to words
 
 
+def _parse_floats(blocks: Tensor) -> Fields:
+    return blocks, blocks[:, :0]
+
+
 def _parse_fp8(blocks: Tensor) -> Fields:
     """No file has such blocks: `Quantized` makes them by appending each one's scale."""
     return blocks[:, :FP8_BLOCK], blocks[:, FP8_BLOCK:]
@@ -151,12 +155,13 @@ def _fp8(codes: Tensor, scales: Tensor) -> Tensor:
     return read(codes, torch.float8_e4m3fn) * read(scales, torch.float32)
 
 
-def _plain(name: str, stored: str, dtype: torch.dtype) -> Layout:
-    def parse(blocks: Tensor) -> Fields:
-        return blocks, blocks[:, :0]
+def _floats(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return read(codes, dtype)
 
+
+def _plain(name: str, stored: str, dtype: torch.dtype) -> Layout:
     size = dtype.itemsize
-    return Layout(name, f"Dense<{stored}>", 8, 1, size, 8 * size, 0, parse, lambda codes, _: read(codes, dtype))
+    return Layout(name, f"Dense<{stored}>", 8, 1, size, 8 * size, 0, _parse_floats, partial(_floats, dtype=dtype))
 
 
 LAYOUTS = {

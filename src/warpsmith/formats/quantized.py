@@ -18,6 +18,7 @@ CHUNK_WEIGHTS = {"cpu": 1 << 19, "cuda": 1 << 24}
 MOST_RUNS = 2**32 - 1  # kernels count them in 32 bits
 KERNEL_OUTPUTS = torch.bfloat16, torch.float16, torch.float32
 WARPS, DEPTH = 4, 2  # of dequantize.cu
+MOST_MATRICES = 2**16 - 1  # in one launch: the second dimension of a grid
 
 
 class Quantized:
@@ -107,10 +108,10 @@ class Quantized:
         experts = result.numel() // (height * self._width)
         stack = self._map(lambda plane: plane.reshape(experts, height, *plane.shape[-2:]))
         runs = height * self._width // self._layout.run
-        grid = -(-runs // (32 * WARPS * DEPTH)), experts
-        _kernel(gpu, self._layout.reader, self._width, result.dtype).launch(
-            grid, 32 * WARPS, stack._matrix(), runs, result
-        )
+        kernel = _kernel(gpu, self._layout.reader, self._width, result.dtype)
+        for first in range(0, experts, MOST_MATRICES):
+            grid = -(-runs // (32 * WARPS * DEPTH)), min(experts - first, MOST_MATRICES)
+            kernel.launch(grid, 32 * WARPS, stack[first:]._matrix(), runs, result.view(experts, -1)[first:])
 
 
 def layout_of(format: str) -> Layout:
