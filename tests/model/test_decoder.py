@@ -102,3 +102,11 @@ def test_routing_that_the_kernels_cannot_hold_is_refused(top_k, experts, tmp_pat
     checkpoint = open_checkpoint(folder, random_weights=True)
     with standing_in(EMULATOR, CPU), pytest.raises(FileError, match=f"{top_k} of {experts} experts; on a GPU"):
         load_decoder(checkpoint, CPU, torch.bfloat16)
+
+
+def test_loading_ignores_the_default_device(tmp_path):
+    folder = write_checkpoint(tmp_path, tokenizer=False, rope_parameters=YARN)
+    with torch.device("meta"):
+        decoder = load_decoder(open_checkpoint(folder), CPU, torch.float32)
+    tokens = random_tokens(4)
+    torch.testing.assert_close(run(decoder, tokens, prefill=3), reference_logits(folder, tokens), rtol=0, atol=5e-5)

@@ -37,7 +37,7 @@ def read_rope(config: Settings, width: int) -> tuple[RopeSpec, int]:
         context = max(context, int(min(original * factor, 2**31 - 1)))
 
     # FP32 on purpose: these rounded frequencies are the ones that the model was trained with.
-    frequencies = 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    frequencies = 1.0 / theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
     frequencies, amplitude = scaling(frequencies, rope, theta, original)
     return RopeSpec(tuple(frequencies.tolist()), amplitude), context
 
@@ -73,7 +73,7 @@ def _yarn(frequencies: torch.Tensor, rope: Settings, theta: float, original: int
     first, last = pair_that_turns("beta_fast", 32.0), pair_that_turns("beta_slow", 1.0)
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    slowed = _ramp(torch.arange(pairs, dtype=torch.float32), max(first, 0), min(last, 2 * pairs - 1))
+    slowed = _ramp(torch.arange(pairs, dtype=torch.float32, device="cpu"), max(first, 0), min(last, 2 * pairs - 1))
 
     rotated, whole = (rope.number(key, 0.0, zero=True) for key in ("mscale", "mscale_all_dim"))
     amplitude = sharpening(rotated) / sharpening(whole) if rotated and whole else sharpening(1.0)

@@ -100,7 +100,8 @@ def _upload(data: Tensor, device: torch.device) -> Tensor:
     """Through pinned memory: every core then reads the file, while the GPU works on the previous piece."""
     if data.device.type == device.type:
         return data
-    return torch.empty(data.shape, dtype=data.dtype, pin_memory=True).copy_(data).to(device, non_blocking=True)
+    pinned = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(data).to(device, non_blocking=True)
 
 
 def _copy(destination: Tensor, source: Tensor) -> None:

@@ -176,7 +176,7 @@ def _mixture(load: _Loader, spec: MixtureSpec, activation: Activation) -> Mixtur
 
 def _rope(spec: RopeSpec, context: int, device: torch.device) -> Rope:
     """The angles are FP32 products, as in training, and are made on the host so that every device agrees."""
-    frequencies = torch.tensor(spec.frequencies, dtype=torch.float32)
-    angles = torch.outer(torch.arange(context, dtype=torch.float32), frequencies)
+    frequencies = torch.tensor(spec.frequencies, dtype=torch.float32, device="cpu")
+    angles = torch.outer(torch.arange(context, dtype=torch.float32, device="cpu"), frequencies)
     table = torch.stack((angles.cos(), angles.sin()), dim=-1).mul_(spec.amplitude)
     return Rope(table.to(device), spec.interleaved)

@@ -133,12 +133,12 @@ def _divided(metadata: Settings, frequencies: tuple[float, ...], stored: Stored 
     """Llama 3's scaling comes as a divisor for each pair."""
     if stored is None:
         return frequencies
-    divisors = torch.zeros(len(frequencies), dtype=torch.float32)
+    divisors = torch.zeros(len(frequencies), dtype=torch.float32, device="cpu")
     if stored.shape == divisors.shape:
         stored.fill(divisors)
     if not (divisors > 0).all():
         raise FileError(f"{metadata.path}: {ROPE_DIVISORS} should be {len(divisors)} numbers above 0, one for a pair")
-    return tuple((torch.tensor(frequencies, dtype=torch.float32) / divisors).tolist())
+    return tuple((divisors.new_tensor(frequencies) / divisors).tolist())
 
 
 def _with_biases(layer: LayerSpec, name: str, tensors: Mapping[str, Stored]) -> LayerSpec:

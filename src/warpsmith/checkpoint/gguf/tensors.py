@@ -98,7 +98,7 @@ def _type(path: Path, entry: Entry) -> _Type:
 
     block, size = gguf.GGML_QUANT_SIZES[kind]
     try:
-        decode(torch.zeros(1, size, dtype=torch.uint8))
+        decode(torch.zeros(1, size, dtype=torch.uint8, device="cpu"))
     except NotImplementedError as error:
         raise FileError(f"{path}: {entry.name} is {kind.name}, which the gguf package cannot decode") from error
     return _Type(kind.name, block, size, decode)
