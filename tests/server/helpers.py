@@ -24,7 +24,7 @@ from warpsmith.server import Service, bind
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {
     "type": "object",
-    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "properties": {"city": {"type": "string"}},
     "required": ["city"],
 }
 WEATHER = {"name": "get_weather", "description": "Get the current weather in a city.", "parameters": CITY}

@@ -72,7 +72,7 @@ def test_a_tool_through_chat(server):
     first, *rest = (call for chunk in chunks for call in chunk.delta.tool_calls or ())
     arguments = "".join(call.function.arguments for call in rest)
     assert (first.function.name, json.loads(arguments)["city"]) == ("get_weather", "Oslo")
-    assert (len(rest) > 1, chunks[-1].finish_reason) == (True, "tool_calls")
+    assert chunks[-1].finish_reason == "tool_calls"
 
     call = {"id": first.id, "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
     turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": first.id, "content": RESULT}]
@@ -88,6 +88,7 @@ def test_responses(server):
 
     asked |= {"instructions": USE_TOOLS, "tools": RESPONSES_TOOLS}
     with server.openai.responses.stream(input=OSLO, tool_choice="required", **asked) as events:
+        assert sum(event.type == "response.function_call_arguments.delta" for event in events) > 1
         [call] = events.get_final_response().output
     assert (call.name, json.loads(call.arguments)["city"]) == ("get_weather", "Oslo")
 
