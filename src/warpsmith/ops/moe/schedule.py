@@ -78,7 +78,7 @@ def tiles(gpu: jit.Gpu, shape: Shape, gate_up: Reader, down: Reader, bucket: Buc
         first, second = _tile_gate_up(shape, gate_up), _tile_down(gpu, shape, down)
         if bucket is Bucket.SPARSE:  # packed weights then need not stay decoded, which leaves registers to load ahead
             first, second = (
-                own._replace(token_tiles=1, ahead=True) if reader.run > 8 else own
+                own._replace(depth=1, token_tiles=1, ahead=True) if reader.run > 8 else own
                 for own, reader in ((first, gate_up), (second, down))
             )
     return (
