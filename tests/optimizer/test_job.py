@@ -7,11 +7,22 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.optimizer.rig import KERNEL, PROBLEM, as_claimed, passed, proposal, scripted_job, wait_for, write_plan
+from tests.optimizer.rig import (
+    KERNEL,
+    PROBLEM,
+    ScriptedPool,
+    as_claimed,
+    passed,
+    proposal,
+    scripted_job,
+    wait_for,
+    write_plan,
+)
 from warpsmith.errors import FileError, WarpsmithError
 from warpsmith.judge import Status, read_solution
 from warpsmith.optimizer import crew, job, workers
 from warpsmith.optimizer.ledger import Ledger, LedgerError
+from warpsmith.optimizer.pool import StationLost
 from warpsmith.optimizer.task import BackOff, Exhausted, Outcome
 
 AGENT = {"kind": "command", "run": "agent {task}"}
@@ -147,6 +158,35 @@ def test_a_job_that_cannot_record_stops(tmp_path, monkeypatch):
     write_plan(tmp_path)
     with pytest.raises(LedgerError, match="disk is full"):
         scripted_job(tmp_path).run()
+
+
+def test_a_job_that_has_lost_every_judge_stops(tmp_path, monkeypatch):
+    def judge(order):
+        pool.places = []
+        raise StationLost
+
+    monkeypatch.setattr(job, "_OUTAGE_SECONDS", 0.01)
+    pool = ScriptedPool(judge)
+    write_plan(tmp_path)
+    with pytest.raises(WarpsmithError, match="no judge has been alive"):
+        scripted_job(tmp_path, make_pool=lambda plan, report: pool).run()
+
+
+def test_an_edit_can_move_the_job_to_other_judges(tmp_path):
+    places = []
+
+    def make_pool(plan, report):
+        places.append(plan.settings.cluster)
+        return ScriptedPool(as_claimed)
+
+    def watch(now):
+        if now.attempts and now.budget.minutes and not edited:
+            edited.append(write_plan(tmp_path, cluster="head:6379", budget={"attempts": 1}))
+
+    edited = []
+    write_plan(tmp_path, budget={"minutes": 5})
+    assert scripted_job(tmp_path, make_pool=make_pool, watch=watch).run()["solved"] == 1
+    assert places == [None, "head:6379"]
 
 
 def test_ctrl_c_still_confirms_and_publishes(tmp_path):

@@ -38,6 +38,28 @@ def test_the_order_of_a_dead_station_goes_to_another_and_its_seat_is_filled(open
     assert dead.closed
 
 
+def test_an_order_is_not_blamed_for_stations_that_were_already_dead(opened, monkeypatch):
+    pool = opened(lambda order: passed(2), 6)
+    dead = pool.started[:5]
+
+    def die_together(order):
+        for link in dead:
+            link.ready = die
+        raise StationLost
+
+    for link in dead:
+        link.evaluate = die_together
+    # The pause before another try lasts until they are found out, however busy this machine is.
+    wait = pool._closed.wait
+    caller = threading.current_thread()
+
+    def pause(seconds):
+        return wait_for(lambda: dead[-1].closed) if threading.current_thread() is caller else wait(seconds)
+
+    monkeypatch.setattr(pool._closed, "wait", pause)
+    assert pool.evaluate(None).speedup == 2
+
+
 def test_an_order_that_kills_every_station_is_rejected(opened):
     assert opened(die).evaluate(None).reason == "3 judges died while they had it"
 

@@ -104,4 +104,4 @@ def _table(rows: Sequence[Row]) -> Table:
 
 
 def _clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(min(seconds, timedelta.max.days))))
+    return str(timedelta(seconds=round(seconds)))

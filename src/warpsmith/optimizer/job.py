@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from warpsmith.errors import WarpsmithError
+from warpsmith.errors import DeviceError, WarpsmithError
 from warpsmith.judge.isolation import hide_memory
 from warpsmith.optimizer.cluster import RayPool
 from warpsmith.optimizer.crew import Crew, Hire
@@ -28,6 +28,7 @@ _TICK_SECONDS = 0.25
 _CLOCK_SECONDS = 2.0  # the most of its budget that a killed job gets back
 _PUBLISH_SECONDS = 30.0
 _CONFIRM_SECONDS = 300.0
+_OUTAGE_SECONDS = 600.0  # with no judge at all, after which the job stops waiting for one
 _GRACE_SECONDS = 10.0  # for workers to end their processes
 
 
@@ -55,6 +56,7 @@ class Job:
             while True:
                 with closing(self.make_pool(plan, ledger.note_event)) as pool:
                     pool.open()
+                    self._had_judge = time.monotonic()
                     self._desk, self._pool = Desk(plan, ledger, pool, self.make_planner()), pool
                     try:
                         moved = self._work()
@@ -91,6 +93,7 @@ class Job:
             halt.set()
             crew.dismiss()
             chores.shutdown(wait=False, cancel_futures=True)
+            self._pool.close()  # which frees any worker that still waits for a verdict
             crew.wait(_GRACE_SECONDS)
         if interrupted:
             raise KeyboardInterrupt
@@ -143,6 +146,10 @@ class Job:
             list(threads.map(confirm, targets))
 
     def _tick(self, phase: str) -> None:
+        if self._pool.size:
+            self._had_judge = time.monotonic()
+        elif time.monotonic() - self._had_judge > _OUTAGE_SECONDS:
+            raise DeviceError("no judge has been alive for ten minutes; the same command resumes")
         self.watch(take_snapshot(self._desk, phase, self._pool.size))
         time.sleep(_TICK_SECONDS)
 

@@ -12,6 +12,7 @@ from warpsmith.optimizer.task import Outcome, TurnOver
 
 _TRIES = 3  # an order that outlives this many stations is what kills them
 _TENDING_SECONDS = 1.0
+_ROUNDS_TO_NOTICE = 3  # a station may have answered one just before it died
 
 
 class StationLost(Exception):
@@ -84,6 +85,8 @@ class Pool(ABC):
                 with self._changed:
                     if link in self._load:
                         self._load[link] -= 1
+            # Stations die together. Let the others be found out, or this order would be blamed for them too.
+            self._closed.wait(_ROUNDS_TO_NOTICE * _TENDING_SECONDS)
         if self._closed.is_set():
             raise TurnOver
         return Outcome(status=Status.RUNTIME_ERROR, reason=f"{_TRIES} judges died while they had it")

@@ -10,7 +10,7 @@ VERSION = 1
 
 Language = Literal["cuda", "cute", "triton", "cpp"]
 _Count = Annotated[int, Field(ge=1), NOT_BOOLEAN]
-_Minutes = Annotated[float, Field(gt=0, allow_inf_nan=False), NOT_BOOLEAN]
+_Minutes = Annotated[float, Field(gt=0, le=10**7, allow_inf_nan=False), NOT_BOOLEAN]
 _Words = Annotated[str, Field(min_length=1)]
 _Paths = Annotated[tuple[_Words, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 

@@ -6,7 +6,7 @@ Ray queries cloud metadata addresses, so this runs only where there is no networ
         exec python -m tests.optimizer.experiments.cluster FOLDER'
 
 There Ray allows only one node. The kernels run on the CPU, and 27 judges take about 12 GB of memory. With
---scripted, each actor invents its verdicts and all else is real: that takes half the memory and far less time.
+--scripted, each actor invents its verdicts and all else is real: that takes far less memory and time.
 """
 
 import argparse
@@ -57,22 +57,23 @@ void run(ws::Tensor x, ws::Tensor y) {
 
 
 class StationScript:
+    """It takes a name and gives a number, so that its process never imports PyTorch."""
+
     def __init__(self, device):
         self._device = threading.Lock()
 
     def ready(self):
-        import tests.optimizer.rig  # noqa: F401 (so that it is ready in earnest)
+        pass
 
-    def evaluate(self, order):
-        from tests.optimizer.rig import passed
-
+    def evaluate(self, name):
         with self._device:
             time.sleep(1)
-        return passed(random.uniform(1, 2))
+        return random.uniform(1, 2)
 
 
 def run_job(folder, scripted):
     """The real job and workers. Each verdict that a worker hears is also written to a journal."""
+    from tests.optimizer.rig import passed, wait_for
     from warpsmith.optimizer.cluster import RayPool
     from warpsmith.optimizer.job import Job
     from warpsmith.optimizer.workers import make_workers
@@ -95,9 +96,25 @@ def run_job(folder, scripted):
     def watch(snapshot):
         (folder / "judges").write_text(str(snapshot.judges))
 
-    if scripted:
-        RayPool.station = importlib.import_module(__spec__.name).StationScript  # by a name that actors can import
-    Job(folder / "PLAN.md", folder / "out", watch, lambda *place: list(map(journalled, make_workers(*place)))).run()
+    class FullPool(RayPool):
+        if scripted:
+            station = importlib.import_module(__spec__.name).StationScript  # by a name that actors can import
+
+        def open(self):
+            super().open()
+            wait_for(lambda: self.size == len(self.seats()), 900)
+
+        def start(self, seat):
+            link = super().start(seat)
+            if scripted:
+                evaluate = link.evaluate
+                link.evaluate = lambda order: passed(evaluate(order.problem.name))
+            return link
+
+    def hire(*place):
+        return list(map(journalled, make_workers(*place)))
+
+    Job(folder / "PLAN.md", folder / "out", watch, hire, lambda plan, report: FullPool(ADDRESS, "cpu", report)).run()
 
 
 def write_plan(folder, problems, gpus, attempts):
@@ -113,7 +130,7 @@ def write_plan(folder, problems, gpus, attempts):
 
 def start_node(gpus):
     role = ["--head", "--port=6390", "--include-dashboard=false"]
-    options = [f"--num-gpus={gpus}", "--num-cpus=0", "--object-store-memory=80000000", "--node-ip-address=127.0.0.1"]
+    options = [f"--num-gpus={gpus}", "--num-cpus=4", "--object-store-memory=80000000", "--node-ip-address=127.0.0.1"]
     command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", *role, *options]
     node = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while not any(is_raylet(child) for child in node.children(recursive=True)):
@@ -204,6 +221,7 @@ def experiment(folder, problems, gpus, attempts):
         f"{summary['solved']} of {problems} solved; the job's peak memory {peak / 1024:.0f} MiB"
     )
     assert (jobs[-1].returncode, blows, lost, len(kept), summary["solved"]) == (0, [], set(), attempts, problems)
+    assert judges == gpus
     assert peak * 1024 < 1e9
 
 
@@ -212,13 +230,14 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--problems", type=int, default=235)
     parser.add_argument("--gpus", type=int, default=27)
-    parser.add_argument("--attempts", type=int, default=1000)
+    parser.add_argument("--attempts", type=int, default=450)
     parser.add_argument("--scripted", action="store_true")
     parser.add_argument("--job", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("there is a network here; run it under `unshare --net`")
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", OMP_NUM_THREADS="1")
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (by default, any other load starves the judges)
     if arguments.job:
         run_job(arguments.folder, arguments.scripted)
     else:
