@@ -78,7 +78,10 @@ __device__ __forceinline__ void wgmma(float (&c)[64], uint32_t a, uint32_t b) {
 // Keeps the compiler from moving a use of the sums across this point, since it cannot see that wgmma is asynchronous.
 __device__ __forceinline__ void pin(float (&sums)[kProducts][64]) {
 #pragma unroll
-  for (auto& c : sums) asm volatile("" : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)::"memory");
+  for (int j = 0; j < kProducts; ++j) {
+    float (&c)[64] = sums[j];
+    asm volatile("" : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)::"memory");
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)
