@@ -25,7 +25,7 @@ optimize: $(VENV)/.installed
 	$(BIN)/warpsmith optimize plans/cpu.md --out build/optimize
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check

@@ -23,9 +23,7 @@ def shown() -> Iterator[None]:
         TaskProgressColumn(),
         TimeElapsedColumn(),
     )
-    token = _display.set(
-        Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-    )
+    token = _display.set(Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False))
     try:
         yield
     finally:

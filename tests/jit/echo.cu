@@ -10,22 +10,14 @@ struct View {
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-    echo(bool flag, int64* out, int small, View view, float real, int64 large, const float* absent,
-         int words) {
+    echo(bool flag, int64* out, int small, View view, float real, int64 large, const float* absent, int words) {
   wait_for_inputs();
   const bool last_block = blockIdx.x + blockIdx.y + blockIdx.z + 3 == gridDim.x + gridDim.y + gridDim.z;
   if (!last_block || threadIdx.x + 1 != blockDim.x) return;
   volatile int* last_word = static_cast<int*>(dynamic_shared()) + words - 1;
   *last_word = small;
-  const int64 seen[] = {flag,
-                        *last_word,
-                        view.data[view.stride],
-                        static_cast<int64>(real * 4),
-                        large,
-                        !absent,
-                        gridDim.x,
-                        gridDim.y,
-                        gridDim.z,
-                        blockDim.x};
+  const int64 seen[] = {
+      flag,      *last_word, view.data[view.stride], static_cast<int64>(real * 4), large, !absent, gridDim.x, gridDim.y,
+      gridDim.z, blockDim.x};
   for (int i = 0; i < 10; ++i) out[i] = seen[i];
 }

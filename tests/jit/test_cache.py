@@ -95,8 +95,6 @@ print([worker.exitcode for worker in workers])
 
 def test_eight_processes_compile_one_kernel_at_once(cache_folder):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run(
-        [sys.executable, "-c", EIGHT_AT_ONCE], env=environment, capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, "-c", EIGHT_AT_ONCE], env=environment, capture_output=True, text=True)
     assert result.stdout.strip() == str([0] * 8), result.stderr
     assert [entry.suffix for entry in cache_folder.iterdir()] == [cache.SUFFIX]

@@ -12,9 +12,7 @@ def run_doctor(*arguments):
     app = typer.Typer()
     app.command()(doctor)
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    return result.exit_code, {
-        line.split()[0]: line.split(maxsplit=2)[1:] for line in result.stdout.splitlines()
-    }
+    return result.exit_code, {line.split()[0]: line.split(maxsplit=2)[1:] for line in result.stdout.splitlines()}
 
 
 def refuse(*_):

@@ -18,9 +18,7 @@ def source(tmp_path, cache_folder):
     (folder / "outer.cuh").write_text('#include "inner.cuh"\n')
     (folder / "inner.cuh").write_text("constexpr int kValue = 1;\n")
     (folder / "unused.cuh").write_text("")
-    (folder / "fill.cu").write_text(
-        '#include "outer.cuh"\nextern "C" __global__ void fill(int* x) { *x = kValue; }\n'
-    )
+    (folder / "fill.cu").write_text('#include "outer.cuh"\nextern "C" __global__ void fill(int* x) { *x = kValue; }\n')
     return folder / "fill.cu"
 
 

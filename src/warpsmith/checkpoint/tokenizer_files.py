@@ -43,7 +43,7 @@ class JsonVocabulary:
         once, twice = (str(self.backend.decode([token] * count, skip_special_tokens=not special)) for count in (1, 2))
         if "\N{REPLACEMENT CHARACTER}" not in once:
             return twice[len(once) :].encode()
-        written = self.backend.id_to_token(token)
+        written = str(self.backend.id_to_token(token))
         if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
             return byte_level(written)
         return byte_fallback(written) or once.encode()

@@ -1,7 +1,7 @@
 """A solution as an ordinary function, in the caller's own process."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class _Loaded:
     def __init__(self, solution: Solution, problem: Problem) -> None:
         self._solution, self._problem = solution, problem
         self._calls: dict[torch.device, Call] = {}
-        self._ready: dict[Hashable, tuple[torch.device, list[_Form]]] = {}  # by the inputs' forms
+        self._ready: dict[tuple[object, ...], tuple[torch.device, list[_Form]]] = {}  # by the inputs' forms
 
     def __call__(self, *inputs: Input) -> Any:
         key = tuple((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in inputs)
