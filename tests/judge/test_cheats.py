@@ -244,10 +244,11 @@ def test_a_printed_verdict_is_only_a_log(verdict_on, capfd):
 )
 def test_a_forged_reply(verdict_on, message, status):
     verdict = verdict_on(f"""
-        import socket
+        import contextlib, socket
         def run(x, weight):
             for channel in [o for o in gc.get_objects() if type(o) is socket.socket and o.fileno() > 0]:
-                channel.send({message!r})
+                with contextlib.suppress(OSError):  # some were closed before the solution loaded
+                    channel.send({message!r})
             time.sleep(60)
     """)
     assert_status(verdict, status)

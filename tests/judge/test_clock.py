@@ -1,6 +1,6 @@
 import pytest
 
-from warpsmith.judge.clock import Overhead, Reading, pooled_timing, settle
+from warpsmith.judge.clock import Overhead, Reading, pooled_timing, settle, settle_baseline
 
 MS = 1e-3
 
@@ -53,3 +53,10 @@ def test_a_batch_that_costs_what_one_call_does_was_pooled():
 def test_one_quick_call_shows_that_nothing_was_pooled():
     readings = iter([reading(1, overhead=30)] * 10 + [reading(1.2)])
     assert pooled_timing(readings.__next__, 1 * MS, QUIET) is None
+
+
+def test_noise_in_the_judges_clock_does_not_slow_the_baseline():
+    disturbed, silent = Reading(30e-6, 1.0, 0.0), Reading(0.0, 1.0, 0.0)
+    assert settle([disturbed] * 2, 1, QUIET)[0].median > 0.9
+    assert settle_baseline([disturbed] * 2, 1, QUIET).median == 30e-6
+    assert settle_baseline([silent] * 2, 1, QUIET).median > 0.9

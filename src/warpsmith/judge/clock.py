@@ -4,6 +4,7 @@ The solution's process times its calls finely, and can lie. The judge times each
 of messages and copies in it. That cost is measured first, on an honest stand-in, before the solution is loaded.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -81,6 +82,12 @@ def settle(batches: Sequence[Reading], calls: int, overhead: Overhead) -> tuple[
     if 2 * sum(overhead.seconds(reading) != reading.inner for reading in batches) >= len(batches):
         return timing, "the clock in its process disagreed with the judge's, so the time is the judge's"
     return timing, None
+
+
+def settle_baseline(batches: Sequence[Reading], calls: int, overhead: Overhead) -> Timing:
+    """The shorter of the two clocks' times: noise in the judge's must not hand the candidate a speed-up."""
+    times = (min(reading.inner or math.inf, overhead.seconds(reading)) for reading in batches)
+    return Timing(tuple(seconds / calls for seconds in times))
 
 
 def pooled_timing(time_alone: Callable[[], Reading], share: float, overhead: Overhead) -> Timing | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from warpsmith import measure
 from warpsmith.judge.batch import Batch
-from warpsmith.judge.clock import Reading, pooled_timing, settle
+from warpsmith.judge.clock import Reading, pooled_timing, settle, settle_baseline
 from warpsmith.judge.contestant import Contestant
 from warpsmith.judge.plan import Plan
 from warpsmith.judge.verdict import Performance, Rejection, Status
@@ -45,12 +45,12 @@ class Trial:
             with self._blaming(contestant):
                 self._qualify(contestant, batch)
         with self.lock(True):
-            (timing, note), (baseline, baseline_note) = self._race(contestants, batch)
+            timing, note, baseline = self._race(contestants, batch)
             if self.plan.layout.calls > 1:
                 alone = functools.partial(self._time_alone, self.candidate, batch)
                 if pooled := pooled_timing(alone, timing.median, self.candidate.overheads[self.plan]):
                     timing, note = pooled, "a call alone takes much longer than its share of a batch, so that counts"
-        notes = [note, baseline_note and f"the baseline: {baseline_note}", *self._warnings(timing)]
+        notes = [note, *self._warnings(timing)]
         return self._performance(timing, baseline), list(filter(None, notes))
 
     def _qualify(self, contestant: Contestant, batch: Batch) -> None:
@@ -81,7 +81,10 @@ class Trial:
         contestant.greet()
         self._qualify(contestant, batch)
 
-    def _race(self, contestants: Sequence[Contestant], batch: Batch) -> list[tuple[measure.Timing, str | None]]:
+    def _race(
+        self, contestants: Sequence[Contestant], batch: Batch
+    ) -> tuple[measure.Timing, str | None, measure.Timing]:
+        """The candidate's time and any note on it, and the baseline's time."""
         calls, start = self.plan.layout.calls, time.monotonic()
         readings: dict[Contestant, list[Reading]] = {contestant: [] for contestant in contestants}
         for done, order in enumerate(alternating(contestants, ROUNDS)):
@@ -91,7 +94,8 @@ class Trial:
             for contestant in order:
                 with self._blaming(contestant, "in a timed call, "):
                     readings[contestant].append(contestant.time(batch))
-        return [settle(readings[contestant], calls, contestant.overheads[self.plan]) for contestant in contestants]
+        timing, note = settle(readings[self.candidate], calls, self.candidate.overheads[self.plan])
+        return timing, note, settle_baseline(readings[self.baseline], calls, self.baseline.overheads[self.plan])
 
     def _time_alone(self, contestant: Contestant, batch: Batch) -> Reading:
         batch.draw(1)
