@@ -38,7 +38,7 @@ WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum) {
 }
 
 template <int kBits>
-constexpr float kByteBase = kBits < 8 ? 128.0f : 32768.0f;
+constexpr float kByteBase = 256.0f;
 
 template <int kBits>
 WS_DEVICE float raised_byte(uint32 word, int index) {

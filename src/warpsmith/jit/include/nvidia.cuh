@@ -15,45 +15,34 @@ WS_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
-// prmt takes one immediate. Left to itself, ptxas copies any second constant into a register before every use.
-// Blocks have one dimension, which it does not know.
+// An instruction takes one immediate. Left to itself, ptxas copies any second constant into a register before every
+// use. Blocks have one dimension, which it does not know.
 WS_DEVICE uint32 in_register(uint32 constant) { return constant + threadIdx.z; }
 
 // Where a selector has bit 3 set, prmt spreads the byte's sign instead. No size has a sign, so each half of the
 // book gives zero for the other's nibbles, and one three-way sum joins them without a carry.
 WS_DEVICE Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero) {
-  const uint32 flipped = nibbles ^ 0x88888888;
+  // Decoding keeps the integer unit busy, so the multiplier does the shift, as a dot product.
+  const auto half = [](uint32 word, int i) { return i ? __dp2a_lo(word, in_register(0x100), 0u) : word; };
   Octet octet;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-#ifdef X_SHIFT
-    const uint32 a = i ? __dp2a_lo(nibbles, in_register(0x100), 0u) : nibbles,
-                 b = i ? __dp2a_lo(flipped, in_register(0x100), 0u) : flipped;
-#else
-    const uint32 a = nibbles >> 16 * i, b = flipped >> 16 * i;
-#endif
-    octet.word[i] = zero * 0x01010101 + permute_bytes(in_register(book.positive.word[0]), book.positive.word[1], b) -
-                    permute_bytes(in_register(book.negative.word[0]), book.negative.word[1], a);
+    const uint32 selector = half(nibbles, i), flipped = half(nibbles ^ 0x88888888, i);
+    octet.word[i] = zero * 0x01010101 +
+                    permute_bytes(in_register(book.positive.word[0]), book.positive.word[1], flipped) -
+                    permute_bytes(in_register(book.negative.word[0]), book.negative.word[1], selector);
   }
   return octet;
 }
 
-#ifndef X_BYTE
-#define X_BYTE 0
-#endif
 template <int kBits>
-constexpr float kByteBase = X_BYTE == 1 ? 256.0f
-                            : kBits < 8 ? 128.0f
-                                        : 32768.0f;
+constexpr float kByteBase = 256.0f;
 
+// In the float 256, a unit is bit 15. A dot product puts the byte there, again on the multiplier.
 template <int kBits>
 WS_DEVICE float raised_byte(uint32 word, int index) {
-  const uint32 base = in_register(as_bits(kByteBase<kBits>));
-  if (X_BYTE == 1 || (X_BYTE == 2 && kBits == 8 && index % 2)) {
-    const uint32 select = in_register((X_BYTE == 1 ? 0x8000u : 0x100u) << index % 2 * 16);
-    return as_float(index < 2 ? __dp2a_lo(select, word, base) : __dp2a_hi(select, word, base));
-  }
-  return as_float(permute_bytes(word, base, kBits < 8 ? 0x7044 + (index << 8) : 0x7404 + (index << 4)));
+  const uint32 base = in_register(as_bits(kByteBase<kBits>)), unit = in_register(0x8000u << index % 2 * 16);
+  return as_float(index < 2 ? __dp2a_lo(unit, word, base) : __dp2a_hi(unit, word, base));
 }
 
 template <class Element>
