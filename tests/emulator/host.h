@@ -69,6 +69,11 @@ WS_UNCHECKED Pair unpack_e4m3(uint32 bits) {
   return {widen(bits), widen(bits >> 8)};
 }
 
+WS_UNCHECKED uint32 fma_bf16(uint32 a, uint32 b, uint32 c) {
+  const Pair x = unpack<bf16>(a), y = unpack<bf16>(b), z = unpack<bf16>(c);
+  return pack<bf16>(double{x.low} * y.low + z.low, double{x.high} * y.high + z.high);
+}
+
 WS_DEVICE float fast_exp2(float x) { return host::flush(__builtin_exp2f(host::flush(x))); }
 WS_DEVICE float fast_log2(float x) { return __builtin_log2f(host::flush(x)); }
 WS_DEVICE float fast_rsqrt(float x) { return 1.0f / __builtin_sqrtf(host::flush(x)); }

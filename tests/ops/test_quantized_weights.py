@@ -26,6 +26,13 @@ def test_linear(device, format, tokens):
     assert_rows_close(y, x.double() @ values.double().T, dtype=torch.float16)
 
 
+@pytest.mark.parametrize("format", GGUF_TYPES)
+def test_linear_in_bf16_rounds_a_weight_and_its_scale(device, format):
+    (weight, values), x = random_weight(format, (64, 512), device), normal(11, 512, device=device)
+    y = ws.linear(x, weight, out_dtype=torch.float32)
+    assert_rows_close(y, x.double() @ values.double().T, dtype=torch.bfloat16)
+
+
 def quantised_layer(device, tokens, formats, shape=(16, 2, 256, 256), dtype=torch.bfloat16):
     """The layer with packed weights, and the same with their values."""
     count, _, hidden, inner = shape

@@ -82,6 +82,29 @@ struct Packed {
     return Vector<Element, kRun>::of(values);
   }
 
+  // The run over kShrunk in BF16, in half the instructions of `elements`, at the price of rounding the scale first.
+  // A bare byte is the BF16 number byte * 2^-133, so no conversion is needed; kShrunk keeps the factor that undoes
+  // that finite. kZero is a power of two, so its multiple of the rounded scale is exact.
+  static constexpr float kShrunk = 0x1p32f;
+  WS_DEVICE Vector<bf16, kRun> shrunk() const {
+    const auto both = [](float value) { return pack<bf16>(value, value); };
+    Vector<bf16, kRun> run;
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+      const auto [scale, offset] = format.affine(2 * i / kSpan);
+      const uint32 pair = permute_bytes(format.octet(codes, i / 4).word[i / 2 % 2], 0, i % 2 ? 0x4342 : 0x4140);
+      if constexpr (kOffset) {  // centred first, which is exact, so that the offset to be rounded is small
+        constexpr float kMiddle = 1 << (Format::kBits - 1);
+        const uint32 centred = fma_bf16(pair, both(0x1p127f), both(-kMiddle * 0x1p-6f));
+        run.word(i) =
+            fma_bf16(centred, both(scale * (0x1p6f / kShrunk)), both(fmaf(kMiddle, scale, offset) * (1 / kShrunk)));
+      } else {
+        run.word(i) = fma_bf16(pair, both(scale * 0x1p101f), both(scale * (-Format::kZero / kShrunk)));
+      }
+    }
+    return run;
+  }
+
   // code - kZero for weights 16i to 16i + 15, as signed bytes. They pass through excess 128, where no byte borrows.
   WS_DEVICE Words integers(int i) const {
     const Octet front = format.octet(codes, 2 * i), back = format.octet(codes, 2 * i + 1);

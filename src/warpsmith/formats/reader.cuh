@@ -4,7 +4,8 @@
 //   load(matrix, expert, row, run)   issues the loads and returns the run, still packed; all zero bits are zeros
 //   decode(values)                   the run in FP32, exactly
 //   dot(x)                           its dot product with kRun floats
-//   elements<Element>()              the run as 16-bit floats, for the tensor cores
+//   elements<Element>()              the run as 16-bit floats, for the tensor cores; `Packed` also has a quicker
+//   `shrunk()`
 #pragma once
 
 #include "device.cuh"

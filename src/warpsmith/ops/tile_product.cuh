@@ -64,7 +64,7 @@ class TileProduct {
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) rows[i] = row_of(pass, i);
     const Element* next_row = kAhead && next.tokens ? row_of(next, 0) : nullptr;
-    float sums[kTokenTiles][kCount] = {};
+    float sums[kTokenTiles][kCount] = {}, unit[kCount];  // what each tile's sums count in
 
 #pragma unroll 1
     for (int base = 0; base < kRuns; base += kStride) {
@@ -81,8 +81,13 @@ class TileProduct {
       Run weights[kDepth][kCount];
 #pragma unroll
       for (int line = 0; line < kDepth; ++line) {
-        batch.line[line].each(
-            [&](int tile, const auto& row) { weights[line][tile] = row.template elements<Element>(); });
+        batch.line[line].each([&]<class Reader>(int tile, const Reader& row) {
+          if constexpr (kSame<Element, bf16> && requires { Reader::kShrunk; }) {
+            weights[line][tile] = row.shrunk(), unit[tile] = Reader::kShrunk;
+          } else {
+            weights[line][tile] = row.template elements<Element>(), unit[tile] = 1.0f;
+          }
+        });
       }
       add(weights, tokens, sums[0]);
 #pragma unroll
@@ -94,6 +99,8 @@ class TileProduct {
 
 #pragma unroll
     for (int i = 0; i < kTokenTiles; ++i) {
+#pragma unroll
+      for (int tile = 0; tile < kCount; ++tile) sums[i][tile] *= unit[tile];
       if (const int token = i * kTileTokens + summed_token(); token < pass.tokens)
         use(pass.first_token + token, sums[i]);
     }

@@ -102,6 +102,12 @@ WS_DEVICE uint32 warp_max(uint32 value) { return __reduce_max_sync(kAllLanes, va
 WS_DEVICE void sync_warp() { __syncwarp(); }
 
 #if !defined(WS_PORTABLE)
+WS_DEVICE uint32 fma_bf16(uint32 a, uint32 b, uint32 c) {
+  uint32 result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 #define WS_MMA(type)                                                         \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

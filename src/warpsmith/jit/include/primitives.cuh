@@ -92,6 +92,9 @@ WS_DEVICE uint32 pack(float low, float high);
 template <class Element>
 WS_DEVICE Pair unpack(uint32 bits);
 
+// a * b + c on pairs of BF16, rounded once, with subnormals. Only GPUs with matrix units have it.
+WS_DEVICE uint32 fma_bf16(uint32 a, uint32 b, uint32 c);
+
 // The special-function unit's own results, good to about 22 bits.
 WS_DEVICE float fast_exp2(float x);
 WS_DEVICE float fast_log2(float x);
