@@ -71,6 +71,11 @@ class Desk:
         minutes = self.plan.settings.budget.minutes
         return None if minutes is None else max(0.0, 60 * minutes - self.seconds)
 
+    def _turn_attempts(self, kind: str) -> int:
+        """No more than the budget has left, so that a model is not paid for a kernel that nobody will judge."""
+        turn, attempts = _TURN_ATTEMPTS[kind], self.plan.settings.budget.attempts
+        return turn if attempts is None else min(turn, attempts - self.spent - self.in_flight)
+
     def has_budget(self, promised: int = 0) -> bool:
         attempts = self.plan.settings.budget.attempts
         return self.seconds_left != 0 and (attempts is None or self.spent + promised < attempts)
@@ -168,7 +173,7 @@ class Desk:
             best=best,
             partner=partner if direction is COMBINE else None,
             history=tuple(self.ledger.history(problem, _HISTORY)),
-            attempts=_TURN_ATTEMPTS[settings.kind],
+            attempts=self._turn_attempts(settings.kind),
             seconds_left=self.seconds_left,
             seed=zlib.crc32(f"{self.plan.settings.seed} {self.spent} {self._turns}".encode()),
         )

@@ -31,6 +31,7 @@ def test_a_model_gets_past_faults_and_poor_kernels_to_a_win(server, tmp_path, ca
     faults = [(500, f"bad {KEY}"), (429, "wait", {"retry-after": 1}), {"text": "```cpp\nvoid run(", "cut_off": True}]
     settings = server.play(*faults, *(f"Next.\n```cpp\n{kernel}```" for kernel in kernels))
     assert winner(tmp_path, {"kind": "model", **settings}, attempts=3) == f"// REDACTED\n{good}"
+    assert len(server.prompts) == len(faults) + len(kernels)
     assert "was not declared" in server.prompts[-2] or "undeclared" in server.prompts[-2]
     assert "INCORRECT_NUMERICAL" in server.prompts[-1]
     assert KEY not in "".join(capfd.readouterr())
