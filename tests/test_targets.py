@@ -11,6 +11,8 @@ from warpsmith.jit.variant import PACKAGE, Variant
 
 ARCHES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 ENOUGH_VARIANTS = 4  # a kernel gets more only for the sake of its types and switches
+# The optimizer's examples are solutions for the judge, which nvcc builds in their own tests.
+KERNELS = [source for source in sorted(PACKAGE.rglob("*.cu")) if not source.is_relative_to(PACKAGE / "optimizer")]
 
 
 def as_number(spelling):
@@ -38,7 +40,7 @@ def selection(variants):
 
 
 @pytest.mark.targets
-@pytest.mark.parametrize("source", sorted(PACKAGE.rglob("*.cu")), ids=lambda source: source.stem)
+@pytest.mark.parametrize("source", KERNELS, ids=lambda source: source.stem)
 def test_compiles_for_every_gpu(source):
     variants = launched.variants_of(source)
     assert variants, f"no test has launched {source.name} since it last changed: run `make test`, or add one"

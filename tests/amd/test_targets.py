@@ -9,17 +9,16 @@ from tests import launched
 from tests.amd.clang import compile_for
 from tests.formats.blocks import GGUF_TYPES
 from tests.ops.attention.scenes import layer
-from tests.test_targets import selection
+from tests.test_targets import KERNELS, selection
 from warpsmith import jit
 from warpsmith.formats import LAYOUTS, Reader, quantized
 from warpsmith.jit.signature import read_parameters
-from warpsmith.jit.variant import PACKAGE
 from warpsmith.ops.attention import decode
 from warpsmith.ops.attention.prologue import Prologue
 from warpsmith.ops.linear import plan as linear
 from warpsmith.ops.linear import staged as staged_linear
 from warpsmith.ops.moe import plan
-from warpsmith.ops.moe.schedule import Shape
+from warpsmith.ops.moe.schedule import Bucket, Shape
 from warpsmith.ops.moe.staged import StagedLayer
 from warpsmith.ops.route import Routing
 from warpsmith.ops.staged import Arithmetic
@@ -28,7 +27,7 @@ pytestmark = pytest.mark.targets
 
 ARCHES = ["gfx1030", "gfx1100"]
 FOR_MATRIX_UNITS = {"tile_gate_up", "tile_down", "tile_linear"}
-PORTABLE = [source for source in sorted(PACKAGE.rglob("*.cu")) if source.stem not in FOR_MATRIX_UNITS]
+PORTABLE = [source for source in KERNELS if source.stem not in FOR_MATRIX_UNITS]
 QWEN3_30B = Shape(experts=128, top_k=8, hidden=2048, inner=768)
 BF16 = torch.bfloat16
 
@@ -93,7 +92,7 @@ def assert_dp4a_product(code):
 def test_a_full_size_layer(format):
     gpu, readers, ids = Radeon(), (reader_of(format),) * 3, torch.empty(1, 8, dtype=torch.int32)
     given, own = plan.Routes.given(ids, ids.float()), plan.Routes.from_logits(torch.empty(1, 128), Routing(8))
-    assert plan.Kernels(gpu, QWEN3_30B, readers, "silu", BF16, torch.float32, True, own.constants).warp
+    plan._halves(gpu, QWEN3_30B, readers, "silu", BF16, torch.float32, own.constants, Bucket.FUSED)
     linear._plan(gpu, readers, (4096, 512, 512), 2048, (BF16, BF16), True, True)
     for prefill in False, True:
         StagedLayer(gpu, QWEN3_30B, readers, "silu", BF16, torch.float32, given.constants, prefill, 2)
