@@ -55,11 +55,6 @@ def rows_of(weight: Weight, index: Tensor) -> Tensor:
     return weight._map(lambda plane: plane[index]).dequantize() if isinstance(weight, Quantized) else weight[index]
 
 
-def bulk(weight: Weight) -> Tensor:
-    """The tensor that holds most of a weight's bytes."""
-    return weight._codes if isinstance(weight, Quantized) else weight
-
-
 def flatten(weight: Weight) -> tuple[Tensor, Tensor | None, str]:
     """What a custom op can take, and `unflatten` puts together again."""
     return (weight._codes, weight._headers, weight.format) if isinstance(weight, Quantized) else (weight, None, "")

@@ -14,8 +14,7 @@ THREADS = 128
 
 def embed(table: formats.Weight, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     """scale * table[tokens] in float32, for int32 `tokens` that the caller has checked."""
-    packed = isinstance(table, formats.Quantized)
-    gpu = jit.gpu_for(tokens.device) if packed else kernels_for(tokens, formats.bulk(table).dtype)
+    gpu = jit.gpu_for(tokens.device) if isinstance(table, formats.Quantized) else kernels_for(tokens, table.dtype)
     if gpu is None:
         return formats.rows_of(table, tokens).float() * scale
     height, width = table.shape
