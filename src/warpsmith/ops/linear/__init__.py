@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warpsmith import formats
+from warpsmith import formats, jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import Weight
 from warpsmith.ops import checks
@@ -57,9 +57,13 @@ def project(
     gpu = checks.kernels_for(x, dtype)
     if norm is not None and (gpu is None or not fuses(x)):
         x, norm = rms_norm(x, norm, dtype), None
-    if gpu is None or (x.is_cuda and gpu.matrix_units and len(x) > LIBRARY_TOKENS):
+    if gpu is None or prefers_cublas(gpu, x):
         return finish(reference(x, parts, bias, out_dtype), residual, scale, out_dtype)
     return launch(gpu, x, parts, bias, (dtype, out_dtype), norm, residual, scale, weights_settled=True)
+
+
+def prefers_cublas(gpu: jit.Gpu, x: Tensor) -> bool:
+    return x.is_cuda and gpu.matrix_units and len(x) > LIBRARY_TOKENS
 
 
 def _linear(

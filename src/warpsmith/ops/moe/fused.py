@@ -5,7 +5,7 @@ from torch import Tensor
 
 from warpsmith.ops import checks
 from warpsmith.ops.epilogue import finish
-from warpsmith.ops.linear import LIBRARY_TOKENS, project
+from warpsmith.ops.linear import prefers_cublas, project
 from warpsmith.ops.moe import plan, schedule
 from warpsmith.ops.moe.experts import Experts, Mixture
 from warpsmith.ops.moe.library import by_sorting, library_is_faster
@@ -34,7 +34,7 @@ def feed_forward(
         x = rms_norm(x, norm, dtype)
 
     if router is None or routing is None:
-        if gpu is None or (x.is_cuda and gpu.matrix_units and tokens > LIBRARY_TOKENS):
+        if gpu is None or prefers_cublas(gpu, x):
             return _dense(x, experts, residual, scale)
         routes = plan.DENSE
     else:
