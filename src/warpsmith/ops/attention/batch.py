@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from warpsmith.ops.slots import Slots
+
 PAGE_TOKENS = 32
 
 
@@ -37,6 +39,7 @@ class Batch:
     page_table: Tensor  # int32 [sequences, pages]; entries that hold no visible key are never read
     spans: tuple[Span, ...] | None = None
     chained: bool = False
+    slots: Slots | None = None  # for a model with recurrent layers
 
     @property
     def context(self) -> int:

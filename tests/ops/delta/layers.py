@@ -1,0 +1,74 @@
+"""Random Gated DeltaNet layers, batches for them, and what transformers makes of them."""
+
+import itertools
+
+import torch
+from torch.nn import functional
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as oracle
+
+from tests.ops.compare import normal
+from warpsmith.ops.attention import Batch, Span
+from warpsmith.ops.delta import GatedDelta, Slots
+from warpsmith.ops.norm import Norm
+
+
+def random_layer(heads, device="cpu"):
+    """Its heads range from remembering hundreds of tokens to forgetting at once."""
+    tables = (
+        normal(heads.channels, heads.taps, deviation=0.5, dtype=torch.float32),
+        -torch.logspace(-2.5, 1.2, heads.value),
+        normal(heads.value, dtype=torch.float32),
+    )
+    gain = 1 + normal(heads.value_width, deviation=0.2, dtype=torch.float32)
+    return GatedDelta(heads, *(table.to(device) for table in tables), Norm(gain.to(device), 1e-6))
+
+
+def spoiled_state(layer, slots, dtype):
+    state = layer.new_state(slots, dtype)
+    for tensor in state:
+        tensor.fill_(torch.nan)
+    return state
+
+
+def integers(values, device):
+    return torch.tensor(list(values), dtype=torch.int32, device=device)
+
+
+def decode_batch(positions, slots, device="cpu"):
+    positions = integers(positions, device)
+    return Batch(positions, positions[:, None], slots=Slots(integers(slots, device)))
+
+
+def packed_batch(runs, device="cpu", snapshots=(), repeats=0):
+    """`runs` are (slot, start, count), and `snapshots` are (row, slot)."""
+    spans = tuple(Span(start, count) for _, start, count in runs)
+    positions = [position for span in spans for position in range(span.start, span.stop)]
+    positions += positions[-1:] * repeats
+    slots = Slots(
+        integers((slot for slot, _, _ in runs), device),
+        integers(itertools.accumulate((span.count for span in spans), initial=0), device),
+        integers((dict(snapshots).get(row, -1) for row in range(len(positions))), device),
+    )
+    positions = integers(positions, device)
+    return Batch(positions, positions[:, None], None if repeats else spans, chained=bool(repeats), slots=slots)
+
+
+def expected(projected, layer):
+    """The output of a whole sequence and its last memory, token by token through transformers' functions."""
+    heads, tokens = layer.heads, len(projected)
+    channels, z, b, a = projected.cpu().float().split([heads.channels, heads.values, heads.value, heads.value], 1)
+    mixed = oracle.causal_conv1d_fn(channels.T[None], layer.convolution.cpu(), activation="silu").mT
+    queries, keys, values = mixed.split([heads.keys, heads.keys, heads.values], 2)
+    served = [head % heads.key if heads.tiled else head * heads.key // heads.value for head in range(heads.value)]
+    recalled, memory = oracle.torch_recurrent_gated_delta_rule(
+        queries.reshape(1, tokens, heads.key, -1)[:, :, served],
+        keys.reshape(1, tokens, heads.key, -1)[:, :, served],
+        values.reshape(1, tokens, heads.value, -1),
+        g=layer.decay_rate.cpu() * functional.softplus(a + layer.decay_bias.cpu())[None],
+        beta=b.sigmoid()[None],
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    norm = oracle.Qwen3_5MoeRMSNormGated(heads.value_width, layer.norm.epsilon).requires_grad_(False)
+    norm.weight.copy_(layer.norm.gain)
+    return norm(recalled[0], z.view(tokens, heads.value, -1)).flatten(1), memory[0].mT
