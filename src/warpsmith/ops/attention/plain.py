@@ -1,0 +1,80 @@
+"""`attention` in plain PyTorch: the specification, and the CPU back end. Arithmetic is at least FP32."""
+
+import torch
+from torch import Tensor
+
+from warpsmith.errors import ArgumentError
+from warpsmith.ops.attention.call import Call
+
+MOST_SCORES = 1 << 22  # in memory at once
+
+
+def attend(call: Call, output: Tensor, lse: Tensor | None) -> None:
+    """Fill `call.results`."""
+    exact = torch.promote_types(call.output_type, torch.float32)
+    output.zero_()
+    if lse is not None:
+        lse[:] = -torch.inf if call.sinks is None else call.sinks[:, None]
+    starts = [0] * call.sequences if call.kv_starts is None else call.kv_starts.tolist()
+    stops = [call.capacity] * call.sequences if call.kv_lengths is None else call.kv_lengths.tolist()
+    for sequence, (rows, start, stop) in enumerate(zip(_rows(call), starts, stops, strict=True)):
+        q, stop = call.q[rows], min(stop, call.capacity)
+        start = max(start, 0, stop - q.shape[1] + 1 - call.window if call.window else 0)
+        if start >= stop or q.shape[1] == 0:
+            continue
+        k, v = (_slots(call, x, sequence, start, stop) for x in (call.k, call.v))
+        scaled = _scaled(q, call.q_scale, exact), _scaled(k, call.k_scale, exact), _scaled(v, call.v_scale, exact)
+        output[rows], totals = one_sequence(*scaled, call.scale, call.causal, call.window, call.sinks)
+        if lse is not None:
+            lse[rows] = totals
+
+
+def one_sequence(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, sinks: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output and the log of each row's sum, a band of queries at a time over the keys that it sees.
+
+    All are [heads, rows, width], and the last query stands at the last key.
+    """
+    (heads, queries, width), (cache_heads, keys, _) = q.shape, k.shape
+    output, lse = q.new_empty(heads, queries, v.shape[2]), q.new_empty(heads, queries)
+    band, reach = max(1, MOST_SCORES // (heads * keys)), window or keys
+    for first in range(0, queries, band):
+        rows = slice(first, min(first + band, queries))
+        asking = range(keys - queries + rows.start, keys - queries + rows.stop)
+        seen = slice(max(asking.start + 1 - reach, 0), max(asking.stop, 0)) if causal else slice(0, keys)
+        scores = (q[:, rows] * scale).reshape(cache_heads, -1, width) @ k[:, seen].mT
+        each_head = scores.view(heads, len(asking), seen.stop - seen.start)
+        if causal:
+            slots = torch.arange(seen.start, seen.stop, device=q.device)
+            age = torch.arange(asking.start, asking.stop, device=q.device)[:, None] - slots
+            each_head.masked_fill_((age < 0) | (age >= reach), -torch.inf)
+        totals = each_head.logsumexp(2)
+        lse[:, rows] = totals = totals if sinks is None else totals.logaddexp(sinks[:, None])
+        each_head.sub_(totals.masked_fill(totals == -torch.inf, 0)[..., None]).exp_()
+        output[:, rows] = (scores @ v[:, seen]).view(heads, len(asking), -1)
+    return output, lse
+
+
+def _rows(call: Call) -> list[tuple[int, slice, slice]]:
+    """Where each sequence lies in `q`."""
+    if call.q_starts is None:
+        return [(sequence, slice(None), slice(None)) for sequence in range(call.sequences)]
+    starts, tokens = call.q_starts.tolist(), call.q.shape[2]
+    if sorted(bounds := [0, *starts, tokens]) != bounds:
+        raise ArgumentError(f"q_starts is {call.q_starts}; it should never fall, and lie within the {tokens} tokens")
+    return [(0, slice(None), slice(*starts[sequence : sequence + 2])) for sequence in range(call.sequences)]
+
+
+def _slots(call: Call, x: Tensor, sequence: int, start: int, stop: int) -> Tensor:
+    if call.page_table is None:
+        return x[sequence, :, start:stop]
+    first, skipped = divmod(start, x.shape[2])
+    pages = call.page_table[sequence, first : (stop - 1) // x.shape[2] + 1]
+    if pages.min() < 0 or pages.max() >= len(x):
+        raise ArgumentError(f"page_table gives sequence {sequence} the pages {pages}; k has only 0 to {len(x) - 1}")
+    return x[pages].transpose(0, 1).flatten(1, 2).narrow(1, skipped, stop - start)
+
+
+def _scaled(x: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) if scales is None else x.to(dtype) * scales[:, None, None]
