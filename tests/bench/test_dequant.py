@@ -6,8 +6,9 @@ import torch
 
 import warpsmith as ws
 from warpsmith import jit
-from warpsmith.bench import dequant, table, weights
+from warpsmith.bench import dequant, table
 from warpsmith.cli import main
+from warpsmith.formats import samples
 
 CPU = torch.device("cpu")
 
@@ -18,7 +19,7 @@ def small_shapes(monkeypatch):
 
 
 def test_the_scalar_kernel_equals_the_gguf_package(device):
-    data = weights.random_file_rows((3, 512), "IQ4_XS", torch.Generator(device).manual_seed(0))
+    data = samples.random_file_rows((3, 512), "IQ4_XS", torch.Generator(device).manual_seed(0))
     expected = torch.from_numpy(gguf.dequantize(data.cpu().numpy(), gguf.GGMLQuantizationType.IQ4_XS))
     assert torch.equal(dequant.scalar(jit.gpu_for(data.device), data).cpu(), expected.bfloat16())
 

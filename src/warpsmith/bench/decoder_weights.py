@@ -7,8 +7,8 @@ from dataclasses import fields, is_dataclass
 
 from torch import Tensor
 
-from warpsmith.bench.weights import file_bytes
 from warpsmith.formats import Quantized, Weight
+from warpsmith.formats.samples import file_bytes
 from warpsmith.model import Decoder
 from warpsmith.ops.attention import Rope
 

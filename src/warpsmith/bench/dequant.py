@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit, measure, progress
-from warpsmith.bench import weights
 from warpsmith.bench.report import OURS, Machine, Report, Row, Score
 from warpsmith.errors import ArgumentError, WarpsmithError
-from warpsmith.formats import LAYOUTS, Quantized
+from warpsmith.formats import LAYOUTS, Quantized, samples
 from warpsmith.formats.layouts import NON_LINEAR
 
 DTYPE = torch.bfloat16
@@ -37,7 +36,7 @@ def run(format: str, device: torch.device) -> Report:
     check(format)
     shape, generator = SHAPES[device.type], torch.Generator(device).manual_seed(0)
     count = math.prod(shape)
-    moved = count * (weights.file_bytes(format) + DTYPE.itemsize)
+    moved = count * (samples.file_bytes(format) + DTYPE.itemsize)
     with progress.task(f"Timing {format}"):
         machine = Machine.of(device, copying=copy_bandwidth(device))
         sets = [_random_calls(shape, format, generator) for _ in range(measure.sets_to_stay_cold(int(moved), device))]
@@ -81,15 +80,15 @@ def _codebook(device: torch.device) -> Tensor:
 def _random_calls(shape: tuple[int, ...], format: str, generator: torch.Generator) -> tuple[Quantized, Calls]:
     peers: Calls = {}
     if format == "IQ4_XS" and (gpu := jit.gpu_for(generator.device)) is not None:
-        data = weights.random_file_rows(shape, format, generator)
+        data = samples.random_file_rows(shape, format, generator)
         weight, peers[SCALAR] = Quantized(data, format), functools.partial(scalar, gpu, data)
     else:
-        weight = weights.random_packed(shape, format, generator)
+        weight = samples.random_packed(shape, format, generator)
     return weight, {OURS: functools.partial(weight.dequantize, DTYPE), **peers}
 
 
 def _require_exact(weight: Quantized, calls: Calls) -> None:
-    exact = weights.exact_values(weight).to(DTYPE)
+    exact = samples.exact_values(weight).to(DTYPE)
     for name, call in calls.items():
         if not torch.equal(call(), exact):
             raise WarpsmithError(f"the {name} kernel decodes {weight.format} wrongly")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from warpsmith import measure
 from warpsmith.bench.shapes import LayerShape
-from warpsmith.bench.weights import exact_values, file_bytes, random_weight
 from warpsmith.formats import Weight
+from warpsmith.formats.samples import exact_values, file_bytes, random_weight
 
 DTYPE = torch.bfloat16
 

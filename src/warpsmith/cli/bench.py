@@ -107,7 +107,7 @@ def dequant(format: Formats = "IQ4_XS", device: Device = None, json: Json = Fals
 
 
 def _formats(text: str) -> list[str]:
-    from warpsmith.bench.weights import format_named
+    from warpsmith.formats.samples import format_named
 
     return list(dict.fromkeys(format_named(part.strip()) for part in text.split(",")))
 

@@ -1,4 +1,4 @@
-"""Random weights in any format, and what a benchmark needs to know of a format."""
+"""Random weights in any format, for whatever times a kernel."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warpsmith import formats
 from warpsmith.errors import ArgumentError
-from warpsmith.formats import LAYOUTS, Quantized, Weight
-from warpsmith.formats.layouts import FP8_BLOCK
+from warpsmith.formats.encoders import quantize
+from warpsmith.formats.layouts import FP8_BLOCK, LAYOUTS
+from warpsmith.formats.quantized import Quantized
+from warpsmith.formats.weights import Weight
 
 # A packed weight repeats this many distinct rows in random order: one gather, where encoding would take seconds.
 _POOL_ROWS = 1024
@@ -50,7 +51,7 @@ def random_packed(shape: Sequence[int], format: str, generator: torch.Generator)
     elif format in _FLOATS:
         pool = Quantized(_normal(pool_shape, _FLOATS[format], generator).view(torch.uint8), format)
     else:
-        pool = formats.quantize(_normal(pool_shape, torch.float32, generator), format)
+        pool = quantize(_normal(pool_shape, torch.float32, generator), format)
     rows = torch.randint(pool_shape[0], tuple(shape[:-1]), generator=generator, device=generator.device)
     return pool._map(lambda plane: plane[rows])
 

@@ -3,13 +3,12 @@ import pytest
 import torch
 
 from tests.formats.blocks import GGUF_TYPES
-from warpsmith.bench import weights
-from warpsmith.formats import LAYOUTS
+from warpsmith.formats import LAYOUTS, samples
 
 
 @pytest.mark.parametrize("format", LAYOUTS)
 def test_random_rows_are_centred_of_unit_length_and_differ_between_experts(format):
-    values = weights.exact_values(weights.random_weight((3, 400, 512), format, torch.Generator().manual_seed(0)))
+    values = samples.exact_values(samples.random_weight((3, 400, 512), format, torch.Generator().manual_seed(0)))
     assert values.shape == (3, 400, 512)
     assert values.square().sum(-1).mean() == pytest.approx(1, rel=0.1)
     assert values.norm(dim=-1).min() > 0.2
@@ -20,4 +19,4 @@ def test_random_rows_are_centred_of_unit_length_and_differ_between_experts(forma
 @pytest.mark.parametrize("format", [*GGUF_TYPES, "F16", "F32"])
 def test_a_weights_bytes_are_those_of_a_gguf_file(format):
     block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
-    assert weights.file_bytes(format) == size / block
+    assert samples.file_bytes(format) == size / block
