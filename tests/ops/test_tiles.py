@@ -1,15 +1,12 @@
 """Tiles change how long a product takes, and never what it computes."""
 
 import functools
-import json
 
 import pytest
 
 from tests.ops.compare import assert_rows_close
 from tests.ops.test_quantized_weights import quantised_layer
 from warpsmith import jit
-from warpsmith.jit import tuning
-from warpsmith.ops.attention import decode
 from warpsmith.ops.moe import plan, public
 from warpsmith.ops.tiles import Tiles
 
@@ -18,7 +15,7 @@ from warpsmith.ops.tiles import Tiles
 def force(monkeypatch):
     monkeypatch.setattr(plan, "_halves", functools.cache(plan._halves.__wrapped__))
     monkeypatch.setattr(public, "_plans", {})
-    return lambda choices: monkeypatch.setattr(jit, "tuned", lambda *case: choices)
+    return lambda tiles: monkeypatch.setattr(jit, "tuned", lambda *case: tiles)
 
 
 @pytest.mark.parametrize(
@@ -34,18 +31,7 @@ def force(monkeypatch):
     ids=str,
 )
 def test_any_tiles_give_the_layer(device, force, tokens, tiles):
-    force(tiles._asdict())
+    force(tiles)
     layer, exact = quantised_layer(device, tokens, ["IQ4_NL", "IQ4_NL", "BF16"], (8, 2, 1376, 48))
     layer.ids[:, 0] = 7
     assert_rows_close(layer.run(), exact.exact(), roundings=2)
-
-
-def test_the_table_names_real_kernels_and_fields():
-    table = json.loads(tuning.TABLE.read_bytes())
-    assert table["version"] == tuning.VERSION
-    sources = {source.stem for source in tuning.TABLE.parents[1].rglob("*.cu")}
-    for kernels in table["chips"].values():
-        assert kernels.keys() <= sources
-        for kernel, cases in kernels.items():
-            fields = decode.Tiles.__dataclass_fields__ if kernel == "decode_attention" else Tiles._fields
-            assert all(choices.keys() <= set(fields) for choices in cases.values())

@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from warpsmith.errors import DeviceError
-from warpsmith.jit import cache, hiprtc, nvrtc
+from warpsmith.errors import DeviceError, FileError
+from warpsmith.jit import cache, hiprtc, nvrtc, tables
 from warpsmith.jit.devices import gpu_for
 from warpsmith.jit.gpu import Gpu
+from warpsmith.jit.tuning import chip
 from warpsmith.jit.variant import Variant
 
 PROBE = Path(__file__).with_name("probe.cu")
@@ -42,6 +43,7 @@ def examine(device: torch.device) -> Iterator[Finding]:
     elif gpu and device.type == "cuda" and compiler.verdict == "ok":
         yield _check_driver()
     yield _check_cache()
+    yield _check_tuning(gpu)
     if gpu and compiler.verdict == "ok":
         yield _check_launch(gpu, device)
 
@@ -125,6 +127,21 @@ def _check_cache() -> Finding:
         )
     entries = "1 kernel" if len(sizes) == 1 else f"{len(sizes)} kernels"
     return Finding("Cache", "ok", f"{folder}: {entries}, {sum(sizes) / 1e6:.1f} MB; safe to delete")
+
+
+def _check_tuning(gpu: Gpu | None) -> Finding:
+    path = tables.users_path()
+    try:
+        table = tables.read(path)
+    except FileError as error:
+        return Finding("Tuning", "note", f"{error}. Until then it is ignored")
+    counts = "; ".join(f"{len(entries)} for {name}" for name, entries in table.items())
+    text = f"{path} has tile choices: {counts}" if table else f"no table of your own at {path}"
+    if gpu is None:
+        return Finding("Tuning", "ok", text)
+    shipped = len(tables.read(tables.SHIPPED).get(chip(gpu), {}))
+    advice = "" if chip(gpu) in table or torch.version.hip else "; `warpsmith optimize --tune` measures your own"
+    return Finding("Tuning", "ok", f"{text}. Warpsmith ships {shipped or 'none'} for {chip(gpu)}{advice}")
 
 
 def _check_launch(gpu: Gpu, device: torch.device) -> Finding:

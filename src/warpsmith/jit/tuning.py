@@ -1,32 +1,105 @@
-"""Tile choices that were measured to beat a kernel's rule. They ship in `tuning.json`."""
+"""Tile choices that were measured to beat a kernel's rule: the user's table, over the one that ships in `tuning.json`.
 
+A table only proposes. Each op says which tiles its kernel can run in, and an entry that is not among them is ignored.
+"""
+
+import dataclasses
 import functools
-import json
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import logging
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from warpsmith.errors import FileError
+from warpsmith.jit import tables
 from warpsmith.jit.gpu import Gpu
+from warpsmith.jit.tables import Entries, Entry, Table
 
-TABLE = Path(__file__).with_name("tuning.json")
-VERSION = 1
+Tiles = TypeVar("Tiles")  # a NamedTuple or a frozen dataclass, of ints and bools
+Knobs = Mapping[str, Collection[int]]
+
+_log = logging.getLogger(__name__)
 
 
-def tuned(gpu: Gpu, kernel: str, case: str) -> Mapping[str, Any]:
-    """What to change in the rule's tiles, if anything. A case names a format, a shape and a token bucket."""
-    choices: Mapping[str, Any] = _table().get(chip(gpu), {}).get(kernel, {}).get(case, {})
-    return choices if gpu.matrix_units else {}
+@dataclasses.dataclass(frozen=True)
+class Choice(Generic[Tiles]):
+    """The tiles that an op is about to use, and what it would take in their place."""
+
+    kernel: str
+    case: str
+    tiles: Tiles
+    knobs: Knobs
+    fits: Callable[[Tiles], bool]
+
+    def given(self, entry: Entry) -> "Choice[Tiles] | None":
+        """With the entry's values, or None if the kernel cannot run in them."""
+        for name, value in entry.items():
+            present = getattr(self.tiles, name, None)
+            if type(value) is not type(present) or value not in (present, *self.knobs.get(name, ())):
+                return None
+        old: Any = self.tiles
+        new = old._replace(**entry) if isinstance(old, tuple) else dataclasses.replace(old, **entry)  # type: ignore[attr-defined]
+        return dataclasses.replace(self, tiles=new) if new == old or self.fits(new) else None
+
+    @property
+    def entry(self) -> Entry:
+        return {name: getattr(self.tiles, name) for name in self.knobs}
+
+
+class _Trial(NamedTuple):
+    entries: Entries
+    choices: list[Choice[Any]]
+
+
+_trials: WeakKeyDictionary[Gpu, _Trial] = WeakKeyDictionary()
+
+
+def tuned(gpu: Gpu, kernel: str, case: str, rule: Tiles, knobs: Knobs, fits: Callable[[Tiles], bool]) -> Tiles:
+    """The tiles for a case, which names a format, a shape and a token bucket: the rule's, unless a table has better.
+
+    `knobs` has the values that a table may give each field, and that `warpsmith optimize --tune` tries. The kernel
+    must compile, launch and be right in every combination of them that `fits`.
+    """
+    choice, key, trial = Choice(kernel, case, rule, knobs, fits), (kernel, case), _trials.get(gpu)
+    for entries in (_shipped().get(chip(gpu), {}), trial.entries if trial else _users().get(chip(gpu), {})):
+        if changed := choice.given(entries.get(key, {})):
+            choice = changed
+        else:
+            _warn(f"The tuned tiles of {kernel} for {case} do not fit it, and are ignored. {_REMEDY}")
+    if trial:
+        trial.choices.append(choice)
+    return choice.tiles
+
+
+def on_trial(gpu: Gpu, entries: Entries) -> list[Choice[Any]]:
+    """Give a `gpu` that no op has used yet these entries in place of the user's. The list gets each choice made."""
+    _trials[gpu] = _Trial(entries, [])
+    return _trials[gpu].choices
 
 
 def chip(gpu: Gpu) -> str:
     """Cards that differ only in their memory, as the H100 and H200 do, share their tiles."""
-    return f"{gpu.arch}, {gpu.multiprocessors} multiprocessors"
+    return f"{gpu.arch}, {gpu.multiprocessors} multiprocessors{'' if gpu.matrix_units else ', portable'}"
+
+
+_REMEDY = "`warpsmith optimize --tune` finds new ones."
 
 
 @functools.cache
-def _table() -> Any:
-    table = json.loads(TABLE.read_bytes())
-    if table.get("version") != VERSION:
-        raise FileError(f"{TABLE} has version {table.get('version')}; it should have {VERSION}")
-    return table["chips"]
+def _shipped() -> Table:
+    return tables.read(tables.SHIPPED)
+
+
+@functools.cache
+def _users() -> Table:
+    """Read once, so that a process gives the same bits from start to end."""
+    try:
+        return tables.read(tables.users_path())
+    except FileError as error:
+        _warn(f"{error}. Until then, the kernels run in the tiles that Warpsmith ships.")
+        return {}
+
+
+@functools.cache
+def _warn(message: str) -> None:
+    _log.warning("%s", message)

@@ -37,9 +37,6 @@ class Tiles(NamedTuple):
     def block_rows(self) -> int:
         return self.warps * self.teams // self.team * self.rows
 
-    def tuned(self, gpu: jit.Gpu, kernel: str, reader: Reader, shape: tuple[int, ...], bucket: str) -> "Tiles":
-        return self._replace(**jit.tuned(gpu, kernel, f"{reader.name} {'x'.join(map(str, shape))} {bucket}"))
-
     def constants(self) -> dict[str, int]:
         return {name.upper(): value for name, value in self._asdict().items()}
 

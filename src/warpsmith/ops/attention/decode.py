@@ -1,6 +1,6 @@
 """The launch plan of a decode step."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -16,6 +16,8 @@ from warpsmith.ops.tiles import WARP, ceil_div
 
 BAND_HEADS = 8  # the kernel pads a block's heads to whole bands,
 LINE_VALUES = 64  # and a head to whole lines
+
+_KNOBS = {"warps": (4, 8, 16), "warp_keys": (16, 32, 64), "resident": (1, 2), "solo_keys": (128, 256, 384, 768)}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,13 @@ def choose_tiles(gpu: jit.Gpu, heads: Heads, sequences: int) -> Tiles:
     warp_keys = 32 if lines == 1 and resident == 2 else 16
     tiles = Tiles(block_heads, warps, warp_keys, resident, splits, solo_keys=3 * warps * warp_keys)
     case = f"{heads.query}x{heads.key_value}x{heads.width} {'one' if sequences == 1 else 'few'}"
-    return replace(tiles, **jit.tuned(gpu, "decode_attention", case))
+    knobs = _KNOBS | {"splits": (8, 16, 32)} if sequences == 1 else _KNOBS  # otherwise they follow the batch
+
+    def fits(other: Tiles) -> bool:
+        shared = (other.warps + 1) * _partial_bytes(other.heads, heads.width)
+        return shared <= gpu.shared_bytes and other.warps * other.resident <= 16
+
+    return jit.tuned(gpu, "decode_attention", case, tiles, knobs, fits)
 
 
 def attend(

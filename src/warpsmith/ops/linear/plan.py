@@ -12,7 +12,19 @@ from warpsmith.ops.checks import packed
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.linear.staged import launch_staged
 from warpsmith.ops.norm import Norm, input_arguments
-from warpsmith.ops.tiles import PASS_TOKENS, TILE_ROWS, TILE_RUNS, Tiles, ceil_div, even_depth, power_of_two, warp_tiles
+from warpsmith.ops.tiles import (
+    MOST_STAGED,
+    PASS_TOKENS,
+    TILE_ROWS,
+    TILE_RUNS,
+    TILE_TOKENS,
+    Tiles,
+    ceil_div,
+    even_depth,
+    power_of_two,
+    warp_tiles,
+)
+from warpsmith.ops.tunable import case_of, tuned_tile_product, tuned_warp_product
 
 HERE = Path(__file__).parent
 MOST_PARTS = 3
@@ -24,6 +36,12 @@ def _tensor_tiles(gpu: jit.Gpu, height: int, width: int, reader: Reader) -> Tile
     team = power_of_two(lines / most_depth, 8)
     tiles = power_of_two(height * 1.1 * team / 8 / TILE_ROWS / gpu.multiprocessors, 4)
     return Tiles(tiles * TILE_ROWS, team, 8, even_depth(ceil_div(lines, team), most_depth))
+
+
+def _suits_tile_linear(tiles: Tiles) -> bool:
+    """Whole teams and whole passes, whose partial sums fit in static shared memory."""
+    sums = tiles.team * PASS_TOKENS * (tiles.block_rows | TILE_ROWS)
+    return tiles.warps % tiles.team == 0 and tiles.token_tiles * TILE_TOKENS == PASS_TOKENS and sums <= MOST_STAGED
 
 
 @functools.cache
@@ -42,12 +60,14 @@ def _plan(
     constants: dict[str, jit.Constant] = {"PARTS": parts, "WIDTH": width, "ELEMENT": dtype, "OUTPUT": out_dtype}
     widest = max(in_step, key=lambda reader: reader.bits)
     height = sum(heights)
+    case = case_of(widest, (height, width), "fused" if normed else "plain")
     if by_warps:
-        name, tiles = "warp_linear", warp_tiles(gpu, height, width, widest, normed=normed)
+        name, rule = "warp_linear", warp_tiles(gpu, height, width, widest, normed=normed)
+        tiles = tuned_warp_product(gpu, name, case, rule, width, widest, normed=normed)
         constants |= {"INPUT": torch.float32 if normed else dtype, "NORMED": normed}
     else:
-        name, tiles = "tile_linear", _tensor_tiles(gpu, height, width, widest)
-    tiles = tiles.tuned(gpu, name, widest, (height, width), "fused" if normed else "plain")
+        name, rule = "tile_linear", _tensor_tiles(gpu, height, width, widest)
+        tiles = tuned_tile_product(gpu, name, case, rule, width, widest, _suits_tile_linear)
     blocks = sum(ceil_div(height, tiles.block_rows) for height in heights)
     return gpu.kernel(HERE / f"{name}.cu", **constants, **tiles.constants()), blocks, tiles.threads
 

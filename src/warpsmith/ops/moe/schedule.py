@@ -17,6 +17,7 @@ from warpsmith.ops.tiles import (
     power_of_two,
     warp_tiles,
 )
+from warpsmith.ops.tunable import case_of, tuned_tile_product, tuned_warp_product
 
 MOST_REPEATS = 1.25  # reads of each distinct expert, up to which L2 absorbs the warp schedule's repeats
 MOST_WARP_PAIRS = 512  # more than this, and the tile schedule's grouping costs nothing by comparison
@@ -69,21 +70,32 @@ def pair_bytes(down: Tiles) -> int:
 
 def tiles(gpu: jit.Gpu, shape: Shape, gate_up: Reader, down: Reader, bucket: Bucket) -> tuple[Tiles, Tiles]:
     """Of the two launches."""
+    cases = [case_of(reader, shape, bucket.value) for reader in (gate_up, down)]
     if bucket.schedule == "warp":
-        first = warp_tiles(
-            gpu, shape.top_k * shape.inner, shape.hidden, gate_up, normed=bucket is Bucket.FUSED, matrices=2
+        inner, normed = shape.top_k * shape.inner, bucket is Bucket.FUSED
+        first = warp_tiles(gpu, inner, shape.hidden, gate_up, normed=normed, matrices=2)
+        second = warp_tiles(gpu, shape.hidden, inner, down)
+        return (
+            tuned_warp_product(gpu, "warp_gate_up", cases[0], first, shape.hidden, gate_up, normed=normed, matrices=2),
+            tuned_warp_product(gpu, "warp_down", cases[1], second, inner, down),
         )
-        second = warp_tiles(gpu, shape.hidden, shape.top_k * shape.inner, down)
-    else:
-        first, second = _tile_gate_up(shape, gate_up), _tile_down(gpu, shape, down)
-        if bucket is Bucket.SPARSE:  # packed weights then need not stay decoded, which leaves registers to load ahead
-            first, second = (
-                own._replace(depth=1, token_tiles=1, ahead=True) if reader.run > 8 else own
-                for own, reader in ((first, gate_up), (second, down))
-            )
+
+    first, second = _tile_gate_up(shape, gate_up), _tile_down(gpu, shape, down)
+    if bucket is Bucket.SPARSE:  # packed weights then need not stay decoded, which leaves registers to load ahead
+        first, second = (
+            own._replace(depth=1, token_tiles=1, ahead=True) if reader.run > 8 else own
+            for own, reader in ((first, gate_up), (second, down))
+        )
+
+    def whole_slabs(own: Tiles) -> bool:
+        return own.team == 1 and shape.inner % own.rows == 0
+
+    def holds_a_token(own: Tiles) -> bool:
+        return tile_tokens(shape, own) > 0
+
     return (
-        first.tuned(gpu, f"{bucket.schedule}_gate_up", gate_up, shape, bucket.value),
-        second.tuned(gpu, f"{bucket.schedule}_down", down, shape, bucket.value),
+        tuned_tile_product(gpu, "tile_gate_up", cases[0], first, shape.hidden, gate_up, whole_slabs, matrices=2),
+        tuned_tile_product(gpu, "tile_down", cases[1], second, shape.inner, down, holds_a_token),
     )
 
 

@@ -1,0 +1,84 @@
+"""A tuning table on disk. docs/tuning.md has the format."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from warpsmith.errors import FileError
+from warpsmith.jit.cache import write_atomically
+
+VERSION = 1
+SHIPPED = Path(__file__).with_name("tuning.json")
+
+Entry = Mapping[str, Any]  # values for some fields of a kernel's tiles
+Entries = Mapping[tuple[str, str], Entry]  # by kernel and case
+Table = Mapping[str, Entries]  # by chip
+
+_DEPTH = 4  # objects within objects: chips, a chip's kernels, a kernel's cases, an entry
+
+
+def users_path() -> Path:
+    """Not in the cache, which may be deleted at any time: a table takes hours to make."""
+    if chosen := os.environ.get("WARPSMITH_TUNING"):
+        return Path(os.path.expanduser(chosen))  # noqa: PTH111 (Path's own raises where there is no home)
+    base = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
+    return Path(base) / "warpsmith" / "tuning.json"
+
+
+def read(path: Path) -> Table:
+    """Empty if there is no such file."""
+    return {
+        chip: {(kernel, case): entry for kernel, cases in kernels.items() for case, entry in cases.items()}
+        for chip, kernels in _document(path)["chips"].items()
+    }
+
+
+def add(path: Path, chip: str, entries: Entries) -> None:
+    """All else in the table stays, including what another job adds at the same time."""
+    import fcntl  # which Windows lacks
+
+    path = Path(os.path.realpath(path))  # so that a link stays one
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.with_name(f".{path.name}.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            document = _document(path)
+            for (kernel, case), entry in entries.items():
+                document["chips"].setdefault(chip, {}).setdefault(kernel, {})[case] = dict(entry)
+            if entries:
+                write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
+    except OSError as error:
+        raise FileError(
+            f"the tuning table {path} cannot be written ({error.strerror}); set WARPSMITH_TUNING to a file that can"
+        ) from None
+
+
+def _document(path: Path) -> dict[str, Any]:
+    def damaged(how: str) -> FileError:
+        return FileError(f"the tuning table {path} is damaged ({how}); mend it, or delete it and tune again")
+
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {"version": VERSION, "chips": {}}
+    except OSError as error:
+        raise FileError(f"the tuning table {path} cannot be read ({error.strerror}); mend that") from None
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"not JSON: {error}") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is not int or version < VERSION:
+        raise damaged("it has no version")
+    if version > VERSION:
+        raise FileError(
+            f"the tuning table {path} has version {version}, and this Warpsmith reads version {VERSION}; "
+            "upgrade Warpsmith, or set WARPSMITH_TUNING to another file"
+        )
+    if not _is_nested(document.get("chips"), _DEPTH):
+        raise damaged("chips should be like {CHIP: {KERNEL: {CASE: {FIELD: VALUE}}}}")
+    return dict(document)
+
+
+def _is_nested(value: object, depth: int) -> bool:
+    return not depth or (isinstance(value, dict) and all(_is_nested(inner, depth - 1) for inner in value.values()))

@@ -1,0 +1,80 @@
+"""The tiles, other than its rule's, that a warp product or a tile product can run in."""
+
+from collections.abc import Callable
+
+from warpsmith import jit
+from warpsmith.formats import Reader
+from warpsmith.ops.tiles import LOADS_IN_FLIGHT, MOST_STAGED, TILE_ROWS, TILE_RUNS, WARP, Tiles, ceil_div
+
+_WARPS = (4, 8, 12, 16)
+_WARP_KNOBS = {
+    "rows": (1, 2, 3, 4, 8, 20),
+    "team": (1, 2, 4, 8, 12),
+    "warps": _WARPS,
+    "depth": (1, 2, 3, 4, 12),
+    "staged": (False, True),
+    "teams": (1, 2, 4),
+}
+_TILE_KNOBS = {
+    "rows": (4, 8, 12, 16, 32),
+    "team": (1, 2, 4, 8),
+    "warps": _WARPS,
+    "depth": (1, 2, 3, 4),
+    "token_tiles": (1, 2, 4),
+    "ahead": (False, True),
+}
+_MOST_WARP_LOADS = 24  # in flight, a lane: more would spill
+_MOST_TILE_WEIGHTS = 64  # of one row that a lane decodes at once, likewise
+
+
+def case_of(reader: Reader, shape: tuple[int, ...], bucket: str) -> str:
+    return f"{reader.name} {'x'.join(map(str, shape))} {bucket}"
+
+
+def tuned_warp_product(
+    gpu: jit.Gpu,
+    kernel: str,
+    case: str,
+    rule: Tiles,
+    width: int,
+    reader: Reader,
+    *,
+    normed: bool = False,
+    matrices: int = 1,
+) -> Tiles:
+    def fits(tiles: Tiles) -> bool:
+        rows, lanes = matrices * tiles.rows, tiles.team * WARP // tiles.teams
+        return (
+            tiles.warps % tiles.team == 0
+            and 1 in (tiles.team, tiles.teams)
+            and rows <= min(lanes, WARP)  # each sum ends in a lane of its own
+            and rows * tiles.depth <= _MOST_WARP_LOADS
+            and tiles.depth <= ceil_div(width // reader.run, lanes)
+            and (width <= MOST_STAGED if tiles.staged else not normed)
+        )
+
+    return jit.tuned(gpu, kernel, case, rule, _WARP_KNOBS, fits)
+
+
+def tuned_tile_product(
+    gpu: jit.Gpu,
+    kernel: str,
+    case: str,
+    rule: Tiles,
+    width: int,
+    reader: Reader,
+    suits: Callable[[Tiles], bool],
+    *,
+    matrices: int = 1,
+) -> Tiles:
+    """`suits` says what the kernel around the product asks of them."""
+
+    def fits(tiles: Tiles) -> bool:
+        return (
+            matrices * tiles.rows // TILE_ROWS * tiles.depth <= LOADS_IN_FLIGHT
+            and tiles.depth * reader.run <= _MOST_TILE_WEIGHTS
+            and tiles.team * tiles.depth <= ceil_div(width // reader.run, TILE_RUNS)
+            and suits(tiles)
+        )
+
+    return jit.tuned(gpu, kernel, case, rule, _TILE_KNOBS, fits)
