@@ -1,7 +1,7 @@
-"""Warpsmith's MoE layer inside transformers' models.
+"""Warpsmith's MoE layer and attention inside transformers' models.
 
 warpsmith.integrations.transformers.register()
-model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="warpsmith")
+model = AutoModelForCausalLM.from_pretrained(name, experts_implementation="warpsmith", attn_implementation="warpsmith")
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError, WarpsmithError
+from warpsmith.integrations import attention, masks
 from warpsmith.integrations.gating import identify
 from warpsmith.ops.moe import Activation, moe
 
@@ -17,12 +18,15 @@ NAME = "warpsmith"
 
 
 def register() -> None:
-    """Make `experts_implementation="warpsmith"` available. Calling it again does no harm."""
+    """Make "warpsmith" an `experts_implementation` and an `attn_implementation`. Calling it again does no harm."""
     try:
+        from transformers import AttentionInterface, AttentionMaskInterface
         from transformers.integrations.moe import ExpertsInterface
     except ImportError as error:
         raise WarpsmithError(f"this needs transformers 5.17 or newer, but: {error}") from error
     ExpertsInterface.register(NAME, _forward)
+    AttentionInterface.register(NAME, attention.forward)
+    AttentionMaskInterface.register(NAME, masks.describe)
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
