@@ -1,6 +1,6 @@
 """Sequences laid out in a paged cache, and what attending over them should give, worked out in FP64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,9 +8,10 @@ from warpsmith.ops.attention import PAGE_TOKENS, Batch, Heads, Rope, SelfAttenti
 from warpsmith.ops.norm import Norm
 
 NO_PAGE = 2**30  # reading it would fault
+FP8 = torch.float8_e4m3fn
 
 
-def layer(device, heads, *, norm=None, rotated=None, interleaved=False, context=2048, **options):
+def layer(device, heads, *, norm=None, rotated=None, interleaved=False, context=2048, sinks=False, **options):
     """`norm` is None, "head" or "whole"."""
     heads = Heads(*heads)
     generator = torch.Generator().manual_seed(0)
@@ -22,7 +23,17 @@ def layer(device, heads, *, norm=None, rotated=None, interleaved=False, context=
         return Norm((0.5 + torch.rand(gains, generator=generator)).to(device), epsilon) if norm else None
 
     norms = make_norm(heads.query, 0.25), make_norm(heads.key_value, 0.5)  # large enough to be missed
-    return SelfAttention(heads, heads.width**-0.5, rope, *norms, **options)
+    sinks = torch.linspace(-1, 7, heads.query, device=device) if sinks else None
+    scales = torch.linspace(0.007, 0.5, 2 * heads.key_value, device=device).view(2, -1)  # the first saturates
+    return SelfAttention(heads, heads.width**-0.5, rope, *norms, sinks=sinks, cache_scales=scales, **options)
+
+
+def assert_cached(cache, exact):
+    """`cache` holds `exact` rounded to its type, or beyond that type's range the nearest value that it has."""
+    kind = torch.finfo(cache.dtype)
+    rtol, atol = (kind.eps / 1.99, kind.smallest_normal * kind.eps) if cache.dtype == FP8 else (kind.eps, 0)
+    wanted = exact.clamp(kind.min, kind.max)
+    torch.testing.assert_close(cache.cpu().double(), wanted, rtol=max(rtol, 1e-5), atol=atol + 1e-5, equal_nan=True)
 
 
 @dataclass
@@ -63,43 +74,65 @@ class Scene:
         batch = Batch(positions.to(device), table.to(device), tuple(spans))
         return cls(qkv.to(device, dtype), attention, *cache.to(device, dtype), batch, spans)
 
+    def in_fp8(self):
+        stored = torch.stack([self.keys, self.values]) / self.attention.cache_scales[:, None, :, None, None]
+        keys, values = stored.clamp(-448, 448).to(FP8)
+        return replace(self, keys=keys, values=values)
+
     def run(self, op=attend, **options):
         return op(self.qkv, self.attention, self.keys, self.values, self.batch, **options)
 
     def check(self, op=attend, **options):
         """Runs the step. The cache must gain the new rows and nothing else, and each head must be right."""
-        expected, *expected_cache = self.expected()
+        expected_cache = self.expected_cache()
         output = self.run(op, **options)
         assert output.dtype == self.qkv.dtype
-        unit = max(torch.finfo(output.dtype).eps, 1e-5)
         for cache, wanted in zip((self.keys, self.values), expected_cache, strict=True):
-            torch.testing.assert_close(cache.cpu().double(), wanted, rtol=unit, atol=1e-5, equal_nan=True)
-        # Queries, keys, weights and the output are each rounded once, by up to half a unit.
+            assert_cached(cache, wanted)
+        # Queries, weights and the output are each rounded once, by up to half a unit.
+        expected, unit = self.expected(), max(torch.finfo(output.dtype).eps, 1e-5)
         error = (output.cpu().double().view(expected.shape) - expected).norm(dim=-1)
         assert (error <= 2 * unit * expected.norm(dim=-1)).all(), (error / expected.norm(dim=-1)).max()
         return output
 
+    def expected_cache(self):
+        """This and `expected` take a token at a time, and share no code with the package."""
+        attention, (key_scale, value_scale) = self.attention, self._scales()
+        keys, values = self.keys.cpu().double(), self.values.cpu().double()
+        value_norm = attention.value_epsilon and Norm(torch.ones(attention.heads.width), attention.value_epsilon)
+        for _, position, pages, (_, _, key, value) in self._tokens():
+            slot = pages[position // PAGE_TOKENS], slice(None), position % PAGE_TOKENS
+            keys[slot] = self._prepared(key, attention.key_norm, position) / key_scale
+            values[slot] = self._prepared(value, value_norm, None) / value_scale
+        return keys, values
+
     def expected(self):
-        """A token at a time, sharing no code with the package."""
-        attention, heads = self.attention, self.attention.heads
+        """The output, from what the cache now holds."""
+        attention, heads, (key_scale, value_scale) = self.attention, self.attention.heads, self._scales()
         keys, values = self.keys.cpu().double(), self.values.cpu().double()
         output = torch.zeros(len(self.qkv), heads.query, heads.width, dtype=torch.float64)
-        tables = zip(self.spans, self.batch.page_table.cpu(), strict=True)
-        tokens = [(p, pages) for span, pages in tables for p in range(span.start, span.stop)]
-        for row, out, (position, pages) in zip(self.qkv.cpu().double(), output, tokens, strict=True):
-            if position < 0:
-                continue
-            query, key, value = row.view(-1, heads.width).split([heads.query, *[heads.key_value] * 2])
-            slot = pages[position // PAGE_TOKENS], slice(None), position % PAGE_TOKENS
-            query = self._prepared(query, attention.query_norm, position)
-            keys[slot] = self._prepared(key, attention.key_norm, position)
-            values[slot] = self._prepared(value, None, None)
+        sinks = torch.full([heads.query], -torch.inf) if attention.sinks is None else attention.sinks.cpu()
+        for row, position, pages, (query, gate, _, _) in self._tokens():
+            query = self._prepared(query, attention.query_norm, position).to(self.qkv.dtype).double()
             seen = torch.arange(position + 1)[-(attention.window or position + 1) :]
             slots = pages[seen // PAGE_TOKENS], slice(None), seen % PAGE_TOKENS
-            scores = torch.einsum("hgd,nhd->hgn", query.view(heads.key_value, -1, heads.width), keys[slots])
-            weights = (scores * attention.scale).softmax(-1)
-            out.copy_(torch.einsum("hgn,nhd->hgd", weights, values[slots]).flatten(0, 1))
-        return output, keys, values
+            scores = torch.einsum("hgd,nhd->hgn", query.view(heads.key_value, -1, heads.width), keys[slots] * key_scale)
+            weights = torch.cat([scores * attention.scale, sinks.view(heads.key_value, -1, 1)], 2).softmax(2)
+            output[row] = torch.einsum("hgn,nhd->hgd", weights[..., :-1], values[slots] * value_scale).flatten(0, 1)
+            output[row] *= gate.sigmoid() if heads.gated else 1
+        return output
+
+    def _scales(self):
+        return self.attention.cache_scales.cpu().double()[..., None] if self.keys.dtype == FP8 else (1, 1)
+
+    def _tokens(self):
+        heads, tables = self.attention.heads, zip(self.spans, self.batch.page_table.cpu(), strict=True)
+        tokens = [(p, pages) for span, pages in tables for p in range(span.start, span.stop)]
+        for row, (x, (position, pages)) in enumerate(zip(self.qkv.cpu().double(), tokens, strict=True)):
+            queries, rest = x.tensor_split([heads.query * heads.width * (1 + heads.gated)])
+            queries, rest = queries.view(heads.query, -1, heads.width), rest.view(-1, heads.key_value, heads.width)
+            if position >= 0:
+                yield row, position, pages, (queries[:, 0], queries[:, -1], rest[0], rest[-1])
 
     def _prepared(self, x, norm, position):
         rope, clip = self.attention.rope, self.attention.clip or torch.inf
@@ -113,7 +146,7 @@ class Scene:
             pair = torch.arange(len(cos))
             low, high = (2 * pair, 2 * pair + 1) if rope.interleaved else (pair, pair + len(pair))
             x[:, low], x[:, high] = x[:, low] * cos - x[:, high] * sin, x[:, high] * cos + x[:, low] * sin
-        return x.to(self.qkv.dtype).double()
+        return x
 
 
 LAYERS = {
@@ -124,4 +157,12 @@ LAYERS = {
     "group of 16, interleaved": {"heads": (16, 1, 128), "interleaved": True, "rotated": 64},
     "group of 19, narrow heads": {"heads": (38, 2, 16), "norm": "whole"},
     "group of 7, ragged lines, window": {"heads": (7, 1, 72), "rotated": 20, "window": 21},
+}
+
+# Heads are (query, key_value, width, gated, values_from_keys).
+LATER_LAYERS = {
+    "gpt-oss": {"heads": (16, 2, 64), "sinks": True},
+    "qwen3-next": {"heads": (8, 1, 256, True), "norm": "head", "rotated": 64},
+    "gemma 4": {"heads": (8, 1, 512, False, True), "norm": "head", "value_epsilon": 0.75},
+    "all at once": {"heads": (6, 2, 80, True, True), "norm": "whole", "value_epsilon": 0.1, "sinks": True},
 }

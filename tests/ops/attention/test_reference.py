@@ -3,18 +3,25 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.ops.attention.scenes import LAYERS, Scene, layer
+from tests.ops.attention.scenes import LATER_LAYERS, LAYERS, Scene, layer
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.attention import Batch, Heads, Rope, Span
 from warpsmith.ops.norm import Norm
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", LAYERS | LATER_LAYERS)
 def test_decode_and_prefill(name, dtype):
-    attention = layer("cpu", **LAYERS[name])
+    attention = layer("cpu", **(LAYERS | LATER_LAYERS)[name])
     Scene.decode(attention, [0, 31, -1, 32, 100], dtype).check()
     Scene.prefill(attention, [(0, 40), (7, 0), (50, 17), (64, 1), (0, 1)], dtype).check()
+
+
+@pytest.mark.parametrize("name", LATER_LAYERS)
+def test_an_fp8_cache(name):
+    attention = layer("cpu", **LATER_LAYERS[name])
+    Scene.decode(attention, [0, -1, 100]).in_fp8().check()
+    Scene.prefill(attention, [(0, 40), (50, 17)], torch.float32).in_fp8().check()
 
 
 def test_qkv_is_left_alone():
@@ -42,6 +49,8 @@ def test_no_tokens():
         ("key_norm has", lambda s: {"attention": replace(s.attention, key_norm=Norm(torch.ones(64), 1e-6))}),
         ("rope turns 18", lambda s: {"attention": replace(s.attention, rope=Rope(torch.ones(9, 9, 2)))}),
         ("RoPE table is", lambda s: {"attention": replace(s.attention, rope=Rope(torch.ones(9, 8)))}),
+        ("sinks has shape", lambda s: {"attention": replace(s.attention, sinks=torch.ones(2))}),
+        ("values is torch.bfloat16", lambda s: {"keys": s.in_fp8().keys}),
         ("whole groups", lambda s: {"attention": replace(s.attention, heads=Heads(5, 2, 16))}),
     ],
 )

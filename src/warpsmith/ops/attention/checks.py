@@ -6,37 +6,69 @@ from torch import Tensor
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import WIDEST_LOAD
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
-from warpsmith.ops.attention.layer import SelfAttention
+from warpsmith.ops.attention.call import FP8
+from warpsmith.ops.attention.layer import LatentAttention, Rope, SelfAttention
 from warpsmith.ops.checks import check_activations, check_tensor
 
-WIDEST_HEAD = 256  # a warp holds 16 keys and 16 values in its registers
+WIDEST_HEAD = 512  # a block's warps hold 16 keys and 16 values in their registers
+WIDEST_LATENT = 768  # with its turned key
 
 
 def check(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> None:
-    heads, spans, table = attention.heads, batch.spans, batch.page_table
-    tokens = len(qkv) if spans is None else sum(span.count for span in spans)
-    cache = len(keys), heads.key_value, PAGE_TOKENS, heads.width
-    check_activations("qkv", qkv, (tokens, heads.total * heads.width))
-    check_tensor("keys", keys, cache, [qkv.dtype], qkv.device)
-    check_tensor("values", values, cache, [qkv.dtype], qkv.device)
-    check_tensor("positions", batch.positions, (tokens,), [torch.int32], qkv.device)
-    sequences = tokens if spans is None else len(spans)
-    check_tensor("page_table", table, (sequences, "pages"), [torch.int32], qkv.device)
-    if attention.rope.table.device != qkv.device:
-        raise ArgumentError(f"the RoPE table is on {attention.rope.table.device}, but qkv on {qkv.device}")
-    if not (keys.is_contiguous() and values.is_contiguous()):
-        raise ArgumentError("keys and values are written in place, and should be contiguous")
-    context = min(attention.rope.context, batch.context)
-    for span in spans or ():
-        if not 0 <= span.start <= span.stop <= context:
-            raise ArgumentError(f"{span} should lie within the {context} positions that have a page and RoPE")
+    heads = attention.heads
+    check_activations("qkv", qkv, (_tokens(qkv, batch), heads.total * heads.width))
+    _check_cache("keys", keys, ["pages", heads.key_value, PAGE_TOKENS, heads.width], qkv)
+    check_tensor("values", values, keys.shape, [keys.dtype], qkv.device)
+    _check_cache("values", values, list(keys.shape), qkv)
+    _check_batch(batch, attention.rope, qkv)
 
 
-def check_for_kernels(attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> None:
-    width = attention.heads.width
-    if width * keys.itemsize % WIDEST_LOAD or width > WIDEST_HEAD:
-        raise ArgumentError(f"heads are {width} wide; on a GPU they should be a multiple of 8 up to {WIDEST_HEAD}")
-    if keys.data_ptr() % WIDEST_LOAD or values.data_ptr() % WIDEST_LOAD:
-        raise ArgumentError(f"keys and values should be aligned to {WIDEST_LOAD} bytes")
+def check_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> None:
+    rotated, key_up = attention.rope.rotated, attention.key_up
+    check_activations("query", query, (_tokens(query, batch), attention.heads * (key_up.shape[2] + rotated)))
+    check_tensor("key_up", key_up, key_up.shape, [query.dtype], query.device)
+    check_tensor("latent", latent, (len(query), attention.rank + rotated), [query.dtype, torch.float32], query.device)
+    _check_cache("cache", cache, ["pages", PAGE_TOKENS, attention.rank + rotated], query)
+    _check_batch(batch, attention.rope, query)
+
+
+def check_head_width(width: int, cache_dtype: torch.dtype) -> None:
+    """Raise unless the kernels take heads of this width."""
+    if width % (piece := WIDEST_LOAD // cache_dtype.itemsize) or width > WIDEST_HEAD:
+        wanted = f"a multiple of {piece} up to {WIDEST_HEAD}"
+        raise ArgumentError(f"heads are {width} wide; on a GPU they should be {wanted}")
+
+
+def check_latent_widths(rank: int, rotated: int, cache_dtype: torch.dtype) -> None:
+    """Raise unless the kernels take latents of this rank, with turned keys of this width."""
+    if rank % (piece := WIDEST_LOAD // cache_dtype.itemsize) or rotated % piece or rank + rotated > WIDEST_LATENT:
+        wanted = f"multiples of {piece}, up to {WIDEST_LATENT} together"
+        raise ArgumentError(f"latents are {rank} + {rotated} wide; on a GPU those should be {wanted}")
+
+
+def check_for_kernels(batch: Batch, *caches: Tensor) -> None:
+    if any(cache.data_ptr() % WIDEST_LOAD for cache in caches):
+        raise ArgumentError(f"the cache should be aligned to {WIDEST_LOAD} bytes")
     if not (batch.positions.is_contiguous() and batch.page_table[:1].is_contiguous()):
         raise ArgumentError("positions and each row of page_table should be contiguous")
+
+
+def _tokens(x: Tensor, batch: Batch) -> int:
+    return len(x) if batch.spans is None else sum(span.count for span in batch.spans)
+
+
+def _check_cache(name: str, cache: Tensor, shape: list[int | str], x: Tensor) -> None:
+    if not check_tensor(name, cache, shape, [x.dtype, FP8], x.device).is_contiguous():
+        raise ArgumentError(f"{name} is written in place, and should be contiguous")
+
+
+def _check_batch(batch: Batch, rope: Rope, x: Tensor) -> None:
+    check_tensor("positions", batch.positions, (len(x),), [torch.int32], x.device)
+    sequences = len(x if batch.spans is None else batch.spans)
+    check_tensor("page_table", batch.page_table, (sequences, "pages"), [torch.int32], x.device)
+    if rope.table.device != x.device:
+        raise ArgumentError(f"the RoPE table is on {rope.table.device}, but the input on {x.device}")
+    context = min(rope.context, batch.context)
+    for span in batch.spans or ():
+        if not 0 <= span.start <= span.stop <= context:
+            raise ArgumentError(f"{span} should lie within the {context} positions that have a page and RoPE")

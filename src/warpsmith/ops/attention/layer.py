@@ -6,16 +6,23 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
+from warpsmith.ops.attention.batch import PAGE_TOKENS
+from warpsmith.ops.checks import FLOATS, check_tensor
 from warpsmith.ops.norm import Norm
 
 
 @dataclass(frozen=True)
 class Heads:
-    """How many heads there are of each kind, and the values in each."""
+    """How many heads there are of each kind, and the values in each.
+
+    A token's projection is its queries, then its keys, then its values.
+    """
 
     query: int
     key_value: int
     width: int
+    gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies that head's output
+    values_from_keys: bool = False  # the projection has no values: they start as copies of the keys
 
     def __post_init__(self) -> None:
         if min(self.query, self.key_value, self.width) < 1 or self.query % self.key_value or self.width % 2:
@@ -28,8 +35,14 @@ class Heads:
 
     @property
     def total(self) -> int:
-        """The heads in a token's projection: its queries, then its keys, then its values."""
-        return self.query + 2 * self.key_value
+        """The heads in a token's projection."""
+        return self.query * (1 + self.gated) + self.key_value * (2 - self.values_from_keys)
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        """Views of the queries, gates, keys and values, each [tokens, heads, width]."""
+        x, first_key = qkv.unflatten(1, (self.total, self.width)), self.query * (1 + self.gated)
+        queries, gates = x[:, : first_key : 1 + self.gated], x[:, 1:first_key:2] if self.gated else None
+        return queries, gates, x[:, first_key : first_key + self.key_value], x[:, -self.key_value :]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +69,7 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class SelfAttention:
-    """Normalise queries and keys, clip them and the values to ±`clip`, apply `rope`, and attend.
+    """Normalise queries, keys and values, clip them to ±`clip`, apply `rope` to the first two, and attend.
 
     A norm spans as many values as it has gains: one head, or all the heads of its projection.
     A token sees the last `window` keys, its own included.
@@ -69,6 +82,9 @@ class SelfAttention:
     key_norm: Norm | None = None
     clip: float | None = None
     window: int | None = None
+    sinks: Tensor | None = None  # float32 [query heads]: a score that joins the softmax unscaled, and has no value
+    value_epsilon: float | None = None  # of a norm over each head of values, which has no gains
+    cache_scales: Tensor | None = None  # float32 [2, key_value heads]: FP8 keys and values are stored divided by these
 
     def __post_init__(self) -> None:
         width, device = self.heads.width, self.rope.table.device
@@ -85,6 +101,56 @@ class SelfAttention:
             if norm and (norm.gain.shape not in ((width,), (heads * width,)) or norm.gain.device != device):
                 found = f"{list(norm.gain.shape)} gains on {norm.gain.device}"
                 raise ArgumentError(f"{name} has {found}; it should have {width} or {heads * width} on {device}")
+        for name, shape in ("sinks", [self.heads.query]), ("cache_scales", [2, self.heads.key_value]):
+            if (x := getattr(self, name)) is not None:
+                _check_dense(name, x, shape, device)
+
+    def new_cache(self, pages: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Keys and values. Attention ignores the slots past a sequence's end, so they need no clearing."""
+        keys = self.rope.table.new_empty(pages, self.heads.key_value, PAGE_TOKENS, self.heads.width, dtype=dtype)
+        return keys, torch.empty_like(keys)
+
+    def scales_of(self, cache: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """What each head of stored keys, and of stored values, is to be multiplied by."""
+        scales = self.cache_scales
+        return (None, None) if scales is None or cache.itemsize > 1 else (scales[0], scales[1])
 
     def first_visible(self, position: int) -> int:
         return 0 if self.window is None else max(position + 1 - self.window, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class LatentAttention:
+    """DeepSeek's multi-head latent attention. A token is cached as one latent, and one turned key for all heads.
+
+    A head's key is the normalised latent times its `key_up`, followed by the turned key. Its value is its `value_up`
+    times the latent.
+    """
+
+    scale: float
+    rope: Rope  # turns the last `rope.rotated` values of a query
+    latent_norm: Norm
+    key_up: Tensor  # [heads, rank, the values of a key that are not turned]
+    value_up: Tensor  # [heads, value width, rank]
+
+    def __post_init__(self) -> None:
+        device = self.rope.table.device
+        heads, rank, _ = check_tensor("key_up", self.key_up, ["heads", "rank", "width"], FLOATS, device).shape
+        check_tensor("value_up", self.value_up, [heads, "width", rank], [self.key_up.dtype], device)
+        _check_dense("latent_norm", self.latent_norm.gain, [rank], device)
+
+    @property
+    def heads(self) -> int:
+        return self.key_up.shape[0]
+
+    @property
+    def rank(self) -> int:
+        return self.key_up.shape[1]
+
+    def new_cache(self, pages: int, dtype: torch.dtype) -> tuple[Tensor]:
+        return (self.rope.table.new_empty(pages, PAGE_TOKENS, self.rank + self.rope.rotated, dtype=dtype),)
+
+
+def _check_dense(name: str, value: Tensor, shape: list[int], device: torch.device) -> None:
+    if not check_tensor(name, value, shape, [torch.float32], device).is_contiguous():
+        raise ArgumentError(f"{name} has the strides {list(value.stride())}; it should be contiguous")

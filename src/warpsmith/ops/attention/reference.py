@@ -1,60 +1,70 @@
 """Self-attention in plain PyTorch: the specification, and the CPU back end.
 
-Arithmetic is FP32. Queries, keys and values are rounded once, after RoPE, to the type of the cache.
+Arithmetic is FP32. Queries, keys and values are rounded once, after RoPE: the last two to the type of the cache.
 """
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warpsmith.ops.attention import plain
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch, Span, gather
-from warpsmith.ops.attention.layer import Rope, SelfAttention
+from warpsmith.ops.attention.call import FP8
+from warpsmith.ops.attention.layer import LatentAttention, Rope, SelfAttention
+
+FP8_LARGEST = torch.finfo(FP8).max
 
 
 def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    heads = attention.heads
-    spans = batch.spans or [Span(position, 1) for position in batch.positions.tolist()]
-    context = min(attention.rope.context, batch.context)
+    heads, scales = attention.heads, attention.scales_of(keys)
     output = qkv.new_zeros(len(qkv), heads.query, heads.width)
-    row = 0
-    for span, pages in zip(spans, batch.page_table, strict=False):
-        rows = slice(row, row + span.count)
-        row = rows.stop
-        if not 0 <= span.start < span.stop <= context:
-            continue
-        prepared = prepare(qkv[rows], attention, span)
-        query, key, value = prepared.split_with_sizes((heads.query, heads.key_value, heads.key_value), dim=1)
-        _append(keys, values, key, value, pages, span)
-        seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
-        output[rows] = causal_attention(query, *seen, attention.scale, attention.window)
+    for rows, span, pages in _sequences(batch, attention.rope):
+        query, gate, key, value = heads.split(qkv[rows].float())
+        query, key, value = _prepare(query, key, value, attention, span)
+        for cache, new, scale in zip((keys, values), (key, value), scales, strict=True):
+            _append(cache, new if scale is None else new / scale[:, None], pages, span)
+        key, value = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
+        if scales[0] is not None:
+            key, value = key.float() * scales[0][:, None, None], value.float() * scales[1][:, None, None]
+        mixed = causal_attention(query.to(qkv.dtype), key, value, attention.scale, attention.window, attention.sinks)
+        output[rows] = mixed if gate is None else mixed * gate.sigmoid()
     return output.flatten(1)
 
 
-def prepare(qkv: Tensor, attention: SelfAttention, span: Span) -> Tensor:
-    """Normalise, clip and rotate a span's projections: [tokens, heads.total, width]."""
-    heads = attention.heads
-    x = qkv.to(torch.float32, copy=True).reshape(-1, heads.total, heads.width)
-    rotating = heads.query + heads.key_value
-    for norm, start, stop in (
-        (attention.query_norm, 0, heads.query),
-        (attention.key_norm, heads.query, rotating),
-    ):
-        if norm is not None:
-            part, gain = x[:, start:stop], norm.gain.view(-1, heads.width).squeeze(0)
-            part.copy_(F.rms_norm(part, gain.shape, gain, norm.epsilon))
-    if attention.clip is not None:
-        x.clamp_(-attention.clip, attention.clip)
-    _rotate(x[:, :rotating, : attention.rope.rotated], attention.rope, span)
-    return x.to(qkv.dtype)
+def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> Tensor:
+    """The projections are absorbed: a head's query is taken into the latents' space, and its result back out."""
+    rope, rank, norm = attention.rope, attention.rank, attention.latent_norm
+    output = query.new_zeros(len(query), *attention.value_up.shape[:2])
+    for rows, span, pages in _sequences(batch, rope):
+        new = latent[rows, None].to(torch.float32, copy=True)
+        new[..., :rank] = F.rms_norm(new[..., :rank], [rank], norm.gain, norm.epsilon)
+        _rotate(new[..., rank:], rope, span)
+        _append(cache[:, None], new, pages, span)
+        heads = query[rows].unflatten(1, (attention.heads, -1))
+        turned = heads[..., -rope.rotated :].to(torch.float32, copy=True)
+        _rotate(turned, rope, span)
+        absorbed = torch.einsum("thn,hrn->thr", heads[..., : -rope.rotated], attention.key_up)
+        seen = cache[pages[: (span.stop - 1) // PAGE_TOKENS + 1]].flatten(0, 1)[None, : span.stop].float()
+        mixed = causal_attention(torch.cat([absorbed, turned.to(query.dtype)], 2), seen, seen, attention.scale, None)
+        output[rows] = torch.einsum("thr,hvr->thv", mixed[..., :rank].to(query.dtype), attention.value_up)
+    return output.flatten(1)
 
 
-def causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+def causal_attention(
+    query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     """query [tokens, heads, width] over [key_value, keys, width]. The last query stands at the last key."""
     tokens, length = len(query), keys.shape[1]
     query, keys, values = query.float(), keys.float()[None], values.float()[None]
+    if sinks is not None:
+        return plain.one_sequence(query.transpose(0, 1), keys[0], values[0], scale, True, window, sinks)[0].transpose(
+            0, 1
+        )
     windowed = window is not None and window < length
     if tokens == 1 and not windowed:  # with no mask, a group's heads can be the rows of one product
-        grouped = query.view(1, keys.shape[1], -1, keys.shape[3])
+        grouped = query.reshape(1, keys.shape[1], -1, keys.shape[3])
         return F.scaled_dot_product_attention(grouped, keys, values, scale=scale).flatten(1, 2)
     mask = None
     if windowed or tokens < length:
@@ -66,6 +76,33 @@ def causal_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, 
     return output[0].transpose(0, 1)
 
 
+def _sequences(batch: Batch, rope: Rope) -> Iterator[tuple[slice, Span, Tensor]]:
+    """The rows, span and pages of each sequence that has tokens, and is not padding."""
+    spans = batch.spans or [Span(position, 1) for position in batch.positions.tolist()]
+    row, context = 0, min(rope.context, batch.context)
+    for span, pages in zip(spans, batch.page_table, strict=False):
+        if 0 <= span.start < span.stop <= context:
+            yield slice(row, row + span.count), span, pages
+        row += span.count
+
+
+def _prepare(query: Tensor, key: Tensor, value: Tensor, attention: SelfAttention, span: Span) -> list[Tensor]:
+    """Normalise, clip and rotate copies of a span's heads."""
+    heads = attention.heads
+    x = torch.cat([query, key, value], 1)
+    parts = list(x.split_with_sizes((heads.query, heads.key_value, heads.key_value), dim=1))
+    for norm, part in (attention.query_norm, parts[0]), (attention.key_norm, parts[1]):
+        if norm is not None:
+            gain = norm.gain.view(-1, heads.width).squeeze(0)
+            part.copy_(F.rms_norm(part, gain.shape, gain, norm.epsilon))
+    if attention.value_epsilon is not None:
+        parts[2].copy_(F.rms_norm(value, [heads.width], eps=attention.value_epsilon))
+    if attention.clip is not None:
+        x.clamp_(-attention.clip, attention.clip)
+    _rotate(x[:, : heads.query + heads.key_value, : attention.rope.rotated], attention.rope, span)
+    return parts
+
+
 def _rotate(x: Tensor, rope: Rope, span: Span) -> None:
     first, second = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, dim=2)
     turned = torch.complex(first, second) * torch.view_as_complex(rope.table[span.start : span.stop, None])
@@ -73,7 +110,7 @@ def _rotate(x: Tensor, rope: Rope, span: Span) -> None:
     second.copy_(turned.imag)
 
 
-def _append(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, pages: Tensor, span: Span) -> None:
+def _append(cache: Tensor, new: Tensor, pages: Tensor, span: Span) -> None:
     page: int | Tensor
     slot: int | Tensor
     if span.count == 1:  # plain indexing costs a fraction of indexing by tensors
@@ -81,5 +118,4 @@ def _append(keys: Tensor, values: Tensor, key: Tensor, value: Tensor, pages: Ten
     else:
         positions = torch.arange(span.start, span.stop, device=pages.device)
         page, slot = pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS
-    keys[page, :, slot] = key
-    values[page, :, slot] = value
+    cache[page, :, slot] = (new.clamp(-FP8_LARGEST, FP8_LARGEST) if cache.dtype == FP8 else new).to(cache.dtype)
