@@ -6,14 +6,22 @@ import pytest
 import torch
 
 from tests import launched
-from tests.emulator import AMD_EMULATOR, EMULATOR
+from tests.emulator import AMD_EMULATOR, EMULATOR, HOPPER_EMULATOR, PREVIEW_EMULATOR
 from warpsmith import jit
 from warpsmith.jit.devices import standing_in
-from warpsmith.jit.gpu import PORTABLE_SWITCH
+from warpsmith.jit.gpu import PORTABLE_SWITCH, PREVIEW_SWITCH, RTX_4090_SWITCH
+
+# For each marker, its emulator and the switches that make a real GPU the same.
+KINDS = {
+    "portable": (AMD_EMULATOR, (PORTABLE_SWITCH,)),
+    "hopper": (HOPPER_EMULATOR, (PREVIEW_SWITCH,)),
+    "preview": (PREVIEW_EMULATOR, (PREVIEW_SWITCH, RTX_4090_SWITCH)),
+}
 
 
 def pytest_configure():
     os.environ.setdefault("WARPSMITH_CACHE", str(Path(__file__).parents[1] / "build" / "cache"))
+    os.environ["WARPSMITH_TUNING"] = str(Path(__file__).parents[1] / "build" / "no-tuning.json")
 
 
 def pytest_runtest_setup(item):
@@ -56,19 +64,26 @@ def launches():
 def device(request, launches):
     """A device on which ops launch their kernels: the GPU, or else the CPU with the emulator standing in.
 
-    For a test marked `portable` it has no matrix units.
+    A test marked `portable` gets no matrix units; `preview`, the preview kernels that any NVIDIA GPU can run; `hopper`,
+    those with TMA and wgmma too.
     """
-    device, portable = jit.resolve_device(), request.node.get_closest_marker("portable")
+    device = jit.resolve_device()
+    kind = next((name for name in KINDS if request.node.get_closest_marker(name)), None)
     if device.type == "cuda":
-        gpu = without_matrix_units(device) if portable else jit.gpu_for(device)
+        gpu = switched(device, KINDS[kind][1]) if kind else jit.gpu_for(device)
     else:
-        gpu = AMD_EMULATOR if portable else EMULATOR
+        gpu = KINDS[kind][0] if kind else EMULATOR
+    if kind == "hopper" and not gpu.hopper:
+        pytest.skip("needs Hopper")
+    if kind == "preview" and not gpu.matrix_units:
+        pytest.skip("needs matrix units")
     with standing_in(gpu, device):
         yield device
 
 
 @functools.cache
-def without_matrix_units(device):
+def switched(device, switches):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(PORTABLE_SWITCH, "1")
+        for switch in switches:
+            patch.setenv(switch, "1")
         return type(jit.gpu_for(device))(device.index)

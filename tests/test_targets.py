@@ -7,12 +7,22 @@ import pytest
 from tests import launched
 from warpsmith.jit import nvrtc
 from warpsmith.jit.signature import read_parameters
-from warpsmith.jit.variant import PACKAGE, Variant
+from warpsmith.jit.variant import INCLUDE_PATH, PACKAGE, Variant, read_with_headers
 
 ARCHES = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 ENOUGH_VARIANTS = 4  # a kernel gets more only for the sake of its types and switches
 # The optimizer's examples are solutions for the judge, which nvcc builds in their own tests.
 KERNELS = [source for source in sorted(PACKAGE.rglob("*.cu")) if not source.is_relative_to(PACKAGE / "optimizer")]
+
+
+def includes(source, header):
+    return (INCLUDE_PATH[0] / header).read_bytes() in read_with_headers([source], Variant(source, ()).include_path)
+
+
+def arches_of(variant):
+    """A source with both kinds of core has a switch for it."""
+    switch = dict(variant.macros).get("HOPPER")
+    return ["sm_90a"] if (switch == "true" if switch else includes(variant.source, "hopper.cuh")) else ARCHES
 
 
 def as_number(spelling):
@@ -44,7 +54,8 @@ def selection(variants):
 def test_compiles_for_every_gpu(source):
     variants = launched.variants_of(source)
     assert variants, f"no test has launched {source.name} since it last changed: run `make test`, or add one"
-    jobs = [(variant, arch) for variant in selection(variants) for arch in ARCHES]
+    groups = [[one for one in variants if arches_of(one) == arches] for arches in (ARCHES, ["sm_90a"])]
+    jobs = [(one, arch) for group in groups if group for one in selection(group) for arch in arches_of(one)]
     with ThreadPoolExecutor(len(ARCHES)) as pool:
         for cubin in pool.map(lambda job: nvrtc.cubin(*job), jobs):
             assert f".text.{source.stem}\0".encode() in cubin, "the kernel should be named as its file"

@@ -9,7 +9,7 @@ from tests import launched
 from tests.amd.clang import compile_for
 from tests.formats.blocks import GGUF_TYPES
 from tests.ops.attention.scenes import layer
-from tests.test_targets import KERNELS, selection
+from tests.test_targets import KERNELS, includes, selection
 from warpsmith import jit
 from warpsmith.formats import LAYOUTS, Reader, quantized
 from warpsmith.jit.signature import read_parameters
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.targets
 
 ARCHES = ["gfx1030", "gfx1100"]
 FOR_MATRIX_UNITS = {"tile_gate_up", "tile_down", "tile_linear"}
-PORTABLE = [source for source in KERNELS if source.stem not in FOR_MATRIX_UNITS]
+PORTABLE = [source for source in KERNELS if source.stem not in FOR_MATRIX_UNITS and not includes(source, "matrix.cuh")]
 QWEN3_30B = Shape(experts=128, top_k=8, hidden=2048, inner=768)
 BF16 = torch.bfloat16
 

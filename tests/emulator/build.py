@@ -32,7 +32,7 @@ KERNEL = [
 
 
 def runtime_binary(*options):
-    return compiled("runtime", [HERE / "runtime.cpp"], [*RUNTIME, *options], [])
+    return compiled("runtime", [HERE / "runtime.cpp", HERE / "asynchronous.cpp"], [*RUNTIME, *options], [])
 
 
 def kernel_binary(variant):

@@ -57,21 +57,29 @@ class EmulatedGpu(Gpu):
     With no matrix units it runs `amd.cuh` itself, in place of primitives of its own.
     """
 
-    def __init__(self, matrix_units=True):
+    def __init__(self, matrix_units=True, preview=False, hopper=False):
         super().__init__(
             name="emulator",
             arch="host",
             multiprocessors=4,
-            shared_bytes=(99 if matrix_units else 64) * 1024,
+            shared_bytes=(227 if hopper else 99 if matrix_units else 64) * 1024,
             l2_bytes=4 << 20,
             dependent_launch=False,
             matrix_units=matrix_units,
+            hopper=hopper,
+            preview=preview,
         )
         self.seed = int(os.environ.get("WARPSMITH_EMULATOR_SEED", 0))  # of the order of blocks, warps, lanes
         self.trace = None  # a function here gets each launch's kernel and its accesses to shared memory
 
     def _load(self, variant):
         return EmulatedKernel(self, variant)
+
+    def _encode(self, boxes):
+        """A `Map` of asynchronous.h."""
+        padding = (1,) * (4 - len(boxes.sizes))
+        axes = (*boxes.sizes, *padding, *boxes.strides, *padding, *boxes.box, *padding)
+        return (boxes.address, len(boxes.sizes), *axes, 0, 0)
 
 
 class EmulatedKernel(Kernel):

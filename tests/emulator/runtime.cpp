@@ -1,7 +1,7 @@
 // Runs a launch on the CPU, and stops it at the first thing that a GPU would punish.
 //
 // Blocks run one after another and threads are fibers. A warp runs as far ahead as it can, to the next
-// `sync_block`, and each lane to the next warp operation; all in a shuffled order. Kernels are compiled with
+// barrier, and each lane to the next warp operation; all in a shuffled order. Kernels are compiled with
 // the sanitizers' instrumentation, whose hooks are defined here, so every load and store is checked.
 #include "runtime.h"
 
@@ -50,26 +50,37 @@ constexpr int kPoison = 0xff;                      // NaN in every float format
 const char kFinished[] = "the kernel's end";
 const char kSyncBlock[] = "sync_block";
 const char kSyncWarp[] = "sync_warp";
+const char kBarrier[] = "a barrier";  // any of those in asynchronous.cpp
 
 struct Thread {
   Fiber fiber;
-  const char* stopped_at;  // the name of an operation
+  const char* stopped_at;  // the name of an operation, or null once the thread may go on
   const void* code;        // the address of that call
+  void* offer;
+  const uint32_t* watched;  // at a barrier, the thread waits for this to differ from `unchanged`
+  uint32_t unchanged, fences;
   int line;
   uint16_t index, warp_syncs;
   bool has_inputs;
 };
 
+struct Warp {
+  uint32_t epoch;
+  Clock seen;
+};
+
 Launch* launch;
 Dim3 block;
-uint32_t phase;
+uint32_t phase, first_phase;  // of this block
+Warp warps[kMostThreads / kWarp];
 Fiber scheduler;
 Thread threads[kMostThreads];
 Thread* running;
 void* offers[kWarp];
 void* const* gathered;  // `offers`, until one lane has taken them
 alignas(64) char stacks[kMostThreads][kStackBytes];
-alignas(16) char dynamic_memory[kMostShared];
+alignas(1024) char shared_space[kMostShared + 1024];
+char* const dynamic_memory = shared_space + 16;  // as badly aligned as it may be
 RaceDetector<kMostShared> static_races, dynamic_races;
 
 // ---- Failure
@@ -127,8 +138,10 @@ void check_shared(RaceDetector<kMostShared>& races, size_t offset, size_t bytes,
     launch->accesses[launch->access_count++] = {code,           phase,           uint32_t(offset), uint32_t(bytes),
                                                 running->index, access == kWrite};
   }
-  const Moment now = {phase, running->warp_syncs, running->index};
-  if (const Moment* other = access == kRead ? races.read(offset, bytes, now) : races.write(offset, bytes, now)) {
+  const Warp& warp = warps[running->index / kWarp];
+  const Moment now = {phase, warp.epoch, running->warp_syncs, running->index, running->fences};
+  if (const Moment* other =
+          access == kRead ? races.read(offset, bytes, now, warp.seen) : races.write(offset, bytes, now, warp.seen)) {
     fail_at(code, "a race in shared memory: no %s between this %s and thread %u's %s",
             other->thread / kWarp == now.thread / kWarp ? kSyncWarp : kSyncBlock, kAccessNames[access], other->thread,
             kAccessNames[access == kRead ? kWrite : kRead]);
@@ -183,45 +196,74 @@ void run_thread() {
   stop(kFinished, nullptr);
 }
 
-// Runs until each lane has finished or stands at `sync_block`. Like its callers, false after a failure.
+bool may_go_on(const Thread& thread) {
+  return !thread.stopped_at || (thread.stopped_at == kBarrier && *thread.watched != thread.unchanged);
+}
+
+// Runs until each lane has finished, or stands at a barrier or behind a lane that does. Like its callers, false after a
+// failure.
 bool run_warp(Thread* lanes, unsigned count) {
   Order order(count);
   while (true) {
     Thread* waiting = nullptr;
+    bool blocked = false;
     for (unsigned i = 0; i < count; ++i) {
       running = lanes + order.next();
-      if (running->stopped_at == kFinished) continue;
-      scheduler.switch_to(running->fiber);
+      if (may_go_on(*running)) scheduler.switch_to(running->fiber);
       if (*launch->failure) return false;
+      blocked |= running->stopped_at == kBarrier;
       if (running->stopped_at != kFinished && running->stopped_at != kSyncBlock) waiting = running;
     }
-    if (!waiting) return true;
+    if (blocked || !waiting) return true;
     const char* operation = waiting->stopped_at;
     if (count < kWarp) return blame(*waiting, "%s in a warp of only %u lanes", operation, count);
     for (const Thread* lane = lanes; lane < lanes + kWarp; ++lane) {
       if (lane->stopped_at == operation || !strcmp(lane->stopped_at, operation)) continue;
       return blame(*waiting, "%s needs all 32 lanes, but thread %u is at %s", operation, lane->index, lane->stopped_at);
     }
+    for (unsigned i = 0; i < kWarp; ++i) offers[i] = lanes[i].offer, lanes[i].stopped_at = nullptr;
     gathered = offers;
   }
 }
+
+// Runs until each thread has finished or stands at `sync_block`.
+bool run_phase(unsigned count) {
+  const unsigned warp_count = (count + kWarp - 1) / kWarp;
+  while (true) {
+    Order order(warp_count);
+    for (unsigned i = 0; i < warp_count; ++i) {
+      const unsigned first = order.next() * kWarp;
+      if (!run_warp(threads + first, count - first < kWarp ? count - first : kWarp)) return false;
+    }
+    Thread* blocked = nullptr;
+    bool moving = false;
+    for (Thread* thread = threads; thread < threads + count; ++thread) {
+      if (thread->stopped_at == kBarrier) blocked = thread, moving |= may_go_on(*thread);
+    }
+    if (!blocked) return true;
+    if (!moving) return blame(*blocked, "a deadlock: nothing will end this wait at a barrier");
+  }
+}
+
+// In asynchronous.cpp.
+void start_asynchronous_work();
+bool finish_asynchronous_work();
 
 bool run_block() {
   const Range shared = launch->image->static_shared;
   memset(const_cast<char*>(shared.begin), kPoison, shared.end - shared.begin);
   memset(dynamic_memory, kPoison, launch->shared_bytes);
-  const unsigned count = launch->threads, warps = (count + kWarp - 1) / kWarp;
+  const unsigned count = launch->threads;
+  first_phase = phase + 1;
+  memset(warps, 0, (count + kWarp - 1) / kWarp * sizeof(Warp));
+  start_asynchronous_work();
   for (uint16_t i = 0; i < count; ++i) {
     threads[i] = {.index = i};
     threads[i].fiber.start(run_thread, stacks[i], kStackBytes);
   }
   while (true) {
     ++phase;
-    Order order(warps);
-    for (unsigned i = 0; i < warps; ++i) {
-      const unsigned first = order.next() * kWarp;
-      if (!run_warp(threads + first, count - first < kWarp ? count - first : kWarp)) return false;
-    }
+    if (!run_phase(count)) return false;
     Thread* waiting = nullptr;
     for (Thread* thread = threads; thread < threads + count; ++thread) {
       if (thread->stopped_at == kFinished) continue;
@@ -230,8 +272,9 @@ bool run_block() {
                      waiting->index, waiting->line);
       }
       waiting = thread;
+      thread->stopped_at = nullptr;
     }
-    if (!waiting) return true;
+    if (!waiting) return finish_asynchronous_work();
   }
 }
 
@@ -246,7 +289,7 @@ Dim3 grid_size() { return launch->grid; }
 void* dynamic_shared() { return dynamic_memory; }
 
 void* const* meet_warp(const char* operation, void* offer) {
-  offers[running->index % kWarp] = offer;
+  running->offer = offer;
   stop(operation, __builtin_return_address(1));  // the kernel's, one call above the primitive's body
   void* const* taken = gathered;
   gathered = nullptr;

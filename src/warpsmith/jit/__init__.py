@@ -7,6 +7,7 @@
 A back end is a subclass of `Gpu` and one of `Kernel`; `nvidia` is the one for CUDA, and `amd` the one for HIP.
 """
 
+from warpsmith.jit.boxes import can_map
 from warpsmith.jit.devices import gpu_for, resolve_device
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.kernel import Grid, Kernel
@@ -14,4 +15,4 @@ from warpsmith.jit.signature import Argument, Fields
 from warpsmith.jit.tuning import tuned
 from warpsmith.jit.variant import Constant
 
-__all__ = ["Argument", "Constant", "Fields", "Gpu", "Grid", "Kernel", "gpu_for", "resolve_device", "tuned"]
+__all__ = ["Argument", "Constant", "Fields", "Gpu", "Grid", "Kernel", "can_map", "gpu_for", "resolve_device", "tuned"]

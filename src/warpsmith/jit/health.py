@@ -58,6 +58,10 @@ def _describe(gpu: Gpu, device: torch.device) -> Finding:
         "dependent launch" if gpu.dependent_launch else "no dependent launch",
         "matrix units" if gpu.matrix_units else "the portable path, with no matrix units",
     ]
+    if gpu.restricted:
+        facts.append("restricted by a switch")
+    if gpu.preview:
+        facts.append("with the preview kernels, which have not run on hardware")
     return Finding("GPU", "ok", f"{device}: {', '.join(facts)}")
 
 

@@ -1,6 +1,7 @@
 """The back end for NVIDIA GPUs, on the driver API and in the context that PyTorch uses."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from cuda.bindings import driver
 
 from warpsmith.errors import DeviceError
 from warpsmith.jit import nvrtc
+from warpsmith.jit.boxes import Boxes
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.kernel import Kernel, Resources
 from warpsmith.jit.variant import Variant
@@ -18,6 +20,7 @@ from warpsmith.jit.variant import Variant
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. Filling it with one call
 # is several times as fast as going through the bindings' ten setters.
 _CONFIG = struct.Struct("3I3IIPPI")
+_TENSOR_MAP = struct.Struct("16q")
 
 
 def driver_version() -> tuple[int, int]:
@@ -48,6 +51,7 @@ class NvidiaGpu(Gpu):
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             l2_bytes=attribute("L2_CACHE_SIZE"),
             dependent_launch=capability >= 90,
+            hopper=capability == 90,
         )
         self.index = index
         self.context = call_driver(driver.cuDevicePrimaryCtxRetain, device)
@@ -68,6 +72,29 @@ class NvidiaGpu(Gpu):
 
     def _load(self, variant: Variant) -> Kernel:
         return NvidiaKernel(self, variant, nvrtc.cubin(variant, self.arch))
+
+    def _encode(self, boxes: Boxes) -> tuple[int, ...]:
+        return _tensor_map(self, boxes)
+
+
+@functools.lru_cache(maxsize=4096)  # a map describes addresses, whatever lies there now
+def _tensor_map(gpu: NvidiaGpu, boxes: Boxes) -> tuple[int, ...]:
+    with gpu.current():
+        encoded = call_driver(
+            driver.cuTensorMapEncodeTiled,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.strides[0]}"),
+            len(boxes.sizes),
+            boxes.address,
+            [driver.cuuint64_t(size) for size in boxes.sizes],
+            [driver.cuuint64_t(stride) for stride in boxes.strides[1:]],
+            [driver.cuuint32_t(size) for size in boxes.box],
+            [driver.cuuint32_t(1) for _ in boxes.box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return _TENSOR_MAP.unpack(ctypes.string_at(encoded.getPtr(), _TENSOR_MAP.size))
 
 
 class NvidiaKernel(Kernel):

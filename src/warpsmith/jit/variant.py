@@ -19,6 +19,7 @@ _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "f16",
     torch.float32: "float",
+    torch.float8_e4m3fn: "e4m3",
     torch.int8: "int8",
     torch.uint8: "uint8",
     torch.int32: "int",

@@ -148,7 +148,7 @@ WS_DEVICE Words load_once(const Words* address) {
 WS_DEVICE uint32 load_fresh(const uint32* address) { return __ldcg(address); }
 
 WS_DEVICE void prefetch(const void* address, uint32 bytes) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && !defined(WS_RESTRICTED)
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
   constexpr uint32 kLine = 128;
