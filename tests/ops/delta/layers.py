@@ -13,14 +13,18 @@ from warpsmith.ops.norm import Norm
 
 
 def random_layer(heads, device="cpu"):
-    """Its heads range from remembering hundreds of tokens to forgetting at once."""
+    """Its heads range from remembering hundreds of tokens to forgetting at once.
+
+    Its epsilon is near a head's usual mean square. With a tiny one, a head that forgets gives the sign of query . key,
+    which any rounding can flip.
+    """
     tables = (
         normal(heads.channels, heads.taps, deviation=0.5, dtype=torch.float32),
         -torch.logspace(-2.5, 1.2, heads.value),
         normal(heads.value, dtype=torch.float32),
     )
     gain = 1 + normal(heads.value_width, deviation=0.2, dtype=torch.float32)
-    return GatedDelta(heads, *(table.to(device) for table in tables), Norm(gain.to(device), 1e-6))
+    return GatedDelta(heads, *(table.to(device) for table in tables), Norm(gain.to(device), 0.1 / heads.key_width**2))
 
 
 def spoiled_state(layer, slots, dtype):
@@ -53,11 +57,11 @@ def packed_batch(runs, device="cpu", snapshots=(), repeats=0):
     return Batch(positions, positions[:, None], None if repeats else spans, chained=bool(repeats), slots=slots)
 
 
-def expected(projected, layer):
+def expected(projected, layer, dtype=torch.float32):
     """The output of a whole sequence and its last memory, token by token through transformers' functions."""
     heads, tokens = layer.heads, len(projected)
-    channels, z, b, a = projected.cpu().float().split([heads.channels, heads.values, heads.value, heads.value], 1)
-    mixed = oracle.causal_conv1d_fn(channels.T[None], layer.convolution.cpu(), activation="silu").mT
+    channels, z, b, a = projected.cpu().to(dtype).split([heads.channels, heads.values, heads.value, heads.value], 1)
+    mixed = oracle.causal_conv1d_fn(channels.T[None], layer.convolution.cpu().to(dtype), activation="silu").mT
     queries, keys, values = mixed.split([heads.keys, heads.keys, heads.values], 2)
     served = [head % heads.key if heads.tiled else head * heads.key // heads.value for head in range(heads.value)]
     recalled, memory = oracle.torch_recurrent_gated_delta_rule(

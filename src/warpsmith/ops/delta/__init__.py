@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
+from warpsmith.formats import WIDEST_LOAD
 from warpsmith.ops.attention import Batch
-from warpsmith.ops.checks import check_activations, check_tensor
-from warpsmith.ops.delta import reference
+from warpsmith.ops.checks import check_activations, check_tensor, kernels_for, packed
+from warpsmith.ops.delta import plan, reference
 from warpsmith.ops.delta.layer import DeltaHeads, DeltaState, GatedDelta
+from warpsmith.ops.delta.plan import check_for_kernels
 from warpsmith.ops.slots import Slots
 
-__all__ = ["DeltaHeads", "DeltaState", "GatedDelta", "Slots", "recur"]
+__all__ = ["DeltaHeads", "DeltaState", "GatedDelta", "Slots", "check_for_kernels", "recur"]
 
 
 def recur(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Batch) -> Tensor:
@@ -23,7 +25,13 @@ def recur(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Batch)
     `projected`, but neither of those.
     """
     slots = _check(projected, layer, state, batch)
-    return reference.recur(projected, layer, state, batch.positions, slots)
+    gpu = kernels_for(projected, projected.dtype)
+    if gpu is None:
+        return reference.recur(projected, layer, state, batch.positions, slots)
+    check_for_kernels(layer.heads)
+    if any(tensor.data_ptr() % WIDEST_LOAD for tensor in (*state, layer.convolution, layer.norm.gain)):
+        raise ArgumentError(f"the state, the convolution and the gain should be aligned to {WIDEST_LOAD} bytes")
+    return plan.recur(gpu, packed(projected), layer, state, batch, slots)
 
 
 def _check(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Batch) -> Slots:
