@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from warpsmith.formats import Weight
+from warpsmith.ops.moe.store import Store
 from warpsmith.ops.route import Routing
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
@@ -43,3 +44,4 @@ class Mixture(NamedTuple):
     experts: Experts
     router: Weight | None = None  # [experts, hidden]
     routing: Routing | None = None
+    store: Store | None = None  # if the experts do not all fit on the GPU

@@ -27,7 +27,7 @@ def feed_forward(
 
     For one token this is three launches: the router and the two halves.
     """
-    experts, router, routing = mixture
+    experts, router, routing, store = mixture
     gpu, tokens = checks.kernels_for(x, dtype), len(x)
     fused = norm if gpu is not None and fuses(x) else None
     if fused is None:
@@ -38,9 +38,12 @@ def feed_forward(
             return _dense(x, experts, residual, scale)
         routes = plan.DENSE
     else:
-        logits = project(x, router, norm=fused, dtype=dtype, out_dtype=torch.float32)
         count, hidden, inner = experts.down.shape
         shape = schedule.Shape(count, routing.top_k, hidden, inner)
+        if store is not None and gpu is not None and not schedule.reads_in_place(gpu, shape, tokens):
+            store.gather()
+            store = None
+        logits = project(x, router, norm=fused, dtype=dtype, out_dtype=torch.float32)
         if gpu is not None and schedule.bucket(gpu, shape, tokens).schedule == "warp":
             routes = Routes.from_logits(logits, routing)
         else:
@@ -50,7 +53,7 @@ def feed_forward(
             routes = Routes.given(ids, weights)
 
     y = torch.empty_like(residual)
-    layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None)
+    layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None, store)
     layer.launch(x, routes.argument, (y, residual), fused, scale)
     return y
 

@@ -15,6 +15,7 @@ from warpsmith.ops.moe import schedule
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.schedule import Bucket, Shape
 from warpsmith.ops.moe.staged import StagedLayer
+from warpsmith.ops.moe.store import NO_STORE, Store
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.route import Routing
 from warpsmith.ops.tiles import Tiles, ceil_div
@@ -66,10 +67,11 @@ def _halves(
     out_dtype: torch.dtype,
     routes: Constants,
     bucket: Bucket,
+    offloaded: bool = False,
 ) -> tuple[Half, Half]:
     (gate, up), down = formats.in_step(readers[:2]), readers[2]
     first, second = schedule.tiles(gpu, shape, max(gate, up, key=lambda reader: reader.bits), down, bucket)
-    common = dict(routes, ELEMENT=dtype, MOST_PAIRS=schedule.MOST_PAIRS)
+    common = dict(routes, ELEMENT=dtype, MOST_PAIRS=schedule.MOST_PAIRS, OFFLOADED=offloaded)
     common |= {name.upper(): size for name, size in shape._asdict().items()}
 
     def half(name: str, tiles: Tiles, row_blocks: int, **own: jit.Constant) -> Half:
@@ -106,20 +108,24 @@ class Layer:
         tokens: int,
         dtypes: tuple[torch.dtype, torch.dtype],
         normed: bool = False,
+        store: Store | None = None,
     ) -> None:
-        """`dtypes` are the model's and the result's."""
+        """`dtypes` are the model's and the result's. With a `store`, the weights are read from its records."""
         count, hidden, inner = experts.down.shape
         self._gpu, self._tokens, self._shape = gpu, tokens, Shape(count, routes.top_k, hidden, inner)
         readers, matrices = zip(*map(formats.describe, experts[:3]), strict=True)
         name, alpha, limit = experts.activation
-        *gate_up, self._down = map(jit.Fields.of, matrices, map(bias_argument, experts[4:]))
+        *gate_up, self._down = map(
+            jit.Fields.of, store.matrices if store else matrices, map(bias_argument, experts[4:])
+        )
+        self._store = store.argument if store else NO_STORE
         self._gate_up: tuple[jit.Argument, ...] = *gate_up, float(alpha), float(limit)
 
         kind = gpu, self._shape, readers, name, *dtypes, routes.constants
         bucket = schedule.bucket(gpu, self._shape, tokens, normed)
         self._warps = bucket.schedule == "warp"
         if self._warps or gpu.matrix_units:
-            self._halves = _halves(*kind, bucket)
+            self._halves = _halves(*kind, bucket, store is not None)
         else:
             self._staged = _staged_layer(*kind, tokens > staged.DECODE_TOKENS, staged.BUFFERS)
 
@@ -132,10 +138,10 @@ class Layer:
             pairs = self._tokens * self._shape.top_k
             inner = x.new_empty(pairs * self._shape.inner, dtype=torch.float32)
             grid = pairs, gate_up.row_blocks, 1
-            gate_up.kernel.launch(grid, gate_up.threads, *input_arguments(x, norm), routes, *self._gate_up, inner)
-            down.kernel.launch(
-                (self._tokens, down.row_blocks, 1), down.threads, inner, routes, self._down, output, scale
-            )
+            first = *input_arguments(x, norm), routes, *self._gate_up, inner, self._store
+            gate_up.kernel.launch(grid, gate_up.threads, *first)
+            second = inner, routes, self._down, output, scale, self._store
+            down.kernel.launch((self._tokens, down.row_blocks, 1), down.threads, *second)
         elif self._gpu.matrix_units:
             self._in_parts(
                 self._by_tiles, schedule.tile_tokens(self._shape, self._halves[1].tiles), x, routes, output, scale
@@ -157,10 +163,10 @@ class Layer:
         (gate_up, down), tokens = self._halves, x.shape[0]
         pairs = tokens * self._shape.top_k
         inner, shared = x.new_empty(pairs * self._shape.inner), pairs * schedule.pair_bytes(down.tiles)
-        gate_up.kernel.launch(self._gpu.multiprocessors, gate_up.threads, x, tokens, routes, *self._gate_up, inner)
-        down.kernel.launch(
-            down.row_blocks, down.threads, inner, tokens, routes, self._down, output, scale, shared=shared
-        )
+        first = x, tokens, routes, *self._gate_up, inner, self._store
+        gate_up.kernel.launch(self._gpu.multiprocessors, gate_up.threads, *first)
+        second = inner, tokens, routes, self._down, output, scale, self._store
+        down.kernel.launch(down.row_blocks, down.threads, *second, shared=shared)
 
     def _by_stages(self, x: Tensor, routes: RoutesArgument, output: Output, scale: float) -> None:
         self._staged.launch(x, routes, self._gate_up, self._down, output, scale)

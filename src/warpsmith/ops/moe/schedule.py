@@ -59,6 +59,13 @@ def bucket(gpu: jit.Gpu, shape: Shape, tokens: int, normed: bool = False) -> Buc
     return Bucket.SPARSE if 2 * pairs <= TILE_TOKENS * shape.experts else Bucket.CROWDED
 
 
+def reads_in_place(gpu: jit.Gpu, shape: Shape, tokens: int) -> bool:
+    """Whether absent experts are read where they lie. More tokens would read nearly all of them, and some twice."""
+    if bucket(gpu, shape, tokens).schedule == "warp":
+        return True
+    return gpu.matrix_units and tokens * shape.top_k <= min(MOST_PAIRS, 2 * TILE_TOKENS * shape.experts)
+
+
 def tile_tokens(shape: Shape, down: Tiles) -> int:
     """The most tokens for one launch of the tile schedule."""
     return min(MOST_PAIRS, PRODUCTS_BYTES // pair_bytes(down)) // shape.top_k

@@ -4,20 +4,23 @@
 // splits each one's rows. The products stay in shared memory until the block sums each token's slots in
 // order, so there is neither a combining launch nor an atomic sum.
 #include "ops/moe/groups.cuh"
+#include "ops/moe/store.cuh"
 
 using Reader = READER;
 using Out = OUTPUT;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    tile_down(const Element* inner, int tokens, Routes routes, Projection down, Output<Out> y, float scale) {
+    tile_down(const Element* inner, int tokens, Routes routes, Projection down, Output<Out> y, float scale,
+              Store store) {
   __shared__ Groups groups;
   const auto products = static_cast<float (*)[kTeam][kRows]>(dynamic_shared());  // for each pair
   const int first_row = blockIdx.x * kRows;
+  const Located downs{down, store};
   groups.build(routes, tokens * kTopK);
   groups.multiply<kInner, kTeam>(
       shuffle(warp_index(), 0), kWarps, [&](int member) { return Part{first_row, member}; },
       [&](int expert, int row, int run) {
-        return Rows<Reader, kTiles>::load<kHidden, kTileRows>(down.weight, expert, row, run);
+        return Rows<Reader, kTiles>::load<kHidden, kTileRows>(downs.of(expert).weight, expert, row, run);
       },
       [] { wait_for_inputs(); }, [&](int pair) { return inner + pair * kInner; },
       [&](const Pass& pass, int pair, const float (&sums)[kTiles]) {

@@ -3,7 +3,7 @@
 // A warp (or a team) owns a few outputs of one token. It walks the token's experts as if their rows were laid
 // end to end, and sums in FP32 registers, so there is no per-expert result to combine. The routing is older
 // than the previous kernel, which lets the first weights load while that one still runs.
-#include "ops/moe/layer.cuh"
+#include "ops/moe/store.cuh"
 #include "ops/warp_product.cuh"
 
 using Reader = READER;
@@ -12,13 +12,14 @@ using Out = OUTPUT;
 constexpr int kRowRuns = kInner / Reader::kRun;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    warp_down(const float* inner, Routes routes, Projection down, Output<Out> y, float scale) {
+    warp_down(const float* inner, Routes routes, Projection down, Output<Out> y, float scale, Store store) {
   __shared__ Slots slots;
   using Weights = Rows<Reader, kRows>;
   const int token = blockIdx.x;
   const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
   const int row = first_row + OwnTeam::lane();
   const bool stores = OwnTeam::lane() < kRows && row < kHidden;
+  const Located downs{down, store};
   Input<float, Reader::kRun, kTopK * kInner> x(inner + token * kTopK * kInner, nullptr);
 
   routes.fill(slots, token, kTopK, true);
@@ -28,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       sums, x,
       [&](uint32 run) {
         const int expert = slots.expert[run / kRowRuns];
-        return routed(expert) ? Weights::load<kHidden>(down.weight, expert, first_row, run % kRowRuns) : Weights{};
+        return routed(expert) ? Weights::load<kHidden>(downs.of(expert).weight, expert, first_row, run % kRowRuns)
+                              : Weights{};
       },
       [&] {
         if (down.bias.values && stores) {

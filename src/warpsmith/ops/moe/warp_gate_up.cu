@@ -2,7 +2,7 @@
 //
 // A team of warps owns a few inner values of one (token, slot) pair, and streams their gate and up rows.
 // Pairs vary fastest over the grid, so two tokens that chose the same expert read it together and meet in L2.
-#include "ops/moe/layer.cuh"
+#include "ops/moe/store.cuh"
 #include "ops/warp_product.cuh"
 
 using GateReader = GATE_READER;
@@ -15,7 +15,7 @@ constexpr int kRun = GateReader::kRun;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     warp_gate_up(const In* values, const float* gain, float epsilon, Routes routes, Projection gate, Projection up,
-                 float alpha, float limit, float* inner) {
+                 float alpha, float limit, float* inner, Store store) {
   __shared__ Slots slots;
   const int pair = blockIdx.x, token = pair / kTopK, slot = pair % kTopK;
   const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
@@ -33,9 +33,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     return;
   }
 
+  if (kOffloaded && blockIdx.y == 0 && threadIdx.x == 0) store.count(expert);
+  const Projection &own_gate = Located{gate, store}.of(expert), &own_up = Located{up, store}.of(expert);
   float sums[2 * kRows] = {}, gate_bias = 0.0f, up_bias = 0.0f;
   warp_product<kHidden / kRun>(
-      sums, x, [&](int run) { return load_gate_up<GateReader, UpReader, kRows>(gate, up, expert, first_row, run); },
+      sums, x,
+      [&](int run) { return load_gate_up<GateReader, UpReader, kRows>(own_gate, own_up, expert, first_row, run); },
       [&] {
         if (stores) gate_bias = gate.bias.at(expert, row), up_bias = up.bias.at(expert, row);
       });
