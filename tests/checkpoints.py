@@ -1,6 +1,8 @@
 """Small random checkpoints of each family, written by transformers, which also gives their true logits."""
 
+import copy
 import json
+import re
 
 import tokenizers
 import torch
@@ -29,6 +31,27 @@ COMMON = {
     "pad_token_id": None,
 }
 QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+HYBRID = {
+    **QWEN_MOE,
+    "shared_expert_intermediate_size": 64,
+    "head_dim": 64,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "qwen3_moe": {**QWEN_MOE, "head_dim": 64, "norm_topk_prob": True},
     "qwen2_moe": {**QWEN_MOE, "shared_expert_intermediate_size": 64},
@@ -45,6 +68,24 @@ FAMILIES = {
     },
     "llama": {},
     "qwen3": {"head_dim": 64},
+    "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32, "sliding_window": 5},
+    "deepseek_v2": {**DEEPSEEK, "q_lora_rank": None},
+    "deepseek_v3": {**DEEPSEEK, "q_lora_rank": 64, "n_group": 3, "topk_group": 2},
+    "qwen3_next": HYBRID,
+    "qwen3_5_moe_text": HYBRID,
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "hidden_size_per_layer_input": 0,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "sliding_window": 5,
+        "final_logit_softcapping": 4.0,
+    },
 }
 
 
@@ -62,15 +103,20 @@ def write_checkpoint(
 
     Every weight, bias and gain is random and large enough to move the logits. All are exact in BF16.
     """
-    settings = transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **config})
+    settings = transformers.AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES[family] | config))
     model = transformers.AutoModelForCausalLM.from_config(settings)
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
+    for name, parameter in (*model.named_parameters(), *buffers.items()):
         values = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("norm.weight"):
-            values = 1 + 0.3 * values
+        if re.search(r"(norm(_\d)?\.weight|scale|layer_scalar)$", name):
+            values = (1.0 if parameter.any() else 0.0) + 0.3 * values  # some gains are stored less one
+        elif name.endswith("A_log"):
+            values = values - 2  # a memory of several tokens
         elif name.endswith("bias"):
             values = 0.3 * values
+        elif family == "gpt_oss" and "experts" in name:  # inputs come first, and some sums pass the activation's limit
+            values = (3 if "gate_up" in name else 0.2) * values / parameter.shape[-2] ** 0.5
         elif "embed_tokens" not in name or settings.tie_word_embeddings:
             values = values / parameter.shape[-1] ** 0.5
         parameter.data.copy_(values.bfloat16())

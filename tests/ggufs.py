@@ -12,8 +12,19 @@ import transformers
 from safetensors.torch import load_file
 
 from tests.formats.blocks import HALVES_AT, decoded, random_bytes
+from tests.gguf_families import CONVERSIONS
 
-ARCHITECTURES = {"mixtral": "llama", "qwen2_moe": "qwen2moe", "qwen3_moe": "qwen3moe"}
+ARCHITECTURES = {
+    "mixtral": "llama",
+    "qwen2_moe": "qwen2moe",
+    "qwen3_moe": "qwen3moe",
+    "gpt_oss": "gpt-oss",
+    "deepseek_v2": "deepseek2",
+    "deepseek_v3": "deepseek2",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma4_text": "gemma4",
+}
 PERMUTED = ("llama", "granitemoe")
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -74,17 +85,22 @@ class Model:
         return Model(self.architecture, self.metadata, packed), Model(self.architecture, self.metadata, exact)
 
 
-def convert(folder):
+def convert(folder, **options):
+    """With `early`, as the converter first wrote the architecture."""
     config = transformers.AutoConfig.from_pretrained(folder).to_dict()
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     settings = {to: config[key] for key, names in KEYS.items() for to in names.split() if config.get(key)}
-    tensors = _tensors(load_file(folder / "model.safetensors"), architecture, config)
+    stored = load_file(folder / "model.safetensors")
+    weights = {name.replace(".language_model", ""): weight for name, weight in stored.items()}
+    if architecture in CONVERSIONS:
+        CONVERSIONS[architecture](config, weights, settings, **options)
+    tensors = _tensors(weights, architecture, config)
 
-    rope = config["rope_parameters"]
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     settings["rope.freq_base"] = float(rope["rope_theta"])
     if rope["rope_type"] == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(rope, config["head_dim"])
-    elif rope["rope_type"] != "default":
+    elif rope["rope_type"] in ("linear", "yarn"):
         settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     if rope["rope_type"] == "yarn":
         settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]

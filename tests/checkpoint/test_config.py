@@ -22,6 +22,18 @@ SIZES = {
     "num_hidden_layers": 2,
     "num_attention_heads": 32,
 }
+NEEDED = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v3": {"num_hidden_layers": 4},
+    "qwen3_next": {"num_hidden_layers": 4},
+    "qwen3_5_moe_text": {"num_hidden_layers": 4},
+    "gemma4_text": {
+        "num_hidden_layers": 11,
+        "enable_moe_block": True,
+        "top_k_experts": 2,
+        "hidden_size_per_layer_input": 0,
+    },
+}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 
@@ -38,7 +50,10 @@ def spec_of(family, **values):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_mean_what_they_do_in_transformers(family):
-    sizes = SIZES | {key: 16 for key in FAMILIES[family] if key in ("num_experts", "num_local_experts")}
+    sizes = SIZES | {
+        key: 16 for key in FAMILIES[family] if key in ("num_experts", "num_local_experts", "n_routed_experts")
+    }
+    sizes |= NEEDED.get(family, {})
     filled = json.loads(transformers.AutoConfig.for_model(family, **sizes).to_json_string(use_diff=False))
     assert "rms_norm_eps" in filled
     assert spec_of(family, **sizes) == spec_of(family, **filled)
@@ -150,7 +165,17 @@ def test_sampling_holds_only_what_the_file_gives(folder):
     assert isinstance(sampling["top_k"], int)
 
 
-ROPE_KEYS = [*YARN, *LLAMA3, "rope_theta", "beta_fast", "beta_slow", "mscale", "truncate", "attention_factor"]
+ROPE_KEYS = [
+    *YARN,
+    *LLAMA3,
+    "rope_theta",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+    "truncate",
+    "attention_factor",
+]
 OTHER_KEYS = [
     "layer_types",
     "sliding_window",
@@ -158,6 +183,10 @@ OTHER_KEYS = [
     "decoder_sparse_step",
     "rope_scaling",
     "dtype",
+    "partial_rotary_factor",
+    "per_layer_config",
+    "n_shared_experts",
+    "topk_method",
 ]
 
 
@@ -165,6 +194,7 @@ OTHER_KEYS = [
 @given(st.sampled_from(list(FAMILIES)), st.sampled_from([{}, YARN, LLAMA3]), st.data())
 def test_any_value_gives_a_sound_spec_or_a_file_error(family, rope, data):
     rope = rope | data.draw(st.dictionaries(st.sampled_from(ROPE_KEYS), json_values, max_size=1))
+    rope = {"full_attention": rope} if family == "gemma4_text" else rope
     values = {**COMMON, **FAMILIES[family], "rope_parameters": rope, "use_sliding_window": True}
     values |= data.draw(st.dictionaries(st.sampled_from([*values, *OTHER_KEYS]), json_values, max_size=2))
     try:

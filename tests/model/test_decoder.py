@@ -10,10 +10,14 @@ from warpsmith.errors import FileError
 from warpsmith.jit.devices import standing_in
 from warpsmith.model import load_decoder
 from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
+from warpsmith.ops.delta import Slots
 
 CPU = torch.device("cpu")
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 128}
+SHARPENED = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
+GROUPED = {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 1}
+UNEVEN = {"linear_num_value_heads": 6, "linear_value_head_dim": 16, "linear_conv_kernel_dim": 3}
 VARIANTS = [
     *((family, {}) for family in FAMILIES),
     ("qwen3_moe", {"norm_topk_prob": False, "attention_bias": True, "mlp_only_layers": [0]}),
@@ -26,6 +30,17 @@ VARIANTS = [
     ("olmoe", {"num_experts": 40, "num_experts_per_tok": 33}),
     ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "rms_norm_eps": 0.1}),
+    ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": False}),
+    ("gpt_oss", {"intermediate_size": 128, "rope_parameters": YARN}),  # square experts hide a transposition
+    ("deepseek_v2", {**GROUPED, "q_lora_rank": 48, "routed_scaling_factor": 3.0, "rope_parameters": SHARPENED}),
+    ("deepseek_v2", {"attention_bias": True, "first_k_dense_replace": 0, "rope_parameters": YARN}),
+    ("deepseek_v3", {"rope_parameters": SHARPENED | {"mscale": 1.0}, "attention_bias": True, "rms_norm_eps": 0.1}),
+    ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "n_shared_experts": 2, "topk_group": 1}),
+    ("qwen3_next", {"mlp_only_layers": [0], "norm_topk_prob": False, "attention_bias": True, **UNEVEN}),
+    ("qwen3_next", {"layer_types": ["full_attention", "linear_attention"], "partial_rotary_factor": 0.5}),
+    ("qwen3_5_moe_text", {"rope_parameters": YARN, "tie_word_embeddings": True, **UNEVEN}),
+    ("gemma4_text", {"attention_k_eq_v": False, "final_logit_softcapping": None, "tie_word_embeddings": False}),
+    ("gemma4_text", {"num_hidden_layers": 11, "attention_bias": True}),
 ]
 
 
@@ -60,10 +75,11 @@ def run(decoder, tokens, prefill):
         return torch.tensor(values, dtype=torch.int32, device=decoder.device)
 
     pages = len(tokens) // PAGE_TOKENS + 1
-    cache, table = decoder.new_cache(pages), ints([list(reversed(range(pages)))])
+    cache, table = decoder.new_cache(pages, 1), ints([list(reversed(range(pages)))])
     logits = []
     for start, end in itertools.pairwise([0, *range(prefill, len(tokens) + 1)]):
-        batch = Batch(ints(list(range(start, end))), table, None if start else (Span(0, end),))
+        spans, slots = None if start else (Span(0, end),), Slots(ints([0]), None if start else ints([0, end]))
+        batch = Batch(ints(list(range(start, end))), table, spans, slots=slots)
         logits.append(decoder.logits(decoder.forward(ints(tokens[start:end]), batch, cache)))
     return torch.cat(logits).cpu()
 

@@ -1,17 +1,20 @@
 import functools
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 import warpsmith as ws
 from tests import llama_cpp
+from tests.checkpoint.test_weights import read_all
 from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, write_checkpoint
 from tests.ggufs import EXPRESSIBLE, convert
-from tests.model.test_decoder import CPU, YARN, random_tokens, run
+from tests.model.test_decoder import CPU, SHARPENED, YARN, random_tokens, run
 from tests.model.test_memory import allocated
 from tests.ops.compare import row_errors
 from warpsmith.checkpoint import open_checkpoint, stored
+from warpsmith.checkpoint.gguf.architectures import ARCHITECTURES
 from warpsmith.cli import main
 from warpsmith.engine import capacity
 from warpsmith.formats import plain
@@ -25,12 +28,19 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+FULL = "full_attention"
 VARIANTS = [
     *((family, EXPRESSIBLE.get(family, {})) for family in FAMILIES),
     ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True}),
     ("mixtral", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
     ("qwen3_moe", {"rope_parameters": YARN}),
+    ("deepseek_v2", {"rope_parameters": SHARPENED, "routed_scaling_factor": 3.0}),
+    ("deepseek_v3", {"rope_parameters": SHARPENED | {"mscale": 1.0, "mscale_all_dim": 1.0}, "topk_group": 1}),
+    (
+        "gemma4_text",
+        {"num_hidden_layers": 3, "layer_types": [FULL, "sliding_attention", FULL], "attention_k_eq_v": False},
+    ),
 ]
 # Wide enough for blocks of 256. Every expert is chosen, so that no rounding can change the routing.
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 2}
@@ -70,15 +80,27 @@ def test_logits_equal_those_of_the_same_weights_as_safetensors(family, config, t
     torch.testing.assert_close(in_fp32(path, tokens), reference_logits(folder, tokens), rtol=0, atol=5e-5)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v2", "qwen3_next"])
+def test_an_early_file_is_the_same_model(family, tmp_path):
+    folder = write_checkpoint(tmp_path, family, tokenizer=False)
+    early, late = (convert(folder, early=early) for early in (True, False))
+    assert early.tensors.keys() != late.tensors.keys()
+    paths = early.write(tmp_path / "early.gguf"), late.write(tmp_path / "late.gguf")
+    torch.testing.assert_close(*map(read_all, paths), rtol=0, atol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
-def test_logits_equal_llama_cpps(family, config, tmp_path):
+def test_logits_equal_llama_cpps(family, config, tmp_path, monkeypatch):
+    """llama.cpp rounds the ends of gpt-oss's YaRN ramp, so here we do too. Its GELU is a table of FP16."""
+    tolerance = 5 * torch.finfo(torch.float16).eps if family == "gemma4_text" else 1e-4
+    monkeypatch.setitem(ARCHITECTURES, "gpt-oss", replace(ARCHITECTURES["gpt-oss"], derive=lambda *_: {}))
     path, tokens = convert(write_checkpoint(tmp_path, family, **config)).write(tmp_path / "m.gguf"), random_tokens(40)
     ours = in_fp32(path, tokens).log_softmax(1)
     with llama_cpp.server(path) as post:
         for count in (1, 9, 40):
             theirs = llama_cpp.log_probabilities(post, tokens[:count], VOCABULARY)
-            torch.testing.assert_close(ours[count - 1], theirs, rtol=0, atol=1e-4)
+            torch.testing.assert_close(ours[count - 1], theirs, rtol=0, atol=tolerance)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 
 from tests.checkpoints import FAMILIES, write_checkpoint
 from warpsmith.checkpoint import open_checkpoint, weight_shapes
-from warpsmith.model import arena, choose_dtype, load_decoder, memory, page_bytes, weight_bytes
+from warpsmith.model import arena, choose_dtype, load_decoder, memory, page_bytes, state_bytes, weight_bytes
 
 CPU = torch.device("cpu")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -37,11 +37,13 @@ def spec(tmp_path_factory):
 def test_sizes_are_known_before_loading(family, tmp_path):
     checkpoint = open_checkpoint(write_checkpoint(tmp_path, family))
     decoder = load_decoder(checkpoint, CPU, BF16, context=16)
-    rope = decoder.layers[0].attention.rope
-    assert len(rope.table) == 16
+    ropes = tuple(layer.attention.rope for layer in decoder.layers if hasattr(layer.attention, "rope"))
+    assert {len(rope.table) for rope in ropes} == {16}
     padding = len(weight_shapes(checkpoint.spec)) * arena.PLANES * arena.ALIGNMENT
-    assert allocated(decoder) - allocated(rope) == weight_bytes(checkpoint.spec, BF16) + padding
-    assert allocated(decoder.new_cache(3)) == 3 * page_bytes(checkpoint.spec, BF16)
+    assert allocated(decoder) - allocated(ropes) == weight_bytes(checkpoint.spec, BF16) + padding
+    assert allocated(decoder.new_cache(3, 2)) == 3 * page_bytes(checkpoint.spec, BF16) + 2 * state_bytes(
+        checkpoint.spec, BF16
+    )
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def _time_ours(name: str, work: Workload, quantize: str | None, prompts: Prompts
     if device.type == "cuda":
         # The driver's count, unlike PyTorch's, includes the CUDA context, the graphs and the loaded kernels.
         free, total = torch.cuda.mem_get_info(device)
-        weights, cache = decoder_weights.resident_bytes(decoder), pages * page_bytes(decoder.spec, decoder.dtype)
+        weights, cache = decoder_weights.resident_bytes(decoder), pages * page_bytes(decoder.spec, decoder.cache_dtype)
         report.memory = {"weights": weights, "kv_cache": cache, "other": total - free - weights - cache}
 
     stride = (LONG - SHORT) // _SAMPLED_STEPS

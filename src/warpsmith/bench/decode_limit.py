@@ -1,21 +1,21 @@
-"""The bytes that one decode step must read, from the experts that its tokens really select."""
+"""The bytes that one decode step must move, from the experts that its tokens really select."""
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from warpsmith import measure
 from warpsmith.bench.decoder_weights import bytes_to_read
-from warpsmith.checkpoint import ModelSpec
+from warpsmith.checkpoint import AttentionSpec, DeltaSpec, ModelSpec
 from warpsmith.engine.pages import pages_for
-from warpsmith.model import Decoder
+from warpsmith.model import Decoder, state_bytes, token_bytes
 from warpsmith.ops.attention import Batch, Span
+from warpsmith.ops.delta import Slots
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import project
-from warpsmith.ops.route import route
+from warpsmith.ops.route import choose
 
 # For each (layer, mixture) that chooses among experts: its ids, [sequences, positions, top_k].
 Choices = dict[tuple[int, int], Tensor]
@@ -40,41 +40,39 @@ def distinct_experts(spec: ModelSpec, chosen: Choices, batch: int) -> dict[tuple
 
 
 def step_bytes(decoder: Decoder, batch: int, positions: Sequence[int], distinct: dict[tuple[int, int], float]) -> float:
-    """The mean over `positions`: every weight but the unselected experts and embeddings, and the KV cache."""
-    spec, dtype = decoder.spec, decoder.dtype
+    """The mean over `positions`: every weight but the unselected experts and embeddings, and the KV cache.
+
+    A recurrent state counts twice, since all of it is written back.
+    """
+    spec = decoder.spec
     total = bytes_to_read((decoder.layers, decoder.final_norm, decoder.head))
     if decoder.head is not decoder.embedding:
         total += bytes_to_read(decoder.embedding) * batch / spec.vocabulary
     for (index, place), count in distinct.items():
         unselected = 1 - count / spec.layers[index].mixtures[place].experts
         total -= unselected * bytes_to_read(decoder.layers[index].mixtures[place].experts)
-    for layer in spec.layers:
-        attention = layer.attention
-        keys = statistics.fmean(min(at + 1, attention.window or at + 1) for at in positions)
-        total += batch * keys * 2 * attention.key_value_heads * attention.width * dtype.itemsize
-    return total
+    for attention in (layer.attention for layer in spec.layers):
+        if not isinstance(attention, DeltaSpec):
+            window = attention.window if isinstance(attention, AttentionSpec) else None
+            keys = statistics.fmean(min(at + 1, window or at + 1) for at in positions)
+            total += batch * keys * token_bytes(attention, decoder.cache_dtype)
+    return total + 2 * batch * state_bytes(spec, decoder.dtype)
 
 
 def _routing(decoder: Decoder, tokens: list[int]) -> dict[tuple[int, int], Tensor]:
     def integers(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=decoder.device)
 
-    pages = pages_for(len(tokens))
-    batch = Batch(integers(range(len(tokens))), integers(range(pages))[None], (Span(0, len(tokens)),))
+    pages, slots = pages_for(len(tokens)), Slots(integers([0]), integers([0, len(tokens)]))
+    batch = Batch(integers(range(len(tokens))), integers(range(pages))[None], (Span(0, len(tokens)),), slots=slots)
     x = embed(decoder.embedding, integers(tokens), decoder.spec.embedding_scale)
     ids = {}
     for index, layer in enumerate(decoder.layers):
-        cache = layer.new_cache(pages)
-        attended = replace(layer, mixtures=()).forward(x, batch, cache)
-        for place, mixture in enumerate(layer.mixtures):
+        x = layer.attend(x, batch, layer.new_cache(pages, 1, decoder.cache_dtype))
+        for place, (mixture, norm) in enumerate(zip(layer.mixtures, layer.mixture_norms, strict=True)):
             if mixture.router is not None and mixture.routing is not None and mixture.router.shape[0] > 1:
-                logits = project(
-                    attended,
-                    mixture.router,
-                    norm=layer.feed_forward_norm,
-                    dtype=layer.dtype,
-                    out_dtype=x.dtype,
-                )
-                ids[index, place], _ = route(logits, mixture.routing.top_k)
-        x = layer.forward(x, batch, cache)
+                router, bias, own_norm = mixture.router, mixture.router_bias, mixture.router_norm or norm
+                logits = project(x, router, bias, norm=own_norm, dtype=layer.dtype, out_dtype=x.dtype)
+                ids[index, place], _ = choose(logits, mixture.routing)
+        x = layer.feed_forward(x)
     return ids

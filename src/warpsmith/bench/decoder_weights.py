@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 
 from torch import Tensor
 
+from warpsmith.checkpoint import ModelSpec
 from warpsmith.formats import Quantized, Weight
 from warpsmith.formats.samples import file_bytes
 from warpsmith.model import Decoder
@@ -14,13 +15,13 @@ from warpsmith.ops.attention import Rope
 
 
 def resident_bytes(decoder: Decoder) -> int:
-    return sum(weight.nbytes for weight in _distinct(decoder))
+    return sum(weight.nbytes for weight in _each_once(decoder))
 
 
 def main_format(decoder: Decoder) -> str:
     """The format or type that most of the bytes are in."""
     sizes: Counter[str] = Counter()
-    for weight in _distinct(decoder):
+    for weight in _each_once(decoder):
         name = weight.format if isinstance(weight, Quantized) else str(weight.dtype).removeprefix("torch.")
         sizes[name] += weight.nbytes
     return sizes.most_common(1)[0][0]
@@ -30,13 +31,13 @@ def bytes_to_read(part: object) -> float:
     """Of every weight in `part` of a decoder. A packed one counts as a file has it."""
     return sum(
         math.prod(weight.shape) * (file_bytes(weight.format) if isinstance(weight, Quantized) else weight.itemsize)
-        for weight in _within(part)
+        for weight in _each_once(part)
     )
 
 
-def _distinct(decoder: Decoder) -> Iterator[Weight]:
-    head = None if decoder.head is decoder.embedding else decoder.head
-    return _within((decoder.embedding, decoder.layers, decoder.final_norm, head))
+def _each_once(part: object) -> Iterable[Weight]:
+    """The head may be the embedding, and mixtures may share a norm."""
+    return {id(weight): weight for weight in _within(part)}.values()
 
 
 def _within(part: object) -> Iterator[Weight]:
@@ -45,6 +46,6 @@ def _within(part: object) -> Iterator[Weight]:
     elif isinstance(part, tuple):
         for item in part:
             yield from _within(item)
-    elif is_dataclass(part) and not isinstance(part, Rope):
+    elif is_dataclass(part) and not isinstance(part, Rope | ModelSpec):
         for field in fields(part):
             yield from _within(getattr(part, field.name))

@@ -12,7 +12,7 @@ from warpsmith.checkpoint.gguf import open_gguf
 from warpsmith.checkpoint.random_weights import RandomWeights
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.shards import INDEX_FILE, shard_names
-from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MixtureSpec, ModelSpec, RopeSpec
+from warpsmith.checkpoint.spec import AttentionSpec, DeltaSpec, LatentSpec, LayerSpec, MixtureSpec, ModelSpec, RopeSpec
 from warpsmith.checkpoint.stored import pieces, put
 from warpsmith.checkpoint.tokenizer import TextStream, Tokenizer
 from warpsmith.checkpoint.tokenizer_files import TOKENIZER_FILES, read_tokenizer
@@ -21,6 +21,8 @@ from warpsmith.checkpoint.weights import WeightName, Weights, weight_shapes
 __all__ = [
     "AttentionSpec",
     "Checkpoint",
+    "DeltaSpec",
+    "LatentSpec",
     "LayerSpec",
     "MixtureSpec",
     "ModelSpec",

@@ -1,13 +1,16 @@
 """config.json and generation_config.json, as a ModelSpec and the model's own sampling settings."""
 
+from dataclasses import replace
+
 import torch
 
-from warpsmith.checkpoint.families import COMMON_DEFAULTS, FAMILIES, MOST_LAYERS, dimension
-from warpsmith.checkpoint.rope import read_rope
+from warpsmith.checkpoint.families import FAMILIES
+from warpsmith.checkpoint.families.parts import MOST_LAYERS, dimension
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.spec import ActivationName, ModelSpec
+from warpsmith.checkpoint.spec import ActivationName, DeltaSpec, ModelSpec
 from warpsmith.errors import FileError
 
+_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _ACTIVATIONS: dict[str, ActivationName] = {
     "silu": "silu",
@@ -19,14 +22,17 @@ _ACTIVATIONS: dict[str, ActivationName] = {
 
 
 def read_spec(config: Settings) -> ModelSpec:
-    family = config.choice("model_type", FAMILIES)
     _check_quantization(config.section("quantization_config"))
-    config = config.with_defaults({**COMMON_DEFAULTS, **family.defaults})
+    config = _language_model(config)
+    family = config.choice("model_type", FAMILIES)
+    config = config.with_defaults({**_DEFAULTS, **family.defaults})
     count = config.integer("num_hidden_layers", most=MOST_LAYERS)
     layers = tuple(family.layer(config, index) for index in range(count))
-    rope, context = read_rope(config, layers[0].attention.width)
-    embedding_scale, residual_scale, logit_scale = family.scales(config)
-    return ModelSpec(
+    if all(isinstance(layer.attention, DeltaSpec) for layer in layers):
+        key = config.spelling("layer_types", "full_attention_interval")
+        raise config.error(key, f"such that one of the {count} layers has full attention")
+    rope, context = family.rope(config)
+    usual = ModelSpec(
         family=config.text("model_type"),
         vocabulary=config.integer("vocab_size"),
         hidden=dimension(config, "hidden_size"),
@@ -34,14 +40,12 @@ def read_spec(config: Settings) -> ModelSpec:
         dtype=config.choice(config.spelling("dtype", "torch_dtype"), _DTYPES, "bfloat16"),
         layers=layers,
         rope=rope,
-        activation=config.choice("hidden_act", _ACTIVATIONS),
+        activation=config.choice(family.activation_key, _ACTIVATIONS),
         norm_epsilon=config.number("rms_norm_eps"),
         tied=config.flag("tie_word_embeddings"),
         end_tokens=config.integers("eos_token_id"),
-        embedding_scale=embedding_scale,
-        residual_scale=residual_scale,
-        logit_scale=logit_scale,
     )
+    return replace(usual, **family.fields(config))
 
 
 def read_sampling(generation: Settings) -> dict[str, float]:
@@ -51,6 +55,16 @@ def read_sampling(generation: Settings) -> dict[str, float]:
     if "top_k" in generation:  # some files turn it off with -1, others with 0
         sampling["top_k"] = max(generation.integer("top_k", least=-1), 0)
     return sampling
+
+
+def _language_model(config: Settings) -> Settings:
+    """A multimodal model's config has it in a section, and may have left some of its settings outside."""
+    kind = f"{config.get('model_type')}_text"
+    if kind not in FAMILIES:
+        return config
+    text = config.section("text_config").with_defaults({"model_type": kind})
+    outer = {key: key for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in config and key not in text}
+    return text.overlaid(config, outer | ({"eos_token_id": "eos_token_id"} if "eos_token_id" in config else {}))
 
 
 def _check_quantization(quantization: Settings) -> None:

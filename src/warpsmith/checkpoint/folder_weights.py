@@ -1,13 +1,14 @@
 """The weights of a safetensors checkpoint, with each quantised tensor joined to its scales."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from warpsmith.checkpoint.folder import CONFIG_FILE
-from warpsmith.checkpoint.names import EMBEDDING, HEAD, storages
+from warpsmith.checkpoint.names import HEAD, embedding, root_of, storages, wanted
 from warpsmith.checkpoint.shards import map_tensors
 from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.checkpoint.stored import Stored
@@ -17,22 +18,21 @@ from warpsmith.errors import FileError
 from warpsmith.formats import LAYOUTS
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_DERIVED = ".rotary_emb.inv_freq"  # older checkpoints store this buffer, which follows from the config
 _FP8, _MXFP4 = LAYOUTS["FP8_BLOCK"], LAYOUTS["MXFP4"]
 
 
 def open_weights(folder: Path, spec: ModelSpec) -> tuple[ModelSpec, StoredWeights]:
     """The files have the last word on the spec's type, and on whether the head is the embedding."""
-    tensors = {name: tensor for name, tensor in map_tensors(folder).items() if not name.endswith(_DERIVED)}
-    if spec.tied and EMBEDDING in tensors and HEAD in tensors:
-        embedding, head = tensors[EMBEDDING], tensors[HEAD]
-        spec = replace(spec, tied={embedding.dtype, head.dtype} <= {*_FLOATS} and torch.equal(embedding, head))
+    mapped = map_tensors(folder)
+    tensors = {name: mapped[name] for name in wanted(mapped)}
+    root = root_of(tensors)
+    if spec.tied and embedding(root) in tensors and HEAD in tensors:
+        table, head = tensors[embedding(root)], tensors[HEAD]
+        spec = replace(spec, tied={table.dtype, head.dtype} <= {*_FLOATS} and torch.equal(table, head))
         if spec.tied:
             del tensors[HEAD]
-    stored = _join(folder, tensors)
-    weights = StoredWeights(folder, stored, spec, storages, CONFIG_FILE)
-    query = stored[storages(WeightName("query", 0), spec)[0].pattern]
-    return spec if query.format else replace(spec, dtype=query.data.dtype), weights
+    weights = StoredWeights(folder, _join(folder, tensors), spec, partial(storages, root), CONFIG_FILE)
+    return replace(spec, dtype=weights.dtype_of(WeightName("output", 0)) or spec.dtype), weights
 
 
 def _join(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Stored]:

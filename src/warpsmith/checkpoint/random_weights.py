@@ -10,7 +10,7 @@ from warpsmith.formats import Quantized, Weight
 
 # Large embeddings and small writes to the residual stream keep tokens distinct through every layer.
 # Otherwise they converge, all pick the same experts, and a batch reads far fewer bytes than a trained one.
-DEVIATIONS = {"embedding": 1.0, "output": 0.004, "down": 0.004}
+DEVIATIONS = {"embedding": 1.0, "output": 0.004, "down": 0.004, "convolution": 0.5, "selection_offset": 0.002}
 USUAL_DEVIATION = 0.02
 
 
@@ -27,8 +27,10 @@ class RandomWeights:
             for index in pieces(destination.shape):
                 values = torch.empty(destination[index].shape, dtype=torch.float32, device=destination.device)
                 put(destination[index], values.normal_(0.0, deviation, generator=generator))
-        elif name.role.endswith("_norm"):
+        elif name.role.endswith(("_norm", "_scale", "_scales")):
             destination.fill_(1.0)
+        elif name.role == "decay_rate":  # a state that grew would overflow
+            destination.uniform_(-1.0, 0.0, generator=generator)
         else:
             for part in (destination,) if destination.is_contiguous() else destination:
                 part.normal_(0.0, deviation, generator=generator)

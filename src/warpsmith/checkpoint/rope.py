@@ -12,16 +12,28 @@ from warpsmith.checkpoint.spec import RopeSpec
 Scaled = tuple[torch.Tensor, float]
 
 
-def read_rope(config: Settings, width: int) -> tuple[RopeSpec, int]:
-    """The rotation of heads of `width`, and the longest context that it reaches."""
-    context = config.integer("max_position_embeddings")
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+def read_rope(
+    config: Settings, width: int, *, partial: bool = False, rope: Settings | None = None
+) -> tuple[RopeSpec, int]:
+    """The rotation of heads of `width`, or if `partial` of their first values, and the longest context that it reaches.
+
+    `rope` is its section of the config, where that is not the usual one.
+    """
+    context, rope = config.integer("max_position_embeddings"), rope or _section(config)
     for key, value in rope.values.items():
         if isinstance(value, dict):
-            raise rope.error(key, "absent: Warpsmith uses one RoPE for every layer")
-    for settings in (config, rope):
-        if settings.number("partial_rotary_factor", 1.0) != 1.0:
-            raise settings.error("partial_rotary_factor", "1: this family rotates whole heads")
+            raise rope.error(key, "absent: this family has one RoPE for every layer")
+    scaling = rope.choice(rope.spelling("rope_type", "type"), _SCALINGS, "default")
+    holder = rope if "partial_rotary_factor" in rope else config
+    share = holder.number("partial_rotary_factor", 1.0)
+    if share != 1 and not partial and scaling is not _proportional:
+        raise holder.error("partial_rotary_factor", "1: this family rotates whole heads")
+    if share > 1 or (partial and (width * share < 2 or int(width * share) % 2)):
+        raise holder.error("partial_rotary_factor", f"at most 1, and whole pairs of a head's {width} values")
+    if scaling is _proportional:
+        rope = rope.with_defaults({"partial_rotary_factor": share})
+    else:
+        width = int(width * share)
 
     holder = rope if "rope_theta" in rope else config
     theta = holder.number("rope_theta")
@@ -29,7 +41,6 @@ def read_rope(config: Settings, width: int) -> tuple[RopeSpec, int]:
         raise holder.error("rope_theta", "above 1")
     key = "original_max_position_embeddings"
     original = (config if key in config else rope).integer(key, context)
-    scaling = rope.choice(rope.spelling("rope_type", "type"), _SCALINGS, "default")
     if scaling is _yarn:
         # Model cards say to add YaRN's section and leave max_position_embeddings as it was.
         factor = rope.number("factor", context / original)
@@ -42,12 +53,36 @@ def read_rope(config: Settings, width: int) -> tuple[RopeSpec, int]:
     return RopeSpec(tuple(frequencies.tolist()), amplitude), context
 
 
+def whole_head_sharpening(config: Settings) -> float:
+    """What DeepSeek's YaRN multiplies whole queries and keys by, and not only their rotated part."""
+    rope = _section(config)
+    if rope.get(rope.spelling("rope_type", "type"), "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return _sharpening(rope.number("factor"), rope.number("mscale_all_dim"))
+
+
+def _section(config: Settings) -> Settings:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def _sharpening(factor: float, weight: float = 1.0) -> float:
+    return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
+
+
 def _unscaled(frequencies: torch.Tensor, rope: Settings, theta: float, original: int) -> Scaled:
     return frequencies, 1.0
 
 
 def _linear(frequencies: torch.Tensor, rope: Settings, theta: float, original: int) -> Scaled:
     return frequencies / rope.number("factor"), 1.0
+
+
+def _proportional(frequencies: torch.Tensor, rope: Settings, theta: float, original: int) -> Scaled:
+    """Only the fastest pairs turn."""
+    turning = torch.arange(len(frequencies), device="cpu") < int(
+        rope.number("partial_rotary_factor") * len(frequencies)
+    )
+    return frequencies * turning / rope.number("factor", 1.0), 1.0
 
 
 def _llama3(frequencies: torch.Tensor, rope: Settings, theta: float, original: int) -> Scaled:
@@ -67,16 +102,13 @@ def _yarn(frequencies: torch.Tensor, rope: Settings, theta: float, original: int
         turns = rope.number(key, default, zero=True) or default
         return pairs * (math.log(original / math.tau) - math.log(turns)) / math.log(theta)
 
-    def sharpening(weight: float) -> float:
-        return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
-
     first, last = pair_that_turns("beta_fast", 32.0), pair_that_turns("beta_slow", 1.0)
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     slowed = _ramp(torch.arange(pairs, dtype=torch.float32, device="cpu"), max(first, 0), min(last, 2 * pairs - 1))
 
     rotated, whole = (rope.number(key, 0.0, zero=True) for key in ("mscale", "mscale_all_dim"))
-    amplitude = sharpening(rotated) / sharpening(whole) if rotated and whole else sharpening(1.0)
+    amplitude = _sharpening(factor, rotated) / _sharpening(factor, whole) if rotated and whole else _sharpening(factor)
     return torch.lerp(frequencies, frequencies / factor, slowed), rope.number("attention_factor", amplitude)
 
 
@@ -89,5 +121,6 @@ _SCALINGS: dict[str, Callable[[torch.Tensor, Settings, float, int], Scaled]] = {
     "default": _unscaled,
     "linear": _linear,
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -65,6 +65,12 @@ class Settings:
         """Only the values of `names`, under its keys. Errors still use the file's own words."""
         return replace(self, values={key: self.values[own] for key, own in names.items() if own in self}, names=names)
 
+    def overlaid(self, other: "Settings", names: Mapping[str, str]) -> Self:
+        """With each key of `names` taken from its counterpart in `other`, which errors then name."""
+        values = {key: other.values.get(own) for key, own in names.items()}
+        places = {self.prefix + key: other.prefix + own for key, own in names.items()}
+        return replace(self, values={**self.values, **values}, names={**self.names, **places})
+
     def error(self, key: str, expected: str) -> FileError:
         found = _show(self.values[key]) if key in self.values else "missing"
         name = self.names.get(self.prefix + key, self.prefix + key)

@@ -39,6 +39,19 @@ class Stored:
         added = (None,) * (rank - self.data.ndim)
         return replace(self, data=self.data[added]) if added and self.scales is None else self
 
+    def fill_from_runs(self, destination: Weight, first_row: int, run: int, period: int) -> None:
+        """Fill `destination` with `run` rows of every `period`, from `first_row` of each matrix on."""
+        *leading, height, _ = destination.shape
+        every = (slice(None),) * len(leading)
+        if run == 1 and self.format != "FP8_BLOCK":  # a view will do, where no two rows share a scale
+            rows = (*every, slice(first_row, None, period))
+            replace(self, data=self.data[rows], scales=None if self.scales is None else self.scales[rows]).fill(
+                destination
+            )
+            return
+        for repeat in range(height // run):
+            self.fill(destination[(*every, slice(repeat * run, (repeat + 1) * run))], first_row + repeat * period)
+
     def fill(self, destination: Weight, first_row: int = 0) -> None:
         """Fill `destination` from `first_row` of each matrix on."""
         if len(destination.shape) == 1:
@@ -108,8 +121,8 @@ def _copy(destination: Tensor, source: Tensor) -> None:
     """Upload contiguous parts of the final type: for any other, PyTorch makes a temporary on the GPU."""
     if destination.device == source.device:
         destination.copy_(source)
-    elif destination.is_contiguous() and source.is_contiguous():
-        destination.copy_(source.to(destination.dtype))
+    elif destination.is_contiguous():
+        destination.copy_(source.to(destination.dtype).contiguous())
     else:
         for to, part in zip(destination, source, strict=True):
             _copy(to, part)

@@ -25,6 +25,8 @@ _WORKING_BYTES = {"cuda": 1_250_000_000, "cpu": 300_000_000}
 # On the CPU a page costs memory only once it is touched, and old prefixes would in time touch them all.
 _CPU_PREFIX_BYTES = 1_000_000_000
 
+_CACHE_TYPES = {"auto": None, "fp8": torch.float8_e4m3fn}
+
 
 def load(
     model: str | os.PathLike[str],
@@ -33,6 +35,7 @@ def load(
     context: int | None = None,
     cache_tokens: int | None = None,
     quantize: str | None = None,
+    kv_cache: str | None = None,
     random_weights: bool = False,
 ) -> Engine:
     """Load a hub id, a folder or a GGUF file, on the GPU if there is one.
@@ -40,12 +43,14 @@ def load(
     `context` is the most tokens in one sequence and `cache_tokens` in all of them together; both default to
     what fits. A model that cannot fit raises CapacityError before any weight is read. `random_weights`
     needs only the config, and is for benchmarks. `quantize` rounds the matrices while they load, to "Q8_0",
-    "IQ4_XS", "MXFP4" or "FP8".
+    "IQ4_XS", "MXFP4" or "FP8". `kv_cache="fp8"` caches keys and values in a byte each.
     """
     device = jit.resolve_device(device)
     context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
     quantize = check_quantize(quantize)
-    return assemble(open_checkpoint(model, random_weights=random_weights), device, context, cache_tokens, quantize)
+    cache_dtype = check_kv_cache(kv_cache)
+    checkpoint = open_checkpoint(model, random_weights=random_weights)
+    return assemble(checkpoint, device, context, cache_tokens, quantize, cache_dtype=cache_dtype)
 
 
 def check_quantize(quantize: str | None) -> str | None:
@@ -55,17 +60,28 @@ def check_quantize(quantize: str | None) -> str | None:
         raise ArgumentError(str(error).replace("format", "quantize", 1)) from None
 
 
+def check_kv_cache(kv_cache: str | None) -> torch.dtype | None:
+    """The cache's type, or None for the model's own."""
+    if kv_cache is None:
+        return None
+    if not isinstance(kv_cache, str) or kv_cache.lower() not in _CACHE_TYPES:
+        raise ArgumentError(f"kv_cache is {kv_cache!r}; it should be one of {', '.join(_CACHE_TYPES)}")
+    return _CACHE_TYPES[kv_cache.lower()]
+
+
 def assemble(
     checkpoint: Checkpoint,
     device: torch.device,
     context: int | None,
     cache_tokens: int | None,
     quantize: str | None = None,
+    *,
+    cache_dtype: torch.dtype | None = None,
 ) -> Engine:
     """`load`, for a caller that has opened the checkpoint and checked the arguments."""
     spec = checkpoint.spec
     packing = choose_packing(checkpoint, device, quantize)
-    page = page_bytes(spec, packing.dtype)
+    page = page_bytes(spec, cache_dtype or packing.dtype)
     context, pages = capacity.plan(
         context,
         cache_tokens,
@@ -75,7 +91,7 @@ def assemble(
         page=page,
         free=capacity.free_bytes(device),
     )
-    decoder = load_decoder(checkpoint, device, packing, context=context)
+    decoder = load_decoder(checkpoint, device, packing, context=context, cache_dtype=cache_dtype)
     pool = PagePool(pages, most_idle=pages if device.type == "cuda" else _CPU_PREFIX_BYTES // page)
     scheduler = Scheduler(pool, BUCKETS[-1], _CHUNK_TOKENS[device.type])
     return Engine(checkpoint, Runner(decoder, context, pages), scheduler, context)

@@ -126,7 +126,7 @@ class Runner:
         powers = (1 << bits for bits in range(chunk_tokens.bit_length()))
         for count in sorted({min(count, chunk_tokens) for count in (chunk_tokens, *powers, *self.buckets)}):
             self.prefill(self._dummy_chunk(count))
-        self.copy_page(0, len(self._cache[0].keys) - 1)
+        self.copy_page(0, len(self._cache[-1][0]) - 1)
         self._chains = chains
 
     def _dummy_chunk(self, count: int) -> Chunk:

@@ -2,7 +2,7 @@
 
 from warpsmith.model.decoder import Cache, Decoder
 from warpsmith.model.loading import load_decoder
-from warpsmith.model.memory import choose_dtype, page_bytes, weight_bytes
+from warpsmith.model.memory import choose_dtype, page_bytes, state_bytes, token_bytes, weight_bytes
 from warpsmith.model.packing import Packing, choose_packing
 
 __all__ = [
@@ -13,5 +13,7 @@ __all__ = [
     "choose_packing",
     "load_decoder",
     "page_bytes",
+    "state_bytes",
+    "token_bytes",
     "weight_bytes",
 ]

@@ -1,58 +1,93 @@
 """The forward pass. The residual stream is FP32; each norm and each addition is fused into a neighbour."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from warpsmith.checkpoint import ModelSpec
 from warpsmith.formats import Weight
-from warpsmith.ops.attention import PAGE_TOKENS, Batch, SelfAttention, attend
+from warpsmith.ops.attention import Batch, LatentAttention, SelfAttention, attend, attend_latent
+from warpsmith.ops.delta import DeltaState, GatedDelta, recur
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import Stack, project
 from warpsmith.ops.moe import Mixture, feed_forward
-from warpsmith.ops.norm import Norm
+from warpsmith.ops.norm import Norm, add_normed
 
-
-class LayerCache(NamedTuple):
-    keys: Tensor  # [pages, key-value heads, PAGE_TOKENS, width]
-    values: Tensor
-
-
+LayerCache = tuple[Tensor, ...]  # each leads with the pages; or a DeltaState, with the slots
 Cache = tuple[LayerCache, ...]
+
+
+@dataclass(frozen=True)
+class LowRankQuery:
+    """The second half of a query's projection."""
+
+    norm: Norm
+    up: Weight
+
+
+@dataclass(frozen=True)
+class Sandwich:
+    """Gemma's norms after attention, after each of two mixtures and after their sum, and its scale on the stream."""
+
+    attention_norm: Norm
+    mixture_norms: tuple[Norm, ...]
+    sum_norm: Norm
+    scale: float
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
-    qkv: Stack  # the query, key and value rows, in that order
+    qkv: Stack  # the rows of all that `attention` takes, in its order
     qkv_bias: Tensor | None
-    attention: SelfAttention
+    low_rank_query: LowRankQuery | None
+    attention: SelfAttention | LatentAttention | GatedDelta
     output: Weight
     output_bias: Tensor | None
-    feed_forward_norm: Norm
+    mixture_norms: tuple[Norm, ...]
     mixtures: tuple[Mixture, ...]
+    sandwich: Sandwich | None
     residual_scale: float
     dtype: torch.dtype
 
-    def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        dtype, scale = self.dtype, self.residual_scale
-        qkv = project(x, self.qkv, self.qkv_bias, norm=self.attention_norm, dtype=dtype)
-        attended = attend(qkv, self.attention, cache.keys, cache.values, batch)
-        x = project(attended, self.output, self.output_bias, residual=x, scale=scale, dtype=dtype)
+    def attend(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        dtype, mixed = self.dtype, self._mix(x, batch, cache)
+        if self.sandwich is None:
+            return project(mixed, self.output, self.output_bias, residual=x, scale=self.residual_scale, dtype=dtype)
+        update = project(mixed, self.output, self.output_bias, dtype=dtype, out_dtype=torch.float32)
+        return add_normed(x, update, self.sandwich.attention_norm)
 
-        total, norm = x, self.feed_forward_norm
-        for mixture in self.mixtures:
-            total = feed_forward(x, mixture, norm=norm, residual=total, scale=scale, dtype=dtype)
+    def feed_forward(self, x: Tensor) -> Tensor:
+        dtype, branches = self.dtype, zip(self.mixtures, self.mixture_norms, strict=True)
+        if sandwich := self.sandwich:
+            updates = [feed_forward(x, mixture, norm=norm, dtype=dtype) for mixture, norm in branches]
+            normed = tuple(zip(updates, sandwich.mixture_norms, strict=True))
+            return add_normed(x, normed, sandwich.sum_norm, sandwich.scale)
+        total = x
+        for mixture, norm in branches:
+            total = feed_forward(x, mixture, norm=norm, residual=total, scale=self.residual_scale, dtype=dtype)
         return total
 
-    def new_cache(self, pages: int) -> LayerCache:
-        heads = self.attention.heads
-        shape = (pages, heads.key_value, PAGE_TOKENS, heads.width)
-        # Attention ignores the slots past a sequence's end, so they need no clearing.
-        keys = torch.empty(shape, dtype=self.dtype, device=self.output.device)
-        return LayerCache(keys, torch.empty_like(keys))
+    def new_cache(self, pages: int, slots: int, dtype: torch.dtype) -> LayerCache:
+        """`dtype` is that of the pages."""
+        if isinstance(self.attention, GatedDelta):
+            return self.attention.new_state(slots, self.dtype)
+        return self.attention.new_cache(pages, dtype)
+
+    def _mix(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        attention, low_rank, dtype = self.attention, self.low_rank_query, self.dtype
+        out_dtype = torch.float32 if low_rank else dtype  # which is what a norm takes
+        rows = project(x, self.qkv, self.qkv_bias, norm=self.attention_norm, dtype=dtype, out_dtype=out_dtype)
+        if isinstance(attention, SelfAttention):
+            return attend(rows, attention, cache[0], cache[1], batch)
+        if isinstance(attention, GatedDelta):
+            return recur(rows, attention, cast("DeltaState", cache), batch)
+        query, latent = rows.tensor_split([-attention.rank - attention.rope.rotated], dim=1)
+        if low_rank:
+            query = project(query, low_rank.up, norm=low_rank.norm, dtype=dtype)
+        return attend_latent(query, latent, attention, cache[0], batch)
 
 
 @dataclass(frozen=True)
@@ -63,6 +98,7 @@ class Decoder:
     final_norm: Norm
     head: Weight
     dtype: torch.dtype
+    cache_dtype: torch.dtype
 
     @property
     def device(self) -> torch.device:
@@ -72,13 +108,16 @@ class Decoder:
         """int32 [T] -> float32 [T, hidden], adding the tokens to `cache`. A decode step can be captured."""
         x = embed(self.embedding, tokens, self.spec.embedding_scale)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x = layer.forward(x, batch, layer_cache)
+            x = layer.feed_forward(layer.attend(x, batch, layer_cache))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [T, hidden] -> float32 [T, vocabulary]. Apart, since a prefill needs only its last row."""
-        scale = self.spec.logit_scale
-        return project(hidden, self.head, norm=self.final_norm, scale=scale, dtype=self.dtype, out_dtype=torch.float32)
+        cap, dtype = self.spec.logit_cap, self.dtype
+        scale = self.spec.logit_scale / (cap or 1.0)
+        logits = project(hidden, self.head, norm=self.final_norm, scale=scale, dtype=dtype, out_dtype=torch.float32)
+        return logits if cap is None else logits.tanh_().mul_(cap)
 
-    def new_cache(self, pages: int) -> Cache:
-        return tuple(layer.new_cache(pages) for layer in self.layers)
+    def new_cache(self, pages: int, slots: int = 0) -> Cache:
+        """A slot holds one sequence's state in each recurrent layer."""
+        return tuple(layer.new_cache(pages, slots, self.cache_dtype) for layer in self.layers)

@@ -1,177 +1,185 @@
-"""Assembles a Decoder. Each weight is allocated once, where it will stay, and the checkpoint fills it."""
+"""Assembles a Decoder from a ModelSpec."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from warpsmith import formats, jit, progress
+from warpsmith import jit, progress
 from warpsmith.checkpoint import (
+    AttentionSpec,
     Checkpoint,
+    DeltaSpec,
+    LatentSpec,
     MixtureSpec,
     ModelSpec,
     RopeSpec,
-    WeightName,
-    Weights,
-    pieces,
-    put,
     weight_shapes,
 )
-from warpsmith.errors import ArgumentError, FileError
-from warpsmith.formats import Weight
+from warpsmith.checkpoint.storage import DELTA_RATES, DELTA_ROWS
+from warpsmith.errors import ArgumentError
 from warpsmith.model.arena import Arena
-from warpsmith.model.decoder import Decoder, Layer
-from warpsmith.model.memory import resident_dtype, weight_bytes
+from warpsmith.model.decoder import Decoder, Layer, LowRankQuery, Sandwich
+from warpsmith.model.limits import check_for_kernels
+from warpsmith.model.loader import Loader
+from warpsmith.model.memory import delta_heads, weight_bytes
 from warpsmith.model.packing import Packing, stored_formats
-from warpsmith.ops.attention import Heads, Rope, SelfAttention
+from warpsmith.ops.attention import Heads, LatentAttention, Rope, SelfAttention
+from warpsmith.ops.delta import GatedDelta
 from warpsmith.ops.linear import Stack
 from warpsmith.ops.moe import Activation, Experts, Mixture
-from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing
-from warpsmith.ops.route.routing import MOST_EXPERTS, MOST_SLOTS
 
 
 def load_decoder(
-    checkpoint: Checkpoint, device: torch.device, packing: Packing | torch.dtype, *, context: int | None = None
+    checkpoint: Checkpoint,
+    device: torch.device,
+    packing: Packing | torch.dtype,
+    *,
+    context: int | None = None,
+    cache_dtype: torch.dtype | None = None,
 ) -> Decoder:
-    """With only a type for `packing`, what is stored packed stays so. `context` is by default the model's own."""
+    """With only a type for `packing`, what is stored packed stays so. The last two are by default the model's own."""
     spec = checkpoint.spec
     context = spec.context if context is None else context
     if context < 1:
         raise ArgumentError(f"context is {context}, but should be at least 1")
-    if jit.gpu_for(device) is not None:
-        _check_routing(spec)
     if isinstance(packing, torch.dtype):
         packing = Packing(packing, stored_formats(checkpoint))
+    cache_dtype = cache_dtype or packing.dtype
+    if jit.gpu_for(device) is not None:
+        check_for_kernels(spec, cache_dtype)
     rope = _rope(spec.rope, context, device)
+    ropes = _Ropes(rope, _rope(spec.window_rope, context, device) if spec.window_rope else rope)
     shapes, size = weight_shapes(spec), weight_bytes(spec, packing.dtype, packing.resident)
     with progress.task("Loading weights", total=size) as advance:
-        loader = _Loader(checkpoint.weights, shapes, packing, Arena(size, len(shapes), device), advance)
+        loader = Loader(checkpoint.weights, shapes, packing, Arena(size, len(shapes), device), advance)
         embedding = loader.weight("embedding")
-        layers = tuple(_layer(loader, spec, index, rope) for index in range(len(spec.layers)))
-        final_norm = Norm(loader.vector("final_norm"), spec.norm_epsilon)
+        layers = tuple(_layer(loader, spec, index, ropes) for index in range(len(spec.layers)))
+        final_norm = loader.norm("final_norm", spec.norm_epsilon)
         head = embedding if spec.tied else loader.weight("head")
     if device.type == "cuda":
         torch.cuda.empty_cache()  # the temporaries of repacking
-    return Decoder(spec, embedding, layers, final_norm, head, packing.dtype)
+    return Decoder(spec, embedding, layers, final_norm, head, packing.dtype, cache_dtype)
 
 
-def _check_routing(spec: ModelSpec) -> None:
-    """The decoder launches the kernels without the public functions' checks."""
-    for layer in spec.layers:
-        for mixture in layer.mixtures:
-            if mixture.experts > MOST_EXPERTS or mixture.top_k > MOST_SLOTS:
-                raise FileError(
-                    f"the model routes each token to {mixture.top_k} of {mixture.experts} experts; "
-                    f"on a GPU it should be at most {MOST_SLOTS} of at most {MOST_EXPERTS}, so use the CPU"
-                )
+class _Ropes(NamedTuple):
+    full: Rope
+    windowed: Rope
 
 
-@dataclass(frozen=True)
-class _Loader:
-    """Loads the weights of the model itself, or of one of its layers or mixtures."""
+class _Mixer(NamedTuple):
+    """The fields of a Layer that depend on its kind of attention."""
 
-    weights: Weights
-    shapes: dict[WeightName, tuple[int, ...]]
-    packing: Packing
-    arena: Arena
-    advance: Callable[[float], None]
-    layer: int | None = None
-    mixture: int | None = None
-
-    def vector(self, *roles: str) -> Tensor:
-        """Gains or biases, end to end. They are never packed."""
-        return cast("Tensor", self._joined(roles)[0])
-
-    def weight(self, role: str) -> Weight:
-        return self._joined([role])[0]
-
-    def stack(self, *roles: str) -> Stack:
-        """The rows of each of `roles` in turn: one weight, or as few as their formats allow."""
-        parts = tuple(self._joined(run)[0] for run in self._runs(roles))
-        return parts if len(parts) > 1 else parts[0]
-
-    def side_by_side(self, *roles: str) -> list[Weight]:
-        """A weight for each of `roles`. Those of one format are neighbours in memory, expert by expert."""
-        return [view for run in self._runs(roles) for view in self._joined(run)[1]]
-
-    def _name(self, role: str) -> WeightName:
-        return WeightName(role, self.layer, self.mixture)
-
-    def _format(self, role: str) -> str | None:
-        return self.packing.resident.get(self._name(role))
-
-    def _runs(self, roles: Sequence[str]) -> list[list[str]]:
-        return [list(run) for _, run in itertools.groupby(roles, self._format)]
-
-    def _joined(self, roles: Sequence[str]) -> tuple[Weight, list[Weight]]:
-        """One weight with the rows of all `roles`, which have one format, and the view of each."""
-        names, format = [self._name(role) for role in roles], self._format(roles[0])
-        axis = 0 if self.mixture is None or roles[0] == "router" else 1  # after the experts
-        edges = [0, *itertools.accumulate(self.shapes[name][axis] for name in names)]
-        shape = list(self.shapes[names[0]])
-        shape[axis] = edges[-1]
-        dtype = resident_dtype(names[0], self.packing.dtype)
-        whole = self.arena.packed(shape, format) if format else self.arena.plain(shape, dtype)
-        views = [whole[(*[slice(None)] * axis, slice(*rows))] for rows in itertools.pairwise(edges)]
-        for name, view in zip(names, views, strict=True):
-            self._fill(name, view)
-            self.advance(view.nbytes)
-        return whole, views
-
-    def _fill(self, name: WeightName, destination: Weight) -> None:
-        format = self.packing.formats.get(name)
-        if not self.packing.expanded or format is None or format == self.weights.format_of(name):
-            self.weights.read_into(name, destination)
-            return
-        rounded = formats.empty(destination.shape, format, destination.device)  # to the values that a GPU would have
-        self.weights.read_into(name, rounded)
-        for index in pieces(destination.shape):
-            put(destination[index], rounded[index])
+    qkv: Stack
+    attention: SelfAttention | LatentAttention | GatedDelta
+    qkv_bias: Tensor | None = None
+    output_bias: Tensor | None = None
+    low_rank_query: LowRankQuery | None = None
 
 
-def _layer(loader: _Loader, model: ModelSpec, index: int, rope: Rope) -> Layer:
-    spec, mixtures = model.layers[index].attention, model.layers[index].mixtures
-    load = replace(loader, layer=index)
+def _layer(loader: Loader, model: ModelSpec, index: int, ropes: _Ropes) -> Layer:
+    spec, load, epsilon = model.layers[index], replace(loader, layer=index), model.norm_epsilon
+    attention_norm = load.norm("attention_norm", epsilon)
+    match spec.attention:
+        case AttentionSpec(window=window):
+            mixer = _self_attention(load, spec.attention, ropes.windowed if window else ropes.full, epsilon)
+        case LatentSpec():
+            mixer = _latent_attention(load, spec.attention, ropes.full)
+        case DeltaSpec():
+            mixer = _gated_delta(load, spec.attention, epsilon)
+    output = load.weight("output")
 
-    def norm(role: str) -> Norm:
-        return Norm(load.vector(role), model.norm_epsilon)
-
+    each = [replace(load, mixture=place) for place in range(len(spec.mixtures))]
+    if spec.sandwiched:
+        norms = tuple(own.norm("before_norm", epsilon) for own in each)
+        sandwich = Sandwich(
+            load.norm("after_attention_norm", epsilon),
+            tuple(own.norm("after_norm", epsilon) for own in each),
+            load.norm("after_feed_forward_norm", epsilon),
+            load.number("stream_scale"),
+        )
+    else:
+        norms, sandwich = (load.norm("feed_forward_norm", epsilon),) * len(each), None
     return Layer(
-        attention_norm=norm("attention_norm"),
-        qkv=load.stack("query", "key", "value"),
-        qkv_bias=load.vector("query_bias", "key_bias", "value_bias") if spec.qkv_bias else None,
-        attention=SelfAttention(
-            Heads(spec.query_heads, spec.key_value_heads, spec.width),
-            spec.scale,
-            rope,
-            query_norm=norm("query_norm") if spec.qk_norm else None,
-            key_norm=norm("key_norm") if spec.qk_norm else None,
-            clip=spec.clip,
-            window=spec.window,
-        ),
-        output=load.weight("output"),
-        output_bias=load.vector("output_bias") if spec.output_bias else None,
-        feed_forward_norm=norm("feed_forward_norm"),
+        attention_norm=attention_norm,
+        **mixer._asdict(),
+        output=output,
+        mixture_norms=norms,
         mixtures=tuple(
-            _mixture(replace(load, mixture=place), mixture, Activation(model.activation))
-            for place, mixture in enumerate(mixtures)
+            _mixture(own, mixture, model, spec.sandwiched) for own, mixture in zip(each, spec.mixtures, strict=True)
         ),
+        sandwich=sandwich,
         residual_scale=model.residual_scale,
         dtype=loader.packing.dtype,
     )
 
 
-def _mixture(load: _Loader, spec: MixtureSpec, activation: Activation) -> Mixture:
+def _self_attention(load: Loader, spec: AttentionSpec, rope: Rope, epsilon: float) -> _Mixer:
+    roles = ("query", "key") if spec.keys_as_values else ("query", "key", "value")
+    return _Mixer(
+        load.stack(*roles),
+        SelfAttention(
+            Heads(spec.query_heads, spec.key_value_heads, spec.width, spec.gated, spec.keys_as_values),
+            spec.scale,
+            rope,
+            query_norm=load.norm("query_norm", epsilon) if spec.qk_norm else None,
+            key_norm=load.norm("key_norm", epsilon) if spec.qk_norm else None,
+            clip=spec.clip,
+            window=spec.window,
+            sinks=load.vector("sinks") if spec.sinks else None,
+            value_epsilon=epsilon if spec.value_norm else None,
+        ),
+        qkv_bias=load.vector(*(f"{role}_bias" for role in roles)) if spec.qkv_bias else None,
+        output_bias=load.vector("output_bias") if spec.output_bias else None,
+    )
+
+
+def _latent_attention(load: Loader, spec: LatentSpec, rope: Rope) -> _Mixer:
+    qkv, epsilon = load.stack("query_down" if spec.query_rank else "query", "latent"), spec.norm_epsilon
+    ups = load.vector("key_up"), load.vector("value_up")
+    mixer = _Mixer(qkv, LatentAttention(spec.scale, rope, load.norm("latent_norm", epsilon), *ups))
+    if spec.query_rank:
+        low_rank = LowRankQuery(load.norm("query_down_norm", epsilon), load.weight("query_up"))
+        mixer = mixer._replace(low_rank_query=low_rank)
+    if not spec.bias:
+        return mixer
+    if spec.query_rank:
+        bias = load.vector("query_down_bias", "latent_bias")
+    else:  # a query that is projected in one step has none
+        bias = torch.nn.functional.pad(load.vector("latent_bias"), (spec.heads * (spec.plain_width + rope.rotated), 0))
+    return mixer._replace(qkv_bias=bias, output_bias=load.vector("output_bias"))
+
+
+def _gated_delta(load: Loader, spec: DeltaSpec, epsilon: float) -> _Mixer:
+    qkv = load.stack(*DELTA_ROWS, *DELTA_RATES)
+    tables = load.vector("convolution"), load.vector("decay_rate"), load.vector("decay_offset")
+    return _Mixer(qkv, GatedDelta(delta_heads(spec), *tables, load.norm("delta_norm", epsilon)))
+
+
+def _mixture(load: Loader, spec: MixtureSpec, model: ModelSpec, sandwiched: bool) -> Mixture:
     gate, up = load.side_by_side("gate", "up")
     biases = [load.vector(role) for role in ("gate_bias", "up_bias", "down_bias")] if spec.bias else []
-    experts = Experts(gate, up, load.weight("down"), activation, *biases)
+    experts = Experts(gate, up, load.weight("down"), Activation(model.activation), *biases)
     if spec.scoring is None:
-        return Mixture(experts, None, None)
-    return Mixture(experts, load.weight("router"), Routing(spec.top_k, spec.scoring, spec.renormalize))
+        return Mixture(experts)
+    routing = Routing(
+        spec.top_k,
+        spec.scoring,
+        spec.renormalize,
+        load.vector("selection_offset") if spec.selection_bias else None,
+        spec.groups,
+        spec.top_groups,
+        spec.group_score,
+        spec.scale,
+        load.vector("expert_scales") if sandwiched else None,
+    )
+    router_norm = load.norm("router_norm", model.norm_epsilon) if sandwiched else None
+    if router_norm:
+        router_norm.gain.mul_(model.hidden**-0.5)
+    router_bias = load.vector("router_bias") if spec.router_bias else None
+    return Mixture(experts, load.weight("router"), routing, router_bias=router_bias, router_norm=router_norm)
 
 
 def _rope(spec: RopeSpec, context: int, device: torch.device) -> Rope:

@@ -7,9 +7,10 @@ import psutil
 import torch
 
 from warpsmith import jit
-from warpsmith.checkpoint import ModelSpec, WeightName, weight_shapes
+from warpsmith.checkpoint import AttentionSpec, DeltaSpec, LatentSpec, ModelSpec, WeightName, weight_shapes
 from warpsmith.formats import packed_bytes
 from warpsmith.ops.attention import PAGE_TOKENS
+from warpsmith.ops.delta import DeltaHeads
 
 # Weights that are widened or expanded may take this much of the host's free memory, beside the cache and activations.
 HOST_MEMORY_SHARE = 0.75
@@ -33,8 +34,7 @@ def fits_on_host(size: int) -> bool:
 
 
 def resident_dtype(name: WeightName, dtype: torch.dtype) -> torch.dtype:
-    """A norm's gain multiplies FP32 values and is tiny, so it stays FP32."""
-    return torch.float32 if name.role.endswith("_norm") else dtype
+    return torch.float32 if name.is_exact else dtype
 
 
 def weight_bytes(spec: ModelSpec, dtype: torch.dtype, formats: Formats | None = None) -> int:
@@ -47,10 +47,26 @@ def weight_bytes(spec: ModelSpec, dtype: torch.dtype, formats: Formats | None = 
     )
 
 
-def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    """The keys and values of PAGE_TOKENS tokens, over all layers."""
-    width = sum(layer.attention.key_value_heads * layer.attention.width for layer in spec.layers)
-    return 2 * width * PAGE_TOKENS * dtype.itemsize
+def token_bytes(spec: AttentionSpec | LatentSpec, cache_dtype: torch.dtype) -> int:
+    """What one layer caches of one token."""
+    values = spec.rank + spec.rotated_width if isinstance(spec, LatentSpec) else 2 * spec.key_value_heads * spec.width
+    return values * cache_dtype.itemsize
+
+
+def page_bytes(spec: ModelSpec, cache_dtype: torch.dtype) -> int:
+    """What all layers cache of PAGE_TOKENS tokens."""
+    each = (layer.attention for layer in spec.layers)
+    return PAGE_TOKENS * sum(token_bytes(own, cache_dtype) for own in each if not isinstance(own, DeltaSpec))
+
+
+def state_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+    """What all recurrent layers keep of one sequence."""
+    each = (layer.attention for layer in spec.layers)
+    return sum(delta_heads(own).state_bytes(dtype) for own in each if isinstance(own, DeltaSpec))
+
+
+def delta_heads(spec: DeltaSpec) -> DeltaHeads:
+    return DeltaHeads(spec.key_heads, spec.value_heads, spec.key_width, spec.value_width, spec.taps, spec.tiled)
 
 
 def _cpu_has_bf16() -> bool:

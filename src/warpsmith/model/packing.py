@@ -53,7 +53,7 @@ def _quantized(checkpoint: Checkpoint, stored: Mapping[WeightName, str], wanted:
     formats: dict[WeightName, str] = {}
     misfits: Counter[tuple[int, str | None]] = Counter()
     for name, shape in weight_shapes(checkpoint.spec).items():
-        if not name.is_matrix or name.role == "router":
+        if not name.can_pack or name.role == "router":
             continue
         format = next((format for format in (wanted, *FALLBACKS) if shape[-1] % width_multiple(format) == 0), None)
         if name in stored and (format is None or packed_bytes(shape, stored[name]) <= packed_bytes(shape, format)):

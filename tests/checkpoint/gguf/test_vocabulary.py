@@ -59,16 +59,19 @@ def trained(pieces):
 
 def metadata(pre=None, **changes):
     """Byte pairs that are cut by `pre`, or without it SentencePiece."""
-    learned, merges = trained(pre is None)
+    pieces = pre in (None, "gemma4")
+    learned, merges = trained(pieces)
     kinds = dict(LITERALS)
-    if pre is None:
+    if pieces:
         kinds |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
-    kinds |= dict.fromkeys([*learned, "camelHTML"], TokenType.NORMAL)  # no merges lead to the last
+    kinds |= dict.fromkeys(
+        [*learned, *"\n" * (pre == "gemma4"), "\n\n", "camelHTML"], TokenType.NORMAL
+    )  # no merges lead to these
     own = {"tokens": list(kinds), "token_type": list(map(int, kinds.values())), "bos_token_id": 1, "eos_token_id": 2}
     if pre is None:  # with many ties
         own |= {"model": "llama", "scores": [-float(index // 50) for index in range(len(kinds))]}
     else:
-        own |= {"model": "gpt2", "pre": pre, "merges": merges}
+        own |= {"model": "gemma4" if pieces else "gpt2", "pre": pre, "merges": merges}
     return {f"tokenizer.ggml.{key}": value for key, value in (own | changes).items() if value is not None}
 
 
@@ -83,6 +86,7 @@ def tokenizer_of(values):
         *((pre, {}) for pre in WORDS),
         ("qwen2", {"add_bos_token": True, "add_eos_token": True}),
         ("llama-bpe", {"add_bos_token": False}),
+        ("gemma4", {"add_bos_token": False}),
         (None, {}),
         (None, {"add_space_prefix": False, "add_bos_token": False}),
     ],
@@ -103,7 +107,7 @@ def test_the_best_pair_is_joined_first_and_of_equals_the_leftmost():
     assert merge("", lambda left, right: 0) == []
 
 
-@pytest.mark.parametrize("pre", ["qwen2", None])
+@pytest.mark.parametrize("pre", ["qwen2", "gemma4", None])
 def test_text_comes_back_whole_and_streamed(pre):
     tokenizer, text = tokenizer_of(metadata(pre)), " " + awkward(2, 300).replace("\u2581", "").replace("    ", "")
     ids, stream = tokenizer.encode(text), tokenizer.stream()
@@ -136,6 +140,15 @@ def test_a_file_that_names_no_way_to_cut_words_gets_llama_cpps_default(caplog):
 
 def test_every_end_token_ends():
     assert tokenizer_of(metadata("qwen2", eot_token_id=4)).end_tokens == {2, 4, 6}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [(["<|end|>", "<|call|>"], {0, 1}), (["<|end|>", "<|call|>", "<|return|>"], {1, 2}), (["<turn|>", "<|turn>"], {0})],
+)
+def test_ends_are_known_by_name_and_a_harmony_message_does_not_end_the_answer(tokens, ends):
+    values = metadata("gpt-4o", tokens=tokens, token_type=None, eos_token_id=None, eot_token_id=0)
+    assert tokenizer_of(values).end_tokens == ends
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec
+from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec, skipped
 from warpsmith.checkpoint.gguf.header import read_file
-from warpsmith.checkpoint.gguf.names import ROPE_DIVISORS, storages
+from warpsmith.checkpoint.gguf.names import storages
 from warpsmith.checkpoint.gguf.tensors import map_tensors
 from warpsmith.checkpoint.gguf.vocabulary import read_tokenizer
 from warpsmith.checkpoint.spec import ModelSpec
@@ -25,7 +25,8 @@ def open_gguf(path: Path) -> tuple[ModelSpec, StoredWeights, Tokenizer | None, d
         architecture_of(metadata)  # the likeliest reason for any tensor that cannot be read
     tensors = map_tensors(first)
     spec = read_spec(metadata, tensors)
-    tensors.pop(ROPE_DIVISORS, None)
+    unwanted = skipped(metadata, spec)
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
     weights = StoredWeights(path, tensors, spec, storages, "its metadata")
     if tokenizer := read_tokenizer(metadata):
         spec = replace(spec, end_tokens=frozenset(end for end in tokenizer.end_tokens if end < spec.vocabulary))

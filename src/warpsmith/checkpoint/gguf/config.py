@@ -1,34 +1,19 @@
 """GGUF metadata as a ModelSpec. It is renamed into a config.json, so each family is described only once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from warpsmith.checkpoint import config
+from warpsmith.checkpoint.families.parts import MOST_LAYERS
+from warpsmith.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
 from warpsmith.checkpoint.gguf.names import EMBEDDING, HEAD, ROPE_DIVISORS
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.spec import LayerSpec, ModelSpec, RopeSpec
+from warpsmith.checkpoint.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, RopeSpec
 from warpsmith.checkpoint.stored import Stored
 from warpsmith.errors import FileError
-
-
-@dataclass(frozen=True)
-class Architecture:
-    family: str
-    interleaved: bool = False  # its files have the rows of Q and K permuted, so that RoPE pairs neighbours
-    implied: Mapping[str, Any] = field(default_factory=dict)  # what llama.cpp fixes, so that no file says it
-
-
-ARCHITECTURES = {
-    "granitemoe": Architecture("granitemoe", interleaved=True),
-    "llama": Architecture("llama", interleaved=True),  # Mixtral too
-    "olmoe": Architecture("olmoe"),
-    "qwen2moe": Architecture("qwen2_moe"),
-    "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", implied={"norm_topk_prob": True}),
-}
 
 # config.json's key, and the one that follows the architecture's name in GGUF.
 _KEYS = {
@@ -72,39 +57,48 @@ def read_spec(metadata: Settings, tensors: Mapping[str, Stored]) -> ModelSpec:
     architecture, prefix = architecture_of(metadata), f"{metadata.text('general.architecture')}."
     if EMBEDDING not in tensors:
         raise FileError(f"{metadata.path} lacks {EMBEDDING}, so it is not a whole language model")
-    settings = _translate(metadata, prefix)
-    is_mixtral = architecture.family == "llama" and "num_experts" in settings
+    values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
+    own = Settings(metadata.path, values, prefix)
+    settings = _translate(metadata, prefix, architecture.keys)
+    count = settings.integer("num_hidden_layers", most=MOST_LAYERS)
     given = {
-        "model_type": "mixtral" if is_mixtral else architecture.family,
+        "model_type": architecture.family,
+        "num_hidden_layers": count - own.integer("nextn_predict_layers", 0, least=0, most=count),
         "vocab_size": tensors[EMBEDDING].shape[0],
         "tie_word_embeddings": HEAD not in tensors,
         "eos_token_id": [],
     }
-    spec = config.read_spec(replace(settings, values={**settings.values, **given, **architecture.implied}))
+    settings = replace(settings, values={**settings.values, **given})
+    derived = architecture.derive(settings, own, tensors)
+    spec = config.read_spec(replace(settings, values={**settings.values, **derived}))
 
-    width = spec.layers[0].attention.width
+    width = 2 * len(spec.rope.frequencies)
     for key in ("rope.dimension_count", "attention.value_length"):
-        if metadata.integer(prefix + key, width) != width:
-            raise metadata.error(prefix + key, f"{width}, the width of a head")
-    if architecture.family == "granitemoe" and not metadata.flag(f"{prefix}rope.scaling.finetuned", True):
-        raise metadata.error(f"{prefix}rope.scaling.finetuned", "true: false marks a Granite without RoPE")
+        if architecture.whole_heads and own.integer(key, width) != width:
+            raise own.error(key, f"{width}, the width of a head")
     rope = RopeSpec(
         _divided(metadata, spec.rope.frequencies, tensors.get(ROPE_DIVISORS)),
-        spec.rope.amplitude * metadata.number(f"{prefix}rope.scaling.attn_factor", 1.0),
+        spec.rope.amplitude * own.number("rope.scaling.attn_factor", 1.0),
         architecture.interleaved,
     )
-    layers = tuple(_with_biases(layer, f"blk.{index}", tensors) for index, layer in enumerate(spec.layers))
+    layers = tuple(_as_stored(layer, f"blk.{index}", tensors, architecture) for index, layer in enumerate(spec.layers))
     return replace(spec, dtype=None, layers=layers, rope=rope)
+
+
+def skipped(metadata: Settings, spec: ModelSpec) -> tuple[str, ...]:
+    """How the names begin of the tensors that are not weights: the layers of multi-token prediction come last."""
+    count = metadata.integer(f"{metadata.text('general.architecture')}.block_count")
+    return ROPE_DIVISORS, *(f"blk.{index}." for index in range(len(spec.layers), count))
 
 
 def read_sampling(metadata: Settings) -> dict[str, float]:
     return config.read_sampling(metadata.renamed({key: f"general.sampling.{to}" for key, to in _SAMPLING_KEYS.items()}))
 
 
-def _translate(metadata: Settings, prefix: str) -> Settings:
+def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Settings:
     """The settings under config.json's names, with llama.cpp's defaults. To it, 0 means absent."""
     own = Settings(metadata.path, {key: value for key, value in metadata.values.items() if value != 0})
-    settings = own.renamed({key: prefix + to for key, to in _KEYS.items()})
+    settings = own.renamed({key: prefix + to for key, to in {**_KEYS, **keys}.items()})
     rope_names = {key: prefix + to for key, to in _ROPE_KEYS.items()}
     rope_names["factor"] = own.spelling(f"{prefix}rope.scale_linear", rope_names["factor"])
     rope = own.renamed(rope_names).with_defaults({"rope_type": "linear"})
@@ -117,9 +111,10 @@ def _translate(metadata: Settings, prefix: str) -> Settings:
         "head_dim": width,
         "attention_multiplier": width**-0.5,
         "rope_theta": 1e4,
+        "rope_parameters": None,
         "rope_scaling": rope.values if scaled else None,
         # llama.cpp requires these, so the family's defaults must not stand in for them.
-        **dict.fromkeys(("max_position_embeddings", "rms_norm_eps", "num_experts_per_tok")),
+        **dict.fromkeys(("max_position_embeddings", "rms_norm_eps", "num_experts_per_tok", *keys)),
     }
     if "num_experts" in settings and "intermediate_size" in settings:
         dense = settings.integer("intermediate_size")
@@ -141,7 +136,12 @@ def _divided(metadata: Settings, frequencies: tuple[float, ...], stored: Stored 
     return tuple((divisors.new_tensor(frequencies) / divisors).tolist())
 
 
-def _with_biases(layer: LayerSpec, name: str, tensors: Mapping[str, Stored]) -> LayerSpec:
+def _as_stored(layer: LayerSpec, name: str, tensors: Mapping[str, Stored], architecture: Architecture) -> LayerSpec:
     qkv, output, mlp = (f"{name}.{part}.bias" in tensors for part in ("attn_q", "attn_output", "ffn_up"))
-    mixtures = tuple(replace(mixture, bias=mlp and mixture.scoring is None) for mixture in layer.mixtures)
-    return LayerSpec(replace(layer.attention, qkv_bias=qkv, output_bias=output), mixtures)
+    mixtures = tuple(mixture if mixture.scoring else replace(mixture, bias=mlp) for mixture in layer.mixtures)
+    attention = layer.attention
+    if isinstance(attention, AttentionSpec):
+        attention = replace(attention, qkv_bias=qkv, output_bias=output)
+    elif isinstance(attention, DeltaSpec):
+        attention = replace(attention, tiled=architecture.tiled)
+    return replace(layer, attention=attention, mixtures=mixtures)

@@ -1,10 +1,11 @@
-"""Plain text to ids, as llama.cpp does it. Both kinds of vocabulary join neighbours, the best pair first.
+"""Plain text to ids, as llama.cpp does it. All kinds of vocabulary join neighbours, the best pair first.
 
 The `tokenizers` package joins by another rule where SentencePiece scores tie, and where a byte has no token.
 """
 
 import functools
 import heapq
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from tokenizers import Regex, pre_tokenizers
@@ -42,12 +43,16 @@ def merge(text: str, rank: Callable[[str, str], float | None]) -> list[str]:
     return [symbol for symbol in symbols if symbol]
 
 
+def _ranks_of(merges: Sequence[str]) -> dict[str, int]:
+    return dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))  # a repeat keeps its first
+
+
 class BytePairs:
     prefix = ""
 
     def __init__(self, ids: Mapping[str, int], merges: Sequence[str], words: Words) -> None:
         self._ids, self._whole = ids, words.whole
-        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))  # a repeat keeps its first
+        self._ranks = _ranks_of(merges)
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._cut = pre_tokenizers.Sequence([*steps, to_bytes]).pre_tokenize_str
@@ -68,16 +73,19 @@ class BytePairs:
 
 
 class SentencePieces:
-    def __init__(self, ids: Mapping[str, int], scores: Sequence[float], *, space_first: bool) -> None:
+    def __init__(self, ids: Mapping[str, int], ranks: Mapping[str, float], *, space_first: bool) -> None:
         self.prefix = " " if space_first else ""
-        self._ids, self._ranks = ids, {token: -scores[index] for token, index in ids.items()}
+        self._ids, self._ranks = ids, ranks
 
     def encode(self, text: str) -> list[int]:
-        symbols = merge((self.prefix + text).replace(" ", _SPACE), lambda left, right: self._ranks.get(left + right))
+        symbols = self._symbols((self.prefix + text).replace(" ", _SPACE))
         return [token for symbol in symbols for token in self._tokens(symbol)]
 
     def spell(self, token: str) -> bytes:
         return byte_fallback(token) or utf8(token.replace(_SPACE, " "))
+
+    def _symbols(self, text: str) -> list[str]:
+        return merge(text, lambda left, right: self._ranks.get(left + right))
 
     def _tokens(self, symbol: str) -> list[int]:
         if symbol in self._ids:
@@ -86,3 +94,18 @@ class SentencePieces:
             return [self._ids[f"<0x{byte:02X}>"] for byte in symbol.encode()]
         except KeyError as error:
             raise ArgumentError(f"text has {symbol!r}, for which this model has no token") from error
+
+
+class PiecePairs(SentencePieces):
+    """Gemma 4's: SentencePiece's symbols, joined by a list of merges, and never across the end of a line."""
+
+    def __init__(self, ids: Mapping[str, int], merges: Sequence[str]) -> None:
+        super().__init__(ids, _ranks_of(merges), space_first=False)
+
+    def _symbols(self, text: str) -> list[str]:
+        return [symbol for run in re.findall(r"[^\n]+|\n+", text) for symbol in self._merge_run(run)]
+
+    def _merge_run(self, run: str) -> list[str]:
+        if run.startswith("\n") and run in self._ids:
+            return [run]
+        return merge(run, lambda left, right: self._ranks.get(f"{left} {right}"))

@@ -18,6 +18,8 @@ from warpsmith.formats import LAYOUTS
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 
+_ROUTER = re.compile(r"\.ffn_gate_inp(_shexp)?\.weight$")
+
 MOST_WEIGHTS = 2**40  # of one tensor
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -77,7 +79,7 @@ def _map_tensor(file: File, entry: Entry) -> Stored:
     with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
         data = torch.frombuffer(file.contents, dtype=torch.uint8, count=size, offset=entry.offset).view(*leading, -1)
     # Rounding a router to 16 bits changes which experts are chosen, and it is too small to matter for speed.
-    if kind.name in _PLAIN and not (kind.name == "F32" and ".ffn_gate_inp" in entry.name):
+    if kind.name in _PLAIN and not (kind.name == "F32" and _ROUTER.search(entry.name)):
         return Stored(data.view(_PLAIN[kind.name]))
     return Stored(data, kind.name, width=width, decode=kind.decode)
 

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from warpsmith.checkpoint.chat import ChatTemplate
-from warpsmith.checkpoint.gguf.merging import BytePairs, SentencePieces
+from warpsmith.checkpoint.gguf.merging import BytePairs, PiecePairs, SentencePieces
 from warpsmith.checkpoint.gguf.words import WORDS
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spelling import utf8
@@ -16,10 +16,13 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
-_MODELS = {"gpt2": "pairs", "llama": "pieces", "none": None, "no_vocab": None}
+_MODELS = {"gpt2": "pairs", "llama": "pieces", "gemma4": "piece pairs", "none": None, "no_vocab": None}
 _TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file holds one end token where the checkpoint had a list, so llama.cpp also knows these by their text.
 _END_TEXTS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>")
+_DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
+_GEMMA_ENDS = ("<eos>", "<turn|>", "<|tool_response>")
+_HARMONY_ENDS = ("<|return|>", "<|call|>")  # beside these, <|end|> only closes one of an answer's messages
 
 _log = logging.getLogger(__name__)
 
@@ -66,9 +69,13 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
         if "pre" not in settings:
             _log.warning("%s is too old to say how to cut text into words, so answers may suffer.", metadata.path)
         model, starts, marks = BytePairs(ids, _list(settings, "merges", str), words), words.starts, {}
+    elif family == "piece pairs":
+        model, starts, marks = PiecePairs(ids, _list(settings, "merges", str)), True, {}
+        settings = replace(settings, values={**own, "add_bos_token": True})  # early files wrongly say not
     else:
         scores = _list(settings, "scores", float, [0.0] * len(tokens))
-        model = SentencePieces(ids, scores, space_first=settings.flag("add_space_prefix", True))
+        ranks = {token: -scores[index] for token, index in ids.items()}
+        model = SentencePieces(ids, ranks, space_first=settings.flag("add_space_prefix", True))
         starts, marks = True, {name: token for token, name in enumerate(("unknown", "bos", "eos")[: len(tokens)])}
     for name in (*_TEMPLATE_NAMES, "eot", "eom"):
         if 0 <= (token := settings.integer(f"{name}_token_id", -1, least=-1, most=2**32)) < len(tokens):
@@ -81,16 +88,19 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
             raise settings.error(f"{name}_token_id", "the id of a token, since every text is to have it")
         return [marks[name]]
 
-    named_ends = {ids[text] for text in _END_TEXTS if text in ids}
+    named_ends = {ids[text] for text in (*_END_TEXTS, _DEEPSEEK_END, *_GEMMA_ENDS, *_HARMONY_ENDS) if text in ids}
     kinds = [CONTROL if token in named_ends else kind for token, kind in enumerate(kinds)]
     literals = [token for token, kind in enumerate(kinds) if kind in (UNKNOWN, CONTROL, USER_DEFINED) and tokens[token]]
     literals.sort(key=lambda token: -len(utf8(tokens[token])))
+    ends = named_ends | {marks[name] for name in ("eos", "eot", "eom") if name in marks}
+    if all(text in ids for text in _HARMONY_ENDS):
+        ends -= {ids.get("<|end|>")}
     start, end = added("bos", starts), added("eos", False)
     return Tokenizer(
         GgufVocabulary(tokens, kinds, model, literals, (start, end)),
         {variable: tokens[marks[name]] for name, variable in _TEMPLATE_NAMES.items() if name in marks},
         _templates(metadata),
-        frozenset(named_ends | {marks[name] for name in ("eos", "eot", "eom") if name in marks}),
+        frozenset(ends),
         chat_start=tuple(start),
     )
 

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from warpsmith.formats import Weight
 from warpsmith.ops.moe.store import Store
+from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
@@ -45,3 +46,5 @@ class Mixture(NamedTuple):
     router: Weight | None = None  # [experts, hidden]
     routing: Routing | None = None
     store: Store | None = None  # if the experts do not all fit on the GPU
+    router_bias: torch.Tensor | None = None  # [experts]
+    router_norm: Norm | None = None  # if it is not that of the experts

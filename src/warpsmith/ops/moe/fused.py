@@ -19,15 +19,15 @@ def feed_forward(
     mixture: Mixture,
     *,
     norm: Norm,
-    residual: Tensor,
     dtype: torch.dtype,
+    residual: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
     """residual + scale * mixture(norm(x)). x, the residual and the result are float32 [tokens, hidden].
 
     For one token this is three launches: the router and the two halves.
     """
-    experts, router, routing, store = mixture
+    stream, experts, router, routing, store = x, mixture.experts, mixture.router, mixture.routing, mixture.store
     gpu, tokens = checks.kernels_for(x, dtype), len(x)
     fused = norm if gpu is not None and fuses(x) else None
     if fused is None:
@@ -43,7 +43,8 @@ def feed_forward(
         if store is not None and gpu is not None and not schedule.reads_in_place(gpu, shape, tokens):
             store.gather()
             store = None
-        logits = project(x, router, norm=fused, dtype=dtype, out_dtype=torch.float32)
+        source, router_norm = (x, fused) if mixture.router_norm is None else (stream, mixture.router_norm)
+        logits = project(source, router, mixture.router_bias, norm=router_norm, dtype=dtype, out_dtype=torch.float32)
         if gpu is not None and schedule.bucket(gpu, shape, tokens).schedule == "warp":
             routes = Routes.from_logits(logits, routing)
         else:
@@ -52,14 +53,14 @@ def feed_forward(
                 return finish(by_sorting(x, experts, ids, weights), residual, scale, torch.float32)
             routes = Routes.given(ids, weights)
 
-    y = torch.empty_like(residual)
+    y = stream.new_empty(stream.shape)
     layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None, store)
     layer.launch(x, routes.argument, (y, residual), fused, scale)
     return y
 
 
-def _dense(x: Tensor, experts: Experts, residual: Tensor, scale: float) -> Tensor:
+def _dense(x: Tensor, experts: Experts, residual: Tensor | None, scale: float) -> Tensor:
     gate, up, down, activation, *biases = experts
     gate_bias, up_bias, down_bias = (None if bias is None else bias[0] for bias in biases)
     inner = activation(project(x, gate[0], gate_bias, dtype=x.dtype), project(x, up[0], up_bias, dtype=x.dtype))
-    return project(inner, down[0], down_bias, residual=residual, scale=scale, dtype=x.dtype)
+    return project(inner, down[0], down_bias, residual=residual, scale=scale, dtype=x.dtype, out_dtype=torch.float32)

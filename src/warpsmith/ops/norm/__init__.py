@@ -19,6 +19,9 @@ class Norm:
     epsilon: float
 
 
+Branches = tuple[tuple[torch.Tensor, Norm], ...]
+
+
 def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
     """x is float32 [tokens, width]; the result is `dtype`."""
     gpu = kernels_for(x, dtype)
@@ -28,6 +31,23 @@ def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
     y = x.new_empty((tokens, width), dtype=dtype)
     if tokens:
         _kernel(gpu, width, dtype).launch(tokens, 32 * WARPS, packed(x), norm.gain, float(norm.epsilon), y)
+    return y
+
+
+def add_normed(residual: torch.Tensor, x: torch.Tensor | Branches, norm: Norm, scale: float = 1.0) -> torch.Tensor:
+    """scale * (residual + norm(x)), all float32 [tokens, width]. Two branches stand for the sum of their own norms."""
+    gpu, branched = jit.gpu_for(residual.device), isinstance(x, tuple)
+    if gpu is None:
+        if isinstance(x, tuple):
+            x = torch.add(*(rms_norm(*branch, torch.float32) for branch in x))
+        return rms_norm(x, norm, torch.float32).add_(residual).mul_(scale)
+    (first, first_norm), (second, second_norm) = x if isinstance(x, tuple) else ((x, norm),) * 2
+    tokens, width = residual.shape
+    y = residual.new_empty((tokens, width))
+    if tokens:
+        norms = ((own.gain, float(own.epsilon)) for own in (norm, first_norm, second_norm))
+        rows = map(packed, (residual, first, second))
+        _adding_kernel(gpu, width, branched).launch(tokens, 32 * WARPS, *rows, *norms, float(scale), y)
     return y
 
 
@@ -44,3 +64,8 @@ def input_arguments(x: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, t
 @functools.cache
 def _kernel(gpu: jit.Gpu, width: int, dtype: torch.dtype) -> jit.Kernel:
     return gpu.kernel(Path(__file__).with_name("rms_norm.cu"), OUTPUT=dtype, WIDTH=width, WARPS=WARPS)
+
+
+@functools.cache
+def _adding_kernel(gpu: jit.Gpu, width: int, branched: bool) -> jit.Kernel:
+    return gpu.kernel(Path(__file__).with_name("add_normed.cu"), WIDTH=width, BRANCHED=branched, WARPS=WARPS)

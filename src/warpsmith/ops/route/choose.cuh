@@ -19,6 +19,8 @@ constexpr int kGroups = GROUPS;             // experts come in this many consecu
 constexpr int kTopGroups = TOP_GROUPS;      // and only this many of them are eligible
 constexpr GroupScore kGroupScore = GroupScore::GROUP_SCORE;
 constexpr float kScale = ROUTED_SCALE;
+constexpr bool kExpertsScaled = EXPERTS_SCALED;  // in place of a bias, each expert has a scale on its weight
+static_assert(!(kBiased && kExpertsScaled));
 
 constexpr int kPerLane = (kExperts + kWarp - 1) / kWarp;
 
@@ -100,10 +102,11 @@ struct Token {
   WS_DEVICE float weigh(int chosen) const {
     const bool counts = lane_index() < kTopK;
     const float own = counts ? logit(chosen) : -infinity();
-    if constexpr (!kRenormalize) return kScale * score(own, over_all());
+    const float scale = kExpertsScaled ? kScale * bias[chosen] : kScale;
+    if constexpr (!kRenormalize) return scale * score(own, over_all());
     constexpr float kTiny = 1e-20f;  // DeepSeek's guard against sigmoids that are all zero
     const float share = kScoring == Scoring::softmax ? fast_exp(own - warp_max(own)) : sigmoid(own);
-    return kScale * share * fast_reciprocal(warp_sum(counts ? share : 0.0f) + kTiny);
+    return scale * share * fast_reciprocal(warp_sum(counts ? share : 0.0f) + kTiny);
   }
 
  private:

@@ -25,6 +25,7 @@ class Routing:
     top_groups: int | None = None
     group_score: str = "top2"
     scale: float = 1.0
+    expert_scales: torch.Tensor | None = None  # multiply the weights last; only the engine has them, and with no bias
 
     def check(self, logits: torch.Tensor) -> None:
         experts = logits.shape[1]
@@ -58,10 +59,13 @@ class Routing:
             ("TOP_GROUPS", self.top_groups or 1),
             ("GROUP_SCORE", self.group_score),
             ("ROUTED_SCALE", float(self.scale)),
+            ("EXPERTS_SCALED", self.expert_scales is not None),
         )
 
     def bias_argument(self) -> torch.Tensor | None:
-        return None if self.selection_bias is None else self.selection_bias.float().contiguous()
+        """A kernel has one table with a number for each expert, and its macros say which this is."""
+        table = self.expert_scales if self.selection_bias is None else self.selection_bias
+        return None if table is None else table.float().contiguous()
 
 
 def reference(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
@@ -85,6 +89,8 @@ def reference(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, tor
         weights = scores.gather(1, ids)
         if routing.renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + TINY)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales[ids]
     return ids.int().contiguous(), weights * routing.scale
 
 

@@ -1,0 +1,86 @@
+"""What a family is, and the settings that several read in the same way."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from warpsmith.checkpoint.rope import read_rope
+from warpsmith.checkpoint.settings import Settings
+from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MixtureSpec, RopeSpec
+
+# Far past any real model. They keep a mistyped size from exhausting memory before it is reported.
+MOST_LAYERS = 1024
+WIDEST_HEAD = 4096
+MOST_EXPERTS = 65536
+
+
+def _whole_heads(config: Settings) -> tuple[RopeSpec, int]:
+    return read_rope(config, head_width(config))
+
+
+@dataclass(frozen=True)
+class Family:
+    layer: Callable[[Settings, int], LayerSpec]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    rope: Callable[[Settings], tuple[RopeSpec, int]] = _whole_heads  # and the context that it reaches
+    fields: Callable[[Settings], Mapping[str, Any]] = lambda config: {}  # of ModelSpec, where they are not the usual
+    activation_key: str = "hidden_act"
+
+
+def dimension(config: Settings, key: str, most: int | None = None) -> int:
+    size = config.integer(key, most=most)
+    if size % 8:
+        raise config.error(key, "a multiple of 8, so that rows can be read 16 bytes at a time")
+    return size
+
+
+def head_width(config: Settings) -> int:
+    heads = config.integer("num_attention_heads")
+    width = config.integer("head_dim") if "head_dim" in config else config.integer("hidden_size") // heads
+    if width % 8 or not 0 < width <= WIDEST_HEAD:
+        key = config.spelling("head_dim", "num_attention_heads")
+        raise config.error(key, f"such that a head's width, now {width}, is one of 8, 16, ... {WIDEST_HEAD}")
+    return width
+
+
+def divisor(config: Settings, key: str, of: str, default: int | None = None) -> int:
+    value, whole = config.integer(key, default), config.integer(of)
+    if whole % value:
+        raise config.error(key, f"a divisor of {of}, {whole}")
+    return value
+
+
+def attention(config: Settings) -> AttentionSpec:
+    heads = config.integer("num_attention_heads")
+    key_value_heads = divisor(config, "num_key_value_heads", "num_attention_heads", heads)
+    width, bias = head_width(config), config.flag("attention_bias")
+    return AttentionSpec(heads, key_value_heads, width, width**-0.5, qkv_bias=bias, output_bias=bias)
+
+
+def window(config: Settings) -> int | None:
+    return config.integer("sliding_window") if "sliding_window" in config else None
+
+
+def is_full(config: Settings, index: int, other: str, *, by_rule: bool) -> bool:
+    """Whether a layer attends to every key, rather than being of the `other` kind. `layer_types` beats the rule."""
+    if "layer_types" not in config:
+        return by_rule
+    kinds, count = config.get("layer_types"), config.integer("num_hidden_layers")
+    if not isinstance(kinds, list) or len(kinds) != count or kinds[index] not in ("full_attention", other):
+        raise config.error("layer_types", f"a list of {count}, each full_attention or {other}")
+    return bool(kinds[index] == "full_attention")
+
+
+def dense(config: Settings) -> MixtureSpec:
+    return MixtureSpec(dimension(config, "intermediate_size"))
+
+
+def routed(config: Settings, inner_key: str, renormalize: bool, top_key: str = "num_experts_per_tok") -> MixtureSpec:
+    experts = expert_count(config, least=1)
+    top_k = config.integer(top_key, most=experts)
+    return MixtureSpec(dimension(config, inner_key), experts, top_k, "softmax", renormalize)
+
+
+def expert_count(config: Settings, least: int) -> int:
+    key = config.spelling("n_routed_experts", "num_local_experts", "num_experts")
+    return config.integer(key, least=least, most=MOST_EXPERTS)

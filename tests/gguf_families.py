@@ -1,0 +1,122 @@
+"""What llama.cpp's converter does for particular architectures. Each function edits the weights and the settings."""
+
+import torch
+
+
+def gpt_oss(config, weights, settings):
+    settings["attention.sliding_window"] = config["sliding_window"]
+    settings["expert_feed_forward_length"] = config["intermediate_size"]
+    for stem in stems(weights, "sinks"):
+        weights[f"{stem}sinks.weight"] = weights.pop(f"{stem}sinks")
+    for stem in stems(weights, "gate_up_proj"):
+        both, biases = weights.pop(f"{stem}gate_up_proj").mT, weights.pop(f"{stem}gate_up_proj_bias")
+        for first, role in enumerate(("gate", "up")):
+            weights |= {f"{stem}{role}_proj.weight": both[:, first::2], f"{stem}{role}_proj.bias": biases[:, first::2]}
+        weights[f"{stem}down_proj.weight"] = weights.pop(f"{stem}down_proj").mT
+        weights[f"{stem}down_proj.bias"] = weights.pop(f"{stem}down_proj_bias")
+
+
+def deepseek(config, weights, settings, early=False):
+    plain, rotated, rank = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["kv_lora_rank"]
+    widths = {"attention.key_length": plain + rotated, "attention.value_length": config["v_head_dim"]}
+    settings |= {
+        "attention.q_lora_rank": config["q_lora_rank"] or 0,
+        "attention.kv_lora_rank": rank,
+        "rope.dimension_count": rotated,
+        "leading_dense_block_count": config["first_k_dense_replace"],
+        "expert_count": config["n_routed_experts"],
+        "expert_shared_count": config["n_shared_experts"],
+        "expert_weights_scale": config["routed_scaling_factor"],
+        "expert_weights_norm": config["norm_topk_prob"],
+    }
+    if config["model_type"] == "deepseek_v3":
+        settings["expert_gating_func"] = 2
+    if config["n_group"]:
+        settings |= {"expert_group_count": config["n_group"], "expert_group_used_count": config["topk_group"]}
+    if sharpening := config["rope_parameters"].get("mscale_all_dim"):
+        settings["rope.scaling.yarn_log_multiplier"] = 0.1 * sharpening
+    for stem in stems(weights, "e_score_correction_bias"):
+        weights[f"{stem}e_score_correction.bias"] = weights.pop(f"{stem}e_score_correction_bias")
+    if early:
+        settings |= widths
+        return
+    settings |= {f"{key}_mla": width for key, width in widths.items()}
+    settings |= {"attention.head_count_kv": 1, "attention.key_length": rank + rotated, "attention.value_length": rank}
+    for stem in stems(weights, "kv_b_proj.weight"):
+        heads = weights.pop(f"{stem}kv_b_proj.weight").unflatten(0, (config["num_attention_heads"], -1))
+        weights |= {f"{stem}k_b_proj.weight": heads[:, :plain].mT, f"{stem}v_b_proj.weight": heads[:, plain:]}
+
+
+def hybrid(config, weights, settings, early=False):
+    key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    key_width, value_width = config["linear_key_head_dim"], config["linear_value_head_dim"]
+    rotated = int(config["head_dim"] * config["rope_parameters"]["partial_rotary_factor"])
+    settings |= {
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": key_width,
+        "ssm.group_count": key_heads,
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": value_heads * value_width,
+        "full_attention_interval": config["layer_types"].index("full_attention") + 1,
+        "rope.dimension_count": rotated,
+    }
+    for name in weights:
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            weights[name] += 1
+    for stem in stems(weights, "A_log"):
+        weights[f"{stem}A_log"] = -weights[f"{stem}A_log"].exp()
+        weights[f"{stem}dt_proj.bias"] = weights.pop(f"{stem}dt_bias")
+        weights[f"{stem}conv1d.weight"] = weights[f"{stem}conv1d.weight"][:, 0]
+        if config["model_type"] != "qwen3_next":
+            settings["rope.dimension_sections"] = [*(len(range(axis, rotated // 2, 3)) for axis in range(3)), 0]
+            _tile(weights, stem, key_heads, value_heads, 2 * key_heads * key_width)
+        elif not early:
+            sizes = [key_width] * 2 + [value_heads // key_heads * value_width] * 2
+            groups = weights.pop(f"{stem}in_proj_qkvz.weight").unflatten(0, (key_heads, -1))
+            *qkv, z = (part.flatten(0, 1) for part in groups.split(sizes, 1))
+            block = f"blk.{stem.split('.')[2]}"
+            weights |= {f"{block}.attn_qkv.weight": torch.cat(qkv), f"{block}.attn_gate.weight": z}
+
+
+def _tile(weights, stem, key_heads, value_heads, keys):
+    def tiled(rows):
+        return rows.unflatten(0, (key_heads, value_heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
+
+    for name in ("in_proj_z.weight", "in_proj_b.weight", "in_proj_a.weight", "A_log", "dt_proj.bias"):
+        weights[stem + name] = tiled(weights[stem + name])
+    for name in ("in_proj_qkv.weight", "conv1d.weight"):
+        weights[stem + name][keys:] = tiled(weights[stem + name][keys:])
+    weights[f"{stem}out_proj.weight"] = tiled(weights[f"{stem}out_proj.weight"].T).T
+
+
+def gemma(config, weights, settings):
+    slides, ropes = [kind == "sliding_attention" for kind in config["layer_types"]], config["rope_parameters"]
+    full = config | next(iter(config["per_layer_config"].values()))
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        settings |= {key: full["head_dim"], f"{key}_swa": config["head_dim"]}
+    settings |= {
+        "attention.head_count_kv": [(config if slide else full)["num_key_value_heads"] for slide in slides],
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": slides,
+        "attention.shared_kv_layers": 0,
+        "embedding_length_per_layer_input": 0,
+        "expert_used_count": config["top_k_experts"],
+        "final_logit_softcapping": config["final_logit_softcapping"],
+        "rope.freq_base_swa": ropes["sliding_attention"]["rope_theta"],
+    }
+    pairs = full["head_dim"] // 2
+    turning = torch.arange(pairs) < pairs * ropes["full_attention"]["partial_rotary_factor"]
+    weights["rope_freqs.weight"] = torch.where(turning, 1.0, 1e30)
+    for stem in stems(weights, "layer_scalar"):
+        for name in ("layer_scalar", "experts.gate_up_proj", "experts.down_proj"):
+            weights[f"{stem}{name}.weight"] = weights.pop(stem + name)
+        block = f"blk.{stem.split('.')[2]}"
+        weights[f"{block}.ffn_gate_inp.scale"] = weights.pop(f"{stem}router.scale")
+        weights[f"{block}.ffn_down_exps.scale"] = weights.pop(f"{stem}router.per_expert_scale")
+
+
+def stems(weights, ending):
+    return [name.removesuffix(ending) for name in weights if name.endswith(ending)]
+
+
+CONVERSIONS = {"gpt-oss": gpt_oss, "deepseek2": deepseek, "qwen3next": hybrid, "qwen35moe": hybrid, "gemma4": gemma}
