@@ -5,11 +5,10 @@ from torch import Tensor
 
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import ELEMENTS, WIDEST_LOAD
-from warpsmith.ops.attention.call import FP8, Call
+from warpsmith.ops.attention.call import FP8, MOST_ROWS, Call
 from warpsmith.ops.checks import FLOATS, check_count, check_number, check_tensor
 
 INDICES = (torch.int32, torch.int64)
-MOST_ROWS = 1 << 30  # kernels add and subtract positions in 32 bits
 WIDEST_HEAD = 256  # a warp holds 16 rows of the output in its registers
 
 Scale = Tensor | float | None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
+MOST_ROWS = 1 << 29  # kernels add and subtract positions in 32 bits
 
 
 class Call(NamedTuple):

@@ -1,13 +1,15 @@
 """`warpsmith.attention`."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention import arguments, plain
+from warpsmith.ops.attention import arguments, fused, plain
 from warpsmith.ops.attention.call import Call
+from warpsmith.ops.checks import kernels_for
 
 
 def attention(
@@ -61,7 +63,16 @@ def attention(
 def attend(call: Call, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
     """`attention`, for arguments that have been checked."""
     output, lse = call.results(with_lse)
-    plain.attend(call, output, lse)
+    gpu = kernels_for(call.q, call.output_type)
+    if output.numel() == 0:
+        return output, lse
+    if gpu is None:
+        plain.attend(call, output, lse)
+    elif gpu.matrix_units:
+        fused.attend(gpu, arguments.for_kernels(call), output, lse)
+    else:
+        warnings.warn(f"{gpu.name} has no matrix units, so PyTorch's products compute attention", stacklevel=3)
+        plain.attend(call, output, lse)
     return output, lse
 
 
