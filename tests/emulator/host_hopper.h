@@ -1,8 +1,6 @@
 // The primitives of hopper.cuh on the CPU.
 #pragma once
 
-#define __grid_constant__
-
 namespace ws {
 
 namespace host {

@@ -3,6 +3,8 @@
 
 #include "asynchronous.h"
 
+#define __grid_constant__
+
 namespace ws {
 
 WS_DEVICE void copy_async(Words* to, const void* from, bool present) { emulator::copy_async(to, from, present); }

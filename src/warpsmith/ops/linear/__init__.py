@@ -63,7 +63,7 @@ def project(
 
 
 def prefers_cublas(gpu: jit.Gpu, x: Tensor) -> bool:
-    return x.is_cuda and gpu.matrix_units and len(x) > LIBRARY_TOKENS
+    return x.is_cuda and gpu.matrix_units and not gpu.preview and len(x) > LIBRARY_TOKENS
 
 
 def _linear(

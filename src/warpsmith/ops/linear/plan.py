@@ -10,6 +10,7 @@ from warpsmith.formats import Reader, Weight
 from warpsmith.ops import staged
 from warpsmith.ops.checks import packed
 from warpsmith.ops.epilogue import bias_argument
+from warpsmith.ops.linear.on_core import launch_on_core
 from warpsmith.ops.linear.staged import launch_staged
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.tiles import (
@@ -28,6 +29,7 @@ from warpsmith.ops.tunable import case_of, tuned_tile_product, tuned_warp_produc
 
 HERE = Path(__file__).parent
 MOST_PARTS = 3
+STREAMING_TOKENS = PASS_TOKENS  # more would take `tile_linear` a second pass over the weights
 NO_MATRIX = None, None, 0, 0
 
 
@@ -91,6 +93,9 @@ def launch(
     by_warps = tokens <= (1 if gpu.matrix_units else staged.DENSE_WARP_TOKENS)
     if not by_warps and not gpu.matrix_units:
         launch_staged(gpu, packed(x), parts, bias, y, residual, float(scale))
+        return y
+    if gpu.preview and tokens > STREAMING_TOKENS:
+        launch_on_core(gpu, packed(x), parts, bias, y, residual, float(scale))
         return y
     readers, matrices = zip(*map(formats.describe, parts), strict=True)
     kernel, blocks, threads = _plan(gpu, readers, heights, width, dtypes, by_warps, norm is not None)

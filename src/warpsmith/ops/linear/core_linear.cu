@@ -1,0 +1,60 @@
+// y = residual + scale * (x W^T + bias) for many tokens, on the matrix core. W may be one part of a stack, whose
+// outputs start at `first_output` of the `outputs` in a row of y.
+#include "ops/matrix/core.cuh"
+#include "ops/output.cuh"
+
+using namespace ws;
+using namespace ws::core;
+
+using Input = X_SOURCE;
+using Weight = WEIGHT_SOURCE;
+using Out = OUTPUT;
+constexpr int kHeight = HEIGHT, kWidth = WIDTH;  // of W
+constexpr bool kAligned = ALIGNED;               // whether its outputs are whole pieces of every row of y
+
+// Tiles go down a band of so many before they go right, which keeps a wave's operands in L2.
+constexpr int kBand = 16;
+
+struct Product : PlainJob {
+  static constexpr int kTilesAcross = ceil_div(kHeight, kColumns);
+  const Input& x;
+  const Weight& weight;
+  int tokens, first_output, outputs;
+  Bias<Element> bias;
+  Output<Out> y;
+  float scale;
+
+  WS_DEVICE int tiles() const { return ceil_div(tokens, kRows) * kTilesAcross; }
+
+  WS_DEVICE Tile tile(int index) const {
+    const int above = index / (kBand * kTilesAcross) * kBand, place = index % (kBand * kTilesAcross);
+    const int band = smaller(kBand, ceil_div(tokens, kRows) - above), first = (above + place % band) * kRows;
+    return {0, first, smaller(kRows, tokens - first), place / band * kColumns, ceil_div(kWidth, kSlice)};
+  }
+
+  WS_DEVICE auto a(const Tile& tile, int slice) const { return along<kRows>(x, 0, tile.first_row, tokens, slice); }
+  WS_DEVICE auto b(const Tile& tile, int slice) const {
+    return along<kColumns>(weight, 0, tile.first_column, kHeight, slice);
+  }
+
+  WS_DEVICE auto epilogue(const Tile&, int token) const {
+    return [this, token, start = int64{token} * outputs + first_output](Strip strip) {
+      if (!kAligned || bias.values || y.residual || scale != 1.0f) {
+#pragma unroll
+        for (int i = 0; i < Strip::kCount; ++i) {
+          const int column = strip.column(i);
+          if (token < 0 || column >= kHeight) continue;
+          strip.values[i] = fmaf(scale, strip.values[i] + bias.at(0, first_output + column), y.base(start + column));
+          if (!kAligned) y.values[start + column] = from_float<Out>(strip.values[i]);
+        }
+      }
+      if (kAligned) strip.store(token < 0 ? nullptr : y.values + start, kHeight);
+    };
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    core_linear(const __grid_constant__ Input x, const __grid_constant__ Weight weight, int tokens, int first_output,
+                int outputs, Bias<Element> bias, Output<Out> y, float scale) {
+  run(Product{{}, x, weight, tokens, first_output, outputs, bias, y, scale});
+}

@@ -1,0 +1,65 @@
+// The matrix core: `run(job)` computes the tiles of a product a b^T, in a grid that stays resident and takes them in
+// turn. The ring of stages runs on from one tile into the next, so loads overlap each epilogue. A job has
+//
+//   tiles(), tile(index)   how many there are, and each `Tile`
+//   a(tile, slice), b(tile, slice)   parcels from `along` or `across`, as kAcrossA and kAcrossB say
+//   epilogue(tile, row)    a function that finishes a `Strip` of that row, or of none if it is -1. If kPaired, the
+//                          tile's halves are the same columns of two results, and it takes a strip of each.
+#pragma once
+
+#include "ops/matrix/sources.cuh"
+#include "ops/matrix/strip.cuh"
+
+namespace ws::core {
+
+struct PlainJob {
+  static constexpr bool kAcrossA = false, kAcrossB = false, kPaired = false;
+};
+
+// This block's slices, in order, each fetched when the one before it is taken.
+template <class Job>
+class Feed {
+  const Job& job_;
+  const int tiles_;
+  int index_ = blockIdx.x, slice_ = 0;
+  Tile tile_;
+
+ public:
+  using Parcel = Both<decltype(job_.a(tile_, 0)), decltype(job_.b(tile_, 0))>;
+  static_assert(Parcel::kPieces * sizeof(Words) == sizeof(Stage));
+
+  WS_DEVICE explicit Feed(const Job& job) : job_(job), tiles_(job.tiles()) { fetch(); }
+  WS_DEVICE bool more() const { return index_ < tiles_; }
+
+  WS_DEVICE Parcel take() {
+    const Parcel taken = next_;
+    if (++slice_ == tile_.slices) slice_ = 0, index_ += gridDim.x;
+    fetch();
+    return taken;
+  }
+
+ private:
+  Parcel next_;
+
+  WS_DEVICE void fetch() {
+    if (!more()) return;
+    if (slice_ == 0) tile_ = job_.tile(index_);
+    next_ = {job_.a(tile_, slice_), job_.b(tile_, slice_)};
+  }
+};
+
+struct Ring {
+  int stage = 0, lap = 0;
+
+  WS_DEVICE void advance() {
+    if (++stage == kStages) stage = 0, ++lap;
+  }
+};
+
+}  // namespace ws::core
+
+#if HOPPER
+#include "ops/matrix/warpgroup_core.cuh"
+#else
+#include "ops/matrix/warp_core.cuh"
+#endif

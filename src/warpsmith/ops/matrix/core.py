@@ -1,0 +1,91 @@
+"""The tiles of the matrix core, from a small model of their cost."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from warpsmith import jit
+from warpsmith.ops.tiles import WARP, ceil_div
+
+SLICE = 64  # terms in a stage
+LINE_BYTES = 128
+_SPARE_BYTES = 2048  # Hopper's core aligns its stages, and keeps its barriers behind them
+_MOST_STAGES = 8
+_LARGEST_BUCKET = 4096  # tokens, by which the largest tile has won
+
+# A Hopper multiprocessor's, in one cycle. Only their ratio counts, which is not far off on other cards.
+_PRODUCTS = 2048
+_L2_BYTES = 48
+
+
+class Work(NamedTuple):
+    """So many products, each with a result of about `rows` by `columns`."""
+
+    products: int
+    rows: int
+    columns: int
+    paired: bool = False  # whether a tile's halves are the same columns of two matrices
+
+
+class Core(NamedTuple):
+    """The constants of `tile.cuh`."""
+
+    hopper: bool
+    rows: int
+    columns: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return 4 * WARP * (1 + self.rows // 64) if self.hopper else WARP * self.rows // 32 * self.columns // 64
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.rows + self.columns) * LINE_BYTES + _SPARE_BYTES * self.hopper
+
+    def tiles(self, work: Work) -> int:
+        columns = self.columns // 2 if work.paired else self.columns
+        return work.products * ceil_div(work.rows, self.rows) * ceil_div(work.columns, columns)
+
+    def launch(self, gpu: jit.Gpu, kernel: jit.Kernel, tiles: int, *arguments: jit.Argument) -> None:
+        """For at most so many tiles."""
+        blocks = min(tiles, gpu.multiprocessors * _resident_blocks(kernel, self))
+        kernel.launch(blocks, self.threads, *arguments, shared=self.shared_bytes)
+
+    def kernel(self, gpu: jit.Gpu, source: Path, dtype: torch.dtype, **own: jit.Constant) -> jit.Kernel:
+        tiles = {"TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns, "STAGES": self.stages}
+        return gpu.kernel(source, HOPPER=self.hopper, ELEMENT=dtype, **tiles, **own)
+
+
+@functools.cache
+def _resident_blocks(kernel: jit.Kernel, core: Core) -> int:
+    return max(1, kernel.resident_blocks(core.threads, core.shared_bytes))
+
+
+def token_bucket(tokens: int) -> int:
+    """Token counts that share their kernels stand for the next power of two."""
+    return min(1 << (tokens - 1).bit_length(), _LARGEST_BUCKET)
+
+
+@functools.cache
+def choose_core(gpu: jit.Gpu, kernel: str, case: str, work: Work, height: int | None = None) -> Core:
+    """`case` names the sources and shapes, for the tuning table. A tile's `height` may be given."""
+    hopper = gpu.warpgroups
+    heights = (height,) if height else (64, 128)
+    widths = (64, 128, 256)[work.paired : 3 if hopper else 2]
+
+    def deepest(rows: int, columns: int) -> Core:
+        room = gpu.shared_bytes - _SPARE_BYTES * hopper
+        return Core(hopper, rows, columns, min(room // ((rows + columns) * LINE_BYTES), _MOST_STAGES if hopper else 3))
+
+    def cycles(core: Core) -> float:
+        """Of a slice in each wave of tiles."""
+        bound = max(core.rows * core.columns * SLICE / _PRODUCTS, (core.rows + core.columns) * LINE_BYTES / _L2_BYTES)
+        return ceil_div(core.tiles(work), gpu.multiprocessors) * bound
+
+    rule = min((deepest(rows, columns) for rows in heights for columns in widths), key=cycles)
+    knobs = {"rows": heights, "columns": widths, "stages": (2, 3, 4, 6)}
+    case = f"{case} {'x'.join(map(str, work[:3]))} {'wgmma' if hopper else 'mma'}"
+    return jit.tuned(gpu, kernel, case, rule, knobs, lambda core: core.shared_bytes <= gpu.shared_bytes)

@@ -1,0 +1,112 @@
+// The matrix core on wgmma. The first warpgroup only loads, and each of the others owns 64 rows of the tile. Two
+// barriers a stage say when it is full and when it is free.
+#pragma once
+
+namespace ws::core {
+
+constexpr int kGroups = kRows / 64;
+
+struct Shared {
+  Stage stages[kStages];
+  Barrier full[kStages], free[kStages];
+};
+
+template <class Job>
+constexpr int kMeansOf = Feed<Job>::Parcel::kMeans;
+
+// If TMA does all, one thread drives it.
+template <class Job>
+constexpr int kActiveLoaders = kMeansOf<Job> == kByBoxes ? 1 : kLoaders;
+
+template <class Job>
+WS_DEVICE void load_stages(const Job& job, Shared& shared) {
+  Ring ring;
+#pragma unroll 1
+  for (Feed<Job> feed(job); feed.more(); ring.advance()) {
+    const auto parcel = feed.take();
+    Barrier& full = shared.full[ring.stage];
+    shared.free[ring.stage].wait(ring.lap - 1);
+    parcel.put(shared.stages[ring.stage].a.pieces, full);
+    if constexpr (kMeansOf<Job> & kByCopies) full.expect_copies();
+    if constexpr (kMeansOf<Job> & kByStores) fence_for_products();
+    full.arrive();
+  }
+}
+
+template <bool kAcross>
+WS_DEVICE auto operand(const Words* first, int step) {
+  if constexpr (kAcross) {
+    return terms_across_lines(first + step * kStep * kLinePieces, sizeof(Panel<kSlice>));
+  } else {
+    return terms_along_lines(first + step * kStep / kPieceTerms);
+  }
+}
+
+template <class Job>
+WS_DEVICE void multiply_stages(const Job& job, Shared& shared, int row) {
+  const auto hand_back = [&](int stage) {
+    if (lane_index() == 0) shared.free[stage].arrive();
+  };
+  Ring ring;
+  for (int index = blockIdx.x, tiles = job.tiles(); index < tiles; index += gridDim.x) {
+    const Tile tile = job.tile(index);
+    if (kGroups > 1 && row >= tile.rows) {  // the other warpgroup then has the tensor cores to itself
+      for (int slice = 0; slice < tile.slices; ++slice, ring.advance()) {
+        shared.full[ring.stage].wait(ring.lap);
+        sync_warp();
+        hand_back(ring.stage);
+      }
+      continue;
+    }
+
+    float sums[kColumns / 2] = {};
+    int previous = 0;
+#pragma unroll 1
+    for (int slice = 0; slice < tile.slices; ++slice, previous = ring.stage, ring.advance()) {
+      const Stage& stage = shared.stages[ring.stage];
+      shared.full[ring.stage].wait(ring.lap);
+      pin(sums);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < kSlice / kStep; ++step) {
+        multiply<Element>(sums, operand<Job::kAcrossA>(stage.a.piece(row, 0), step),
+                          operand<Job::kAcrossB>(stage.b.pieces, step), true);
+      }
+      commit_products();
+      wait_products<1>();  // this slice stays in flight while the one before it is handed back
+      if (slice) hand_back(previous);
+    }
+    wait_products<0>();
+    pin(sums);
+    hand_back(previous);
+    const int own = row + warp_index() % 4 * 16;
+    if (own < tile.rows) finish_rows(job, tile, own, 0, sums);
+  }
+}
+
+template <class Job>
+WS_DEVICE void run(const Job& job) {
+  // Three warpgroups start with 168 registers a thread, which is too few for 128 sums and an epilogue.
+  constexpr bool kTrade = kGroups == 2 && kColumns > 128;
+  constexpr int kLoaderRegisters = kMeansOf<Job> == kByBoxes ? 40 : kMeansOf<Job> & kByStores ? 120 : 88;
+
+  Shared& shared = aligned_shared<Shared>();
+  if (threadIdx.x < kStages) {
+    shared.full[threadIdx.x].start(kActiveLoaders<Job>);
+    shared.free[threadIdx.x].start(4 * kGroups);
+  }
+  sync_block();
+  wait_for_inputs();
+
+  const int group = shuffle(warp_index() / 4, 0);  // which tells the compiler that a warp agrees on it
+  if (group == 0) {
+    if constexpr (kTrade) lower_registers<kLoaderRegisters>();
+    if (threadIdx.x < kActiveLoaders<Job>) load_stages(job, shared);
+    if constexpr (kMeansOf<Job> & kByCopies) commit_copies(), wait_copies<0>();  // no copy outlives its thread
+  } else {
+    if constexpr (kTrade) raise_registers<(3 * 168 - kLoaderRegisters) / 2>();
+    multiply_stages(job, shared, (group - 1) * 64);
+  }
+}
+
+}  // namespace ws::core
