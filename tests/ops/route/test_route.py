@@ -97,3 +97,25 @@ def test_softmax_before_and_after_the_top_k():
 def test_bad_arguments_are_named(top_k, options, message):
     with pytest.raises(ws.WarpsmithError, match=message):
         ws.route(torch.zeros(2, 16), top_k, **options)
+
+
+def check_gradient(device, experts, top_k, options):
+    logits = normal(9, experts, deviation=2, dtype=torch.float32, device=device).requires_grad_()
+    ids, weights = ws.route(logits, top_k, **options)
+    of_weights = normal(top_k, 9, dtype=torch.float32, device=device).T
+    exact = logits.double()
+    chosen = (exact.sigmoid() if options.get("scoring") == "sigmoid" else exact.softmax(1)).gather(1, ids.long())
+    chosen = options.get("scale", 1) * chosen / (chosen.sum(1, keepdim=True) if options.get("renormalize", True) else 1)
+    found, expected = (torch.autograd.grad(own, logits, of_weights.to(own.dtype)) for own in (weights, chosen))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "biased", "options"), RULES)
+def test_the_gradient_of_the_reference(experts, top_k, biased, options):
+    check_gradient("cpu", experts, top_k, options)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "biased", "options"), [*RULES[:2], *RULES[3:6]])
+def test_the_gradient_of_the_kernel(device, launches, experts, top_k, biased, options):
+    check_gradient(device, experts, top_k, options)
+    assert launches == ["route", "route_gradient"]

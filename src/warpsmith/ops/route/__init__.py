@@ -7,13 +7,12 @@ import torch
 
 from warpsmith import jit
 from warpsmith.ops import checks
-from warpsmith.ops.route.routing import Routing, reference
+from warpsmith.ops.route.backward import backward, save
+from warpsmith.ops.route.routing import WARPS, Routing, reference
 from warpsmith.ops.tiles import WARP, ceil_div
 from warpsmith.ops.tracing import needs_custom_op
 
 __all__ = ["Routing", "choose", "route"]
-
-WARPS = 4
 
 
 def route(
@@ -34,7 +33,7 @@ def route(
     ones sum to 1, which for a softmax is the same as taking it after the top-k; `scale` then multiplies them.
     `selection_bias` [experts] is added to the scores for the choice alone. With `groups`, only experts in the
     best `top_groups` are eligible, by the sum of a group's two best scores ("top2") or by its best ("max").
-    Ties go to the lower id, and NaN ranks last.
+    Ties go to the lower id, and NaN ranks last. The weights are differentiable once, for the logits.
     """
     checks.check_tensor("logits", logits, ["tokens", "experts"], checks.FLOATS)
     routing = Routing(top_k, scoring, renormalize, selection_bias, groups, top_groups, group_score, scale)
@@ -79,3 +78,4 @@ _route_op = torch.library.custom_op(
     "int? top_groups, str group_score, float scale) -> (Tensor, Tensor)",
 )
 _route_op.register_fake(_results)
+_route_op.register_autograd(backward, setup_context=save)

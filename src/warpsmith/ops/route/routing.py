@@ -10,6 +10,7 @@ from warpsmith.ops import checks
 
 MOST_SLOTS = 32  # a lane of a warp holds each of a token's experts, and each group
 MOST_EXPERTS = 4096
+WARPS = 4  # of a block; each has a token
 TINY = 1e-20  # DeepSeek's guard against sigmoids that are all zero
 
 
