@@ -203,10 +203,15 @@ def test_transposed_weights_never_go_stale(change, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_a_backward_pass_is_an_error(family):
-    logits = build(family, "warpsmith")(TOKENS).logits
-    with pytest.raises((RuntimeError, WarpsmithError), match=r"backward|gradient"):
-        logits.sum().backward()
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_every_gradient_matches_eager(family, checkpointed):
+    def gradients(model):
+        if checkpointed:
+            model.train().gradient_checkpointing_enable()
+        model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    torch.testing.assert_close(gradients(build(family, "warpsmith")), gradients(build(family, "eager")))
 
 
 @torch.no_grad()

@@ -173,13 +173,6 @@ def test_it_traces_as_one_graph(device, tokens):
     assert torch.equal(torch.compile(block, fullgraph=True, backend="aot_eager")(layer.x), block(layer.x))
 
 
-def test_a_backward_pass_is_an_error_and_not_a_missing_gradient(device):
-    layer = random_layer(device, 2)
-    layer.down.requires_grad_()
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        (layer.run() + layer.down.sum()).sum().backward()
-
-
 def test_autograd_learns_that_out_was_overwritten(device):
     layer = random_layer(device, 2)
     gain = torch.ones_like(layer.x, requires_grad=True)

@@ -1,31 +1,10 @@
-// What the MoE kernels share: the layer's shape, its activation, and where the routing comes from.
+// What the MoE kernels that are cut up by `tiles.cuh` share: their weights, and where the routing comes from.
 #pragma once
 
+#include "ops/moe/shape.cuh"
 #include "ops/output.cuh"
 #include "ops/rows.cuh"
 #include "ops/tiles.cuh"
-
-using namespace ws;
-
-using Element = ELEMENT;  // of activations and biases
-constexpr int kExperts = EXPERTS, kTopK = TOP_K, kHidden = HIDDEN, kInner = INNER;
-
-enum class Activation { silu, gelu, gelu_tanh, swiglu_oai };
-
-template <Activation kKind>
-WS_DEVICE float activate(float gate, float up, float alpha, float limit) {
-  if constexpr (kKind == Activation::silu) {
-    return gate * sigmoid(gate) * up;
-  } else if constexpr (kKind == Activation::gelu) {
-    return 0.5f * gate * (1.0f + erff(gate * 0.70710678118654752f)) * up;
-  } else if constexpr (kKind == Activation::gelu_tanh) {  // (1 + tanh z) / 2 is sigmoid(2 z)
-    return gate * sigmoid(1.5957691216057308f * (gate + 0.044715f * gate * gate * gate)) * up;
-  } else {  // compared, not fminf, so that NaN stays NaN
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up < -limit ? -limit : up;
-    return gate * sigmoid(alpha * gate) * (up + 1.0f);
-  }
-}
 
 struct Projection {
   Matrix weight;
@@ -40,10 +19,6 @@ WS_DEVICE auto load_gate_up(const Projection& gate, const Projection& up, int ex
   return Stacked<Gate, Up>{Gate::template load<kInner, kStep>(gate.weight, expert, first_row, run),
                            Up::template load<kInner, kStep>(up.weight, expert, first_row, run)};
 }
-
-// A pair is one of a token's kTopK slots: pair = token * kTopK + slot. One whose id is out of range has this
-// expert.
-constexpr int kNoExpert = -1;
 
 // A token's routing, in shared memory. `Routes::fill` writes the experts of its first `count` slots, and if
 // `weigh` is set their weights; a barrier must follow.
@@ -71,17 +46,8 @@ struct Routes {
   }
 };
 #else
-// With no ids, the layer is a dense MLP: every token goes to expert 0, at weight 1.
-struct Routes {
+struct Routes : GivenRoutes<ID, WEIGHT> {
   static constexpr bool kComplete = false;
-  const ID* ids;
-  const WEIGHT* weights;
-
-  WS_DEVICE int expert(int pair) const {
-    const ID id = ids ? ids[pair] : 0;
-    return id >= 0 && id < kExperts ? static_cast<int>(id) : kNoExpert;
-  }
-  WS_DEVICE float weight(int pair) const { return ids ? to_float(weights[pair]) : 1.0f; }
 
   WS_DEVICE void fill(Slots& slots, int token, int count, bool weigh) const {
     const int slot = threadIdx.x, pair = token * kTopK + slot;

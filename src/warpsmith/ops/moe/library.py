@@ -13,7 +13,7 @@ def library_is_faster(gpu: jit.Gpu, experts: Experts, ids: Tensor) -> bool:
     """Whether PyTorch's grouped product takes this layer, without waiting for the GPU, and beats more launches."""
     return (
         ids.numel() > 2 * schedule.MOST_PAIRS
-        and not gpu.restricted
+        and not (gpu.restricted or gpu.preview)
         and gpu.arch in ("sm_90a", "sm_100")
         and experts.down.shape[0] < 1024
         and ids.is_cuda

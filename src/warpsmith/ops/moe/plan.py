@@ -11,7 +11,7 @@ from torch import Tensor
 from warpsmith import formats, jit
 from warpsmith.ops import staged
 from warpsmith.ops.epilogue import bias_argument
-from warpsmith.ops.moe import schedule
+from warpsmith.ops.moe import grouped, schedule
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.schedule import Bucket, Shape
 from warpsmith.ops.moe.staged import StagedLayer
@@ -113,6 +113,10 @@ class Layer:
         """`dtypes` are the model's and the result's. With a `store`, the weights are read from its records."""
         count, hidden, inner = experts.down.shape
         self._gpu, self._tokens, self._shape = gpu, tokens, Shape(count, routes.top_k, hidden, inner)
+        self._grouped = None
+        if grouped.suits(gpu, self._shape, tokens):
+            self._grouped = grouped.GroupedLayer(gpu, experts, routes.top_k, routes.constants, tokens, dtypes)
+            return
         readers, matrices = zip(*map(formats.describe, experts[:3]), strict=True)
         name, alpha, limit = experts.activation
         *gate_up, self._down = map(
@@ -133,7 +137,9 @@ class Layer:
         self, x: Tensor, routes: RoutesArgument, output: Output, norm: Norm | None = None, scale: float = 1.0
     ) -> None:
         """result = residual + scale * layer(norm(x)). Only one token can have a norm."""
-        if self._warps:
+        if self._grouped:
+            self._in_parts(self._grouped.launch, self._grouped.most_tokens, x, routes, output, scale)
+        elif self._warps:
             gate_up, down = self._halves
             pairs = self._tokens * self._shape.top_k
             inner = x.new_empty(pairs * self._shape.inner, dtype=torch.float32)

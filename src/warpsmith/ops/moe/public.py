@@ -10,6 +10,7 @@ from warpsmith.formats import Weight
 from warpsmith.ops import checks
 from warpsmith.ops.moe import arguments, plan
 from warpsmith.ops.moe.arguments import Halves, WeightHalves, halves
+from warpsmith.ops.moe.autograd import define_op
 from warpsmith.ops.moe.experts import Activation, Experts
 from warpsmith.ops.moe.library import by_sorting, library_is_faster
 from warpsmith.ops.moe.plan import Routes
@@ -41,6 +42,8 @@ def moe(
     down is [experts, hidden, inner]. Their biases have the same shapes less the last dimension. ids (int32 or
     int64) and weights are [tokens, top_k]; an id that names no expert adds nothing. `activation` is "silu", "gelu",
     "gelu_tanh" or "swiglu_oai", which alone uses `alpha` and `limit`.
+
+    It is differentiable once, for x, the routing weights, the biases and every matrix that is not quantised.
     """
     key = None
     if not needs_custom_op(x, weights, gate_up, down, gate_up_bias, down_bias, out):
@@ -54,7 +57,10 @@ def moe(
     gate_bias, up_bias = (None, None) if gate_up_bias is None else halves(gate_up_bias)
     if key is not None:
         return _moe(x, Experts(gate, up, down, function, gate_bias, up_bias, down_bias), ids, weights, out, key)
-    matrices = *formats.flatten(gate), *formats.flatten(up), *formats.flatten(down)
+    # One tensor stays whole, or autograd would copy the halves of its gradient together.
+    whole = isinstance(gate_up, Tensor)
+    first = (gate_up, None, "", None, None, "") if whole else (*formats.flatten(gate), *formats.flatten(up))
+    matrices = *first, *formats.flatten(down)
     return _deliver(_moe_op(x, ids, weights, *matrices, gate_bias, up_bias, down_bias, *function), out)
 
 
@@ -130,18 +136,4 @@ def _deliver(y: Tensor, out: Tensor | None) -> Tensor:
     return y if out is None else out.copy_(y)
 
 
-def _unflattened(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    gate, up = (formats.unflatten(rest[i], rest[i + 1], rest[i + 2], x.shape[1]) for i in (0, 3))
-    down = formats.unflatten(rest[6], rest[7], rest[8], gate.shape[1])
-    return _moe(x, Experts(gate, up, down, Activation(*rest[12:]), *rest[9:12]), ids, weights)
-
-
-_moe_op = torch.library.custom_op(
-    "warpsmith::moe",
-    _unflattened,
-    mutates_args=(),
-    schema="(Tensor x, Tensor ids, Tensor weights, Tensor gate, Tensor? gate_headers, str gate_format, "
-    "Tensor up, Tensor? up_headers, str up_format, Tensor down, Tensor? down_headers, str down_format, "
-    "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float alpha, float limit) -> Tensor",
-)
-_moe_op.register_fake(lambda x, *rest: x.new_empty(x.shape))
+_moe_op = define_op(_moe)

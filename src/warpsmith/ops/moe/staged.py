@@ -53,7 +53,7 @@ class StagedLayer:
             **product,
         )
         self._down = kernel("staged_down.cu", TILES, ARITHMETIC=second.name, READER=second.readers[0].name, **product)
-        self._sum = kernel("sum_slots.cu", SUM, OUTPUT=out_dtype)
+        self._sum = kernel("sum_slots.cu", SUM, OUTPUT=out_dtype, PRODUCT=torch.float32, WEIGHTED=False)
 
     def launch(
         self,

@@ -1,13 +1,15 @@
-// y[token][h] = sum over slots of weight * (products[pair][h] + bias_h). A thread owns four outputs of one token, and
+// y[token][h] = sum over slots of weight * (products[pair][h] + bias_h). A thread owns a few outputs of one token, and
 // takes the slots in order, which gives the same bits every time where atomic sums would not.
 #include "ops/moe/layer.cuh"
 
 using Out = OUTPUT;
+using Product = PRODUCT;
+constexpr bool kWeighted = WEIGHTED;  // whether the products have their weight and bias already
 
-constexpr int kShare = 4;
+constexpr int kShare = sizeof(Words) / sizeof(Product);
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    sum_slots(const float* products, Routes routes, Projection down, Output<Out> y, float scale) {
+    sum_slots(const Product* products, Routes routes, Projection down, Output<Out> y, float scale) {
   const int token = blockIdx.x, first = (blockIdx.y * kThreads + threadIdx.x) * kShare;
   wait_for_inputs();
   if (first >= kHidden) return;
@@ -17,10 +19,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int slot = 0; slot < kTopK; ++slot) {
     const int pair = token * kTopK + slot, expert = routes.expert(pair);
     if (expert == kNoExpert) continue;
-    const auto product = Vector<float, kShare>::load(products + int64{pair} * kHidden + first);
-    const float weight = routes.weight(pair);
+    const auto product = Vector<Product, kShare>::load(products + int64{pair} * kHidden + first);
+    const float weight = kWeighted ? 1.0f : routes.weight(pair);
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) totals[i] = fmaf(weight, product[i] + down.bias.at(expert, first + i), totals[i]);
+    for (int i = 0; i < kShare; ++i) {
+      totals[i] = fmaf(weight, kWeighted ? product[i] : product[i] + down.bias.at(expert, first + i), totals[i]);
+    }
   }
 #pragma unroll
   for (int i = 0; i < kShare; ++i) {

@@ -1,0 +1,63 @@
+"""The layer's gradients in plain PyTorch, expert by expert."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from warpsmith.formats import plain
+from warpsmith.ops.moe.experts import Activation, Experts
+
+Each = TypeVar("Each")
+
+
+class Gradients(NamedTuple, Generic[Each]):
+    """Something for each input that can have one. The gate's rows come before those of up."""
+
+    x: Each
+    weights: Each
+    gate_up: Each
+    down: Each
+    gate_up_bias: Each
+    down_bias: Each
+
+
+def reference_gradients(
+    dy: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, wanted: Gradients[bool]
+) -> Gradients[Tensor | None]:
+    (count, hidden, inner), wide = experts.down.shape, torch.promote_types(x.dtype, torch.float32)
+    of_x, of_weights = x.new_zeros(x.shape, dtype=wide), weights.new_zeros(weights.shape)
+    of_gate_up = x.new_zeros((count, 2 * inner, hidden)) if wanted.gate_up else None
+    of_down = x.new_zeros((count, hidden, inner)) if wanted.down else None
+    of_gate_up_bias, of_down_bias = x.new_zeros((count, 2 * inner)), x.new_zeros((count, hidden))
+
+    for expert in ids[(ids >= 0) & (ids < count)].unique().tolist():
+        tokens, slots = (ids == expert).nonzero().T
+        rows, of_result, weight = x[tokens].to(wide), dy[tokens].to(wide), weights[tokens, slots, None].to(wide)
+        gate, up, down = (plain(matrix[expert], x.dtype).to(wide) for matrix in experts[:3])
+        gate_bias, up_bias, down_bias = (0 if bias is None else bias[expert] for bias in experts[4:])
+        gates, ups = rows @ gate.T + gate_bias, rows @ up.T + up_bias
+        values, of_values = experts.activation(gates, ups), of_result @ down
+        by_gate, by_up = _slopes(experts.activation, gates, ups)
+        of_gates, of_ups = weight * of_values * by_gate, weight * of_values * by_up
+
+        of_x.index_add_(0, tokens, of_gates @ gate + of_ups @ up)
+        of_weights[tokens, slots] = ((of_values * values).sum(1) + (of_result * down_bias).sum(1)).to(weights.dtype)
+        both = torch.cat([of_gates, of_ups], 1)
+        of_gate_up_bias[expert], of_down_bias[expert] = both.sum(0), (weight * of_result).sum(0)
+        if of_gate_up is not None:
+            of_gate_up[expert] = both.T @ rows
+        if of_down is not None:
+            of_down[expert] = of_result.T @ (weight * values)
+    return Gradients(of_x.to(x.dtype), of_weights, of_gate_up, of_down, of_gate_up_bias, of_down_bias)
+
+
+def _slopes(activation: Activation, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """By the gate and by up. A custom op runs below autograd, so it cannot ask for these."""
+    aten, (name, alpha, limit) = torch.ops.aten, activation
+    if name == "swiglu_oai":
+        by_gate = aten.silu_backward(up.clamp(-limit, limit) + 1, alpha * gate.clamp(max=limit))
+        return by_gate * (gate <= limit), activation(gate, torch.zeros_like(up)) * (up.abs() <= limit)
+    form = "tanh" if name == "gelu_tanh" else "none"
+    by_gate = aten.silu_backward(up, gate) if name == "silu" else aten.gelu_backward(up, gate, approximate=form)
+    return by_gate, activation(gate, torch.ones_like(up))
