@@ -21,7 +21,7 @@ pytestmark = pytest.mark.portable
 
 PREFILL = staged.DECODE_TOKENS + 3
 EVERY_FORMAT = [
-    format if format in ("IQ4_XS", "Q4_K", "Q6_K", "Q8_0") else pytest.param(format, marks=pytest.mark.slow)
+    format if format in ("IQ4_XS", "Q4_K", "Q6_K", "Q8_0", "Q2_K") else pytest.param(format, marks=pytest.mark.slow)
     for format in GGUF_TYPES
 ]
 STAGED_LAYER = ["sort_pairs", "staged_gate_up", "staged_down", "sum_slots"]

@@ -88,7 +88,7 @@ def assert_dp4a_product(code):
     assert 2 * code.metadata["group_segment_fixed_size"] <= 64 * 1024, "two blocks should share a compute unit"
 
 
-@pytest.mark.parametrize("format", ["IQ4_XS", "Q4_K", "FP8_BLOCK", "BF16"])
+@pytest.mark.parametrize("format", ["IQ4_XS", "Q4_K", "Q2_K", "IQ3_S", "FP8_BLOCK", "BF16"])
 def test_a_full_size_layer(format):
     gpu, readers, ids = Radeon(), (reader_of(format),) * 3, torch.empty(1, 8, dtype=torch.int32)
     given, own = plan.Routes.given(ids, ids.float()), plan.Routes.from_logits(torch.empty(1, 128), Routing(8))

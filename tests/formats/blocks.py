@@ -7,8 +7,10 @@ import torch
 import warpsmith as ws
 
 GGUF_TYPES = ["IQ4_XS", "IQ4_NL", "MXFP4", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
+GGUF_TYPES += ["Q2_K", "Q3_K", "IQ3_S", "IQ3_XXS"]
 PLAIN_TYPES = ["F32", "F16", "BF16"]
 HALVES_AT = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q4_1": (0, 2), "Q5_1": (0, 2), "Q6_K": (208,)}
+HALVES_AT |= {"Q2_K": (80, 82), "Q3_K": (108,)}
 
 
 def random_bytes(format, shape, seed=0):

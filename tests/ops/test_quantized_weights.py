@@ -50,6 +50,7 @@ def quantised_layer(device, tokens, formats, shape=(16, 2, 256, 256), dtype=torc
     [
         (["IQ4_XS"] * 3, (16, 2, 256, 256)),
         (["Q4_K", "Q8_0", "Q6_K"], (16, 2, 256, 256)),
+        (["IQ3_XXS", "Q2_K", "IQ3_S"], (16, 2, 256, 256)),
         (["MXFP4"] * 3, (16, 2, 288, 96)),
         (["FP8_BLOCK", "BF16", "FP8_BLOCK"], (16, 2, 144, 144)),
     ],
@@ -90,6 +91,7 @@ def test_a_stack_of_formats_is_one_product(device, tokens):
     assert_rows_close(y, x.double() @ torch.cat([*values, plain]).double().T + bias, roundings=1.5)
 
 
-def test_embedding(device):
-    (table, values), tokens = random_weight("Q6_K", (9, 512), device), torch.tensor([8, 0], device=device).int()
+@pytest.mark.parametrize("format", ["Q6_K", "Q3_K"])
+def test_embedding(device, format):
+    (table, values), tokens = random_weight(format, (9, 512), device), torch.tensor([8, 0], device=device).int()
     assert torch.equal(embed(table, tokens), values[tokens])

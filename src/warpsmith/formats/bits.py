@@ -25,3 +25,13 @@ def read(data: Tensor, dtype: torch.dtype) -> Tensor:
 
 def write(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.to(dtype).contiguous().view(torch.uint8)
+
+
+def half(data: Tensor, index: int = 0) -> Tensor:
+    """One FP16 value of each block, as float32 [blocks, 1]."""
+    return read(data[:, 2 * index : 2 * index + 2], torch.float16)
+
+
+def by_spans(scales: Tensor, values: Tensor) -> Tensor:
+    """Each scale times its equal share of the values."""
+    return (scales[..., None] * torch.unflatten(values, 1, (scales.shape[1], -1))).flatten(1)

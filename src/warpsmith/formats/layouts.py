@@ -2,54 +2,66 @@
 
 A format's `parse` takes blocks [n, bytes] as files have them to one byte a code and the bytes of the scales; its
 `decode` takes those two to float32. In memory, `Layout.pack` arranges them as `packed.cuh` reads them.
+Formats of under four bits go straight to that arrangement: see `low_bit.py`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from warpsmith.formats.bits import gather, read, spread
+from warpsmith.formats import low_bit
+from warpsmith.formats.bits import by_spans, gather, half, read, spread
 
 NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 FP8_BLOCK = 128
 
 Fields = tuple[Tensor, Tensor]  # codes [n, weights], scales [n, bytes]
+Parse = Callable[[Tensor], Fields]
+Decode = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Layout:
     name: str
-    reader: str
+    template: str  # the reader, with {grid} for any code book
     run: int  # the reader's kRun
     block: int  # weights
     file_bytes: int  # a block
     bits: int  # a code
     scale_bytes: int  # a block
-    parse: Callable[[Tensor], Fields]
-    decode: Callable[[Tensor, Tensor], Tensor]
+    parse: Parse
+    decode: Decode
     in_order: bool = False  # nibbles that index a codebook lie in order; others four low, then four high
+
+    @cached_property
+    def reader(self) -> str:
+        return self.template.format(grid=low_bit.grid_type(self.name)) if "{grid}" in self.template else self.template
 
     @property
     def code_bytes(self) -> int:
-        return self.block * (4 if self.bits < 8 else self.bits) // 8
+        return self.block * (2 if self.bits < 4 else 4 if self.bits < 8 else self.bits) // 8
 
     @property
     def header_bytes(self) -> int:
-        return self.block * self.bits // 8 - self.code_bytes + self.scale_bytes
+        return self.scale_bytes + (self.block * (self.bits - 4) // 8 if self._in_nibbles else 0)
+
+    @property
+    def _in_nibbles(self) -> bool:
+        return 4 <= self.bits < 8
 
     def pack(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The two planes: whole bytes or low nibbles, and headers of any higher bits and then the scales."""
-        if self.bits >= 8:
+        if not self._in_nibbles:
             return codes, scales
         low = gather(codes, 4, 1 if self.in_order else 4)
         return low, scales if self.bits == 4 else torch.cat([gather(codes >> 4, self.bits - 4, 4), scales], 1)
 
     def unpack(self, codes: Tensor, headers: Tensor) -> Fields:
-        if self.bits >= 8:
+        if not self._in_nibbles:
             return codes, headers
         high, scales = headers[:, : -self.scale_bytes], headers[:, -self.scale_bytes :]
         codes = spread(codes, 4, 1 if self.in_order else 4)
@@ -103,42 +115,34 @@ def _parse_fp8(blocks: Tensor) -> Fields:
 # ---- Meanings. Each rounds where the `gguf` package does, and nowhere else.
 
 
-def _half(scales: Tensor, index: int = 0) -> Tensor:
-    return read(scales[:, 2 * index : 2 * index + 2], torch.float16)
-
-
 def _look_up(codebook: tuple[int, ...], codes: Tensor) -> Tensor:
     table = torch.tensor(codebook, dtype=torch.float32, device=codes.device)
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
-def _by_spans(scales: Tensor, values: Tensor) -> Tensor:
-    return (scales[..., None] * torch.unflatten(values, 1, (scales.shape[1], -1))).flatten(1)
-
-
 def _centred(codes: Tensor, scales: Tensor, zero: int) -> Tensor:
-    return _half(scales) * (codes.float() - zero)
+    return half(scales) * (codes.float() - zero)
 
 
 def _offset(codes: Tensor, scales: Tensor) -> Tensor:
-    return _half(scales) * codes + _half(scales, 1)
+    return half(scales) * codes + half(scales, 1)
 
 
 def _iq4_nl(codes: Tensor, scales: Tensor) -> Tensor:
-    return _half(scales) * _look_up(NON_LINEAR, codes)
+    return half(scales) * _look_up(NON_LINEAR, codes)
 
 
 def _iq4_xs(codes: Tensor, scales: Tensor) -> Tensor:
-    return _by_spans(_half(scales) * read(scales[:, 2:], torch.int8), _look_up(NON_LINEAR, codes))
+    return by_spans(half(scales) * read(scales[:, 2:], torch.int8), _look_up(NON_LINEAR, codes))
 
 
 def _k(codes: Tensor, scales: Tensor) -> Tensor:
-    minima = _half(scales, 1) * scales[:, 5::2]
-    return _by_spans(_half(scales) * scales[:, 4::2], codes) - minima.repeat_interleave(32, 1)
+    minima = half(scales, 1) * scales[:, 5::2]
+    return by_spans(half(scales) * scales[:, 4::2], codes) - minima.repeat_interleave(32, 1)
 
 
 def _q6_k(codes: Tensor, scales: Tensor) -> Tensor:
-    return _by_spans(_half(scales, 8) * read(scales[:, :16], torch.int8), codes.float() - 32)
+    return by_spans(half(scales, 8) * read(scales[:, :16], torch.int8), codes.float() - 32)
 
 
 def halved_power(exponents: Tensor) -> Tensor:
@@ -164,6 +168,12 @@ def _plain(name: str, stored: str, dtype: torch.dtype) -> Layout:
     return Layout(name, f"Dense<{stored}>", 8, 1, size, 8 * size, 0, _parse_floats, partial(_floats, dtype=dtype))
 
 
+def _narrow(
+    name: str, format: str, file_bytes: int, bits: int, header_bytes: int, parse: Parse, decode: Decode
+) -> Layout:
+    return Layout(name, f"Packed<{format}, Narrow>", 32, 256, file_bytes, bits, header_bytes, parse, decode)
+
+
 LAYOUTS = {
     layout.name: layout
     for layout in (
@@ -180,6 +190,10 @@ LAYOUTS = {
         Layout("Q5_1", "Packed<Q5_1>", 32, 32, 24, 5, 4, _parse_five_bits, _offset),
         Layout("Q8_0", "Packed<Q8_0>", 16, 32, 34, 8, 2, _parse_q8_0, partial(_centred, zero=128)),
         Layout("FP8_BLOCK", "BlockFp8", 16, FP8_BLOCK, FP8_BLOCK + 4, 8, 4, _parse_fp8, _fp8),
+        _narrow("Q2_K", "Q2_K", 84, 2, 20, low_bit.parse_q2_k, low_bit.decode_q2_k),
+        _narrow("Q3_K", "Q3_K", 110, 3, 48, low_bit.parse_q3_k, low_bit.decode_q3_k),
+        _narrow("IQ3_S", "IQ3_S<{grid}>", 110, 3, 48, low_bit.parse_iq3_s, low_bit.decode_iq3_s),
+        _narrow("IQ3_XXS", "IQ3_XXS<{grid}>", 98, 3, 36, low_bit.parse_iq3_xxs, low_bit.decode_iq3_xxs),
         _plain("F32", "float", torch.float32),
         _plain("F16", "f16", torch.float16),
         _plain("BF16", "bf16", torch.bfloat16),

@@ -1,4 +1,4 @@
-// What block formats share. They lie in two planes: 16 bytes of codes a run, so that a warp's loads are whole
+// What block formats share. They lie in two planes: one load of codes a run, so that a warp's loads are whole
 // lines, and a header a block with everything else. `layouts.py` puts them there.
 #pragma once
 
@@ -7,16 +7,16 @@
 namespace ws {
 
 // Finds a run's codes and its block's header.
-template <class Header, int kBlockRuns>
+template <class Header, int kBlockRuns, class Codes = Words>
 struct Place {
-  const Words* codes;
+  const Codes* codes;
   const Header* header;
   int run;  // within the block
 
   WS_DEVICE Place(const Matrix& matrix, int expert, int row, uint32 run_in_row) : run(run_in_row % kBlockRuns) {
     const uint32 block = expert * static_cast<uint32>(matrix.expert_stride) +
                          row * static_cast<uint32>(matrix.row_stride) + run_in_row / kBlockRuns;
-    codes = static_cast<const Words*>(matrix.codes) + (block * kBlockRuns + run);
+    codes = static_cast<const Codes*>(matrix.codes) + (block * kBlockRuns + run);
     header = static_cast<const Header*>(matrix.headers) + block;
   }
 };
@@ -34,15 +34,15 @@ struct Affine {
 //   of(header, run)        loads the share
 //   octet(codes, i)        codes 8i to 8i + 7, a byte each
 //   affine(span)           a span's scale and offset
-template <class Format>
+template <class Format, class Codes = Words>
 struct Packed {
   static constexpr int kRun = Format::kRun, kSpan = Format::kSpan, kBlock = kRun * Format::kBlockRuns;
   static constexpr bool kOffset = Format::kOffset;
-  Words codes;
+  Codes codes;
   Format format;
 
   WS_DEVICE static Packed load(const Matrix& matrix, int expert, int row, int run) {
-    const Place<typename Format::Header, Format::kBlockRuns> place(matrix, expert, row, run);
+    const Place<typename Format::Header, Format::kBlockRuns, Codes> place(matrix, expert, row, run);
     return {load_once(place.codes), Format::of(*place.header, place.run)};
   }
 

@@ -4,3 +4,4 @@
 #include "formats/dense.cuh"
 #include "formats/fp8.cuh"
 #include "formats/gguf.cuh"
+#include "formats/low_bit.cuh"

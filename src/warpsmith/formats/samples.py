@@ -17,8 +17,10 @@ _POOL_ROWS = 1024
 
 # Where a file's block has its FP16 scales. Any bits are valid in the rest of it.
 _SCALES_AT = {
-    **dict.fromkeys(("IQ4_XS", "IQ4_NL", "Q4_0", "Q5_0", "Q8_0"), (0,)),
+    **dict.fromkeys(("IQ4_XS", "IQ4_NL", "Q4_0", "Q5_0", "Q8_0", "IQ3_S", "IQ3_XXS"), (0,)),
     **dict.fromkeys(("Q4_K", "Q5_K", "Q4_1", "Q5_1"), (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
     "Q6_K": (208,),
 }
 _FLOATS = {"F32": torch.float32, "F16": torch.float16}

@@ -1,5 +1,6 @@
 """A weight, plain or quantised, as ops need it."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ class Reader(NamedTuple):
     name: str
     run: int
     bits: int  # a weight, about
+
+    @property
+    def title(self) -> str:
+        """The name without the hundreds of numbers of a code book."""
+        return re.sub(r"<Grid<.*?>>", "", self.name)
 
     def widened(self, run: int) -> "Reader":
         return self if run == self.run else Reader(f"Widened<{self.name}, {run}>", run, self.bits)

@@ -55,13 +55,14 @@ struct Dp4a {
     }
   };
 
-  // The terms are the scale, and then the offset or the second half's scale if the format has one.
+  // The terms are the scale, and then the offset or the second half's scale if the format has one. One with
+  // two of each hands on its two words of header instead, and its offsets multiply sums that are made on the spot.
   template <class Reader>
   struct Weights {
     static constexpr int kRuns = kSlice / Reader::kRun;
     static constexpr bool kTwoScales = Reader::kSpan < Reader::kRun, kOffset = Reader::kOffset;
-    static constexpr int kTerms = kTwoScales || kOffset ? 2 : 1, kActivationTerms = kOffset ? 2 : 1;
-    static_assert(!(kTwoScales && kOffset) && Reader::kBlock >= kSlice);
+    static constexpr int kTerms = kTwoScales || kOffset ? 2 : 1, kActivationTerms = kOffset && !kTwoScales ? 2 : 1;
+    static_assert(Reader::kBlock >= kSlice);
     Reader run[kRuns];
 
     WS_DEVICE void fetch(const Matrix& matrix, int expert, int row, int slice) {
@@ -70,12 +71,27 @@ struct Dp4a {
     }
 
     WS_DEVICE Staged slice() const {
+      if constexpr (kTwoScales && kOffset) {
+        return {{run[0].integers(0), run[0].integers(1)},
+                {as_float(run[0].format.scales), as_float(run[0].format.factors)}};
+      }
       const Affine affine = run[0].format.affine(0);
       return {{run[0].integers(0), run[kRuns - 1].integers(kPieces - kRuns)},
               {affine.scale, kTwoScales ? run[0].format.affine(1).scale : affine.offset}};
     }
 
     WS_DEVICE static float add_product(const Staged& weights, const Staged& x, float sum) {
+      if constexpr (kTwoScales && kOffset) {
+        const decltype(Reader::format) format = {{}, as_bits(weights.term[0]), as_bits(weights.term[1])};
+        constexpr Words kOnes = {0x01010101, 0x01010101, 0x01010101, 0x01010101};
+        float scaled = 0.0f;
+#pragma unroll
+        for (int i = 0; i < kPieces; ++i) {
+          const auto [scale, offset] = format.affine(i);
+          scaled = fmaf(scale, dot(weights.piece[i], x.piece[i], 0), fmaf(offset, dot(kOnes, x.piece[i], 0), scaled));
+        }
+        return fmaf(scaled, x.term[0], sum);
+      }
       const int front = dot(weights.piece[0], x.piece[0], 0);
       const int back = dot(weights.piece[1], x.piece[1], kTwoScales ? 0 : front);
       const float scaled = kTwoScales ? fmaf(weights.term[0], front, weights.term[1] * back) : weights.term[0] * back;

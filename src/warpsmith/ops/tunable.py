@@ -28,7 +28,7 @@ _MOST_TILE_WEIGHTS = 64  # of one row that a lane decodes at once, likewise
 
 
 def case_of(reader: Reader, shape: tuple[int, ...], bucket: str) -> str:
-    return f"{reader.name} {'x'.join(map(str, shape))} {bucket}"
+    return f"{reader.title} {'x'.join(map(str, shape))} {bucket}"
 
 
 def tuned_warp_product(
