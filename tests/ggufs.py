@@ -167,7 +167,7 @@ def _encode(values, format, seed):
         return gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)
     except NotImplementedError:
         blocks, size = random_bytes(format, values.shape, seed), 1.0
-    places = (HALVES_AT | {"Q2_K": (80, 82), "Q3_K": (108,)}).get(format, (0,))
+    places = HALVES_AT.get(format, (0,))
     for _ in range(2):  # the second time at the right size
         for at in places:
             blocks[..., at : at + 2] = np.array([size], np.float16).view(np.uint8)

@@ -49,7 +49,7 @@ MIXED = {
     "output": "Q6_K",
     **{"blk.0.attn_q": "IQ4_XS", "blk.0.attn_k": "IQ4_XS", "blk.0.attn_v": "Q5_K", "blk.0.attn_output": "Q4_0"},
     **{"blk.0.ffn_gate_exps": "IQ4_XS", "blk.0.ffn_up_exps": "IQ4_XS", "blk.0.ffn_down_exps": "Q5_1"},
-    **{"blk.1.attn_q": "Q8_0", "blk.1.attn_k": "F16", "blk.1.attn_v": "Q8_0", "blk.1.attn_output": "Q3_K"},
+    **{"blk.1.attn_q": "Q8_0", "blk.1.attn_k": "F16", "blk.1.attn_v": "Q8_0", "blk.1.attn_output": "IQ2_XS"},
     **{"blk.1.ffn_gate_exps": "MXFP4", "blk.1.ffn_up_exps": "Q5_0", "blk.1.ffn_down_exps": "IQ4_NL"},
 }
 
@@ -117,7 +117,7 @@ def test_what_llama_cpp_quantises_and_splits_has_the_values_that_it_expands(wide
 def test_the_cpu_expands_every_type_exactly(mixed, monkeypatch, caplog):
     monkeypatch.setattr(stored, "CACHED_VALUES", 1000)
     assert torch.equal(*(in_fp32(path, random_tokens(9)) for path in mixed))
-    assert caplog.messages[0].startswith("mixed.gguf has types that no kernel reads (1 in Q3_K)")
+    assert caplog.messages[0].startswith("mixed.gguf has types that no kernel reads (1 in IQ2_XS)")
 
 
 def test_weights_stay_packed_and_neighbours_of_one_format_are_joined(mixed, monkeypatch):
@@ -157,7 +157,7 @@ def test_the_cpu_keeps_packed_what_would_not_fit_and_counts_it_so(mixed, monkeyp
     assert "stay packed" in caplog.text
     assert seen["weights"] == pytest.approx(allocated(engine._runner._decoder.final_norm), rel=0.02)  # the arena
     assert seen["weights"] < 1.2 * mixed[0].stat().st_size
-    assert row_errors(engine.logits(tokens), expected).max() < 0.01  # Q3_K has become Q8_0
+    assert row_errors(engine.logits(tokens), expected).max() < 0.01  # IQ2_XS has become Q8_0
 
 
 @pytest.mark.gpu

@@ -24,7 +24,8 @@ MOST_WEIGHTS = 2**40  # of one tensor
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _NAMES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K"}
-_NAMES |= {14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16", 39: "MXFP4"}
+_NAMES |= {10: "Q2_K", 11: "Q3_K", 14: "Q6_K", 18: "IQ3_XXS", 20: "IQ4_NL", 21: "IQ3_S", 23: "IQ4_XS"}
+_NAMES |= {30: "BF16", 39: "MXFP4"}
 
 
 class _Type(NamedTuple):
