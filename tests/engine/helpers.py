@@ -78,8 +78,11 @@ def assert_idle(engine):
 
 
 def assert_accounted_for(engine):
-    """Every page is blank, idle or held, and none that a sequence will still write can be read by another."""
-    pool = engine._scheduler.pool
+    """Every page and slot is blank, idle or held, and none that a sequence will still write can be read by another."""
+    pool, states = engine._scheduler.pool, engine._scheduler.states
+    if states:
+        slots = [sequence.slot for sequence in engine._scheduler.running]
+        assert sorted([*slots, *states._blank, *states._idle.values()]) == list(range(states.size))
     held = Counter(page for sequence in engine._live for page in sequence.pages)
     assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.size))
     assert pool._holders == [held[page] for page in range(pool.size)]

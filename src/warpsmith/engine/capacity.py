@@ -13,6 +13,11 @@ from warpsmith.ops.attention import PAGE_TOKENS
 # Of the memory that is left, the share that a cache of no stated size takes.
 _CACHE_SHARE = 0.9
 
+# Of the memory beyond a cache of the stated size, the share that recurrent states take. Each is tens of megabytes.
+_STATE_SHARE = 0.25
+LEAST_SLOTS = 4  # an answer, and the snapshots that the next turn of its chat may start from
+_SNAPSHOTS = 32  # the most slots beyond those of a full batch
+
 
 class Capacity(NamedTuple):
     context: int
@@ -59,6 +64,15 @@ def plan(
         useful = BUCKETS[-1] * pages_for(context or longest)
         pages = max(pages, min(int(room * _CACHE_SHARE) // page, useful))
     return Capacity(context or min(longest, cache_tokens or pages * PAGE_TOKENS), pages)
+
+
+def state_slots(context: int | None, cache_tokens: int | None, *, state: int, page: int, room: int) -> int:
+    """How many recurrent states to hold. The last three are bytes: of one, of a page, and beside weights and work."""
+    if not state:
+        return 0
+    spare = room - pages_for(cache_tokens or context or 1) * page
+    most_running = min(BUCKETS[-1], pages_for(cache_tokens)) if cache_tokens else BUCKETS[-1]
+    return max(LEAST_SLOTS, min(int(spare * _STATE_SHARE) // state, most_running + _SNAPSHOTS))
 
 
 def _gigabytes(count: int) -> str:

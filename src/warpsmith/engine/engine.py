@@ -96,18 +96,20 @@ class Engine:
             raise ArgumentError(
                 f"token_ids has {len(tokens)} tokens; it should have at most the context, {self._context}"
             )
-        if self._scheduler.pool.free < pages_for(len(tokens)):
+        scheduler = self._scheduler
+        if scheduler.pool.free < pages_for(len(tokens)) or (scheduler.states and not scheduler.states.free):
             self._restart()
         sequence = Sequence(tokens, len(tokens), len(tokens), frozenset(), Sampling())
         logits, row = torch.empty(len(tokens), self._spec.vocabulary, dtype=torch.float32, device="cpu"), 0
         try:
-            self._scheduler.pool.grow(sequence.pages, len(tokens))
+            scheduler.pool.grow(sequence.pages, len(tokens))
+            sequence.slot = scheduler.states.take() if scheduler.states else None
             with torch.inference_mode():
-                for part in self._runner.logits(sequence, self._scheduler.chunk_tokens):
+                for part in self._runner.logits(sequence, scheduler.chunk_tokens):
                     logits[row : row + len(part)] = part
                     row += len(part)
         finally:
-            self._scheduler.pool.release(sequence.pages)
+            scheduler.release(sequence)
         return logits
 
     # ---- One step
@@ -131,6 +133,8 @@ class Engine:
         chunk, copies = self._scheduler.prefill(), self._scheduler.pool.copies
         while copies:
             self._runner.copy_page(*copies.pop(0))
+        while self._scheduler.states and self._scheduler.states.copies:
+            self._runner.copy_slot(*self._scheduler.states.copies.pop(0))
         if not chunk:
             return None
         flight = self._runner.prefill(chunk)

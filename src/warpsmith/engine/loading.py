@@ -12,9 +12,10 @@ from warpsmith.engine.pages import PagePool
 from warpsmith.engine.request import check_count
 from warpsmith.engine.runner import BUCKETS, Runner
 from warpsmith.engine.scheduler import Scheduler
+from warpsmith.engine.states import StatePool
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import encodable
-from warpsmith.model import choose_packing, load_decoder, page_bytes, weight_bytes
+from warpsmith.model import choose_packing, load_decoder, page_bytes, state_bytes, weight_bytes
 
 # The tokens of one prefill step. Each step reads the weights once, and its activations grow with it.
 _CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}
@@ -23,6 +24,7 @@ _CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}
 _WORKING_BYTES = {"cuda": 1_250_000_000, "cpu": 300_000_000}
 
 # On the CPU a page costs memory only once it is touched, and old prefixes would in time touch them all.
+# Snapshots of recurrent state may take as much again.
 _CPU_PREFIX_BYTES = 1_000_000_000
 
 _CACHE_TYPES = {"auto": None, "fp8": torch.float8_e4m3fn}
@@ -81,17 +83,24 @@ def assemble(
     """`load`, for a caller that has opened the checkpoint and checked the arguments."""
     spec = checkpoint.spec
     packing = choose_packing(checkpoint, device, quantize)
-    page = page_bytes(spec, cache_dtype or packing.dtype)
+    page, state = page_bytes(spec, cache_dtype or packing.dtype), state_bytes(spec, packing.dtype)
+    weights, working = weight_bytes(spec, packing.dtype, packing.resident), _WORKING_BYTES[device.type]
+    free = capacity.free_bytes(device)
+    slots = capacity.state_slots(context, cache_tokens, state=state, page=page, room=free - weights - working)
     context, pages = capacity.plan(
         context,
         cache_tokens,
         longest=spec.context,
-        weights=weight_bytes(spec, packing.dtype, packing.resident),
-        working=_WORKING_BYTES[device.type],
+        weights=weights,
+        working=working + slots * state,
         page=page,
-        free=capacity.free_bytes(device),
+        free=free,
     )
     decoder = load_decoder(checkpoint, device, packing, context=context, cache_dtype=cache_dtype)
     pool = PagePool(pages, most_idle=pages if device.type == "cuda" else _CPU_PREFIX_BYTES // page)
-    scheduler = Scheduler(pool, BUCKETS[-1], _CHUNK_TOKENS[device.type])
-    return Engine(checkpoint, Runner(decoder, context, pages), scheduler, context)
+    states = None
+    if slots:
+        snapshots = slots if device.type == "cuda" else max(_CPU_PREFIX_BYTES // state, capacity.LEAST_SLOTS)
+        states = StatePool(slots, most_idle=snapshots)
+    scheduler = Scheduler(pool, BUCKETS[-1], _CHUNK_TOKENS[device.type], states)
+    return Engine(checkpoint, Runner(decoder, context, pages, slots), scheduler, context)

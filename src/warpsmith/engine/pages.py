@@ -34,6 +34,10 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def match(self, tokens: list[int]) -> int:
+        """The length of the longest prefix of `tokens` that is cached."""
+        return self._tree.match(tokens)[1]
+
     def already_held(self, tokens: list[int]) -> int:
         """How many pages `reuse` would share with other sequences, and so not take from the free ones."""
         found, length = self._tree.match(tokens)

@@ -21,6 +21,7 @@ from warpsmith.engine.sequence import Sequence
 from warpsmith.engine.transfer import to_device, upload
 from warpsmith.model import Decoder
 from warpsmith.ops.attention import Batch, Span
+from warpsmith.ops.delta import DeltaState, Slots
 from warpsmith.ops.sample import Sampling
 
 # The batch sizes that have a graph. A padding row reads experts like any other, which small batches feel.
@@ -35,14 +36,17 @@ class Step(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, context: int, pages: int) -> None:
+    def __init__(self, decoder: Decoder, context: int, pages: int, slots: int = 0) -> None:
         self.device = device = decoder.device
         self.buckets: tuple[int, ...] = BUCKETS if device.type == "cuda" else tuple(range(1, BUCKETS[-1] + 1))
         self._decoder = decoder
         self._context = context
-        self._cache = decoder.new_cache(pages)
+        self._cache = decoder.new_cache(pages, slots)
+        self._paged = [tensor for layer in self._cache if not isinstance(layer, DeltaState) for tensor in layer]
+        self._recurrent = [tensor for layer in self._cache if isinstance(layer, DeltaState) for tensor in layer]
         self._sampler = Sampler(BUCKETS[-1], decoder.spec.vocabulary, device)
         self._page_table = torch.zeros(BUCKETS[-1], pages_for(context), dtype=torch.int32, device=device)
+        self._slots = self._page_table.new_zeros(BUCKETS[-1]) if self._recurrent else None
         self._resident: list[Sequence] = []  # the batch that `_sampler` holds
         self._resident_pages = 0  # how many of its pages `_page_table` holds; they only grow
         self._graphs = Graphs(device) if device.type == "cuda" else None
@@ -76,6 +80,11 @@ class Runner:
         if batch != self._resident:
             self._capture(Step(size, any(sequence.alternatives is not None for sequence in batch)))
             self._sampler.load(batch, size)
+            if self._slots is not None:
+                upload(
+                    torch.tensor([one.slot for one in batch], dtype=torch.int32, device="cpu"),
+                    self._slots[: len(batch)],
+                )
             self._resident, self._resident_pages = batch, 0
         pages = sum(len(sequence.pages) for sequence in batch)
         if pages != self._resident_pages:
@@ -96,8 +105,11 @@ class Runner:
         self._resident = []
 
     def copy_page(self, source: int, target: int) -> None:
-        tensors = [tensor for layer in self._cache for tensor in layer]
-        torch._foreach_copy_([tensor[target] for tensor in tensors], [tensor[source] for tensor in tensors])
+        _copy(self._paged, source, target)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for kind in self._recurrent[::2], self._recurrent[1::2]:  # PyTorch makes one launch only of one type
+            _copy(kind, source, target)
 
     def logits(self, sequence: Sequence, chunk_tokens: int) -> Iterator[torch.Tensor]:
         """The logits at every position, no more rows at a time than a decode step has."""
@@ -126,22 +138,25 @@ class Runner:
         powers = (1 << bits for bits in range(chunk_tokens.bit_length()))
         for count in sorted({min(count, chunk_tokens) for count in (chunk_tokens, *powers, *self.buckets)}):
             self.prefill(self._dummy_chunk(count))
-        self.copy_page(0, len(self._cache[-1][0]) - 1)
+        self.copy_page(0, len(self._paged[0]) - 1)
+        if self._recurrent:
+            self.copy_slot(0, len(self._recurrent[0]) - 1)
         self._chains = chains
 
     def _dummy_chunk(self, count: int) -> Chunk:
-        """`count` tokens, in prompts that use every option and lie wholly on page 0."""
+        """`count` tokens, in prompts that use every option and lie wholly on page 0 and in slot 0."""
         chunk, sampling = [], Sampling(presence_penalty=1)
         for start in range(0, count, self._context)[: BUCKETS[-1]]:
             length = min(self._context, count - start)
             tokens = [(start + index) % self._decoder.spec.vocabulary for index in range(length)]
-            sequence = Sequence(tokens, length - 1, length, frozenset(), sampling, alternatives=0)
+            sequence = Sequence(tokens, length - 1, length, frozenset(), sampling, alternatives=0, slot=0)
             chunk.append((sequence, Span(0, length)))
         return chunk
 
     def _decode_step(self, step: Step) -> None:
         rows = self._sampler.rows.first(step.size)
-        batch = Batch(rows.positions, self._page_table[: step.size], None)
+        slots = None if self._slots is None else Slots(self._slots[: step.size])
+        batch = Batch(rows.positions, self._page_table[: step.size], slots=slots)
         self._sampler.draw(self._decoder.logits(self._decoder.forward(rows.tokens, batch, self._cache)), step.ranked)
 
     def _capture(self, step: Step) -> None:
@@ -154,10 +169,26 @@ class Runner:
         positions = np.concatenate([np.arange(span.start, span.stop) for _, span in chunk])
         table = _page_table([sequence for sequence, _ in chunk], self._page_table.shape[1])
         spans = tuple(span for _, span in chunk)
-        if self._chains is not None and self._chains.suit(positions):
-            return self._chains.forward(tokens, positions, table.repeat([span.count for span in spans], axis=0))
-        batch = Batch(to_device(positions, self.device), to_device(table, self.device), spans)
+        places = _slot_tables(chunk) if self._recurrent else ()
+        if self._chains is not None and self._chains.suit(positions, len(chunk)):
+            return self._chains.forward(tokens, positions, table.repeat([span.count for span in spans], axis=0), places)
+        slots = Slots(*(to_device(values, self.device) for values in places)) if places else None
+        batch = Batch(to_device(positions, self.device), to_device(table, self.device), spans, slots=slots)
         return self._decoder.forward(to_device(tokens, self.device), batch, self._cache)
+
+
+def _copy(tensors: list[torch.Tensor], source: int, target: int) -> None:
+    torch._foreach_copy_([tensor[target] for tensor in tensors], [tensor[source] for tensor in tensors])
+
+
+def _slot_tables(chunk: Chunk) -> tuple[np.ndarray, ...]:
+    """The fields of `Slots`."""
+    starts = np.cumsum([0, *(span.count for _, span in chunk)])
+    snapshots = np.full(starts[-1], -1)
+    for row, (sequence, span) in zip(starts, chunk, strict=False):
+        for length, slot in sequence.snapshots.items():
+            snapshots[row + length - 1 - span.start] = slot
+    return np.array([sequence.slot for sequence, _ in chunk]), starts, snapshots
 
 
 def _page_table(batch: list[Sequence], width: int) -> np.ndarray:

@@ -1,10 +1,11 @@
-"""Decide what runs next and give it pages. Nothing here touches a tensor."""
+"""Decide what runs next and give it pages and slots. Nothing here touches a tensor."""
 
 from collections import deque
 from collections.abc import Iterable
 
 from warpsmith.engine.pages import PagePool, pages_for
 from warpsmith.engine.sequence import Sequence
+from warpsmith.engine.states import StatePool, snapshot_lengths
 from warpsmith.ops.attention import PAGE_TOKENS, Span
 
 Chunk = list[tuple[Sequence, Span]]
@@ -16,8 +17,9 @@ class Scheduler:
     The pool holds any one sequence whole, so the oldest always makes progress.
     """
 
-    def __init__(self, pool: PagePool, most_running: int, chunk_tokens: int) -> None:
+    def __init__(self, pool: PagePool, most_running: int, chunk_tokens: int, states: StatePool | None = None) -> None:
         self.pool = pool
+        self.states = states  # for a model with recurrent layers
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # only the last can be part of the way through its prompt
         self.most_running = most_running
@@ -38,20 +40,24 @@ class Scheduler:
                 chunk.append((sequence, span))
                 sequence.cached += span.count
                 room -= span.count
+                self._plan_snapshots(sequence, span)
         self.owes_decode = bool(chunk) and any(sequence.watched for sequence in ready)
         return chunk
 
     def share(self, chunk: Chunk) -> None:
-        """Let later prompts reuse the pages that `chunk`, which has been launched, fills to their end."""
+        """Let later prompts reuse the whole pages and the snapshots that `chunk`, which has been launched, makes."""
         for sequence, span in chunk:
             self.pool.share(sequence.pages, sequence.tokens[: span.stop - span.stop % PAGE_TOKENS])
+            while self.states and sequence.snapshots:
+                length, slot = sequence.snapshots.popitem()
+                self.states.release(slot, sequence.tokens[:length])
 
     def decode(self) -> list[Sequence]:
         """Schedule one more token for each sequence that is ready, and that there are pages for."""
         self.owes_decode = False
         while not self._can_grow():
             self.waiting.appendleft(self.running.pop())
-            self._release(self.waiting[0])
+            self.release(self.waiting[0])
         batch = self._ready()
         for sequence in batch:
             sequence.cached += 1
@@ -69,38 +75,56 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
+        self.release(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back what `sequence` holds, and keep what it has cached for later prompts."""
+        if self.states and sequence.slot is not None:
+            self.states.release(sequence.slot, sequence.tokens[: sequence.cached])
+        self.pool.share(sequence.pages, sequence.tokens[: sequence.cached])
+        self.pool.release(sequence.pages)
+        sequence.cached, sequence.slot = 0, None
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Forget the cache, whatever state this was left in, and let `sequences` wait to be recomputed."""
         self.pool, self.running, self.waiting = PagePool(self.pool.size, self.pool.most_idle), [], deque(sequences)
+        self.states = self.states and StatePool(self.states.size, self.states.most_idle)
         for sequence in self.waiting:
-            sequence.pages, sequence.cached = [], 0
+            sequence.pages, sequence.cached, sequence.slot, sequence.snapshots = [], 0, None, {}
 
     def _ready(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.missing <= 1]
 
     def _admit(self) -> Sequence:
         sequence = self.waiting.popleft()
-        sequence.cached = self.pool.reuse(sequence.pages, sequence.tokens[:-1])  # the last must run, for its logits
+        shared = self.pool.match(sequence.tokens[:-1]) if self.states else 0
+        sequence.cached = self.pool.reuse(sequence.pages, self._reusable(sequence))
+        if self.states:
+            sequence.slot = self.states.resume(sequence.tokens[: sequence.cached])
+            sequence.snapshot_lengths = snapshot_lengths(sequence.cached, shared, sequence.prompt_length)
         if sequence.reused is None:
             sequence.reused = sequence.cached
         self.pool.grow(sequence.pages, len(sequence.tokens))
         self.running.append(sequence)
         return sequence
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.share(sequence.pages, sequence.tokens[: sequence.cached])
-        self.pool.release(sequence.pages)
-        sequence.cached = 0
+    def _reusable(self, sequence: Sequence) -> list[int]:
+        """The most that `sequence` may take from the cache."""
+        tokens = sequence.tokens[:-1]  # the last must run, for its logits
+        return tokens[: self.states.match(tokens[: self.pool.match(tokens)])] if self.states else tokens
+
+    def _plan_snapshots(self, sequence: Sequence, span: Span) -> None:
+        for length in sequence.snapshot_lengths:
+            if self.states and self.states.free and span.start < length <= span.stop:
+                sequence.snapshots[length] = self.states.take()
 
     def _can_admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.most_running:
+        if not self.waiting or len(self.running) >= self.most_running or (self.states and not self.states.free):
             return False
         # With a page to spare for each, a newcomer is not evicted as soon as it has been prefilled.
-        tokens = self.waiting[0].tokens
-        short = pages_for(len(tokens) + 1) + len(self.running) - self.pool.free
-        return short <= 0 or short <= self.pool.already_held(tokens[:-1])
+        sequence = self.waiting[0]
+        short = pages_for(len(sequence.tokens) + 1) + len(self.running) - self.pool.free
+        return short <= 0 or short <= self.pool.already_held(self._reusable(sequence))
 
     def _can_grow(self) -> bool:
         full = sum(sequence.cached >= len(sequence.pages) * PAGE_TOKENS for sequence in self.running)

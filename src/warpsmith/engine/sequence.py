@@ -11,7 +11,7 @@ Logprobs = tuple[float, list[tuple[int, float]]]  # a token's own, and the likel
 
 @dataclass(eq=False)
 class Sequence:
-    """`tokens` is the only truth: `pages` and `cached` can be dropped at any time and made again from it."""
+    """`tokens` is the only truth: its pages and its slot can be dropped at any time and made again from it."""
 
     tokens: list[int]  # the prompt, then the answer so far
     prompt_length: int
@@ -25,6 +25,9 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # the positions that `pages` hold once all scheduled work has run
     reused: int | None = None  # the tokens of the prompt that were found in the cache when it first ran
+    slot: int | None = None  # of a running sequence's recurrent state, which stands after `cached` tokens
+    snapshot_lengths: set[int] = field(default_factory=set)  # at which its prefill should leave snapshots
+    snapshots: dict[int, int] = field(default_factory=dict)  # length -> slot, for the chunk that is scheduled
 
     @property
     def answer(self) -> list[int]:

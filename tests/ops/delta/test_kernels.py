@@ -101,5 +101,5 @@ def test_a_repeated_token_that_is_never_forgotten_and_one_of_zeros(device):
 
 @pytest.mark.parametrize("heads", [DeltaHeads(2, 4, 96, 128), DeltaHeads(2, 4, 128, 256), DeltaHeads(2, 2, 32, 32)])
 def test_sizes_that_the_kernels_lack_are_refused(heads):
-    with pytest.raises(ArgumentError, match="use the CPU"):
+    with pytest.raises(ArgumentError, match="on a GPU each width"):
         check_for_kernels(heads)

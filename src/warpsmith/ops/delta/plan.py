@@ -43,8 +43,8 @@ class Layout(NamedTuple):
 def check_for_kernels(heads: DeltaHeads) -> None:
     if heads.key_width not in WIDTHS or heads.value_width not in WIDTHS or heads.value % HEAD_MULTIPLE:
         raise ArgumentError(
-            f"the model has {heads}; on a GPU each width should be one of {WIDTHS} and the value heads a multiple "
-            f"of {HEAD_MULTIPLE}, so use the CPU"
+            f"recurrent heads are {heads}; on a GPU each width should be one of {WIDTHS}, "
+            f"and the value heads a multiple of {HEAD_MULTIPLE}"
         )
 
 
