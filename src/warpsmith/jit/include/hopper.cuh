@@ -65,6 +65,9 @@ WS_DEVICE void copy_box(Words* panel, const TensorMap& map, const int (&corner)[
 template <bool kTransposed>
 struct Operand {
   uint64 descriptor;
+
+  // The same so many pieces further on, for one addition.
+  WS_DEVICE Operand after(uint32 pieces) const { return {descriptor >> 32 << 32 | uint32(descriptor) + pieces}; }
 };
 
 namespace detail {

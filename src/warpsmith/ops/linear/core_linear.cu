@@ -1,7 +1,6 @@
-// y = residual + scale * (x W^T + bias) for many tokens, on the matrix core. W may be one part of a stack, whose
-// outputs start at `first_output` of the `outputs` in a row of y.
+// y = residual + scale * (x W^T + bias) for many tokens, on the matrix core. W may be one part of a stack, so a
+// row of y has `outputs` values.
 #include "ops/matrix/core.cuh"
-#include "ops/output.cuh"
 
 using namespace ws;
 using namespace ws::core;
@@ -11,6 +10,7 @@ using Weight = WEIGHT_SOURCE;
 using Out = OUTPUT;
 constexpr int kHeight = HEIGHT, kWidth = WIDTH;  // of W
 constexpr bool kAligned = ALIGNED;               // whether its outputs are whole pieces of every row of y
+constexpr bool kBiased = BIASED, kResidual = RESIDUAL;
 
 // Tiles go down a band of so many before they go right, which keeps a wave's operands in L2.
 constexpr int kBand = 16;
@@ -19,7 +19,7 @@ struct Product : PlainJob {
   static constexpr int kTilesAcross = ceil_div(kHeight, kColumns);
   const Input& x;
   const Weight& weight;
-  int tokens, first_output, outputs;
+  int tokens, outputs;
   Bias<Element> bias;
   Output<Out> y;
   float scale;
@@ -37,24 +37,28 @@ struct Product : PlainJob {
     return along<kColumns>(weight, 0, tile.first_column, kHeight, slice);
   }
 
+  WS_DEVICE Vector<float, Strip::kCount> load(int token, const Strip& strip) const {
+    return strip.load(kAligned && kResidual ? row_of(y.residual, token, outputs) : nullptr, kHeight);
+  }
+
   WS_DEVICE auto epilogue(const Tile&, int token) const {
-    return [this, token, start = int64{token} * outputs + first_output](Strip strip) {
-      if (!kAligned || bias.values || y.residual || scale != 1.0f) {
+    return [this, token](Strip strip, const Vector<float, Strip::kCount>& residual) {
+      if (kBiased) strip.add(bias, 0, kHeight);
 #pragma unroll
-        for (int i = 0; i < Strip::kCount; ++i) {
-          const int column = strip.column(i);
-          if (token < 0 || column >= kHeight) continue;
-          strip.values[i] = fmaf(scale, strip.values[i] + bias.at(0, first_output + column), y.base(start + column));
-          if (!kAligned) y.values[start + column] = from_float<Out>(strip.values[i]);
-        }
+      for (int i = 0; i < Strip::kCount; ++i) {
+        const int64 index = int64{token} * outputs + strip.column(i);
+        if (kAligned)
+          strip.values[i] = fmaf(scale, strip.values[i], residual[i]);
+        else if (token >= 0 && strip.column(i) < kHeight)
+          y.store(index, y.base(index), scale, strip.values[i]);
       }
-      if (kAligned) strip.store(token < 0 ? nullptr : y.values + start, kHeight);
+      if (kAligned) strip.store(row_of(y.values, token, outputs), kHeight);
     };
   }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    core_linear(const __grid_constant__ Input x, const __grid_constant__ Weight weight, int tokens, int first_output,
-                int outputs, Bias<Element> bias, Output<Out> y, float scale) {
-  run(Product{{}, x, weight, tokens, first_output, outputs, bias, y, scale});
+    core_linear(const __grid_constant__ Input x, const __grid_constant__ Weight weight, int tokens, int outputs,
+                Bias<Element> bias, Output<Out> y, float scale) {
+  run(Product{{}, x, weight, tokens, outputs, bias, y, scale});
 }

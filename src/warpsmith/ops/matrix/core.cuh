@@ -1,10 +1,14 @@
 // The matrix core: `run(job)` computes the tiles of a product a b^T, in a grid that stays resident and takes them in
 // turn. The ring of stages runs on from one tile into the next, so loads overlap each epilogue. A job has
 //
-//   tiles(), tile(index)   how many there are, and each `Tile`
-//   a(tile, slice), b(tile, slice)   parcels from `along` or `across`, as kAcrossA and kAcrossB say
-//   epilogue(tile, row)    a function that finishes a `Strip` of that row, or of none if it is -1. If kPaired, the
-//                          tile's halves are the same columns of two results, and it takes a strip of each.
+//   tiles(), tile(index)            how many there are, and each `Tile`
+//   a(tile, slice), b(tile, slice)  parcels from `along` or `across`, as kAcrossA and kAcrossB say
+//   load(row, strip)                what the epilogue needs from memory for a `Strip`, ahead of any store
+//   epilogue(tile, row)             a function that finishes a strip of that row, given what was loaded. If kPaired,
+//                                   the tile's halves are the same columns of two results, and it takes a strip of
+//                                   each.
+//
+// A row is -1 for lanes that are past the tile's last, which still take part in shuffles.
 #pragma once
 
 #include "ops/matrix/sources.cuh"
@@ -14,6 +18,9 @@ namespace ws::core {
 
 struct PlainJob {
   static constexpr bool kAcrossA = false, kAcrossB = false, kPaired = false;
+
+  struct Nothing {};
+  WS_DEVICE Nothing load(int, const Strip&) const { return {}; }
 };
 
 // This block's slices, in order, each fetched when the one before it is taken.

@@ -36,9 +36,9 @@ WS_DEVICE void load_stages(const Job& job, Shared& shared) {
 template <bool kAcross>
 WS_DEVICE auto operand(const Words* first, int step) {
   if constexpr (kAcross) {
-    return terms_across_lines(first + step * kStep * kLinePieces, sizeof(Panel<kSlice>));
+    return terms_across_lines(first, sizeof(Panel<kSlice>)).after(step * kStep * kLinePieces);
   } else {
-    return terms_along_lines(first + step * kStep / kPieceTerms);
+    return terms_along_lines(first).after(step * kStep / kPieceTerms);
   }
 }
 

@@ -24,8 +24,8 @@ struct Product : GroupedJob<kInner, kColumns / 2, ceil_div(kHidden, kSlice)> {
 
   WS_DEVICE auto epilogue(const Tile& tile, int row) const {
     return [this, expert = tile.expert, row](Strip gates, Strip ups) {
-      add_bias(gates, gate_bias, expert, kInner);
-      add_bias(ups, up_bias, expert, kInner);
+      gates.add(gate_bias, expert, kInner);
+      ups.add(up_bias, expert, kInner);
       if constexpr (kActivated) {
 #pragma unroll
         for (int i = 0; i < Strip::kCount; ++i) {

@@ -3,7 +3,6 @@
 
 #include "ops/matrix/core.cuh"
 #include "ops/moe/grouping.cuh"
-#include "ops/output.cuh"
 
 using namespace ws::core;
 
@@ -29,15 +28,3 @@ struct GroupedJob : PlainJob {
 
 // Rows of x, or of the result's gradient, for each sorted pair.
 using TokenRows = Copied<kHidden, kTopK>;
-
-// Null for row -1.
-template <class Stored>
-WS_DEVICE Stored* row_of(Stored* matrix, int row, int width) {
-  return row < 0 ? nullptr : matrix + int64{row} * width;
-}
-
-WS_DEVICE void add_bias(Strip& strip, const Bias<Element>& bias, int expert, int width) {
-  if (!bias.values) return;
-#pragma unroll
-  for (int i = 0; i < Strip::kCount; ++i) strip.values[i] += bias.at(expert, smaller(strip.column(i), width - 1));
-}

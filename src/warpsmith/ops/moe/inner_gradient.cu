@@ -23,22 +23,31 @@ struct Product : GroupedJob<kInner, kColumns, ceil_div(kHidden, kSlice)> {
     return across<kColumns>(down, tile.expert, tile.first_column, slice * kSlice, kHidden);
   }
 
+  struct Saved {
+    Vector<Element, Strip::kCount> gates, ups;
+  };
+  WS_DEVICE Element* half_of(int row, int half) const { return row_of(gate_up + half * kInner, row, 2 * kInner); }
+  WS_DEVICE Saved load(int row, const Strip& strip) const {
+    return {strip.load(half_of(row, 0), kInner), strip.load(half_of(row, 1), kInner)};
+  }
+
   WS_DEVICE auto epilogue(const Tile&, int row) const {
     const int pair = pair_at(row);
-    return [this, row, pair, weight = routes.weight(larger(pair, 0))](Strip strip) {
-      Element *gate_row = row_of(gate_up, row, 2 * kInner), *up_row = row_of(gate_up + kInner, row, 2 * kInner);
-      Strip gates = strip.loaded(gate_row, kInner), ups = strip.loaded(up_row, kInner);
+    return [this, row, pair, weight = routes.weight(larger(pair, 0))](Strip strip, const Saved& saved) {
+      Strip of_gates = strip, of_ups = strip;
       float share = 0.0f;
 #pragma unroll
       for (int i = 0; i < Strip::kCount; ++i) {
-        float &gate = gates.values[i], &up = ups.values[i], &value = strip.values[i];
+        const float gate = saved.gates[i], up = saved.ups[i], value = strip.values[i];
         const float inner = activate<Activation::ACTIVATION>(gate, up, alpha, limit);
         const Slopes slope = slopes<Activation::ACTIVATION>(gate, up, alpha, limit);
         share = fmaf(value, inner, share);
-        gate = weight * value * slope.gate, up = weight * value * slope.up, value = weight * inner;
+        of_gates.values[i] = weight * value * slope.gate;
+        of_ups.values[i] = weight * value * slope.up;
+        strip.values[i] = weight * inner;
       }
-      gates.store(gate_row, kInner);
-      ups.store(up_row, kInner);
+      of_gates.store(half_of(row, 0), kInner);
+      of_ups.store(half_of(row, 1), kInner);
       strip.store(row_of(weighted, row, kInner), kInner);
       share = warp_sum<4>(share);
       if (pair >= 0 && strip.first < kInner && threadIdx.x % 4 == 0) {

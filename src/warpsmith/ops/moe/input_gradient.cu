@@ -21,7 +21,7 @@ struct Product : GroupedJob<kHidden, kColumns, 2 * kHalfSlices> {
   }
 
   WS_DEVICE auto epilogue(const Tile&, int row) const {
-    return [own = row_of(products, pair_at(row), kHidden)](const Strip& strip) { strip.store(own, kHidden); };
+    return [own = row_of(products, pair_at(row), kHidden)](const Strip& strip, Nothing) { strip.store(own, kHidden); };
   }
 };
 

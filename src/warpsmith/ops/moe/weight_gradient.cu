@@ -33,7 +33,7 @@ struct Product : PlainJob {
 
   WS_DEVICE auto epilogue(const Tile& tile, int row) const {
     Element* own = row_of(gradient + int64{tile.expert} * kHeight * kWidth, row, kWidth);
-    return [own](const Strip& strip) { strip.store(own, kWidth); };
+    return [own](const Strip& strip, Nothing) { strip.store(own, kWidth); };
   }
 };
 
