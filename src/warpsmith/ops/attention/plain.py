@@ -6,7 +6,7 @@ from torch import Tensor
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.attention.call import Call
 
-MOST_SCORES = 1 << 22  # in memory at once
+MOST_SCORES = 1 << 24  # in memory at once
 
 
 def attend(call: Call, output: Tensor, lse: Tensor | None) -> None:
@@ -24,36 +24,46 @@ def attend(call: Call, output: Tensor, lse: Tensor | None) -> None:
             continue
         k, v = (_slots(call, x, sequence, start, stop) for x in (call.k, call.v))
         scaled = _scaled(q, call.q_scale, exact), _scaled(k, call.k_scale, exact), _scaled(v, call.v_scale, exact)
-        output[rows], totals = one_sequence(*scaled, call.scale, call.causal, call.window, call.sinks)
-        if lse is not None:
+        output[rows], totals = one_sequence(*scaled, call.scale, call.causal, call.window, call.sinks, lse is not None)
+        if lse is not None and totals is not None:
             lse[rows] = totals
 
 
 def one_sequence(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, window: int | None, sinks: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The output and the log of each row's sum, a band of queries at a time over the keys that it sees.
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    sinks: Tensor | None = None,
+    with_lse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and perhaps the log of each row's sum: a band of queries at a time, over the keys that it sees.
 
-    All are [heads, rows, width], and the last query stands at the last key.
+    All are [heads, rows, width]. There is a key, and the last query stands at the last one.
     """
     (heads, queries, width), (cache_heads, keys, _) = q.shape, k.shape
-    output, lse = q.new_empty(heads, queries, v.shape[2]), q.new_empty(heads, queries)
+    output = q.new_zeros(heads, queries, v.shape[2])
+    lse = q.new_full((heads, queries), -torch.inf) if with_lse or sinks is not None else None
     band, reach = max(1, MOST_SCORES // (heads * keys)), window or keys
-    for first in range(0, queries, band):
+    slots = torch.arange(keys, device=q.device)
+    for first in range(max(queries - keys, 0) if causal else 0, queries, band):
         rows = slice(first, min(first + band, queries))
-        asking = range(keys - queries + rows.start, keys - queries + rows.stop)
-        seen = slice(max(asking.start + 1 - reach, 0), max(asking.stop, 0)) if causal else slice(0, keys)
+        asking = slice(keys - queries + rows.start, keys - queries + rows.stop)
+        seen = slice(max(asking.start + 1 - reach, 0), asking.stop) if causal else slice(None)
         scores = (q[:, rows] * scale).reshape(cache_heads, -1, width) @ k[:, seen].mT
-        each_head = scores.view(heads, len(asking), seen.stop - seen.start)
+        each_head = scores.view(heads, -1, scores.shape[2])
         if causal:
-            slots = torch.arange(seen.start, seen.stop, device=q.device)
-            age = torch.arange(asking.start, asking.stop, device=q.device)[:, None] - slots
+            age = slots[asking, None] - slots[seen]
             each_head.masked_fill_((age < 0) | (age >= reach), -torch.inf)
-        totals = each_head.logsumexp(2)
-        lse[:, rows] = totals = totals if sinks is None else totals.logaddexp(sinks[:, None])
-        each_head.sub_(totals.masked_fill(totals == -torch.inf, 0)[..., None]).exp_()
-        output[:, rows] = (scores @ v[:, seen]).view(heads, len(asking), -1)
-    return output, lse
+        output[:, rows] = (scores.softmax(2) @ v[:, seen]).view(heads, -1, v.shape[2])
+        if lse is not None:
+            lse[:, rows] = each_head.logsumexp(2)
+    if lse is None or sinks is None:
+        return output, lse
+    keys_share = (lse - sinks[:, None]).sigmoid().nan_to_num()  # it is NaN with no key and no sink
+    return output.mul_(keys_share[..., None]), lse.logaddexp(sinks[:, None])
 
 
 def _rows(call: Call) -> list[tuple[int, slice, slice]]:

@@ -77,13 +77,15 @@ struct Work {
   int first_key, tiles;
 
   // Within the streams that go together the last rows come first, since under a causal mask they take longest.
+  // Counting down also leaves a whole set of streams for the end, whose short works even out the blocks.
   WS_DEVICE static Work numbered(const Call& call, int number) {
+    number = call.works() - 1 - number;
     const int together = call.together, row_tiles = call.row_tiles, cache_heads = call.cache_heads;
     const int first_stream = number / (together * row_tiles) * together, rest = number - first_stream * row_tiles;
     const int streams = smaller<int>(together, call.streams - first_stream), stream = first_stream + rest % streams;
 
     Work work{.batch = stream / cache_heads, .sequence = stream / cache_heads, .cache_head = stream % cache_heads};
-    int row_tile = row_tiles - 1 - rest / streams, queries = call.queries;
+    int row_tile = rest / streams, queries = call.queries;
     if (call.q_starts) work.find_packed_sequence(call, row_tile, queries);
     work.first_row = row_tile * kRows;
     work.rows = smaller(queries * kGroup - work.first_row, kRows);

@@ -1,0 +1,53 @@
+"""What the compiler makes of the fused kernels at full size. None of it shows in their results."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.ops.attention.calls import BF16, FP8
+from warpsmith import jit
+from warpsmith.jit import nvrtc
+from warpsmith.ops.attention import fused
+from warpsmith.ops.attention.fused.tiles import Form, tiles_for
+
+pytestmark = [pytest.mark.targets, pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs cuobjdump")]
+
+FORMS = {
+    "64": Form(BF16, BF16, BF16, 64, 64, 8, 32),
+    "128": Form(BF16, BF16, BF16, 128, 128, 1, 0),
+    "192": Form(BF16, BF16, BF16, 192, 128, 1, 0),
+    "256": Form(BF16, BF16, BF16, 256, 256, 8, 32),
+    "fp8 cache": Form(BF16, FP8, BF16, 128, 128, 8, 32),
+    "fp8": Form(FP8, FP8, BF16, 128, 128, 1, 0),
+}
+
+
+class Card(jit.Gpu):
+    def _load(self, variant):
+        return nvrtc.cubin(variant, self.arch)
+
+
+def instructions(gpu, form, folder):
+    tiles = tiles_for(gpu, form)
+    (folder / "cubin").write_bytes(fused._kernel(gpu, form, tiles, (form.page_size or tiles.keys) * tiles.hopper)[0])
+    listing = subprocess.run(["cuobjdump", "-sass", folder / "cubin"], capture_output=True, text=True, check=True)
+    assert not re.search(r"\b(STL|LDL)\b", listing.stdout), "it spills"
+    return tiles, listing.stdout
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(("arch", "kilobytes"), [("sm_89", 99), ("sm_90a", 227)])
+def test_the_portable_kernel_does_not_spill(arch, kilobytes, name, tmp_path):
+    assert "LDSM" in instructions(Card("card", arch, 128, kilobytes << 10, 50 << 20, False), FORMS[name], tmp_path)[1]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_hoppers_softmax_runs_while_a_product_does(name, tmp_path):
+    gpu = Card("card", "sm_90a", 132, 227 << 10, 50 << 20, True, hopper=True, preview=True)
+    tiles, code = instructions(gpu, FORMS[name], tmp_path)
+    # Products that ptxas had serialised would each have a fence and a wait.
+    assert code.count("WARPGROUP.ARRIVE") == code.count("WARPGROUP.DEPBAR") == 4
+    between_waits = code.partition("gsb0, 0x1")[2].partition("WARPGROUP.DEPBAR")[0]
+    assert between_waits.count("MUFU.EX2") >= tiles.keys // 2
