@@ -108,7 +108,7 @@ def _fits_registers(form: Form, tiles: Tiles) -> bool:
     """A lane's sums and scores, and the weights of the tile before if they overlap, must leave room for the rest."""
     held = tiles.bands * (_columns(form, tiles) + tiles.keys) // 2
     if not tiles.hopper:
-        return held <= (160 if form.cache == FP8 else 192)
+        return held <= (144 if form.query == FP8 else 160 if form.cache == FP8 else 192)  # conversions take their share
     if form.query == FP8 and tiles.keys != LINE_BYTES:  # transposed values have a line of keys
         return False
     weights = tiles.keys * form.query.itemsize // 8 if tiles.overlap else 0
