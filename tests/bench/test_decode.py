@@ -1,19 +1,21 @@
 import json
+import math
 import time
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 import warpsmith as ws
 from tests.checkpoints import reference_model, write_checkpoint
 from warpsmith import jit
 from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights
 from warpsmith.bench.shapes import MODELS
-from warpsmith.checkpoint import open_checkpoint
+from warpsmith.checkpoint import open_checkpoint, weight_shapes
 from warpsmith.engine import Engine
 from warpsmith.errors import ArgumentError
-from warpsmith.model import load_decoder
+from warpsmith.model import load_decoder, weight_bytes
 
 CPU = torch.device("cpu")
 TINY = MODELS["small"] | {
@@ -69,7 +71,9 @@ def test_the_rate_leaves_out_the_prompts_and_a_failing_peer_is_noted(monkeypatch
     assert report.notes == ["large is left out where it failed with OutOfMemoryError: no room"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "granitemoe"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "qwen2_moe", "granitemoe", "gpt_oss", "deepseek_v3", "qwen3_next", "gemma4_text"]
+)
 def test_the_counted_experts_are_those_that_transformers_routes_to(tmp_path, family):
     folder = write_checkpoint(tmp_path, family)
     sequences = torch.randint(256, (3, 20), generator=torch.Generator().manual_seed(0))
@@ -83,7 +87,9 @@ def test_the_counted_experts_are_those_that_transformers_routes_to(tmp_path, fam
     decoder = load_decoder(checkpoint, CPU, torch.float32, context=20)
     chosen = decode_limit.choices(decoder, sequences.tolist(), [4, 19])
     counts = [(len(ids[:2, 4].unique()) + len(ids[:2, 19].unique())) / 2 for ids in theirs]
-    assert decode_limit.distinct_experts(checkpoint.spec, chosen, 2) == {(0, 0): counts[0], (1, 0): counts[1]}
+    assert decode_limit.distinct_experts(checkpoint.spec, chosen, 2) == {
+        (2 - len(counts) + index, 0): count for index, count in enumerate(counts)
+    }
 
 
 def test_the_bytes_of_a_step_follow_each_weights_format(tmp_path):
@@ -100,6 +106,48 @@ def test_the_bytes_of_a_step_follow_each_weights_format(tmp_path):
     packed = replace(decoder, layers=(replace(layer, qkv=qkv, mixtures=(mixture._replace(experts=experts),)),))
     saved = 512 * 64 * (2 - 34 / 32) + 4 * 64 * 32 * (2 - 17 / 32)
     assert decode_limit.step_bytes(packed, 1, [100, 300], {(0, 0): 4}) == plain - saved
+
+
+@pytest.mark.parametrize(
+    ("family", "cache_dtype", "expected"),
+    [
+        ("gpt_oss", torch.float8_e4m3fn, (5 + 100) * 2 * 2 * 64),
+        ("deepseek_v2", None, 2 * 100 * (64 + 16) * 2),
+        ("gemma4_text", None, (5 * 2 * 16 + 100 * 32) * 2 * 2),
+        ("qwen3_next", None, 100 * 2 * 2 * 64 * 2 + 2 * (4 * 32 * 32 * 4 + 4 * 256 * 2)),
+    ],
+    ids=str,
+)
+def test_each_sequence_adds_the_bytes_of_its_own_kind_of_cache(family, cache_dtype, expected, tmp_path):
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, family, tie_word_embeddings=True))
+    decoder = load_decoder(checkpoint, CPU, torch.bfloat16, cache_dtype=cache_dtype)
+    none, one = (decode_limit.step_bytes(decoder, batch, [99], {}) for batch in (0, 1))
+    assert none == weight_bytes(checkpoint.spec, torch.bfloat16) - 4 * 2 * (family == "gemma4_text")  # its 2 scalars
+    assert one - none == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("qwen3-30b", 30.5),
+        ("qwen3.5-35b", 34.7),
+        ("gpt-oss-20b", 20.9),
+        ("deepseek-v2-lite", 15.7),
+        ("gemma4-26b", 25.2),
+    ],
+)
+def test_a_named_model_has_its_published_size_here_and_in_transformers(name, billions, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[name]))
+    shapes = weight_shapes(open_checkpoint(tmp_path, random_weights=True).spec)
+    ours = sum(math.prod(shape) for name, shape in shapes.items() if name.role != "stream_scale")
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    assert (ours, round(ours / 1e9, 1)) == (theirs.num_parameters(), billions)
+
+
+def test_an_fp8_cache_is_named_and_runs_without_peers():
+    report = decode.run("tiny", [1], 5, {"peer": None}, CPU, kv_cache="fp8")
+    assert ("FP8 cache" in report.subject, report.contenders) == (True, ["warpsmith"])
 
 
 def test_a_quantised_model_runs_without_peers():

@@ -1,7 +1,9 @@
 import psutil
 import pytest
+import torch
 
 from tests.checkpoints import edit_json, write_checkpoint
+from tests.ops.compare import row_errors
 from warpsmith.engine import capacity, load, loading
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.ops.attention import PAGE_TOKENS
@@ -57,3 +59,22 @@ def test_the_cpu_commits_only_the_cache_that_it_uses(folder):
     engine = load(folder, device="cpu", cache_tokens=500_000)  # 1 GB
     engine.generate(["Hello"], max_tokens=40)
     assert psutil.Process().memory_info().rss - before < 100e6
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_an_fp8_cache_takes_a_byte_a_value_and_barely_moves_the_logits(family, tmp_path, monkeypatch):
+    every_expert = {"num_experts_per_tok": 6, "topk_group": 3}  # so that rounding cannot change the routing
+    folder, pages, plan = write_checkpoint(tmp_path, family, **every_expert), [], capacity.plan
+    monkeypatch.setattr(capacity, "plan", lambda *given, **sizes: pages.append(sizes["page"]) or plan(*given, **sizes))
+    exact, rounded = (load(folder, device="cpu", context=64, kv_cache=kind) for kind in ("auto", "FP8"))
+    assert pages[0] == pages[1] * exact._runner._decoder.dtype.itemsize
+    prompt = list(range(40))
+    assert 0 < row_errors(rounded.logits(prompt), exact.logits(prompt)).max() < torch.finfo(torch.float8_e4m3fn).eps
+    first, again = (rounded.generate([prompt], max_tokens=4)[0] for _ in range(2))
+    assert (again.token_ids, again.cached_tokens > PAGE_TOKENS) == (first.token_ids, True)
+
+
+@pytest.mark.parametrize("kv_cache", ["q8_0", 8, ""])
+def test_an_unknown_kind_of_cache_is_refused_before_the_model_is_sought(kv_cache):
+    with pytest.raises(ArgumentError, match=f"kv_cache is {kv_cache!r}; it should be one of auto, fp8"):
+        load("no/such/folder", kv_cache=kv_cache)

@@ -21,6 +21,7 @@ from warpsmith.bench.report import OURS, Machine, Report, Row, Score
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.engine import Engine, load
+from warpsmith.engine.loading import check_kv_cache
 from warpsmith.engine.pages import pages_for
 from warpsmith.engine.runner import BUCKETS
 from warpsmith.errors import ArgumentError
@@ -41,9 +42,12 @@ def run(
     peers: Mapping[str, Contender],
     device: torch.device,
     quantize: str | None = None,
+    *,
+    kv_cache: str | None = None,
 ) -> Report:
     """`model` is one of MODELS, which gets random weights, or else whatever `warpsmith.load` takes."""
     quantize = None if quantize is None else encodable(quantize)
+    kv_cache = kv_cache if check_kv_cache(kv_cache) else None
     if max(batches) > BUCKETS[-1]:
         raise ArgumentError(f"the batch is {max(batches)}, and should be at most {BUCKETS[-1]}")
     with tempfile.TemporaryDirectory() as folder:
@@ -57,9 +61,11 @@ def run(
         seeded = torch.Generator().manual_seed(0)
         prompts = torch.randint(spec.vocabulary, (work.batch, context), generator=seeded).tolist()
 
-        report = _time_ours(model, work, quantize, prompts, batches)
-        if peers and (quantize or _is_gguf(source)):
-            report.notes.append(f"Left out: {', '.join(peers)}. Peers are run only on unquantised safetensors.")
+        report = _time_ours(model, work, quantize, kv_cache, prompts, batches)
+        if peers and (quantize or kv_cache or _is_gguf(source)):
+            report.notes.append(
+                f"Left out: {', '.join(peers)}. Peers are run only on safetensors, with nothing quantised."
+            )
             return report
         for name, peer in peers.items():
             _time_peer(report, name, peer, work, prompts)
@@ -71,7 +77,9 @@ def _is_gguf(model: str) -> bool:
     return Path(model).is_file() or (":" in model and not Path(model).exists())
 
 
-def _time_ours(name: str, work: Workload, quantize: str | None, prompts: Prompts, batches: Sequence[int]) -> Report:
+def _time_ours(
+    name: str, work: Workload, quantize: str | None, kv_cache: str | None, prompts: Prompts, batches: Sequence[int]
+) -> Report:
     device, context = work.device, len(prompts[0])
     machine = Machine.of(device)  # first, since it needs memory
     pages = work.batch * (pages_for(work.length) + 1)  # the scheduler keeps a page to spare for each
@@ -82,10 +90,11 @@ def _time_ours(name: str, work: Workload, quantize: str | None, prompts: Prompts
         cache_tokens=pages * PAGE_TOKENS,
         random_weights=work.random_weights,
         quantize=quantize,
+        kv_cache=kv_cache,
     )
     decoder = engine._runner._decoder
     kind = f"{'random ' if work.random_weights else ''}{decoder_weights.main_format(decoder)}"
-    subject = f"Decoding {name} with {kind} weights, after prompts of {context} tokens"
+    subject = f"Decoding {name} with {kind} weights{' and an FP8 cache' if kv_cache else ''}, after prompts of {context} tokens"
     report = Report(subject, "batch", "tokens a second", machine)
 
     def generate(prompts: Prompts, count: int) -> Prompts:

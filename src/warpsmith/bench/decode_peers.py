@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,7 +29,14 @@ class Workload:
 Contender = Callable[[Workload], Generate]
 
 # Our role for a weight, by the name that transformers and vLLM give it.
-_ROLES = {"embed_tokens": "embedding", "o_proj": "output", "down_proj": "down", "w2_weight": "down"}
+_ROLES = {
+    "embed_tokens": "embedding",
+    "o_proj": "output",
+    "out_proj": "output",
+    "down_proj": "down",
+    "w2_weight": "down",
+}
+_GAIN = re.compile(r"(norm(_\d)?\.weight|scale)$")
 
 
 def installed(device: torch.device) -> dict[str, Contender]:
@@ -83,7 +91,7 @@ def _vllm(work: Workload) -> Generate:
 def _randomize(model: torch.nn.Module) -> None:
     """Draw the weights as ours are drawn. With a peer's own, every token would pick the same experts."""
     for name, weight in model.named_parameters():
-        if name.endswith("norm.weight"):
+        if _GAIN.search(name):
             weight.fill_(1.0)
         else:
             role = next((_ROLES[part] for part in name.split(".") if part in _ROLES), "")

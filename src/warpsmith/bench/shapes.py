@@ -27,6 +27,8 @@ LAYERS = {
         LayerShape("qwen3-30b", 128, 8, 2048, 768),
         LayerShape("qwen3-235b", 128, 8, 4096, 1536),
         LayerShape("qwen3-next", 512, 10, 2048, 512),
+        LayerShape("qwen3.5-35b", 256, 8, 2048, 512),
+        LayerShape("gemma4-26b", 128, 8, 2816, 704, "gelu_tanh"),
         LayerShape("mixtral", 8, 2, 4096, 14336),
         LayerShape("gpt-oss-20b", 32, 4, 2880, 2880, "swiglu_oai", biases=True),
         LayerShape("deepseek-v2-lite", 64, 6, 2048, 1408),
@@ -37,23 +39,14 @@ LAYERS = {
 }
 
 
-_QWEN3_MOE = {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "dtype": "bfloat16",
-    "max_position_embeddings": 40960,
-    "rope_theta": 1e6,
-    "norm_topk_prob": True,
-    "tie_word_embeddings": False,
-}
-
-
-def _qwen3_moe(layer: LayerShape, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, object]:
+def _sizes(name: str, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, object]:
+    layer = LAYERS[name]
     return {
-        **_QWEN3_MOE,
         **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
+        "dtype": "bfloat16",
         "num_hidden_layers": layers,
         "vocab_size": vocabulary,
+        "max_position_embeddings": 40960,
         "hidden_size": layer.hidden,
         "moe_intermediate_size": layer.inner,
         "num_experts": layer.experts,
@@ -61,10 +54,35 @@ def _qwen3_moe(layer: LayerShape, layers: int, heads: tuple[int, int, int], voca
     }
 
 
-# Whole models, each as its config.json.
+def _family(model_type: str, name: str, **own: object) -> dict[str, object]:
+    return {"model_type": model_type, "architectures": [f"{name}ForCausalLM"], **own}
+
+
+_QWEN3 = _family("qwen3_moe", "Qwen3Moe", rope_theta=1e6, norm_topk_prob=True, tie_word_embeddings=False)
+_QWEN3_5 = _family("qwen3_5_moe_text", "Qwen3_5Moe", rope_theta=1e7, shared_expert_intermediate_size=512)
+_GPT_OSS = _family("gpt_oss", "GptOss", intermediate_size=2880, max_position_embeddings=131072)
+_DEEPSEEK = _family("deepseek_v2", "DeepseekV2", intermediate_size=10944, first_k_dense_replace=1, q_lora_rank=None)
+_GEMMA = _family(
+    "gemma4_text",
+    "Gemma4",
+    intermediate_size=2112,
+    enable_moe_block=True,
+    top_k_experts=8,
+    hidden_size_per_layer_input=0,
+    attention_k_eq_v=True,
+    num_global_key_value_heads=2,
+    sliding_window=1024,
+    final_logit_softcapping=30.0,
+)
+
+# Whole models, each as its config.json. What one leaves out is its family's default.
 MODELS = {
-    "qwen3-30b": _qwen3_moe(LAYERS["qwen3-30b"], layers=48, heads=(32, 4, 128), vocabulary=151936),
-    "small": _qwen3_moe(LAYERS["small"], layers=4, heads=(8, 2, 64), vocabulary=16384),
+    "qwen3-30b": _sizes("qwen3-30b", layers=48, heads=(32, 4, 128), vocabulary=151936) | _QWEN3,
+    "qwen3.5-35b": _sizes("qwen3.5-35b", layers=40, heads=(16, 2, 256), vocabulary=248320) | _QWEN3_5,
+    "gpt-oss-20b": _sizes("gpt-oss-20b", layers=24, heads=(64, 8, 64), vocabulary=201088) | _GPT_OSS,
+    "deepseek-v2-lite": _sizes("deepseek-v2-lite", layers=27, heads=(16, 16, 64), vocabulary=102400) | _DEEPSEEK,
+    "gemma4-26b": _sizes("gemma4-26b", layers=30, heads=(16, 8, 256), vocabulary=262144) | _GEMMA,
+    "small": _sizes("small", layers=4, heads=(8, 2, 64), vocabulary=16384) | _QWEN3,
 }
 
 

@@ -67,7 +67,7 @@ def decode(
     model: Annotated[
         str | None,
         typer.Argument(
-            help=f"A hub id, a folder or a GGUF file; or, with random weights, {' or '.join(MODELS)}.",
+            help=f"A hub id, a folder or a GGUF file; or, with random weights, one of {', '.join(MODELS)}.",
             show_default="qwen3-30b on a GPU, small on the CPU",
         ),
     ] = None,
@@ -76,6 +76,7 @@ def decode(
     quantize: Annotated[
         str | None, typer.Option(metavar="FORMAT", help="Quantise while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
     ] = None,
+    kv_cache: Annotated[str | None, typer.Option(metavar="TYPE", help="auto or fp8.", show_default="auto")] = None,
     no_peers: NoPeers = False,
     device: Device = None,
     json: Json = False,
@@ -91,7 +92,7 @@ def decode(
     where = jit.resolve_device(device)
     peers = {} if no_peers else decode_peers.installed(where)
     model = default_shape(where.type) if model is None else model
-    _present([partial(benchmark.run, model, batches, context, peers, where, quantize)], json, plot)
+    _present([partial(benchmark.run, model, batches, context, peers, where, quantize, kv_cache=kv_cache)], json, plot)
 
 
 @app.command()

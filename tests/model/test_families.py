@@ -1,0 +1,199 @@
+"""Checkpoints as their authors publish them: quantised, multimodal, or with layers that decoding has no use for."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import warpsmith as ws
+from tests.checkpoint.test_weights import assert_same_weights, read_all
+from tests.checkpoints import COMMON, FAMILIES, edit_json, edit_tensors, reference_logits, write_checkpoint
+from tests.emulator import EMULATOR
+from tests.ggufs import convert
+from tests.model.test_decoder import CPU, random_tokens, run
+from tests.model.test_gguf import in_fp32
+from tests.model.test_quantized import CONFIGS, as_fp8, as_mxfp4
+from warpsmith.checkpoint import open_checkpoint, stored
+from warpsmith.errors import FileError
+from warpsmith.jit.devices import standing_in
+from warpsmith.model import choose_packing, load_decoder
+
+NEWER = ["gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "gemma4_text"]
+VISION = {"hidden_size": 16, "intermediate_size": 16}
+TOWERS = {
+    "qwen3_5_moe": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 4},
+    "gemma4": VISION | {"num_hidden_layers": 1, "head_dim": 8, "position_embedding_size": 4},
+}
+
+
+def quantized_pair(root, family, format, encode):
+    """`encode` gives a tensor's replacements and the values that they stand for, or None to leave it."""
+    torch.manual_seed(0)
+    packed = write_checkpoint(root / "packed", family, tokenizer=False)
+    exact, values = shutil.copytree(packed, root / "exact"), {}
+
+    def replace_tensors(tensors):
+        for name in list(tensors):
+            if encoded := encode(name, tensors[name]):
+                del tensors[name]
+                tensors |= encoded[0]
+                values[name] = encoded[1].contiguous()
+
+    edit_tensors(packed, replace_tensors)
+    edit_tensors(exact, lambda tensors: tensors.update(values))
+    edit_json(packed / "config.json", quantization_config=CONFIGS[format])
+    return packed, exact
+
+
+def assert_packed_logits_equal(packed, exact):
+    decoder, tokens = load_decoder(open_checkpoint(packed), CPU, torch.float32), random_tokens(9)
+    torch.testing.assert_close(run(decoder, tokens, prefill=7), reference_logits(exact, tokens), rtol=0, atol=5e-5)
+    return decoder
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts_which_are_not_transposed(tmp_path, monkeypatch):
+    def encode(name, weight):
+        if name.endswith("_proj"):
+            parts, values = as_mxfp4(name, weight.mT.contiguous())
+            return parts, values.mT
+
+    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
+    packed, exact = quantized_pair(tmp_path, "gpt_oss", "MXFP4", encode)
+    [mixture] = assert_packed_logits_equal(packed, exact).layers[0].mixtures
+    assert [weight.format for weight in mixture.experts[:3]] == ["MXFP4"] * 3
+    assert_same_weights(packed, exact)
+
+
+def test_gpt_oss_in_fp8_is_refused(tmp_path):
+    packed, _ = quantized_pair(tmp_path, "gpt_oss", "FP8_BLOCK", lambda *own: own[0][-5:] == "_proj" and as_fp8(*own))
+    with pytest.raises(FileError, match="gate_up_proj is FP8_BLOCK, but should be MXFP4 or unquantised"):
+        open_checkpoint(packed)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "qwen3_5_moe_text"])
+def test_fp8_stays_packed_though_its_rows_are_regrouped(family, tmp_path):
+    packed, exact = quantized_pair(tmp_path, family, "FP8_BLOCK", lambda *own: "_proj" in own[0] and as_fp8(*own))
+    qkv = assert_packed_logits_equal(packed, exact).layers[0].qkv
+    assert (qkv[0] if isinstance(qkv, tuple) else qkv).format == "FP8_BLOCK"
+    assert_same_weights(packed, exact)
+
+
+@pytest.mark.parametrize(("family", "early"), [("deepseek_v2", True), ("deepseek_v3", False), ("qwen3_next", True)])
+def test_a_quantised_gguf_has_its_values_whether_a_weight_stays_packed_or_not(family, early, tmp_path):
+    model = convert(write_checkpoint(tmp_path, family, tokenizer=False), early=early)
+    fits = {name for name, tensor in model.tensors.items() if tensor.ndim > 1 and tensor.shape[-1] % 32 == 0}
+    models = model.quantized(lambda name: name in fits and "Q8_0")
+    packed, exact = (own.write(tmp_path / f"{index}.gguf") for index, own in enumerate(models))
+    actual = run(load_decoder(open_checkpoint(packed), CPU, torch.float32), random_tokens(9), prefill=7)
+    torch.testing.assert_close(actual, in_fp32(exact, random_tokens(9)), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_a_multimodal_checkpoint_gives_its_language_model(family, tmp_path):
+    text = write_checkpoint(tmp_path / "text", f"{family}_text", tokenizer=False)
+    published = json.loads(json.dumps(COMMON | FAMILIES[f"{family}_text"]))
+    config = transformers.AutoConfig.for_model(family, text_config=dict(published), vision_config=TOWERS[family])
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    source = transformers.AutoModelForCausalLM.from_pretrained(text)
+    model.model.language_model.load_state_dict(source.model.state_dict())
+    model.lm_head.load_state_dict(source.lm_head.state_dict())
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", text_config=published, eos_token_id=[3, 4])
+    edit_tensors(tmp_path, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(2, 2)}))
+
+    tokens = random_tokens(9)
+    expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].detach()
+    torch.testing.assert_close(in_fp32(tmp_path, tokens), expected, rtol=0, atol=5e-5)
+    assert open_checkpoint(tmp_path).spec.end_tokens >= {3, 4}
+
+
+def test_deepseeks_prediction_layer_is_skipped_but_no_other(tmp_path):
+    folder = write_checkpoint(tmp_path, "deepseek_v3", tokenizer=False)
+    expected = read_all(folder)
+
+    def repeat_last_layer(tensors):
+        tensors |= {name.replace("layers.1", "layers.2"): tensor.clone() for name, tensor in tensors.items()}
+
+    edit_tensors(folder, repeat_last_layer)
+    with pytest.raises(FileError, match=r"holds model\.layers\.2\."):
+        open_checkpoint(folder)
+    edit_tensors(folder, lambda tensors: tensors.update({"model.layers.2.eh_proj.weight": torch.ones(128, 256)}))
+    torch.testing.assert_close(read_all(folder), expected, rtol=0, atol=0)
+
+
+def test_a_ggufs_prediction_layers_are_skipped(tmp_path):
+    model = convert(write_checkpoint(tmp_path, "qwen3_5_moe_text", tokenizer=False))
+    expected = read_all(model.write(tmp_path / "without.gguf"))
+    model.tensors["blk.2.nextn.enorm.weight"] = model.tensors["blk.2.attn_norm.weight"] = torch.ones(128).numpy()
+    model.metadata |= {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
+    torch.testing.assert_close(read_all(model.write(tmp_path / "with.gguf")), expected, rtol=0, atol=0)
+
+
+def config_only(folder, family, **changes):
+    edit_json(folder / "config.json", model_type=family, **COMMON | FAMILIES[family] | changes)
+    return folder
+
+
+@pytest.mark.parametrize("family", NEWER)
+@pytest.mark.parametrize("quantize", [None, "Q8_0"])
+def test_random_weights_give_finite_logits_that_follow_the_context(family, quantize, tmp_path):
+    engine = ws.load(config_only(tmp_path, family), device="cpu", context=128, random_weights=True, quantize=quantize)
+    logits = engine.logits([*random_tokens(60), 7, *random_tokens(60, 1), 7])
+    assert logits.isfinite().all()
+    assert not torch.equal(logits[60], logits[-1])
+
+
+@pytest.mark.parametrize(
+    ("family", "roles"),
+    [
+        ("deepseek_v3", "query_down query_up latent"),
+        ("qwen3_next", "query key value delta_query delta_key delta_value delta_gate"),
+    ],
+)
+def test_only_the_large_projections_are_quantised(family, roles, tmp_path):
+    checkpoint = open_checkpoint(config_only(tmp_path, family), random_weights=True)
+    packed = {name.role for name in choose_packing(checkpoint, CPU, "Q8_0").formats}
+    assert packed == {"embedding", "head", "output", "gate", "up", "down", *roles.split()}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("deepseek_v3", {"n_group": 4}, "n_group is 4, but should be a divisor"),
+        ("deepseek_v3", {"num_experts_per_tok": 5}, "topk_group is 2, but should be a whole number, at least 3"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method is .* group_limited_greedy"),
+        ("deepseek_v2", {"kv_lora_rank": 60}, "kv_lora_rank is 60, but should be a multiple of 8"),
+        ("gpt_oss", {"layer_types": ["linear_attention"] * 2}, "layer_types .* each full_attention or sliding"),
+        ("qwen3_next", {"full_attention_interval": 3}, "full_attention_interval is 3, .* has full attention"),
+        ("qwen3_next", {"linear_num_key_heads": 3}, "linear_num_key_heads is 3, but should be a divisor"),
+        ("qwen3_next", {"partial_rotary_factor": 0.05}, "partial_rotary_factor is 0.05, .* whole pairs"),
+        ("gemma4_text", {"enable_moe_block": False}, "enable_moe_block is false"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1"),
+        ("gemma4_text", {"global_head_dim": 12}, "global_head_dim is 12"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, r"per_layer_config\.1\.sliding_window"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_setting_is_named(family, changes, message, tmp_path):
+    with pytest.raises(FileError, match=rf"config\.json: {message}"):
+        open_checkpoint(config_only(tmp_path, family, **changes), random_weights=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gemma4_text", {"global_head_dim": 1024}, "heads are 1024 wide"),
+        ("gpt_oss", {"head_dim": 24}, "heads are 24 wide; .* with an FP8 cache"),
+        ("deepseek_v2", {"kv_lora_rank": 1024}, r"latents are 1024 \+ 16 wide"),
+        ("deepseek_v3", {"n_routed_experts": 128, "n_group": 64}, "experts are in 64 groups"),
+        ("qwen3_next", {"linear_key_head_dim": 24}, "key_width=24"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_sizes_that_the_kernels_cannot_take_are_refused_before_any_weight(family, changes, message, tmp_path):
+    checkpoint = open_checkpoint(config_only(tmp_path, family, **changes), random_weights=True)
+    checkpoint.weights.read_into = None
+    with standing_in(EMULATOR, CPU), pytest.raises(FileError, match=f"{message}.*, so use the CPU$"):
+        load_decoder(checkpoint, CPU, torch.bfloat16, cache_dtype=torch.float8_e4m3fn)
