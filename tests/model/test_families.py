@@ -55,9 +55,10 @@ def assert_packed_logits_equal(packed, exact):
 
 def test_gpt_oss_keeps_its_mxfp4_experts_which_are_not_transposed(tmp_path, monkeypatch):
     def encode(name, weight):
-        if name.endswith("_proj"):
-            parts, values = as_mxfp4(name, weight.mT.contiguous())
-            return parts, values.mT
+        if not name.endswith("_proj"):
+            return None
+        parts, values = as_mxfp4(name, weight.mT.contiguous())
+        return parts, values.mT
 
     monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
     packed, exact = quantized_pair(tmp_path, "gpt_oss", "MXFP4", encode)
@@ -93,7 +94,7 @@ def test_a_quantised_gguf_has_its_values_whether_a_weight_stays_packed_or_not(fa
 @pytest.mark.parametrize("family", TOWERS)
 def test_a_multimodal_checkpoint_gives_its_language_model(family, tmp_path):
     text = write_checkpoint(tmp_path / "text", f"{family}_text", tokenizer=False)
-    published = json.loads(json.dumps(COMMON | FAMILIES[f"{family}_text"]))
+    published = json.loads(json.dumps(COMMON | FAMILIES[f"{family}_text"] | {"pad_token_id": 2}))
     config = transformers.AutoConfig.for_model(family, text_config=dict(published), vision_config=TOWERS[family])
     model = transformers.AutoModelForImageTextToText.from_config(config)
     source = transformers.AutoModelForCausalLM.from_pretrained(text)

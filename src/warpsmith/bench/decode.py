@@ -63,9 +63,7 @@ def run(
 
         report = _time_ours(model, work, quantize, kv_cache, prompts, batches)
         if peers and (quantize or kv_cache or _is_gguf(source)):
-            report.notes.append(
-                f"Left out: {', '.join(peers)}. Peers are run only on safetensors, with nothing quantised."
-            )
+            report.notes.append(f"Left out: {', '.join(peers)}. Peers are run only on plain safetensors and caches.")
             return report
         for name, peer in peers.items():
             _time_peer(report, name, peer, work, prompts)
@@ -94,7 +92,8 @@ def _time_ours(
     )
     decoder = engine._runner._decoder
     kind = f"{'random ' if work.random_weights else ''}{decoder_weights.main_format(decoder)}"
-    subject = f"Decoding {name} with {kind} weights{' and an FP8 cache' if kv_cache else ''}, after prompts of {context} tokens"
+    with_cache = " and an FP8 cache" if kv_cache else ""
+    subject = f"Decoding {name} with {kind} weights{with_cache}, after prompts of {context} tokens"
     report = Report(subject, "batch", "tokens a second", machine)
 
     def generate(prompts: Prompts, count: int) -> Prompts:

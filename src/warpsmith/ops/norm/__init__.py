@@ -45,7 +45,7 @@ def add_normed(residual: torch.Tensor, x: torch.Tensor | Branches, norm: Norm, s
     tokens, width = residual.shape
     y = residual.new_empty((tokens, width))
     if tokens:
-        norms = ((own.gain, float(own.epsilon)) for own in (norm, first_norm, second_norm))
+        norms = (part for own in (norm, first_norm, second_norm) for part in (own.gain, float(own.epsilon)))
         rows = map(packed, (residual, first, second))
         _adding_kernel(gpu, width, branched).launch(tokens, 32 * WARPS, *rows, *norms, float(scale), y)
     return y

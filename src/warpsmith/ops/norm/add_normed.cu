@@ -12,11 +12,6 @@ using Run = Vector<float, kRun>;
 using Block = Team<kWarps * kWarp, kWarps * kWarp>;
 constexpr int kSteps = (kWidth / kRun + Block::kLanes - 1) / Block::kLanes;
 
-struct Norm {
-  const float* gain;
-  float epsilon;
-};
-
 // A thread's share of a row, with zeros past its end.
 struct Row {
   Run runs[kSteps];
@@ -65,12 +60,13 @@ struct Row {
 };
 
 extern "C" __global__ void __launch_bounds__(Block::kLanes)
-    add_normed(const float* residual, const float* first, const float* second, Norm norm, Norm first_norm,
-               Norm second_norm, float scale, float* y) {
+    add_normed(const float* residual, const float* first, const float* second, const float* gains, float epsilon,
+               const float* first_gains, float first_epsilon, const float* second_gains, float second_epsilon,
+               float scale, float* y) {
   const int64 row = int64{blockIdx.x} * kWidth;
-  const Row gain = Row::load(norm.gain);
-  const Row first_gain = kBranched ? Row::load(first_norm.gain) : Row{};
-  const Row second_gain = kBranched ? Row::load(second_norm.gain) : Row{};
+  const Row gain = Row::load(gains);
+  const Row first_gain = kBranched ? Row::load(first_gains) : Row{};
+  const Row second_gain = kBranched ? Row::load(second_gains) : Row{};
   wait_for_inputs();
 
   Row result = Row::load(residual + row), x = Row::load(first + row);
@@ -78,10 +74,10 @@ extern "C" __global__ void __launch_bounds__(Block::kLanes)
     const Row one = x, other = Row::load(second + row);
     const float squares[] = {one.squares(), other.squares()}, totals = Block::sum(squares);
     x = Row{};
-    x.add_normed(one, shuffle(totals, 0), first_gain, first_norm.epsilon);
-    x.add_normed(other, shuffle(totals, 1), second_gain, second_norm.epsilon);
+    x.add_normed(one, shuffle(totals, 0), first_gain, first_epsilon);
+    x.add_normed(other, shuffle(totals, 1), second_gain, second_epsilon);
   }
   const float squares[] = {x.squares()};
-  result.add_normed(x, shuffle(Block::sum(squares), 0), gain, norm.epsilon);
+  result.add_normed(x, shuffle(Block::sum(squares), 0), gain, epsilon);
   result.store(y + row, scale);
 }
