@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 
 from tests.checkpoints import edit_json, write_checkpoint
 from warpsmith.cli import main
@@ -83,6 +84,42 @@ def test_a_chat_keeps_its_history(folder, capsys, monkeypatch):
     assert capsys.readouterr().out == f"{first}\n{second}\n"
 
 
+def test_harmony_reasons_on_stderr_and_only_its_answer_joins_the_history(folder, capsys, monkeypatch):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["<|channel|>", "<|message|>", "<|return|>"])
+    backend.save(str(folder / "tokenizer.json"))
+    template = "{# <|channel|> #}{% for message in messages %}{{ message.content }};{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template, eos_token="<|return|>")
+    edit_json(folder / "config.json", "eos_token_id")
+    (folder / "generation_config.json").unlink()
+    script = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hé<|return|>"
+    add, prompts = Engine.add, []
+
+    def scripted(engine, prompt, **options):
+        prompts.append(backend.decode(prompt))
+        completion = add(engine, prompt, **options)
+        completion._sequence.tokens += backend.encode(script).ids
+        return completion
+
+    monkeypatch.setattr(Engine, "add", scripted)
+    type_in(monkeypatch, "One", "Two")
+    assert run(folder, "--max-tokens", "50") == 0
+    out, err = capsys.readouterr()
+    assert (out, err.count("Hm.\n"), prompts) == ("Hé\nHé\n", 2, ["One;", "One;Hé;Two;"])
+
+
+def test_an_fp8_cache_reaches_the_decoder(folder, monkeypatch):
+    add, kinds = Engine.add, []
+    monkeypatch.setattr(
+        Engine,
+        "add",
+        lambda engine, *given, **options: (
+            kinds.append(engine._runner._cache[0][0].itemsize) or add(engine, *given, **options)
+        ),
+    )
+    assert (run(folder, "Hello", "--kv-cache", "fp8"), kinds) == (0, [1])
+
+
 def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
     type_in(monkeypatch, "One", "x" * 100, "Two")
     assert run(folder, "--context", "48") == 0
@@ -108,7 +145,11 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat(folder, capsys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["Hello", "--temperature", "-1"], "temperature is -1"), ([" "], "the prompt is empty")],
+    [
+        (["Hello", "--temperature", "-1"], "temperature is -1"),
+        ([" "], "the prompt is empty"),
+        (["Hi", "--kv-cache=q4"], "kv_cache is"),
+    ],
 )
 def test_bad_arguments_are_refused_before_the_model_is_opened(tmp_path, capsys, arguments, message):
     assert run(tmp_path / "absent", *arguments) == 2

@@ -55,6 +55,7 @@ class Tokenizer:
     templates: Mapping[str, ChatTemplate]
     end_tokens: frozenset[int]
     chat_start: tuple[int, ...] = ()  # begins a conversation even if the template leaves it out
+    shows_special: bool = False  # in decoded text
 
     @property
     def has_chat_template(self) -> bool:
@@ -73,7 +74,9 @@ class Tokenizer:
         return self.vocabulary.encode(text, special)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text, without special tokens. An id in the padding past the vocabulary has none."""
+        """The text. An id in the padding past the vocabulary has none."""
+        if self.shows_special:
+            return b"".join(self.vocabulary.spell(token, True) for token in ids).decode("utf-8", "replace")
         return self.vocabulary.decode(ids)
 
     def stream(self) -> TextStream:

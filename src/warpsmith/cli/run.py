@@ -3,8 +3,10 @@
 import os
 import sys
 import time
+from collections.abc import Generator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -84,7 +86,7 @@ def run(
         if prompt is None:
             session.chat()
         else:
-            session.show(session.ask([{"role": "user", "content": prompt}]))
+            session.show(session.ask([{"role": "user", "content": prompt}]), [])
     except BrokenPipeError:
         # The reader has what it wanted. Python flushes stdout once more on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -99,20 +101,30 @@ class _Session:
     def ask(self, messages: list[dict[str, str]]) -> "Completion":
         return self.engine.add(self._encode(messages), **self.options)
 
-    def show(self, answer: "Completion") -> None:
-        """Print an answer as it comes, and then its speed, which leaves out the time to its first piece."""
-        from warpsmith.engine.engine import follow
+    def show(self, answer: "Completion", said: list[str]) -> None:
+        """Print an answer as it comes, and then its speed, which leaves out the time to its first piece.
 
-        start, untimed, last = time.perf_counter(), 0, "\n"
+        `said` keeps what went to stdout, even if this is interrupted.
+        """
+        start, untimed, aside = time.perf_counter(), 0, False
         try:
-            with closing(follow(self.engine, answer, self.tokenizer)) as pieces:
-                for last in pieces:
+            with closing(self._follow(answer)) as pieces:
+                for piece, is_said in pieces:
                     if not untimed:
                         start, untimed = time.perf_counter(), len(answer.token_ids)
-                    _write(last)
+                    if is_said:
+                        if aside:
+                            _note("")
+                        said.append(piece)
+                        _write(piece)
+                    else:
+                        _note(piece, end=False)
+                    aside = not is_said
         finally:
             seconds = time.perf_counter() - start
-            _write("" if last.endswith("\n") else "\n")
+            if aside:
+                _note("")
+            _write("\n" if said and not said[-1].endswith("\n") else "")
         tokens = len(answer.token_ids)
         speed = f", {(tokens - untimed) / seconds:.1f} tokens a second" if tokens > untimed else ""
         cut = "; cut short by --max-tokens or --context" if answer.finish_reason == "length" else ""
@@ -133,9 +145,26 @@ class _Session:
             except ArgumentError as error:
                 _note(str(error))
                 continue
+            said: list[str] = []
             with suppress(KeyboardInterrupt):
-                self.show(answer)
-            history = [*messages, {"role": "assistant", "content": answer.text}]
+                self.show(answer, said)
+            history = [*messages, {"role": "assistant", "content": "".join(said)}]
+
+    def _follow(self, answer: "Completion") -> Generator[tuple[str, bool], None, None]:
+        """Each piece, and whether it is said to the user. gpt-oss reasons first, in messages of their own."""
+        from warpsmith.engine.engine import follow
+
+        in_messages = any("<|channel|>" in template.source for template in self.tokenizer.templates.values())
+        with closing(follow(self.engine, answer, replace(self.tokenizer, shows_special=in_messages))) as texts:
+            if not in_messages:
+                yield from ((text, True) for text in texts)
+                return
+            from warpsmith.server.dialects import Reader
+            from warpsmith.server.dialects.harmony import read_messages
+
+            reader = Reader(read_messages)
+            for text in chain(texts, [""]):
+                yield from ((piece.text, piece.kind == "text") for piece in reader.feed(text, last=not text))
 
     def _encode(self, messages: list[dict[str, str]]) -> list[int]:
         if self.tokenizer.has_chat_template:
@@ -178,5 +207,5 @@ def _write(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def _note(text: str) -> None:
-    typer.secho(text, dim=True, err=True)
+def _note(text: str, *, end: bool = True) -> None:
+    typer.secho(text, dim=True, err=True, nl=end)

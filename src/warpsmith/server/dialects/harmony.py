@@ -21,9 +21,9 @@ class Harmony(Dialect):
         if chat.must_call:
             rest = f".{chat.named_tool} <|constrain|>json<|message|>" if chat.named_tool else ""
             lead = f"<|channel|>commentary to=functions{rest}"
-            return Start(lead, Reader(_read), lead)
+            return Start(lead, Reader(read_messages), lead)
         lead = "<|channel|>final<|message|>" if chat.begun else ""
-        return Start(lead + chat.begun, Reader(_read), lead)
+        return Start(lead + chat.begun, Reader(read_messages), lead)
 
     def messages(self, turns: Sequence[Turn]) -> list[Json]:
         """The template drops system turns after the first, and calls after a turn's first.
@@ -56,7 +56,7 @@ class Harmony(Dialect):
         return super().variables(replace(chat, tools=tools, effort=_EFFORTS.get(chat.effort or "", chat.effort)))
 
 
-def _read(reader: Reader) -> Reading[None]:
+def read_messages(reader: Reader) -> Reading[None]:
     while True:
         header, marker = yield from reader.gather(("<|message|>",))
         if marker is None:
