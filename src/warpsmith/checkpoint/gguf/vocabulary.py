@@ -64,6 +64,7 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
     ids = {token: index for index, token in enumerate(tokens)}
 
     model: BytePairs | SentencePieces
+    marks: dict[str, int]
     if family == "pairs":
         words = settings.choice("pre", WORDS, "default")
         if "pre" not in settings:
