@@ -56,6 +56,8 @@ def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
         f"in {summary['attempts']:,} attempts. See {folder / 'report.html'}",
         soft_wrap=True,
     )
+    if tuning := summary.get("tuning"):
+        console.print(f"{tuning['table']} has tiles for {len(tuning['entries'])} of them", soft_wrap=True)
 
 
 def _news(last: Snapshot | None, now: Snapshot, *, gains: bool) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`warpsmith optimize`: make kernels faster unattended, as one Markdown file says."""
 
+import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -11,9 +12,14 @@ from warpsmith.errors import ArgumentError, WarpsmithError
 
 
 def optimize(
-    plan: Annotated[Path, typer.Argument(help="Settings, then the rules for the workers.")] = Path("PLAN.md"),
+    plan: Annotated[
+        Path | None, typer.Argument(help="Settings, then the rules for the workers. Default: PLAN.md.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For the ledger and the results. A job there is resumed.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="For the ledger and the results. A job there is resumed. Default with --tune: tuning."
+        ),
     ] = None,
     init: Annotated[
         bool, typer.Option("--init", help="Write the plan, and an example if there is no problem.")
@@ -25,27 +31,50 @@ def optimize(
         Path | None, typer.Option(metavar="FILE", help="With --init: your kernel, which becomes the baseline.")
     ] = None,
     check: Annotated[bool, typer.Option("--check", help="Try each worker and the judge once, and stop.")] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Tune Warpsmith's own kernels for this GPU, by the plan that it ships.")
+    ] = False,
+    model: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="MODEL", help="With --tune: for this model's shapes and formats. Repeatable."),
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="With --model: the format that you load it in.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="With --tune: cuda:N. Default: every GPU.")] = None,
 ) -> None:
     """Set a planner and its workers to make kernels faster."""
     if (reference or kernel) and not init:
         raise ArgumentError("--reference and --kernel go with --init")
     if init and check:
         raise ArgumentError("--init and --check are separate steps; give one")
+    if (model or quantize or device) and not tune:
+        raise ArgumentError("--model, --quantize and --device go with --tune; a plan has settings of its own")
+    if tune and (reference or kernel or check or (plan and not init)):
+        raise ArgumentError(
+            "--tune brings its own plan; `--tune --init` writes a copy to edit, check and run like any other"
+        )
+    from warpsmith.optimizer.library.scaffold import Wishes
+    from warpsmith.optimizer.scaffold import write_plan
+
+    plan = plan or Path("PLAN.md")
     if init:
-        _init(plan, reference, kernel)
+        _announce(Wishes(model or [], quantize, device).write(plan) if tune else write_plan(plan, reference, kernel))
     elif check:
         _check(plan)
+    elif tune:
+        out = out or Path("tuning")
+        _run(Wishes(model or [], quantize, device).plan_in(out), out)
     elif out:
         _run(plan, out)
     else:
         raise ArgumentError("--out is missing; it should name a folder for the results")
 
 
-def _init(plan: Path, reference: Path | None, kernel: Path | None) -> None:
-    from warpsmith.optimizer.scaffold import write_plan
-
-    for path in write_plan(plan, reference, kernel):
+def _announce(written: list[Path]) -> None:
+    for path in written:
         typer.echo(f"Wrote {path}")
+    plan = shlex.quote(str(written[0]))
     typer.echo(f"\nwarpsmith optimize {plan} --check\nwarpsmith optimize {plan} --out results")
 
 

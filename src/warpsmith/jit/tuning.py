@@ -35,7 +35,8 @@ class Choice(Generic[Tiles]):
         """With the entry's values, or None if the kernel cannot run in them."""
         for name, value in entry.items():
             present = getattr(self.tiles, name, None)
-            if type(value) is not type(present) or value not in (present, *self.knobs.get(name, ())):
+            alike = isinstance(present, int) and type(value) is type(present)
+            if not alike or value not in (present, *self.knobs.get(name, ())):
                 return None
         old: Any = self.tiles
         new = old._replace(**entry) if isinstance(old, tuple) else dataclasses.replace(old, **entry)  # type: ignore[attr-defined]
@@ -78,8 +79,9 @@ def on_trial(gpu: Gpu, entries: Entries) -> list[Choice[Any]]:
 
 
 def chip(gpu: Gpu) -> str:
-    """Cards that differ only in their memory, as the H100 and H200 do, share their tiles."""
-    return f"{gpu.arch}, {gpu.multiprocessors} multiprocessors{'' if gpu.matrix_units else ', portable'}"
+    """Cards that differ only in their memory, as the H100 and H200 do, share their tiles. A switch makes another."""
+    switch = ", restricted" * gpu.restricted + ", portable" * (gpu.restricted and not gpu.matrix_units)
+    return f"{gpu.arch}, {gpu.multiprocessors} multiprocessors{switch}"
 
 
 _REMEDY = "`warpsmith optimize --tune` finds new ones."

@@ -94,7 +94,8 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
     calls = max(1, min(_MOST_CALLS, int(_PREPARING_SECONDS / min(seconds)), _BATCH_BYTES[device.type] // one.nbytes))
     del after, answer
 
-    work = measure.count_work(reference, arguments, fresh_inputs(problem, workload, device))
+    work = problem.known_work(workload)
+    work = work or measure.count_work(reference, arguments, fresh_inputs(problem, workload, device))
     if work.uncounted:
         notes.append(f"the speed of light leaves out {', '.join(work.uncounted)}")
     limit = measure.speed_of_light(work, device)

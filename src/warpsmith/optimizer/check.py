@@ -31,8 +31,10 @@ def check(plan: Plan) -> Iterator[Finding]:
         yield _trying(label, functools.partial(_try_worker, plan, settings))
     if model := plan.settings.planner:
         yield _trying("planner", lambda: f"it answered {ask(model, 'Reply with one word: ready')[:80]!r}")
-    # The judge is tried on the first problem, and on each whose baseline is the user's own kernel.
-    targets = [target for index, target in enumerate(plan.targets.values()) if target.baseline or not index]
+    # The judge is tried on the first problem, on each whose baseline is the user's kernel, and on each of ours once.
+    ours = {target.choices[0].kernel: target for target in plan.targets.values() if target.choices}
+    theirs = [target for target in plan.targets.values() if not target.choices]
+    targets = [*(target for index, target in enumerate(theirs) if target.baseline or not index), *ours.values()]
     with closing(pool_for(plan, lambda source, message: None)) as pool:
         try:
             pool.open()
@@ -54,7 +56,8 @@ def _try_worker(plan: Plan, settings: WorkerSettings) -> str:
     with tempfile.TemporaryDirectory(prefix="warpsmith-check-", ignore_cleanup_errors=True) as folder:
         [worker] = make_workers(settings.model_copy(update={"count": 1}), Path(folder), plan.path.parent)
         found = worker.check()
-        taken = sum(worker.accepts(plan.bare_task(target, settings)) for target in plan.targets.values())
+        offered = (target for target in plan.targets.values() if target.is_for(settings.kind))
+        taken = sum(worker.accepts(plan.bare_task(target, settings)) for target in offered)
     if not taken:
         raise WarpsmithError(f"{found}; but it can work on none of the problems on {plan.device}")
     return f"{found}; it can work on {taken} of {len(plan.targets)} problems"

@@ -90,8 +90,9 @@ class Desk:
                 return None
             left = (key for key in self.targets if (key, label) not in self._exhausted and not self.is_set_aside(key))
             for problem in self.planner.rank(left, label):
-                task = self.plan.bare_task(self.targets[problem], settings)
-                if worker.accepts(task := replace(task, tokens_spent=self._tokens[label])):
+                target = self.targets[problem]
+                task = replace(self.plan.bare_task(target, settings), tokens_spent=self._tokens[label])
+                if target.is_for(settings.kind) and worker.accepts(task):
                     turn = self._brief(label, settings, problem, task)
                     self.planner.standings[problem].busy[label] += 1
                     return turn

@@ -12,7 +12,9 @@ from pydantic import ValidationError
 
 from warpsmith.errors import FileError
 from warpsmith.judge.problem.documents import read_text
-from warpsmith.optimizer.settings import VERSION, Fields, Settings
+from warpsmith.optimizer.fields import Fields
+from warpsmith.optimizer.library.exercises import SUBJECT_KINDS
+from warpsmith.optimizer.settings import VERSION, Settings
 
 Location = tuple[str | int, ...]
 
@@ -90,13 +92,14 @@ class FrontMatter:
 
     def _explain(self, fault: Any) -> FileError:
         steps, found = fault["loc"], fault["input"]
-        location = steps[:2] + steps[3:] if steps[:1] == ("workers",) else steps  # less pydantic's tag of the kind
+        tagged = steps[:1] in (("workers",), ("tune",))
+        location = steps[:2] + steps[3:] if tagged else steps  # less pydantic's tag of the kind
         match fault["type"]:
             case "missing":
                 return self.error(location, "is missing")
             case "union_tag_not_found" | "union_tag_invalid":
                 state = f"is {fault['ctx']['tag']!r}" if "tag" in fault["ctx"] else "is missing"
-                return self.error((*location, "kind"), f"{state}; it should be search, model or command")
+                return self.error((*location, "kind"), f"{state}; it should be {_KINDS[steps[0]]}")
             case "extra_forbidden":
                 close = difflib.get_close_matches(location[-1].lower(), set(_names(Fields)) - {location[-1]}, 1)
                 return self.error(location, "is not a setting here" + (f"; did you mean {close[0]}?" if close else ""))
@@ -112,6 +115,7 @@ class FrontMatter:
         return self.error(location, f"is {shown}; {advice}")
 
 
+_KINDS = {"workers": "search, model or command", "tune": SUBJECT_KINDS}
 _PATTERNS = {
     "device": "cpu, cuda or cuda:N",
     "key_env": "the name of an environment variable, not the key",

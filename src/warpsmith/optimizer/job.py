@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from warpsmith.optimizer.cluster import RayPool
 from warpsmith.optimizer.crew import Crew, Hire
 from warpsmith.optimizer.desk import Desk
 from warpsmith.optimizer.ledger import Ledger
+from warpsmith.optimizer.library.adoption import update_table
 from warpsmith.optimizer.local import LocalPool
 from warpsmith.optimizer.plan import Plan, read_plan
 from warpsmith.optimizer.planner import Planner
@@ -84,11 +85,9 @@ class Job:
             while desk.in_flight:
                 self._tick("finishing its attempts")
             desk.stop_clock()
-            self.watch(take_snapshot(desk, "judging the winners again", self._pool.size))
-            confirming = chores.submit(self._confirm_leaders, halt)
-            while not confirming.done():
-                self._tick("judging the winners again")
-            confirming.result()
+            self._await(chores.submit(self._confirm_leaders, halt), "judging the winners again")
+            if desk.plan.settings.tune:
+                self._await(chores.submit(update_table, desk, self._pool), "updating the tuning table")
         finally:
             halt.set()
             crew.dismiss()
@@ -144,6 +143,13 @@ class Job:
         targets = self._desk.targets
         with ThreadPoolExecutor(max(1, self._pool.size), "confirm") as threads:
             list(threads.map(confirm, targets))
+
+    def _await(self, chore: Future[None], phase: str) -> None:
+        self.watch(take_snapshot(self._desk, phase, self._pool.size))
+        while not chore.done():
+            self._tick(phase)
+        chore.result()
+        self.watch(take_snapshot(self._desk, phase, self._pool.size))
 
     def _tick(self, phase: str) -> None:
         if self._pool.size:

@@ -11,6 +11,9 @@ import torch
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.jit import resolve_device
 from warpsmith.optimizer.front_matter import FrontMatter
+from warpsmith.optimizer.library.exercises import Model
+from warpsmith.optimizer.library.models import exercises_of
+from warpsmith.optimizer.library.survey import Survey
 from warpsmith.optimizer.settings import Settings, WorkerSettings
 from warpsmith.optimizer.target import Target, is_problem, read_target
 from warpsmith.optimizer.task import Task
@@ -46,6 +49,8 @@ class Plan:
             docs=self.docs,
             forbid_libraries=not target.libraries,
             starts=target.starts,
+            well_tuned=bool(target.choices),
+            admits=target.admits,
         )
 
 
@@ -54,12 +59,19 @@ def read_plan(path: Path) -> Plan:
     settings = matter.settings()
     if not (settings.budget.minutes or settings.budget.attempts):
         raise matter.error(("budget",), "should have minutes, attempts or both")
+    if not (settings.problems or settings.tune):
+        raise matter.error(("problems",), "is missing")
+    if settings.tune and settings.cluster:
+        raise matter.error(("tune",), "measures this machine's GPU, so it cannot go with a cluster")
+    if settings.tune and not any(worker.kind == "search" and not worker.language for worker in settings.workers):
+        raise matter.error(("workers",), "should have a {kind: search} with no language, which is what tunes")
     device = _device(matter, settings)
     docs = tuple(path.absolute().parent / _portable(written) for written in settings.docs)
     for index, folder in enumerate(docs):
         if not os.path.exists(folder):  # noqa: PTH110 (never raises)
             raise matter.error(("docs", index), f"is {settings.docs[index]!r}, and {folder} does not exist")
-    return Plan(path.absolute(), settings, matter.body, device, _targets(matter, settings, device), docs)
+    targets = _targets(matter, settings, device) | _tuning_targets(matter, settings, device)
+    return Plan(path.absolute(), settings, matter.body, device, targets, docs)
 
 
 def _device(matter: FrontMatter, settings: Settings) -> str:
@@ -93,6 +105,25 @@ def _targets(matter: FrontMatter, settings: Settings, device: str) -> dict[str, 
                 raise matter.error(("problems", index), f"cannot be used: {error}") from None
             if (other := targets.setdefault(target.name, target)).path != target.path:
                 raise matter.error(("problems", index), f"gives {target.path} the name of {other.path}; rename one")
+    return targets
+
+
+def _tuning_targets(matter: FrontMatter, settings: Settings, device: str) -> dict[str, Target]:
+    if not settings.tune:
+        return {}
+    survey = Survey(device)
+    for index, subject in enumerate(settings.tune):
+        try:
+            if isinstance(subject, Model):
+                beside = matter.path.absolute().parent / _portable(subject.model)
+                source = beside if os.path.exists(beside) else subject.model  # noqa: PTH110 (never raises)
+                survey.add(exercises_of(subject, source, survey.device))
+            else:
+                survey.add([subject])
+        except (ArgumentError, FileError) as error:
+            raise matter.error(("tune", index), f"cannot be used: {error}") from None
+    if not (targets := survey.targets()):
+        raise matter.error(("tune",), "runs no kernel that has tiles to choose on this GPU")
     return targets
 
 

@@ -12,6 +12,7 @@ from warpsmith.jit.cache import write_atomically
 from warpsmith.judge import Status
 from warpsmith.optimizer.desk import Desk
 from warpsmith.optimizer.ledger import Score
+from warpsmith.optimizer.library.adoption import table_summary
 from warpsmith.optimizer.report import render
 from warpsmith.optimizer.snapshot import mean_speedup, state_of
 from warpsmith.optimizer.target import Target
@@ -47,7 +48,7 @@ def publish(desk: Desk, folder: Path) -> dict[str, Any]:
                 "baseline": target.baseline.name if target.baseline else "reference",
                 "state": states[problem],
                 "attempts": tally.attempts[problem],
-                "best": _described(target.name, winners[target.name]) if target.name in winners else None,
+                "best": _described(target, winners[target.name]) if target.name in winners else None,
                 "progress": tally.records[problem],
             }
             for problem, target in targets.items()
@@ -61,10 +62,13 @@ def publish(desk: Desk, folder: Path) -> dict[str, Any]:
             for name, cheat in cheats
         ],
     }
+    if desk.plan.settings.tune:
+        summary["tuning"] = table_summary(targets.values())
     page = render(summary, winners, [cheat for _, cheat in cheats], ledger.events(_EVENTS))
     try:
         for target in targets.values():
-            _keep(folder / "best" / target.name, target, winners.get(target.name))
+            if not target.choices:
+                _keep(folder / "best" / target.name, target, winners.get(target.name))
         _write(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
         _write(folder / "report.html", page)
     except OSError as error:
@@ -105,10 +109,10 @@ class _Tally:
             self.cheats.append(score)
 
 
-def _described(name: str, winner: Attempt) -> dict[str, Any]:
+def _described(target: Target, winner: Attempt) -> dict[str, Any]:
     outcome, proposal = winner.outcome, winner.proposal
     return {
-        "solution": f"best/{name}/solution.json",
+        "solution": None if target.choices else f"best/{target.name}/solution.json",
         "speedup": outcome.speedup,
         "seconds": outcome.seconds,
         "fraction": outcome.fraction,

@@ -54,7 +54,7 @@ def write_plan(path: Path, reference: Path | None = None, kernel: Path | None = 
             device = f"device: {devices[0]}"
     plan = Template(read_text(_TEMPLATES / "plan.md"))
     files = {path: plan.substitute(problems=json.dumps(pattern), device=device.ljust(19))} | files
-    _write_all(files)
+    write_all(files)
     return list(files)
 
 
@@ -83,7 +83,7 @@ def _problem_source(reference: Path) -> str:
     return source
 
 
-def _write_all(files: dict[Path, str]) -> None:
+def write_all(files: dict[Path, str]) -> None:
     if taken := next(filter(os.path.lexists, files), None):
         raise FileError(f"{taken} exists; move it, or name a plan in another folder")
     written = []

@@ -1,37 +1,24 @@
 """The fields of a plan's front matter. They are a promise: add to them, and never change what one means."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from warpsmith.judge.problem.documents import NOT_BOOLEAN
+from warpsmith.optimizer.fields import ONE_OR_MANY, Count, Fields, Words
+from warpsmith.optimizer.library.exercises import Subject
 
 VERSION = 1
 
 Language = Literal["cuda", "cute", "triton", "cpp"]
-_Count = Annotated[int, Field(ge=1), NOT_BOOLEAN]
 _Minutes = Annotated[float, Field(gt=0, le=10**7, allow_inf_nan=False), NOT_BOOLEAN]
-_Words = Annotated[str, Field(min_length=1)]
-_Paths = Annotated[tuple[_Words, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-class Fields(BaseModel):
-    """A misspelt field is refused: nobody watches an unattended job ignore it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_blanks(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+_Paths = Annotated[tuple[Words, ...], ONE_OR_MANY]
 
 
 class Endpoint(Fields):
     """A language model. `key_env` names the variable that holds its key."""
 
-    model: _Words
+    model: Words
     api: Literal["openai", "anthropic"] = "openai"
     url: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
     key_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
@@ -44,7 +31,7 @@ class Endpoint(Fields):
 
 
 class _Worker(Fields):
-    count: Annotated[_Count, Field(le=1024)] = 1
+    count: Annotated[Count, Field(le=1024)] = 1
     language: Language | None = None  # by default, what suits the device
 
 
@@ -54,13 +41,13 @@ class SearchSettings(_Worker):
 
 class ModelSettings(_Worker, Endpoint):
     kind: Literal["model"] = "model"
-    tokens: _Count | None = None  # for the whole job, shared by the copies
-    context: _Count = 32_000  # tokens that a request and its reply may take together
+    tokens: Count | None = None  # for the whole job, shared by the copies
+    context: Count = 32_000  # tokens that a request and its reply may take together
 
 
 class CommandSettings(_Worker):
     kind: Literal["command"] = "command"
-    run: _Words
+    run: Words
     minutes: _Minutes = 20  # for each task
 
 
@@ -71,12 +58,13 @@ class Budget(Fields):
     """For the whole job, over all its runs. It ends when either is spent."""
 
     minutes: _Minutes | None = None
-    attempts: _Count | None = None
+    attempts: Count | None = None
 
 
 class Settings(Fields):
     version: Annotated[Literal[1], NOT_BOOLEAN] = 1
-    problems: Annotated[_Paths, Field(min_length=1)]
+    problems: Annotated[_Paths, Field(min_length=1)] = ()
+    tune: tuple[Annotated[Subject, Field(discriminator="kind")], ...] = ()
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
     budget: Budget = Budget(minutes=30)
     workers: tuple[Annotated[WorkerSettings, Field(discriminator="kind")], ...] = Field(
@@ -85,5 +73,5 @@ class Settings(Fields):
     planner: Endpoint | None = None
     docs: _Paths = ()
     libraries: Literal["allowed", "forbidden"] = "allowed"
-    cluster: _Words | None = None
+    cluster: Words | None = None
     seed: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0

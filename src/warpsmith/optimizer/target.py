@@ -2,11 +2,14 @@
 
 import glob
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from warpsmith.errors import FileError
 from warpsmith.jit.cache import fingerprint
+from warpsmith.jit.tuning import Choice
 from warpsmith.judge import load_problem, read_solution
 from warpsmith.judge.problem import Problem
 from warpsmith.judge.problem.documents import read_text
@@ -29,6 +32,15 @@ class Target:
     baseline: Solution | None  # or else the reference
     libraries: bool  # whether a solution may call them
     identity: str  # of all that makes two attempts comparable
+    choices: tuple[Choice[Any], ...] = ()  # for one of Warpsmith's own kernels: its tiles in each workload
+
+    def is_for(self, kind: str) -> bool:
+        """Only tiles can enter the tuning table, so no worker is paid to write a kernel for it."""
+        return kind == "search" or not self.choices
+
+    def admits(self, defines: Mapping[str, Any]) -> bool:
+        """Whether these settings of the knobs are worth an attempt."""
+        return all(choice.given(defines) for choice in self.choices)
 
 
 def is_problem(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """What passes between the job and its workers."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -69,6 +69,8 @@ class Task:
     lessons: tuple[str, ...] = ()  # what paid on other problems, in words
     hints: tuple[dict[str, int | float | str], ...] = ()  # the defines that won on other problems, best first
     starts: tuple[Solution, ...] = ()  # the problem's `baseline.*` and `start*.*` files that suit the device
+    well_tuned: bool = False  # whether their defaults are known to be good, so that better settings lie near
+    admits: Callable[[Mapping[str, Any]], bool] = lambda defines: True  # settings of their knobs
     best: Attempt | None = None
     partner: Attempt | None = None  # a second good attempt, where the direction is to combine them
     history: tuple[Attempt, ...] = ()  # the latest thousand on this problem, by any worker, oldest first

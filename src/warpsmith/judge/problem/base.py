@@ -10,6 +10,7 @@ import torch
 from pydantic import AliasChoices, Field, model_validator
 
 from warpsmith.judge.problem.documents import NOT_BOOLEAN, Schema
+from warpsmith.measure import Work
 
 Input = torch.Tensor | int | float | bool
 Size = int | float | tuple[int, ...]
@@ -71,6 +72,10 @@ class Problem(ABC):
     @abstractmethod
     def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
         """From what `draw` gives to the right outputs."""
+
+    def known_work(self, workload: Workload) -> Work | None:
+        """The bytes and operations of a call, or None to count those of the reference."""
+        return None
 
 
 def flatten_outputs(returned: object, names: Sequence[str] = ()) -> list[Any]:

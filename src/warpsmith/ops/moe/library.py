@@ -8,11 +8,13 @@ from warpsmith.ops.moe import schedule
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.reference import all_at_once, reference
 
+LIBRARY_PAIRS = 2 * schedule.MOST_PAIRS
+
 
 def library_is_faster(gpu: jit.Gpu, experts: Experts, ids: Tensor) -> bool:
     """Whether PyTorch's grouped product takes this layer, without waiting for the GPU, and beats more launches."""
     return (
-        ids.numel() > 2 * schedule.MOST_PAIRS
+        ids.numel() > LIBRARY_PAIRS
         and not (gpu.restricted or gpu.preview)
         and gpu.arch in ("sm_90a", "sm_100")
         and experts.down.shape[0] < 1024

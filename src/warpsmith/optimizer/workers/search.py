@@ -18,6 +18,7 @@ from warpsmith.optimizer.workers.space import Point, Space
 
 _COMPILE_SECONDS = 300  # torch.compile takes half a minute to start, and minutes to autotune
 _EXPLORING = 0.25  # the share of attempts that go to any kernel, where the rest go to the fastest
+_NEAR = 0.6  # the share that go to a well-tuned kernel's neighbours, where the rest go to Optuna's choice
 
 
 class Claims:
@@ -62,11 +63,17 @@ class SearchWorker:
     def work(self, task: Task, submit: Submit, stop: threading.Event) -> None:
         spaces, chance = _spaces(task), random.Random(task.seed)
         with self._claims.turn(task.name) as claim:
+
+            def is_open(space: Space, point: Point) -> bool:
+                return task.admits(space.defines(point)) and claim(space, point)
+
             for _ in range(task.attempts):
                 if stop.is_set():
                     return
+                near = task.well_tuned and chance.random() < _NEAR
                 for space in _by_promise(spaces, chance):
-                    if (point := space.choose(task.hints, functools.partial(claim, space), chance)) is not None:
+                    point = space.choose(task.hints, functools.partial(is_open, space), chance, near=near)
+                    if point is not None:
                         break
                 else:
                     raise Exhausted

@@ -48,7 +48,12 @@ class Space:
         return {knob.name: knob.values[place] for knob, place in zip(self.knobs, point, strict=True)}
 
     def choose(
-        self, hints: Iterable[Mapping[str, Value]], claim: Callable[[Point], bool], chance: random.Random
+        self,
+        hints: Iterable[Mapping[str, Value]],
+        claim: Callable[[Point], bool],
+        chance: random.Random,
+        *,
+        near: bool = False,
     ) -> Point | None:
         """A setting that has not been judged and that `claim` grants, if there is one."""
         if len(self.speedups) >= min(self.size, self.size if self.best_speedup else _FAILURES):
@@ -56,7 +61,7 @@ class Space:
         candidates = itertools.chain(
             [self.default],
             (self._moved(self.default, hint) for hint in itertools.islice(hints, _HINTS)),
-            self._suggestions(chance),
+            () if near else self._suggestions(chance),
             self._nearest_first(chance),
         )
         return next((point for point in candidates if point not in self.speedups and claim(point)), None)

@@ -1,0 +1,24 @@
+"""What all of a plan's settings have in common."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from warpsmith.judge.problem.documents import NOT_BOOLEAN
+
+Count = Annotated[int, Field(ge=1), NOT_BOOLEAN]
+Words = Annotated[str, Field(min_length=1)]
+ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
+
+
+class Fields(BaseModel):
+    """A misspelt field is refused: nobody watches an unattended job ignore it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )

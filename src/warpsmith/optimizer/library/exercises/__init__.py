@@ -1,0 +1,27 @@
+"""What a plan's `tune` may list. The fields are a promise, like those of settings.py."""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator
+
+from warpsmith.formats import encodable
+from warpsmith.optimizer.fields import Fields, Words
+from warpsmith.optimizer.library.exercises.attention import Attention, DecodeAttention
+from warpsmith.optimizer.library.exercises.base import Exercise, Tokens, as_advice
+from warpsmith.optimizer.library.exercises.linear import Linear
+from warpsmith.optimizer.library.exercises.moe import Moe
+
+__all__ = ["SUBJECT_KINDS", "Attention", "DecodeAttention", "Exercise", "Linear", "Model", "Moe", "Subject"]
+
+
+class Model(Fields):
+    """Stands for the exercises that decoding it comes to."""
+
+    kind: Literal["model"] = "model"
+    model: Words
+    quantize: Annotated[str, AfterValidator(as_advice(encodable))] | None = None
+    tokens: Tokens = (1, 2, 8, 32, 64)  # one or more in each of the MoE layer's buckets, at usual shapes
+
+
+Subject = Model | Linear | Moe | Attention | DecodeAttention
+SUBJECT_KINDS = "one of " + ", ".join(kind.model_fields["kind"].default for kind in get_args(Subject))

@@ -1,0 +1,52 @@
+"""The exercises and the tiles that the search may try, by the judge's standard."""
+
+import pytest
+
+from tests.optimizer.library import sweep
+from warpsmith.errors import DeviceError
+from warpsmith.optimizer.library.exercises import Attention, DecodeAttention, Linear, Moe, base
+from warpsmith.optimizer.library.problem import in_tiles
+
+
+@pytest.mark.parametrize(
+    "exercise",
+    [
+        Linear(rows=(8, 4), width=32, format=("Q8_0", "F32"), norm=True),
+        Linear(rows=8, width=32, format="F16", tokens=2),
+        Moe(experts=4, top_k=2, hidden=64, inner=32, format=("MXFP4", "MXFP4", "FP8"), norm=True),
+        Moe(experts=1, top_k=1, hidden=32, inner=16, norm=True, tokens=(1, 3)),
+        DecodeAttention(heads=4, kv_heads=2, width=64, keys=40, tokens=2),
+        Attention(heads=4, kv_heads=2, width=64, keys=40, tokens=20, paged=True),
+    ],
+    ids=lambda exercise: exercise.kind,
+)
+def test_an_exercise_passes_the_kernels_and_fails_an_error_of_a_tenth(place, exercise):
+    problem = sweep.targets_of([exercise], place)[-1].problem
+    run = in_tiles(problem.kernel, problem.case, {}, {})
+    assert sweep.fault(problem, run, place) is None
+    assert "off by more than" in sweep.fault(problem, lambda *inputs: [1.1 * y for y in run(*inputs)], place)
+
+
+def test_no_two_steps_read_one_expert_and_every_draw_reads_as_many(place):
+    exercise = Moe(experts=64, top_k=4, hidden=8, inner=8)
+    draws = [exercise.draw(base.Source(place, seed), 5)[1] for seed in range(4)]
+    assert {len(ids.unique()) for ids in draws} == {exercise.work(5).read_bytes / (3 * 8 * 8 * 2)}
+    assert all(len(ids.unique()) == len(ids) * len(ids[0].unique()) for ids in draws)
+    assert len({tuple(ids.flatten().tolist()) for ids in draws}) == 4
+
+
+@pytest.mark.parametrize(("kernel", "entry"), [("tile_linear", {"rows": 5}), ("warp_linear", {"rows": 2})])
+def test_a_solution_whose_tiles_were_not_used_fails(place, kernel, entry):
+    [target] = sweep.targets_of([Linear(rows=8, width=32, format="F16", tokens=2)], place)
+    with pytest.raises(DeviceError, match="did not run"):
+        sweep.fault(target.problem, in_tiles(kernel, target.problem.case, entry, {}), place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exercise", sweep.PLAIN, ids=lambda exercise: exercise.kind)
+def test_every_value_of_every_knob_gives_right_answers(place, monkeypatch, exercise):
+    monkeypatch.setattr(base, "_MOST_STEPS", 1)
+    for target in sweep.targets_of([exercise], place):
+        verdicts = list(sweep.sweep(target, place, together=1))
+        assert len(verdicts) > 1
+        assert [(entry, fault) for entry, fault in verdicts if fault] == []
