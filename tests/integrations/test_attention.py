@@ -115,3 +115,15 @@ def test_a_model_compiles_as_one_graph():
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     with torch.no_grad():
         assert_same([compiled, eager], attention_mask=LEFT)
+
+
+@torch.no_grad()
+def test_the_kernels_are_as_near_as_eager_attention_in_bf16(device, launches):
+    ours, eager = pair("mistral", head_dim=64, num_hidden_layers=1)
+    tokens, mask = TOKENS.to(device), LEFT.to(device)
+    exact = eager.to(device)(tokens, mask).logits[mask.bool()]
+    errors = [
+        (model.to(device, torch.bfloat16)(tokens, mask).logits[mask.bool()] - exact).norm() for model in (ours, eager)
+    ]
+    assert launches == ["prefill_attention"]
+    assert errors[0] <= 1.1 * errors[1]

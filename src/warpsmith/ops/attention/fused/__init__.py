@@ -46,7 +46,7 @@ def _fields(gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, tiles:
     row_tiles = ceil_div(rows, tiles.rows) if call.q_starts is None else rows // tiles.rows + call.sequences + 2
     stream_bytes = call.capacity * (call.k.shape[3] + call.v.shape[3]) * call.k.itemsize
     together = max(1, min(gpu.l2_bytes // 2 // max(stream_bytes, 1), streams))
-    fields = (
+    fields: tuple[jit.Argument, ...] = (
         *((None, 0, 0, 0) if x is None else (x, *x.stride()[:3]) for x in (call.q, call.k, call.v, output, lse)),
         (call.sinks, call.kv_starts, call.kv_lengths, call.page_table, call.q_starts),
         *((x, 0 if x is None else x.stride(0)) for x in (call.q_scale, call.k_scale, call.v_scale)),
