@@ -51,6 +51,9 @@ class Layer:
     sandwich: Sandwich | None
     residual_scale: float
     dtype: torch.dtype
+    joins_shared: bool = (
+        False  # whether the second mixture is a shared expert that may run in the launches of the first
+    )
 
     def attend(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         dtype, mixed = self.dtype, self._mix(x, batch, cache)
@@ -65,6 +68,9 @@ class Layer:
             updates = [feed_forward(x, mixture, norm=norm, dtype=dtype) for mixture, norm in branches]
             normed = tuple(zip(updates, sandwich.mixture_norms, strict=True))
             return add_normed(x, normed, sandwich.sum_norm, sandwich.scale)
+        if self.joins_shared:
+            (routed, norm), (shared, _) = branches
+            return feed_forward(x, routed, shared=shared, norm=norm, residual=x, scale=self.residual_scale, dtype=dtype)
         total = x
         for mixture, norm in branches:
             total = feed_forward(x, mixture, norm=norm, residual=total, scale=self.residual_scale, dtype=dtype)

@@ -113,7 +113,14 @@ def _layer(loader: Loader, model: ModelSpec, index: int, ropes: _Ropes) -> Layer
         sandwich=sandwich,
         residual_scale=model.residual_scale,
         dtype=loader.packing.dtype,
+        joins_shared=len(each) == 2 and not spec.sandwiched and _may_join(model, output.device),
     )
+
+
+def _may_join(model: ModelSpec, device: torch.device) -> bool:
+    """Qwen2-MoE has run on hardware with launches of its own for the shared expert, so those stay its default."""
+    gpu = jit.gpu_for(device)
+    return gpu is not None and (gpu.preview or model.family != "qwen2_moe")
 
 
 def _self_attention(load: Loader, spec: AttentionSpec, rope: Rope, epsilon: float) -> _Mixer:

@@ -6,7 +6,7 @@ from torch import Tensor
 from warpsmith.ops import checks
 from warpsmith.ops.epilogue import finish
 from warpsmith.ops.linear import prefers_cublas, project
-from warpsmith.ops.moe import plan, schedule
+from warpsmith.ops.moe import plan, schedule, shared_expert
 from warpsmith.ops.moe.experts import Experts, Mixture
 from warpsmith.ops.moe.library import by_sorting, library_is_faster
 from warpsmith.ops.moe.plan import Routes
@@ -22,13 +22,20 @@ def feed_forward(
     dtype: torch.dtype,
     residual: Tensor | None = None,
     scale: float = 1.0,
+    shared: Mixture | None = None,
 ) -> Tensor:
     """residual + scale * mixture(norm(x)). x, the residual and the result are float32 [tokens, hidden].
 
-    For one token this is three launches: the router and the two halves.
+    For one token this is three launches: the router and the two halves. A `shared` expert reads the same input and adds
+    to the result, in the same launches if it can.
     """
     stream, experts, router, routing, store = x, mixture.experts, mixture.router, mixture.routing, mixture.store
     gpu, tokens = checks.kernels_for(x, dtype), len(x)
+    joined = None if shared is None or gpu is None else shared_expert.join(gpu, mixture, shared, tokens)
+    if shared is not None and joined is None:
+        routed = feed_forward(x, mixture, norm=norm, dtype=dtype, residual=residual, scale=scale)
+        return feed_forward(x, shared, norm=norm, dtype=dtype, residual=routed, scale=scale)
+
     fused = norm if gpu is not None and fuses(x) else None
     if fused is None:
         x = rms_norm(x, norm, dtype)
@@ -44,7 +51,8 @@ def feed_forward(
             store.gather()
             store = None
         source, router_norm = (x, fused) if mixture.router_norm is None else (stream, mixture.router_norm)
-        logits = project(source, router, mixture.router_bias, norm=router_norm, dtype=dtype, out_dtype=torch.float32)
+        rows = (router, *joined.gate) if joined else router
+        logits = project(source, rows, mixture.router_bias, norm=router_norm, dtype=dtype, out_dtype=torch.float32)
         if gpu is not None and schedule.bucket(gpu, shape, tokens).schedule == "warp":
             routes = Routes.from_logits(logits, routing)
         else:
@@ -54,7 +62,7 @@ def feed_forward(
             routes = Routes.given(ids, weights)
 
     y = stream.new_empty(stream.shape)
-    layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None, store)
+    layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None, store, joined)
     layer.launch(x, routes.argument, (y, residual), fused, scale)
     return y
 

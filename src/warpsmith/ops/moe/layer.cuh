@@ -30,6 +30,8 @@ struct Slots {
 #if ROUTES_ITSELF
 #include "ops/route/choose.cuh"
 
+constexpr int kLogits = LOGITS;  // of a token: the experts', and then any other
+
 // One warp of each block repeats the top-k from the router's logits, which costs less than a launch for it would.
 struct Routes {
   static constexpr bool kComplete = true;  // no slot has kNoExpert
@@ -39,7 +41,7 @@ struct Routes {
   WS_DEVICE void fill(Slots& slots, int token, int count, bool weigh) const {
     // Neighbouring blocks use different schedulers. The shuffle tells the compiler that the branch cannot diverge.
     if (shuffle(warp_index(), 0) != blockIdx.y % kWarps) return;
-    const routing::Token scores{logits + token * kExperts, bias};
+    const routing::Token scores{logits + token * kLogits, bias};
     const int expert = scores.choose(count);
     const float weight = weigh ? scores.weigh(expert) : 0.0f;
     if (lane_index() < count) slots.expert[lane_index()] = expert, slots.weight[lane_index()] = weight;

@@ -14,6 +14,7 @@ from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import grouped, schedule
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.schedule import Bucket, Shape
+from warpsmith.ops.moe.shared_expert import NO_SHARED, Shared, SharedForm
 from warpsmith.ops.moe.staged import StagedLayer
 from warpsmith.ops.moe.store import NO_STORE, Store
 from warpsmith.ops.norm import Norm, input_arguments
@@ -40,8 +41,8 @@ class Routes(NamedTuple):
 
     @staticmethod
     def from_logits(logits: Tensor, routing: Routing) -> "Routes":
-        """For the warp schedule only."""
-        constants = ("ROUTES_ITSELF", 1), *routing.constants(logits.dtype, logits.shape[1])
+        """For the warp schedule only. After the experts' logits may come that of a shared expert's gate."""
+        constants = ("ROUTES_ITSELF", 1), ("LOGITS", logits.shape[1]), *routing.constants(logits.dtype, logits.shape[1])
         return Routes((logits, routing.bias_argument()), routing.top_k, constants)
 
 
@@ -68,11 +69,14 @@ def _halves(
     routes: Constants,
     bucket: Bucket,
     offloaded: bool = False,
+    shared: SharedForm | None = None,
 ) -> tuple[Half, Half]:
     (gate, up), down = formats.in_step(readers[:2]), readers[2]
-    first, second = schedule.tiles(gpu, shape, max(gate, up, key=lambda reader: reader.bits), down, bucket)
+    slots, shared_readers = shared or (0, readers)
+    walked = shape._replace(top_k=shape.top_k + slots)
+    first, second = schedule.tiles(gpu, walked, max(gate, up, key=lambda reader: reader.bits), down, bucket)
     common = dict(routes, ELEMENT=dtype, MOST_PAIRS=schedule.MOST_PAIRS, OFFLOADED=offloaded)
-    common |= {name.upper(): size for name, size in shape._asdict().items()}
+    common |= {name.upper(): size for name, size in shape._asdict().items()}  # EXPERTS may be under LOGITS
 
     def half(name: str, tiles: Tiles, row_blocks: int, **own: jit.Constant) -> Half:
         kernel = gpu.kernel(HERE / f"{bucket.schedule}_{name}.cu", **common, **tiles.constants(), **own)
@@ -80,6 +84,13 @@ def _halves(
 
     normed = bucket is Bucket.FUSED
     gate_up = {"GATE_READER": gate.name, "UP_READER": up.name, "ACTIVATION": activation}
+    down_only = {"READER": down.name}
+    if bucket.schedule == "warp":
+        common["SHARED_SLOTS"] = slots
+        gate_up["SHARED_GATE_READER"], gate_up["SHARED_UP_READER"] = (
+            reader.name for reader in formats.in_step(shared_readers[:2])
+        )
+        down_only["SHARED_READER"] = shared_readers[2].widened(down.run).name
     down_rows = second.block_rows if bucket.schedule == "warp" else second.rows
     return (
         half(
@@ -90,7 +101,7 @@ def _halves(
             INPUT=torch.float32 if normed else dtype,
             NORMED=normed,
         ),
-        half("down", second, ceil_div(shape.hidden, down_rows), READER=down.name, OUTPUT=out_dtype),
+        half("down", second, ceil_div(shape.hidden, down_rows), **down_only, OUTPUT=out_dtype),
     )
 
 
@@ -109,8 +120,12 @@ class Layer:
         dtypes: tuple[torch.dtype, torch.dtype],
         normed: bool = False,
         store: Store | None = None,
+        shared: Shared | None = None,
     ) -> None:
-        """`dtypes` are the model's and the result's. With a `store`, the weights are read from its records."""
+        """`dtypes` are the model's and the result's. With a `store`, the weights are read from its records.
+
+        Only the warp schedule takes a `shared` expert.
+        """
         count, hidden, inner = experts.down.shape
         self._gpu, self._tokens, self._shape = gpu, tokens, Shape(count, routes.top_k, hidden, inner)
         self._grouped = None
@@ -123,13 +138,15 @@ class Layer:
             jit.Fields.of, store.matrices if store else matrices, map(bias_argument, experts[4:])
         )
         self._store = store.argument if store else NO_STORE
+        self._slots = routes.top_k + (shared.form.slots if shared else 0)
+        self._shared = shared.arguments if shared else NO_SHARED
         self._gate_up: tuple[jit.Argument, ...] = *gate_up, float(alpha), float(limit)
 
         kind = gpu, self._shape, readers, name, *dtypes, routes.constants
         bucket = schedule.bucket(gpu, self._shape, tokens, normed)
         self._warps = bucket.schedule == "warp"
         if self._warps or gpu.matrix_units:
-            self._halves = _halves(*kind, bucket, store is not None)
+            self._halves = _halves(*kind, bucket, store is not None, shared.form if shared else None)
         else:
             self._staged = _staged_layer(*kind, tokens > staged.DECODE_TOKENS, staged.BUFFERS)
 
@@ -141,12 +158,12 @@ class Layer:
             self._in_parts(self._grouped.launch, self._grouped.most_tokens, x, routes, output, scale)
         elif self._warps:
             gate_up, down = self._halves
-            pairs = self._tokens * self._shape.top_k
+            pairs = self._tokens * self._slots
             inner = x.new_empty(pairs * self._shape.inner, dtype=torch.float32)
             grid = pairs, gate_up.row_blocks, 1
-            first = *input_arguments(x, norm), routes, *self._gate_up, inner, self._store
+            first = *input_arguments(x, norm), routes, *self._gate_up, inner, self._store, self._shared[0]
             gate_up.kernel.launch(grid, gate_up.threads, *first)
-            second = inner, routes, self._down, output, scale, self._store
+            second = inner, routes, self._down, output, scale, self._store, self._shared[1]
             down.kernel.launch((self._tokens, down.row_blocks, 1), down.threads, *second)
         elif self._gpu.matrix_units:
             self._in_parts(

@@ -66,6 +66,12 @@ def reads_in_place(gpu: jit.Gpu, shape: Shape, tokens: int) -> bool:
     return gpu.matrix_units and tokens * shape.top_k <= min(MOST_PAIRS, 2 * TILE_TOKENS * shape.experts)
 
 
+def takes_shared(gpu: jit.Gpu, shape: Shape, tokens: int, slots: int) -> bool:
+    """Whether the launches of a layer take a shared expert of so many slots, which each token then reads for itself."""
+    few_repeats = tokens == 1 or shape.top_k + slots <= MOST_REPEATS * shape.top_k
+    return few_repeats and bucket(gpu, shape, tokens).schedule == "warp"
+
+
 def tile_tokens(shape: Shape, down: Tiles) -> int:
     """The most tokens for one launch of the tile schedule."""
     return min(MOST_PAIRS, PRODUCTS_BYTES // pair_bytes(down)) // shape.top_k

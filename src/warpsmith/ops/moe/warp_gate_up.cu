@@ -2,27 +2,58 @@
 //
 // A team of warps owns a few inner values of one (token, slot) pair, and streams their gate and up rows.
 // Pairs vary fastest over the grid, so two tokens that chose the same expert read it together and meet in L2.
+#include "ops/moe/shared_expert.cuh"
 #include "ops/moe/store.cuh"
 #include "ops/warp_product.cuh"
 
 using GateReader = GATE_READER;
 using UpReader = UP_READER;
+using SharedGateReader = SHARED_GATE_READER;
+using SharedUpReader = SHARED_UP_READER;
 using In = INPUT;  // of x
 constexpr bool kNormed = NORMED;
 constexpr Activation kActivation = Activation::ACTIVATION;
 
 constexpr int kRun = GateReader::kRun;
 
+struct SharedExpert {
+  Projection gate, up;  // each slot's rows are an expert of these
+};
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     warp_gate_up(const In* values, const float* gain, float epsilon, Routes routes, Projection gate, Projection up,
-                 float alpha, float limit, float* inner, Store store) {
+                 float alpha, float limit, float* inner, Store store, SharedExpert shared) {
   __shared__ Slots slots;
-  const int pair = blockIdx.x, token = pair / kTopK, slot = pair % kTopK;
+  const int pair = blockIdx.x, token = pair / kSlots, slot = pair % kSlots;
   const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
   const int row = first_row + OwnTeam::lane();
   const bool stores = OwnTeam::lane() < kRows && row < kInner;
-  Input<In, kRun, kHidden, kNormed> x(values + token * kHidden, gain);
+  const auto finish = [&](const auto& x, const float (&sums)[2 * kRows], float gate_bias, float up_bias) {
+    const float gate_sum = OwnTeam::sum(sums) * x.factor(epsilon);
+    const float up_sum = shuffle(gate_sum, (lane_index() + kRows) % kWarp);
+    if (stores) {
+      inner[pair * kInner + row] = activate<kActivation>(gate_sum + gate_bias, up_sum + up_bias, alpha, limit);
+    }
+  };
 
+  if (kSharedSlots > 0 && slot >= kTopK) {  // it needs no routing, so its weights load while the router runs
+    Input<In, SharedGateReader::kRun, kHidden, kNormed> x(values + token * kHidden, gain);
+    float sums[2 * kRows] = {};
+    warp_product<kHidden / SharedGateReader::kRun>(
+        sums, x,
+        [&](int run) {
+          return load_gate_up<SharedGateReader, SharedUpReader, kRows>(shared.gate, shared.up, slot - kTopK, first_row,
+                                                                       run);
+        },
+        [&] {
+          wait_for_inputs();
+          x.fetch();
+          x.commit();
+        });
+    return finish(x, sums, 0.0f, 0.0f);
+  }
+
+  Input<In, kRun, kHidden, kNormed> x(values + token * kHidden, gain);
   wait_for_inputs();
   x.fetch();
   routes.fill(slots, token, slot + 1, false);
@@ -42,10 +73,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       [&] {
         if (stores) gate_bias = gate.bias.at(expert, row), up_bias = up.bias.at(expert, row);
       });
-
-  const float gate_sum = OwnTeam::sum(sums) * x.factor(epsilon);
-  const float up_sum = shuffle(gate_sum, (lane_index() + kRows) % kWarp);
-  if (stores) {
-    inner[pair * kInner + row] = activate<kActivation>(gate_sum + gate_bias, up_sum + up_bias, alpha, limit);
-  }
+  finish(x, sums, gate_bias, up_bias);
 }
