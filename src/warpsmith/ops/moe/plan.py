@@ -73,8 +73,7 @@ def _halves(
 ) -> tuple[Half, Half]:
     (gate, up), down = formats.in_step(readers[:2]), readers[2]
     slots, shared_readers = shared or (0, readers)
-    walked = shape._replace(top_k=shape.top_k + slots)
-    first, second = schedule.tiles(gpu, walked, max(gate, up, key=lambda reader: reader.bits), down, bucket)
+    first, second = schedule.tiles(gpu, shape, max(gate, up, key=lambda reader: reader.bits), down, bucket, slots)
     common = dict(routes, ELEMENT=dtype, MOST_PAIRS=schedule.MOST_PAIRS, OFFLOADED=offloaded)
     common |= {name.upper(): size for name, size in shape._asdict().items()}  # EXPERTS may be under LOGITS
 

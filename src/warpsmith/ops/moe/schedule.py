@@ -81,12 +81,17 @@ def pair_bytes(down: Tiles) -> int:
     return 4 * down.team * down.rows
 
 
-def tiles(gpu: jit.Gpu, shape: Shape, gate_up: Reader, down: Reader, bucket: Bucket) -> tuple[Tiles, Tiles]:
-    """Of the two launches."""
+def tiles(
+    gpu: jit.Gpu, shape: Shape, gate_up: Reader, down: Reader, bucket: Bucket, shared: int = 0
+) -> tuple[Tiles, Tiles]:
+    """Of the two launches, with so many slots of a `shared` expert."""
+    shape = shape._replace(top_k=shape.top_k + shared)
     cases = [case_of(reader, shape, bucket.value) for reader in (gate_up, down)]
     if bucket.schedule == "warp":
         inner, normed = shape.top_k * shape.inner, bucket is Bucket.FUSED
         first = warp_tiles(gpu, inner, shape.hidden, gate_up, normed=normed, matrices=2)
+        if shared == 1 and first.rows == first.team == 1:  # the usual grid fills the GPU once, so it must not grow
+            first = first._replace(warps=first.warps + 1)
         second = warp_tiles(gpu, shape.hidden, inner, down)
         return (
             tuned_warp_product(gpu, "warp_gate_up", cases[0], first, shape.hidden, gate_up, normed=normed, matrices=2),

@@ -28,6 +28,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int first_row = blockIdx.y * kBlockRows + OwnTeam::index() * kRows;
   const int row = first_row + OwnTeam::lane();
   const bool stores = OwnTeam::lane() < kRows && row < kInner;
+  Input<In, kRun, kHidden, kNormed> x(values + token * kHidden, gain);
   const auto finish = [&](const auto& x, const float (&sums)[2 * kRows], float gate_bias, float up_bias) {
     const float gate_sum = OwnTeam::sum(sums) * x.factor(epsilon);
     const float up_sum = shuffle(gate_sum, (lane_index() + kRows) % kWarp);
@@ -37,23 +38,22 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   };
 
   if (kSharedSlots > 0 && slot >= kTopK) {  // it needs no routing, so its weights load while the router runs
-    Input<In, SharedGateReader::kRun, kHidden, kNormed> x(values + token * kHidden, gain);
+    Input<In, SharedGateReader::kRun, kHidden, kNormed> own_x(values + token * kHidden, gain);
     float sums[2 * kRows] = {};
     warp_product<kHidden / SharedGateReader::kRun>(
-        sums, x,
+        sums, own_x,
         [&](int run) {
           return load_gate_up<SharedGateReader, SharedUpReader, kRows>(shared.gate, shared.up, slot - kTopK, first_row,
                                                                        run);
         },
         [&] {
           wait_for_inputs();
-          x.fetch();
-          x.commit();
+          own_x.fetch();
+          own_x.commit();
         });
-    return finish(x, sums, 0.0f, 0.0f);
+    return finish(own_x, sums, 0.0f, 0.0f);
   }
 
-  Input<In, kRun, kHidden, kNormed> x(values + token * kHidden, gain);
   wait_for_inputs();
   x.fetch();
   routes.fill(slots, token, slot + 1, false);
