@@ -58,3 +58,25 @@ def test_reference(kind):
 def test_one_token_is_three_launches(device, launches):
     check(device, 1, "softmax", torch.bfloat16)
     assert launches == ["warp_linear", "warp_gate_up", "warp_down"]
+
+
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_a_router_with_its_own_norm_and_bias_scales_each_expert_and_needs_no_residual(device, tokens):
+    def floats(*shape, seed):
+        return normal(*shape, deviation=1, dtype=torch.float32, device=device, seed=seed)
+
+    dtype, layer = torch.float16, random_layer(device, tokens, (16, 2, 64, 40), torch.float16)
+    x, norms, scales = (
+        floats(tokens, 64, seed=1),
+        [Norm(floats(64, seed=seed), 0.1) for seed in (2, 3)],
+        floats(16, seed=4),
+    )
+    router, bias = floats(16, 64, seed=5).to(dtype) / 8, floats(16, seed=6).to(dtype)
+    experts, rule = Experts(*layer.gate_up.chunk(2, 1), layer.down), Routing(2, expert_scales=scales)
+    y = feed_forward(
+        x, Mixture(experts, router, rule, router_bias=bias, router_norm=norms[1]), norm=norms[0], dtype=dtype
+    )
+
+    best, ids = (exact_norm(x, norms[1]) @ router.double().T + bias).topk(2)
+    exact = replace(layer, x=exact_norm(x, norms[0]), ids=ids, weights=best.softmax(1) * scales[ids]).exact()
+    assert_rows_close(y, exact, roundings=3, dtype=dtype if tokens > 1 else torch.float32)
