@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention import decode, prefill, reference
+from warpsmith.ops.attention import decode, latents, prefill, prologue, reference
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch, Span
 from warpsmith.ops.attention.checks import check, check_for_kernels, check_head_width, check_latent, check_latent_widths
 from warpsmith.ops.attention.layer import Heads, LatentAttention, Rope, SelfAttention
@@ -38,16 +37,16 @@ def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, 
         return reference.attend(qkv, attention, keys, values, batch)
     check_head_width(heads.width, keys.dtype)
     check_for_kernels(batch, keys, values)
-    options = heads.gated, heads.values_from_keys, attention.sinks is not None, attention.value_epsilon is not None
-    if any(options) or keys.dtype != qkv.dtype or heads.width > 256:
-        raise ArgumentError(f"heads are {heads.width} wide; with this layer's options they run only on the CPU")
     if len(qkv) == 0:
         return qkv.new_empty(0, heads.query * heads.width)
+    qkv = packed(qkv)
     if batch.spans is None:
         if batch.chained:
-            prefill.prepare(gpu, packed(qkv), attention, keys, values, batch)
-        return decode.attend(gpu, packed(qkv), attention, keys, values, batch)
-    return prefill.attend(gpu, packed(qkv), attention, keys, values, batch)
+            prologue.prepare(gpu, qkv, attention, keys, values, batch)
+        return decode.attend(gpu, qkv, attention, keys, values, batch)
+    queries = prologue.prepare(gpu, qkv, attention, keys, values, batch)
+    output, gates = prefill.attend(gpu, queries, attention, keys, values, batch), heads.split(qkv)[1]
+    return output if gates is None else gates.float().sigmoid().flatten(1).mul_(output).to(qkv.dtype)
 
 
 def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> Tensor:
@@ -57,6 +56,10 @@ def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cac
     `cache` is from `attention.new_cache`, in that type or FP8.
     """
     check_latent(query, latent, attention, cache, batch)
-    if kernels_for(query, query.dtype) is not None:
-        raise ArgumentError(f"query is on {query.device}; latent attention runs only on the CPU")
-    return reference.attend_latent(query, latent, attention, cache, batch)
+    gpu = kernels_for(query, query.dtype)
+    if gpu is None or len(query) == 0:
+        return reference.attend_latent(query, latent, attention, cache, batch)
+    check_latent_widths(attention.rank, attention.rope.rotated, cache.dtype)
+    check_for_kernels(batch, cache)
+    step = latents.decode_step if batch.spans is None else latents.prefill_step
+    return step(gpu, query, latent, attention, cache, batch)

@@ -1,6 +1,5 @@
-"""The launch plan of a decode step."""
+"""The launch plan of decode attention, for the engine's step and for a public call."""
 
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -10,50 +9,19 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.ops.attention.batch import Batch
-from warpsmith.ops.attention.layer import Heads, SelfAttention
-from warpsmith.ops.attention.prologue import Prologue, tables
+from warpsmith.ops.attention.call import Call
+from warpsmith.ops.attention.decode_tiles import Shape, Tiles, choose_tiles
+from warpsmith.ops.attention.layer import SelfAttention
+from warpsmith.ops.attention.prologue import Prologue, scales_argument, tables
 from warpsmith.ops.tiles import WARP, ceil_div
 
-BAND_HEADS = 8  # the kernel pads a block's heads to whole bands,
-LINE_VALUES = 64  # and a head to whole lines
+HERE = Path(__file__).parent
+MERGE_THREADS = 128
+CELL_VALUES = 4  # that one of them merges
+MOST_SEQUENCES = 2**16 - 1  # in one launch: the second dimension of a grid
 
-_KNOBS = {"warps": (4, 8, 16), "warp_keys": (16, 32, 64), "resident": (1, 2), "solo_keys": (128, 256, 384, 768)}
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """How a step is cut up."""
-
-    heads: int  # query heads a block
-    warps: int  # a block
-    warp_keys: int  # that a warp holds in registers: a multiple of 16
-    resident: int  # blocks that must fit on a multiprocessor, which caps their registers
-    splits: int  # the most blocks that share one context
-    solo_keys: int  # a context up to this long is not split
-
-
-@cache
-def choose_tiles(gpu: jit.Gpu, heads: Heads, sequences: int) -> Tiles:
-    """Half a multiprocessor's registers a block where that suffices, so that it can start beside the previous
-    kernel, and as many splits as are resident at once."""
-    lines = ceil_div(heads.width, LINE_VALUES)
-    block_heads = min(heads.group, BAND_HEADS * (2 if lines <= 2 else 1))  # more would spill their sums
-    warps = 8
-    if (warps + 1) * _partial_bytes(block_heads, heads.width) > gpu.shared_bytes:  # one more bounds the staged rows
-        warps, block_heads = warps // 2, ceil_div(block_heads, 2)
-    resident = 2 if lines <= 2 and block_heads <= BAND_HEADS else 1
-    blocks = sequences * heads.key_value * ceil_div(heads.group, block_heads)
-    splits = min(max(resident * gpu.multiprocessors // blocks, 1), 32)  # one block must merge them all
-    warp_keys = 32 if lines == 1 and resident == 2 else 16
-    tiles = Tiles(block_heads, warps, warp_keys, resident, splits, solo_keys=3 * warps * warp_keys)
-    case = f"{heads.query}x{heads.key_value}x{heads.width} {'one' if sequences == 1 else 'few'}"
-    knobs = _KNOBS | {"splits": (8, 16, 32)} if sequences == 1 else _KNOBS  # otherwise they follow the batch
-
-    def fits(other: Tiles) -> bool:
-        shared = (other.warps + 1) * _partial_bytes(other.heads, heads.width)
-        return shared <= gpu.shared_bytes and other.warps * other.resident <= 16
-
-    return jit.tuned(gpu, "decode_attention", case, tiles, knobs, fits)
+NO_TABLES = None, None, None
+NO_LAYOUT = None, (0,) * 9
 
 
 def attend(
@@ -65,33 +33,19 @@ def attend(
     batch: Batch,
     tiles: Tiles | None = None,
 ) -> Tensor:
+    """The engine's step, from the projection."""
     heads, sequences = attention.heads, len(qkv)
-    tiles = tiles or choose_tiles(gpu, heads, sequences)
+    shape = Shape(heads.query, heads.key_value, heads.width, heads.width, keys.dtype, fused=True)
+    tiles = tiles or choose_tiles(gpu, shape, sequences)
     context = min(attention.rope.context, batch.context)
     window = min(attention.window or context, context)
-    head_blocks = heads.key_value * ceil_div(heads.group, tiles.heads)
-    # Splits meet at a counter of the page that their row writes, and chained rows write the same page.
-    splits = 1 if batch.chained else min(tiles.splits, ceil_div(window, tiles.warps * tiles.warp_keys))
-    partial_bytes = _partial_bytes(tiles.heads, heads.width)
-
-    partials = arrivals = None
-    if splits > 1 and window > tiles.solo_keys:
-        partials = qkv.new_empty(sequences, head_blocks, splits, partial_bytes, dtype=torch.uint8)
-        arrivals = _arrivals(keys, head_blocks)
+    # Splits that merge themselves meet at a counter of the page that their row writes, as chained rows all do.
+    splits = 1 if batch.chained and shape.merges else _splits(shape, tiles, window)
+    partials, counters = _scratch(qkv, shape, tiles, splits, keys)
     output = qkv.new_empty(sequences, heads.query * heads.width)
-    kernel = _kernel(
-        gpu,
-        Prologue.of(attention, qkv.dtype),
-        SCALE=float(attention.scale),
-        BLOCK_HEADS=tiles.heads,
-        WARPS=tiles.warps,
-        WARP_KEYS=tiles.warp_keys,
-        SOLO_KEYS=tiles.solo_keys,
-        RESIDENT=tiles.resident,
-        PARTIAL_BYTES=partial_bytes,
-    )
-    kernel.launch(
-        (head_blocks, sequences, splits),
+    prologue, sinks = Prologue.of(attention, qkv.dtype, keys.dtype), attention.sinks
+    _step_kernel(gpu, shape, tiles, prologue, float(attention.scale), sinks is not None).launch(
+        (shape.head_blocks(tiles.heads), sequences, splits),
         tiles.warps * WARP,
         qkv,
         tables(attention),
@@ -103,23 +57,137 @@ def attend(
         keys,
         values,
         partials,
-        arrivals,
+        counters,
         output,
-        shared=tiles.warps * partial_bytes,
+        NO_LAYOUT,
+        (*map(scales_argument, (None, *attention.scales_of(keys))), sinks, None),
+        1.0,
+        shared=_shared_bytes(shape, tiles),
         dependent=not batch.chained,  # it reads the cache early, and the launch before a chain writes there
     )
+    _merge(gpu, shape, tiles, partials, counters, output, None)
     return output
 
 
+def attend_call(
+    gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, latent: bool = False, tiles: Tiles | None = None
+) -> None:
+    """Fill `call.results`, for one query a sequence. If `latent`, `call.v` is the leading columns of `call.k`."""
+    q, k, v, table = call.q, call.k, call.v, call.page_table
+    if len(q) > MOST_SEQUENCES:
+        for rows in slice(MOST_SEQUENCES), slice(MOST_SEQUENCES, None):
+            attend_call(gpu, _some(call, rows), output[rows], None if lse is None else lse[rows], latent, tiles)
+        return
+    shape = Shape(q.shape[1], k.shape[1], k.shape[3], v.shape[3], k.dtype, fused=False, latent=latent)
+    tiles = tiles or choose_tiles(gpu, shape, len(q))
+    window = min(call.window or call.capacity, call.capacity)
+    splits = _splits(shape, tiles, window)
+    partials, counters = _scratch(q, shape, tiles, splits, k)
+    _call_kernel(gpu, shape, tiles, q.dtype, output.dtype, 0 if table is None else k.shape[2]).launch(
+        (shape.head_blocks(tiles.heads), len(q), splits),
+        tiles.warps * WARP,
+        q,
+        NO_TABLES,
+        call.kv_lengths,
+        table,
+        0 if table is None else table.stride(0),
+        call.capacity,
+        window,
+        k,
+        v,
+        partials,
+        counters,
+        output,
+        (call.kv_starts, *(x.stride()[:3] for x in (q, k, v))),
+        (*map(scales_argument, (call.q_scale, call.k_scale, call.v_scale)), call.sinks, lse),
+        float(call.scale),
+        shared=_shared_bytes(shape, tiles),
+    )
+    _merge(gpu, shape, tiles, partials, counters, output, lse)
+
+
+def _some(call: Call, rows: slice) -> Call:
+    names = "q", "kv_starts", "kv_lengths", *(("k", "v") if call.page_table is None else ("page_table",))
+    return call._replace(**{name: x[rows] for name in names if (x := getattr(call, name)) is not None})
+
+
+def _splits(shape: Shape, tiles: Tiles, window: int) -> int:
+    return min(tiles.splits, ceil_div(window, tiles.split_keys(shape))) if window > tiles.solo_keys else 1
+
+
+def _shared_bytes(shape: Shape, tiles: Tiles) -> int:
+    return tiles.warps // shape.team * shape.partial_bytes(tiles.heads)
+
+
+def _scratch(x: Tensor, shape: Shape, tiles: Tiles, splits: int, keys: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The partial results and the counters of splits, for a sequence in each row of `x`."""
+    if splits == 1:
+        return None, None
+    blocks = len(x), shape.head_blocks(tiles.heads)
+    partials = x.new_empty(*blocks, splits, shape.partial_bytes(tiles.heads), dtype=torch.uint8)
+    return partials, _arrivals(keys, blocks[1]) if shape.merges else x.new_empty(blocks, dtype=torch.int32)
+
+
+def _merge(
+    gpu: jit.Gpu,
+    shape: Shape,
+    tiles: Tiles,
+    partials: Tensor | None,
+    counts: Tensor | None,
+    output: Tensor,
+    lse: Tensor | None,
+) -> None:
+    if partials is not None and not shape.merges:
+        sequences, head_blocks, splits, size = partials.shape
+        grid = head_blocks, sequences, size // (MERGE_THREADS * CELL_VALUES * torch.float32.itemsize)
+        kernel = _merge_kernel(gpu, shape, tiles.heads, output.dtype)
+        kernel.launch(grid, MERGE_THREADS, partials, counts, splits, output, lse)
+
+
 @cache
-def _kernel(gpu: jit.Gpu, prologue: Prologue, **macros: float) -> jit.Kernel:
-    return gpu.kernel(Path(__file__).with_name("decode_attention.cu"), **prologue.macros(), **macros)
+def _step_kernel(gpu: jit.Gpu, shape: Shape, tiles: Tiles, prologue: Prologue, scale: float, sinks: bool) -> jit.Kernel:
+    return _kernel(
+        gpu, shape, tiles, prologue.element, **prologue.macros(), QUERY=prologue.element, SCALE=scale, SINKS=sinks
+    )
 
 
-def _partial_bytes(heads: int, width: int) -> int:
-    """The size of the kernel's `Partial`: each head's sums, peak and total, in FP32."""
-    padded_heads = ceil_div(heads, BAND_HEADS) * BAND_HEADS
-    return padded_heads * (ceil_div(width, LINE_VALUES) * LINE_VALUES + 2) * torch.float32.itemsize
+@cache
+def _call_kernel(
+    gpu: jit.Gpu, shape: Shape, tiles: Tiles, query: torch.dtype, element: torch.dtype, page_tokens: int
+) -> jit.Kernel:
+    return _kernel(gpu, shape, tiles, element, QUERY=query, PAGE_TOKENS=page_tokens, SCALE=1.0, SINKS=not shape.latent)
+
+
+def _kernel(gpu: jit.Gpu, shape: Shape, tiles: Tiles, element: torch.dtype, **macros: jit.Constant) -> jit.Kernel:
+    return gpu.kernel(
+        HERE / "decode_attention.cu",
+        **_block_macros(shape, tiles.heads, element) | {"STORED": shape.stored, "WIDTH": shape.width} | macros,
+        FUSED=shape.fused,
+        LATENT=shape.latent,
+        MERGES=shape.merges,
+        WARPS=tiles.warps,
+        TEAM=shape.team,
+        WARP_KEYS=tiles.warp_keys,
+        SOLO_KEYS=tiles.solo_keys,
+        SPLIT_KEYS=tiles.split_keys(shape),
+        RESIDENT=tiles.resident,
+    )
+
+
+@cache
+def _merge_kernel(gpu: jit.Gpu, shape: Shape, heads: int, element: torch.dtype) -> jit.Kernel:
+    return gpu.kernel(HERE / "merge_splits.cu", **_block_macros(shape, heads, element), THREADS=MERGE_THREADS)
+
+
+def _block_macros(shape: Shape, heads: int, element: torch.dtype) -> dict[str, jit.Constant]:
+    return {
+        "ELEMENT": element,
+        "QUERY_HEADS": shape.query_heads,
+        "CACHE_HEADS": shape.cache_heads,
+        "BLOCK_HEADS": heads,
+        "VALUE_WIDTH": shape.value_width,
+        "PARTIAL_BYTES": shape.partial_bytes(heads),
+    }
 
 
 _ARRIVALS: WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, int, int], Tensor]] = WeakKeyDictionary()

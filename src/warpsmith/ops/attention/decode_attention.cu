@@ -1,28 +1,60 @@
-// A decode step's attention in one launch: norm, RoPE, the cache write, and the softmax over the paged cache.
+// Attention for one query a sequence. In the engine's step it is fused with the norms, RoPE and the cache write.
 //
-// A block owns (a cache head with its query heads, a sequence, a split of the context), and its warps take
-// the split's tiles in turn. The grid knows only shapes, so each block finds from the sequence's length how
-// many splits are worth their merge; the rest leave at once.
+// A block owns (a cache head with its query heads, a sequence, a split of the context), and its warps take the
+// split's tiles in turn. If rows are very wide they work as one team instead, and share out each tile's columns. The
+// grid knows only shapes, so each block finds from the sequence's length how many splits are worth their merge; the
+// rest leave at once.
 //
-// Only `qkv` comes from the previous kernel, so the first tiles are in registers before the wait. After it
-// a short context costs two barriers and a trip to L2 a round. A long one adds a merge by its last block.
-#include "prologue.cuh"
+// A short context costs two barriers and a trip to L2 a round. A long one adds a merge, by its last block or by
+// `merge_splits`. In the engine's step only the projection comes from the previous kernel, so the first tiles are in
+// registers before the wait.
+#include "block.cuh"
 #include "stream.cuh"
+#if FUSED
+#include "paged_head.cuh"
+#include "prologue.cuh"
+#else
+#include "strided_head.cuh"
+#endif
 
 using namespace ws;
 
+using Query = QUERY;  // Element or FP8
+constexpr bool kFused = FUSED;
+constexpr bool kLatent = LATENT;  // the values are the keys' leading columns
+constexpr bool kSinks = SINKS;    // whether there may be any
 constexpr float kScale = SCALE;
-constexpr int kHeads = BLOCK_HEADS;  // the query heads of a block: the whole group, unless that is very large
 constexpr int kWarps = WARPS;
-constexpr int kDepth = WARP_KEYS / kTileRows;  // the tiles that a warp holds in registers
-constexpr int kSoloKeys = SOLO_KEYS;           // up to here, more rounds in one block beat a merge of several
-constexpr int kResident = RESIDENT;            // the blocks that must fit in a multiprocessor's registers
+constexpr int kTeam = TEAM;                          // 1, or all the warps
+constexpr int kDepth = WARP_KEYS / kTileRows;        // the tiles that a warp holds in registers
+constexpr int kSoloKeys = SOLO_KEYS;                 // up to here, more rounds in one block beat a merge of several
+constexpr int kSplitTiles = SPLIT_KEYS / kTileRows;  // that are worth one more split
+constexpr int kResident = RESIDENT;                  // the blocks that must fit in a multiprocessor's registers
+constexpr bool kMerges = MERGES;                     // whether the last block to finish merges the splits
 
-constexpr int kThreads = kWarps * kWarp;
-constexpr int kGroup = kQueryHeads / kCacheHeads;
-constexpr int kGroupBlocks = ceil_div(kGroup, kHeads);
-constexpr int kLookAhead = 2;     // further tiles a warp brings into L2, enough to cover a short context
+constexpr int kThreads = kWarps * kWarp, kTeams = kWarps / kTeam;
 constexpr int kSplitsAtOnce = 8;  // merged in one round trip; more would slow the merge of a few
+constexpr bool kScaled = kFused ? !kSame<Stored, Element> : !kLatent;  // whether `Options` may have scales
+
+using Keys = Tile<Stored, kWidth, Side::kKeys, kTeam>;
+using Values = Tile<Stored, kLatent ? kWidth : kValueWidth, Side::kValues, kTeam>;
+using Attention = Softmax<Element, kHeads, Keys, Values, Result>;
+
+// Only a public call has these. `starts` may be null.
+struct Layout {
+  const int* starts;
+  Strides queries, keys, values;
+};
+
+// Each pointer may be null.
+struct Options {
+  Scales query, key, value;
+  const float* sinks;
+  float* log_sums;
+};
+
+#if FUSED
+constexpr int kLookAhead = 2;  // further tiles a warp brings into L2, enough to cover a short context
 
 // The prologue makes all the block's rows at once: its queries, then the new key and the new value.
 constexpr int kKeyRow = kHeads, kValueRow = kHeads + 1, kRows = kHeads + 2;
@@ -31,11 +63,27 @@ WS_DEVICE constexpr int lanes_per_row() {
   while (lanes * kRows > kThreads) lanes /= 2;
   return lanes;
 }
-constexpr int kRowLanes = lanes_per_row();
+#else
+constexpr int kRows = kHeads;
 
-using Attention = Softmax<Element, kHeads, kWidth>;
-using Result = Attention::Result;
-static_assert(sizeof(Result) == PARTIAL_BYTES);
+WS_DEVICE void stage_queries(const Query* queries, Strides strides, Element* staged) {
+  constexpr uint32 kRowPieces = kWidth / kPieceValues, kPieces = ceil_div(kHeads * kRowPieces, kThreads);
+  const auto row = [](int i) { return (i * kThreads + threadIdx.x) / kRowPieces; };
+  const auto column = [](int i) { return (i * kThreads + threadIdx.x) % kRowPieces * kPieceValues; };
+  queries += block::sequence() * strides.outer;
+  Piece<Query> pieces[kPieces];
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) pieces[i] = Piece<Query>::load(queries + block::head(row(i)) * strides.head + column(i));
+  sync_warp();  // or ptxas moves each load down to its use, for a round trip each
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    if (row(i) >= kHeads) break;
+    uint32* words = reinterpret_cast<uint32*>(staged + row(i) * Attention::kQueryStride);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) words[Attention::query_place(column(i) + 2 * j) / 2] = pieces[i].pair<Element>(j);
+  }
+}
+#endif
 
 // Calls `visit(cell, offset in the block's output)` for this thread's cells of the first `heads` heads.
 template <class Visit>
@@ -43,72 +91,123 @@ WS_DEVICE void each_cell(int heads, Visit visit) {
 #pragma unroll
   for (int first = 0; first < Result::kCells; first += kThreads) {
     const int cell = first + threadIdx.x, head = Result::head(cell), column = Result::column(cell);
-    if (head < heads && column < kWidth) visit(cell, head * kWidth + column);
+    if (head < heads && column < kValueWidth) visit(cell, head * kValueWidth + column);
   }
 }
 
-// `context` bounds the positions. `partials` is [sequences, gridDim.x, splits]. `arrivals` is [pages,
-// gridDim.x], all zero: a sequence counts under the page that it writes, which no other can be writing.
+// In the engine's step, `queries` is the projection, and `ends` are the new tokens' positions: one outside the
+// `context` marks a padding row. In a public call they are the lengths, or null.
+//
+// `partials` is [sequences, gridDim.x, splits]. If kMerges, `counters` is [pages, gridDim.x], all zero: a sequence
+// counts under the page that it writes, which no other can be writing. If not, they tell `merge_splits` how many there
+// were.
 extern "C" __global__ void __launch_bounds__(kThreads, kResident)
-    decode_attention(const Element* qkv, PrologueTables tables, const int* positions, const int* page_table,
-                     int64 page_table_stride, int context, int window, Element* keys, Element* values, Result* partials,
-                     uint32* arrivals, Element* output) {
-  const int cache_head = blockIdx.x / kGroupBlocks, split = blockIdx.z;
-  const int64 sequence = blockIdx.y;
-  const int earlier_heads = blockIdx.x % kGroupBlocks * kHeads;
-  const int first_head = cache_head * kGroup + earlier_heads, heads = smaller(kHeads, kGroup - earlier_heads);
-  output += (sequence * kQueryHeads + first_head) * kWidth;
+    decode_attention(const Query* queries, PrologueTables tables, const int* ends, const int* page_table,
+                     int64 page_table_stride, int context, int window, Stored* keys, Stored* values, Result* partials,
+                     uint32* counters, Element* output, Layout layout, Options options, float scale) {
+  const int split = blockIdx.z;
+  const int cache_head = block::cache_head(), heads = block::heads();
+  output += block::first_row() * kValueWidth;
 
-  const int position = positions[sequence];
-  const bool padding = position < 0 || position >= context;
-  const int first = larger(position - (window - 1), 0);
-  const int tiles = position / kTileRows - first / kTileRows + 1;
-  const int splits = position - first < kSoloKeys ? 1 : smaller<int>(ceil_div(tiles, kWarps * kDepth), gridDim.z);
+#if FUSED
+  const int last = ends[block::sequence()];
+  const bool padding = last < 0 || last >= context;
+  const int first = larger(last - (window - 1), 0);
+#else
+  wait_for_inputs();
+  const int stop = ends ? smaller(larger(ends[block::sequence()], 0), context) : context;
+  const int start = larger(larger(layout.starts ? layout.starts[block::sequence()] : 0, stop - window), 0);
+  const int first = start < stop ? start : 0, last = start < stop ? stop - 1 : -1;
+  constexpr bool padding = false;
+#endif
+  const int tiles = last / kTileRows - first / kTileRows + 1;
+  const int splits = last - first < kSoloKeys ? 1 : smaller<int>(ceil_div(tiles, kSplitTiles), gridDim.z);
+  const bool reports = !kMerges && counters && split == 0 && threadIdx.x == 0;
   if (padding || split >= splits) {
+    if (!kFused) return;
     wait_for_inputs();
+    if (reports) counters[block::index()] = 1;
     if (split == 0) each_cell(heads, [&](int, int at) { store_output({{0.0f, 1.0f}, {}}, output + at); });
     return;
   }
 
-  const int* pages = page_table + sequence * page_table_stride;
-  const int last_page = pages[position / kPageTokens];
-  const int row = threadIdx.x / kRowLanes;
-  const int head =
-      row < kKeyRow ? first_head + smaller(row, heads - 1) : (row == kKeyRow ? kFirstKey : kFirstValue) + cache_head;
-  Prologue<kRowLanes> prologue(tables, head, position);
-  const int warp = shuffle(warp_index(), 0);  // tells the compiler that the branches on it cannot diverge
-  const int64 in_page = cache_offset(0, cache_head, 0);
-  Stream<Element, kWidth, kPageTokens, kDepth> stream(
-      {keys + in_page, values + in_page, pages, cache_offset(1, 0, 0), first, position}, split * kWarps + warp,
-      splits * kWarps);
-  stream.look_ahead(kLookAhead);
-  wait_for_inputs();
-
   __shared__ Words staged[kRows][Attention::kQueryStride / kPieceValues];
-  const auto staged_row = [&](int index) { return reinterpret_cast<Element*>(staged[index]); };
-  prologue.run(qkv + sequence * kAllHeads * kWidth);
-  if (row < kKeyRow) prologue.store(staged_row(row), [](int column) { return Attention::query_place(column); });
-  if (row == kKeyRow || row == kValueRow) prologue.store(staged_row(row));
+  const auto staged_query = [&](int row) { return reinterpret_cast<Element*>(staged[row]); };
+  const int* pages = page_table + block::sequence() * page_table_stride;
+#if FUSED
+  const auto staged_row = [&](int row) { return reinterpret_cast<Stored*>(staged[row]); };
+  const int last_page = pages[last / kPageTokens];
+  const int row = threadIdx.x / lanes_per_row();
+  Prologue<lanes_per_row()> prologue(
+      tables, row < kKeyRow ? block::head(row) : (row == kKeyRow ? kFirstKey : kFirstValue) + cache_head, last);
+#endif
+  const int team = shuffle(warp_index() / kTeam, 0);  // tells the compiler that the branches on it cannot diverge
+#if FUSED
+  const int64 in_page = cache_offset(0, cache_head, 0);
+  Stream<PagedHead, Keys, Values, kDepth, kLatent> stream(
+      {keys + in_page, values + in_page, pages, cache_offset(1, 0, 0), first, last, staged_row(kKeyRow),
+       staged_row(kValueRow)},
+      split * kTeams + team, splits * kTeams);
+#else
+  Stream<StridedHead, Keys, Values, kDepth, kLatent> stream(
+      {keys + StridedHead::origin(layout.keys, block::sequence(), cache_head),
+       values + StridedHead::origin(layout.values, block::sequence(), cache_head), layout.keys, layout.values, pages,
+       first, last},
+      split * kTeams + team, splits * kTeams);
+#endif
+  const float key_scale = kScaled ? options.key[cache_head] : 1.0f;
+  const float value_scale = kScaled ? options.value[cache_head] : 1.0f;
+  __shared__ float sinks[kHeads];
+  const bool sinking = kSinks && options.sinks && split == 0;  // so that each is counted once
+  if (sinking && threadIdx.x < kHeads) sinks[threadIdx.x] = options.sinks[block::head(threadIdx.x)] * kLog2E;
+
+#if FUSED
+  if (kTeam == 1 || warp_index() == 0) stream.look_ahead(kLookAhead);
+  wait_for_inputs();
+  queries += block::sequence() * kProjectedHeads * kWidth;
+  prologue.run(queries);
+  const float row_scale = row == kKeyRow ? key_scale : value_scale;
+  if (row < kKeyRow) prologue.store(staged_query(row), 1.0f, [](int column) { return Attention::query_place(column); });
+  if (row == kKeyRow || row == kValueRow) prologue.store(staged_row(row), row_scale);
   sync_block();
-  if (split == 0 && earlier_heads == 0 && (row == kKeyRow || row == kValueRow)) {
-    prologue.store((row == kKeyRow ? keys : values) + cache_offset(last_page, cache_head, position));
+  if (split == 0 && block::earlier_heads() == 0 && (row == kKeyRow || row == kValueRow)) {
+    prologue.store((row == kKeyRow ? keys : values) + cache_offset(last_page, cache_head, last), row_scale);
   }
+#else
+  stage_queries(queries, layout.queries, staged_query(0));
+  sync_block();
+#endif
+  if (reports) counters[block::index()] = splits;
 
-  Result* warp_results = static_cast<Result*>(dynamic_shared());
-  Attention attention(staged_row(0), kScale * kLog2E);
-  stream.drain(attention, staged_row(kKeyRow), staged_row(kValueRow));
-  attention.store(warp_results[warp_index()]);
+  Result* team_results = static_cast<Result*>(dynamic_shared());
+  Attention attention(staged_query(0), [=](int row) {
+    return (kFused ? kScale : scale) * (kScaled ? options.query[block::head(row)] * key_scale : 1.0f) * kLog2E;
+  });
+  stream.drain(attention);
+  if (kLatent && kTeams == 1 && splits > 1) return attention.store(partials[block::index() * gridDim.z + split]);
+  attention.store(team_results[warp_index() / kTeam]);
   sync_block();
 
-  partials += (sequence * gridDim.x + blockIdx.x) * gridDim.z;
+  partials += block::index() * gridDim.z;
   each_cell(heads, [&](int cell, int at) {
-    const Cell merged = merge<kWarps>(warp_results, kWarps, cell);
+    Cell merged = merge<kTeams>(team_results, kTeams, cell);
+    if (kSinks && sinking) add_sink(merged, sinks[Result::head(cell)]);
+    if constexpr (kScaled) scale_sums(merged, [&](int) { return value_scale; });
+#if FUSED && GATED
+    const Element* gate = queries + (projected(block::head(Result::head(cell))) + 1) * kWidth + Result::column(cell);
+    scale_sums(merged, [&](int i) { return sigmoid(to_float(gate[i])); });
+#endif
     if (splits == 1) {
-      store_output(merged, output + at);
+      if constexpr (kFused)
+        store_output(merged, output + at);
+      else
+        store_finished(merged, cell, output + at, options.log_sums);
     } else {
       partials[split].store(cell, merged);
     }
   });
-  if (splits == 1 || !arrives_last(arrivals + int64{last_page} * gridDim.x + blockIdx.x, splits)) return;
+#if MERGES
+  if (splits == 1 || !arrives_last(counters + int64{last_page} * gridDim.x + blockIdx.x, splits)) return;
   each_cell(heads, [&](int cell, int at) { store_output(merge<kSplitsAtOnce>(partials, splits, cell), output + at); });
+#endif
 }

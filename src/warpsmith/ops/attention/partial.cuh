@@ -85,6 +85,19 @@ WS_DEVICE Cell merge(const Partial* partials, int count, int cell) {
   return merged;
 }
 
+template <class Factor>
+WS_DEVICE void scale_sums(Cell& cell, Factor factor) {
+#pragma unroll
+  for (int i = 0; i < kCellValues; ++i) cell.sums[i] *= factor(i);
+}
+
+// A sink is one more score, with a value of zero.
+WS_DEVICE void add_sink(Cell& cell, float score) {
+  const float peak = fmaxf(cell.weight.peak, score), fade = fast_exp2(cell.weight.peak - peak);
+  cell.weight = {peak, cell.weight.total * fade + fast_exp2(score - peak)};
+  scale_sums(cell, [&](int) { return fade; });
+}
+
 template <class Element>
 WS_DEVICE void store_output(const Cell& cell, Element* address) {
   const float scale = fast_reciprocal(cell.weight.total);

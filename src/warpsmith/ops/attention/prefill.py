@@ -1,46 +1,24 @@
-"""Prefill on the GPU: our prologue over all tokens, then PyTorch's flash kernel on each sequence."""
-
-from functools import cache
-from pathlib import Path
+"""Prefill on the GPU: PyTorch's flash kernel on each sequence, after the prologue."""
 
 import torch
 from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.ops.attention import reference
+from warpsmith.ops.attention import plain, reference
 from warpsmith.ops.attention.batch import Batch, gather
+from warpsmith.ops.attention.call import Call
 from warpsmith.ops.attention.layer import SelfAttention
-from warpsmith.ops.attention.prologue import Prologue, tables
 
-WARPS = 8  # a block, and each takes one head
 MOST_SCORES = 1 << 24  # in memory at once, where there is no flash kernel
 
 
-def prepare(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    """Add the batch's keys and values to the cache, and return its queries."""
-    heads = attention.heads
-    queries = qkv.new_empty(len(qkv), heads.query, heads.width)
-    _kernel(gpu, Prologue.of(attention, qkv.dtype)).launch(
-        (len(qkv), -(-heads.total // WARPS)),
-        WARPS * 32,
-        qkv,
-        tables(attention),
-        batch.positions,
-        batch.sequences,
-        batch.page_table,
-        batch.page_table.stride(0),
-        keys,
-        values,
-        queries,
-        dependent=True,
-    )
-    return queries
-
-
-def attend(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+def attend(
+    gpu: jit.Gpu, queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch
+) -> Tensor:
     assert batch.spans is not None
-    queries = prepare(gpu, qkv, attention, keys, values, batch)
-    causal_attention = _flash_attention if qkv.is_cuda else reference.causal_attention
+    if attention.sinks is not None or keys.dtype != queries.dtype or attention.heads.width > 256:
+        return _attend_plainly(queries, attention, keys, values, batch)
+    causal_attention = _flash_attention if queries.is_cuda else reference.causal_attention
     if not gpu.matrix_units:
         causal_attention = _attention_by_products
     outputs = []
@@ -49,12 +27,20 @@ def attend(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, va
         if span.count:
             seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
             outputs.append(causal_attention(query, *seen, attention.scale, attention.window))
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(qkv.dtype).flatten(1)
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(queries.dtype).flatten(1)
 
 
-@cache
-def _kernel(gpu: jit.Gpu, prologue: Prologue) -> jit.Kernel:
-    return gpu.kernel(Path(__file__).with_name("prepare_heads.cu"), **prologue.macros(), WARPS=WARPS)
+def _attend_plainly(queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    """What the flash kernel does not take."""
+    assert batch.spans is not None
+    counts, stops = zip(*((span.count, span.stop) for span in batch.spans), strict=True)
+    bounds = torch.tensor([0, *counts]).cumsum(0)
+    call = Call(queries.transpose(0, 1)[None], keys, values, attention.scale, True, attention.window, attention.sinks)
+    call = call._replace(kv_lengths=torch.tensor(stops), page_table=batch.page_table, q_starts=bounds)
+    call = call._replace(k_scale=attention.scales_of(keys)[0], v_scale=attention.scales_of(keys)[1])
+    output, _ = call.results(False)
+    plain.attend(call, output, None)
+    return output[0].transpose(0, 1).flatten(1)
 
 
 def _flash_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:

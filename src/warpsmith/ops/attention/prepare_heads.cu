@@ -8,7 +8,8 @@ constexpr int kWarps = WARPS;
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_heads(const Element* qkv, PrologueTables tables, const int* positions, const int* sequences,
-                  const int* page_table, int64 page_table_stride, Element* keys, Element* values, Element* queries) {
+                  const int* page_table, int64 page_table_stride, Stored* keys, Stored* values, Element* queries,
+                  Scales key_scales, Scales value_scales) {
   wait_for_inputs();
   const int64 token = blockIdx.x;
   const int head = blockIdx.y * kWarps + warp_index();
@@ -17,8 +18,17 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   const int position = positions[token];
   const int page = page_table[sequences[token] * page_table_stride + position / kPageTokens];
   Prologue<kWarp> prologue(tables, head, position);
-  prologue.run(qkv + token * kAllHeads * kWidth);
-  prologue.store(head < kFirstKey     ? queries + (token * kQueryHeads + head) * kWidth
-                 : head < kFirstValue ? keys + cache_offset(page, head - kFirstKey, position)
-                                      : values + cache_offset(page, head - kFirstValue, position));
+  prologue.run(qkv + token * kProjectedHeads * kWidth);
+  const auto query = [&] { return queries + (token * kQueryHeads + head) * kWidth; };
+  const auto slot = [&] {
+    return head < kFirstValue ? keys + cache_offset(page, head - kFirstKey, position)
+                              : values + cache_offset(page, head - kFirstValue, position);
+  };
+  if (kSame<Stored, Element>) {
+    prologue.store(head < kFirstKey ? query() : reinterpret_cast<Element*>(slot()), 1.0f);
+  } else if (head < kFirstKey) {
+    prologue.store(query(), 1.0f);
+  } else {
+    prologue.store(slot(), head < kFirstValue ? key_scales[head - kFirstKey] : value_scales[head - kFirstValue]);
+  }
 }

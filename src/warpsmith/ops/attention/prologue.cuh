@@ -5,59 +5,59 @@
 // projection, so that it can be on its way before the projection exists.
 #pragma once
 
-#include "device.cuh"
+#include "cache.cuh"
 
 namespace ws {
 
-using Element = ELEMENT;
-constexpr int kQueryHeads = QUERY_HEADS;
-constexpr int kCacheHeads = CACHE_HEADS;  // of keys, and as many of values
-constexpr int kWidth = WIDTH;
-constexpr int kPageTokens = PAGE_TOKENS;
 constexpr int kRotated = ROTATED;           // the leading values of a head that RoPE turns
 constexpr bool kInterleaved = INTERLEAVED;  // its pairs are neighbours, not halves
 constexpr int kQueryNorm = QUERY_NORM;      // the values under one norm: none, a head, or all heads
 constexpr int kKeyNorm = KEY_NORM;
+constexpr int kValueNorm = VALUE_NORM;  // none or a head, and it has no gains
 constexpr float kQueryEpsilon = QUERY_EPSILON;
 constexpr float kKeyEpsilon = KEY_EPSILON;
-constexpr float kClip = CLIP;  // 0 for none
+constexpr float kValueEpsilon = VALUE_EPSILON;
+constexpr float kClip = CLIP;                       // 0 for none
+constexpr bool kGated = GATED;                      // in the projection, a gate follows each query
+constexpr bool kValuesFromKeys = VALUES_FROM_KEYS;  // and there are no values
 
-// A token's projection is its query heads, then its key heads, then its value heads.
+// A token has its query heads, then its key heads, then its value heads.
 constexpr int kFirstKey = kQueryHeads;
 constexpr int kFirstValue = kFirstKey + kCacheHeads;
 constexpr int kAllHeads = kFirstValue + kCacheHeads;
+constexpr int kProjectedHeads = kAllHeads + kGated * kQueryHeads - kValuesFromKeys * kCacheHeads;
+
+// Where one of them lies in the projection.
+WS_DEVICE int projected(int head) {
+  if (kValuesFromKeys && head >= kFirstValue) head -= kCacheHeads;
+  return kGated ? head + smaller(head, kQueryHeads) : head;
+}
 
 // Where a head's row for `position` lies in a cache of [pages, kCacheHeads, kPageTokens, kWidth].
 WS_DEVICE int64 cache_offset(int64 page, int cache_head, int position) {
   return ((page * kCacheHeads + cache_head) * kPageTokens + position % kPageTokens) * kWidth;
 }
 
-struct PrologueTables {
-  const Pair* rope;  // [context, kRotated / 2] of (cosine, sine)
-  const float* query_gain;
-  const float* key_gain;
-};
-
 // Whole warps make each call together. Each aligned group of `kLanes` may hold a different head.
 template <int kLanes>
 class Prologue {
  public:
   WS_DEVICE Prologue(PrologueTables tables, int head, int position) : head_(head) {
-    const int offset = head * kWidth - norm_start();
+    const int offset = head * kWidth - norm_head() * kWidth;
     const float* gains = is_query() ? tables.query_gain : tables.key_gain;
     const Pair* turns = tables.rope + int64{position} * (kRotated / 2);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       gain_[i] = {1.0f, 1.0f};
       turn_[i] = {1.0f, 0.0f};
-      if (norm_span() > 0 && owns(i)) gain_[i] = {gains[offset + low(i)], gains[offset + high(i)]};
+      if (norm_span() > 0 && !normed_value() && owns(i)) gain_[i] = {gains[offset + low(i)], gains[offset + high(i)]};
       if (head < kFirstValue && pair(i) < kRotated / 2) turn_[i] = turns[pair(i)];
     }
   }
 
-  // `projection` is the token's row of kAllHeads heads.
+  // `projection` is the token's row of kProjectedHeads heads.
   WS_DEVICE void run(const Element* projection) {
-    const Element* head = projection + head_ * kWidth;
+    const Element* head = projection + projected(head_) * kWidth;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       value_[i] = owns(i) ? Pair{to_float(head[low(i)]), to_float(head[high(i)])} : Pair{};
@@ -72,17 +72,20 @@ class Prologue {
     }
   }
 
-  WS_DEVICE void store(Element* head) const {
-    store(head, [](int column) { return column; });
+  // Divided by `scale`.
+  template <class Type>
+  WS_DEVICE void store(Type* head, float scale) const {
+    store(head, scale, [](int column) { return column; });
   }
 
-  template <class Place>
-  WS_DEVICE void store(Element* head, Place place) const {
+  template <class Type, class Place>
+  WS_DEVICE void store(Type* head, float scale, Place place) const {
+    const float factor = kSame<Type, e4m3> ? fast_reciprocal(scale) : 1.0f;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       if (!owns(i)) continue;
-      head[place(low(i))] = from_float<Element>(value_[i].low);
-      head[place(high(i))] = from_float<Element>(value_[i].high);
+      head[place(low(i))] = rounded<Type>(value_[i].low * factor);
+      head[place(high(i))] = rounded<Type>(value_[i].high * factor);
     }
   }
 
@@ -100,14 +103,16 @@ class Prologue {
 
   // The run of the projection that is normalised together with this head.
   WS_DEVICE bool is_query() const { return head_ < kFirstKey; }
-  WS_DEVICE int norm_span() const { return is_query() ? kQueryNorm : head_ < kFirstValue ? kKeyNorm : 0; }
-  WS_DEVICE int norm_start() const { return kWidth * (norm_span() <= kWidth ? head_ : is_query() ? 0 : kFirstKey); }
+  WS_DEVICE bool normed_value() const { return kValueNorm > 0 && head_ >= kFirstValue; }
+  WS_DEVICE int norm_span() const { return is_query() ? kQueryNorm : head_ < kFirstValue ? kKeyNorm : kValueNorm; }
+  WS_DEVICE int norm_head() const { return norm_span() <= kWidth ? head_ : is_query() ? 0 : kFirstKey; }
 
   WS_DEVICE float norm_scale(const Element* projection) const {
-    if constexpr (kQueryNorm == 0 && kKeyNorm == 0) {
+    if constexpr (kQueryNorm == 0 && kKeyNorm == 0 && kValueNorm == 0) {
       return 1.0f;
     } else {
       const float sum = warp_sum<kLanes>(norm_span() > kWidth ? wide_squares(projection) : own_squares());
+      if (normed_value()) return fast_rsqrt(sum * (1.0f / kWidth) + kValueEpsilon);
       const float mean = sum * (is_query() ? 1.0f / larger(kQueryNorm, 1) : 1.0f / larger(kKeyNorm, 1));
       return norm_span() > 0 ? fast_rsqrt(mean + (is_query() ? kQueryEpsilon : kKeyEpsilon)) : 1.0f;
     }
@@ -128,7 +133,9 @@ class Prologue {
     for (int first = 0; first < larger(kQueryNorm, kKeyNorm); first += kLanes * kRun) {
       const int at = first + member() * kRun;
       Vector<Element, kRun> run{};
-      if (at < norm_span()) run = Vector<Element, kRun>::load(projection + norm_start() + at);
+      const int gates = kGated && is_query() ? at / kWidth * kWidth : 0;
+      if (at < norm_span())
+        run = Vector<Element, kRun>::load(projection + kWidth * projected(norm_head()) + gates + at);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) sum += run[i] * run[i];
     }

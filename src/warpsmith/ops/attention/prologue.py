@@ -1,39 +1,52 @@
-"""The host's side of `prologue.cuh`, which both kernels include."""
+"""The host's side of `prologue.cuh`, which the decode kernel includes, and a launch of its own for prefill."""
 
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.ops.attention.batch import PAGE_TOKENS
+from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
 from warpsmith.ops.attention.layer import SelfAttention
+from warpsmith.ops.tiles import WARP, ceil_div
+
+WARPS = 8  # a block, and each takes one head
 
 
 class Prologue(NamedTuple):
     """What the prologue is compiled for. The layers of a model differ only in their tables, and share one."""
 
     element: torch.dtype
+    stored: torch.dtype
     query_heads: int
     cache_heads: int
     width: int
+    gated: bool
+    values_from_keys: bool
     rotated: int
     interleaved: bool
     query_norm: int
     query_epsilon: float
     key_norm: int
     key_epsilon: float
+    value_norm: int
+    value_epsilon: float
     clip: float
 
     @classmethod
-    def of(cls, attention: SelfAttention, dtype: torch.dtype) -> "Prologue":
+    def of(cls, attention: SelfAttention, dtype: torch.dtype, stored: torch.dtype) -> "Prologue":
         heads, rope = attention.heads, attention.rope
         query, key = (
             (0, 0.0) if norm is None else (norm.gain.numel(), float(norm.epsilon))
             for norm in (attention.query_norm, attention.key_norm)
         )
-        shape = heads.query, heads.key_value, heads.width
-        return cls(dtype, *shape, rope.rotated, rope.interleaved, *query, *key, float(attention.clip or 0))
+        value = (0, 0.0) if attention.value_epsilon is None else (heads.width, float(attention.value_epsilon))
+        shape = heads.query, heads.key_value, heads.width, heads.gated, heads.values_from_keys
+        return cls(
+            dtype, stored, *shape, rope.rotated, rope.interleaved, *query, *key, *value, float(attention.clip or 0)
+        )
 
     def macros(self) -> dict[str, jit.Constant]:
         return {name.upper(): value for name, value in self._asdict().items()} | {"PAGE_TOKENS": PAGE_TOKENS}
@@ -43,3 +56,34 @@ def tables(attention: SelfAttention) -> tuple[Tensor | None, ...]:
     """A kernel's `PrologueTables` argument."""
     norms = attention.query_norm, attention.key_norm
     return attention.rope.table, *(None if norm is None else norm.gain for norm in norms)
+
+
+def scales_argument(scales: Tensor | None) -> jit.Argument:
+    """A kernel's `Scales`."""
+    return scales, 0 if scales is None else scales.stride(0)
+
+
+def prepare(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    """Add the batch's keys and values to the cache, and return its queries."""
+    heads = attention.heads
+    queries = qkv.new_empty(len(qkv), heads.query, heads.width)
+    _kernel(gpu, Prologue.of(attention, qkv.dtype, keys.dtype)).launch(
+        (len(qkv), ceil_div(heads.query + 2 * heads.key_value, WARPS)),
+        WARPS * WARP,
+        qkv,
+        tables(attention),
+        batch.positions,
+        batch.sequences,
+        batch.page_table,
+        batch.page_table.stride(0),
+        keys,
+        values,
+        queries,
+        *map(scales_argument, attention.scales_of(keys)),
+    )
+    return queries
+
+
+@cache
+def _kernel(gpu: jit.Gpu, prologue: Prologue) -> jit.Kernel:
+    return gpu.kernel(Path(__file__).with_name("prepare_heads.cu"), **prologue.macros(), WARPS=WARPS)

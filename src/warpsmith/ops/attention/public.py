@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention import arguments, fused, plain
+from warpsmith.ops.attention import arguments, decode, fused, plain
 from warpsmith.ops.attention.call import Call
 from warpsmith.ops.checks import kernels_for
 
@@ -68,6 +68,8 @@ def attend(call: Call, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
         return output, lse
     if gpu is None:
         plain.attend(call, output, lse)
+    elif call.q_starts is None and call.q.shape[2] == 1:
+        decode.attend_call(gpu, arguments.for_kernels(call), output, lse)
     elif gpu.matrix_units:
         fused.attend(gpu, arguments.for_kernels(call), output, lse)
     else:

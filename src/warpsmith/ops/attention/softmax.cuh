@@ -8,23 +8,23 @@
 //
 // Output. That is also how a B operand is laid out, so the weights stay where they are, and the product is
 // made transposed: output[16 columns x 8 heads] += values[16 columns x 16 keys] * weights[16 keys x 8 heads].
+//
+// The warps of a team each have some of the columns. They pool their parts of the scores, for one barrier a tile, and
+// then each makes the same weights.
 #pragma once
 
 #include "partial.cuh"
 
 namespace ws {
 
-template <class Element, int kHeads, int kWidth>
+template <class Element, int kHeads, class Keys, class Values, class Result>
 class Softmax {
  public:
-  using Keys = Tile<Element, kWidth, Side::kKeys>;
-  using Values = Tile<Element, kWidth, Side::kValues>;
-  using Result = Partial<kHeads, kWidth>;
   static constexpr int kBands = Result::kBands;
-  static constexpr int kLines = Result::kLines;
+  static constexpr int kTeam = Keys::kTeam;
 
   // Half a line of padding puts the two heads that a quarter of a warp reads on different banks.
-  static constexpr int kQueryStride = kLines * kLineValues + kLineValues / 2;
+  static constexpr int kQueryStride = kTeam * Keys::kLines * kLineValues + kLineValues / 2;
 
   // Where a query's column lies in its row, so that one 16-byte read is a lane's whole A operand: two words
   // of its piece of a line's front half, interleaved with the same two of the back half.
@@ -37,10 +37,14 @@ class Softmax {
     float of[kBands][kSteps];
   };
 
-  // `queries` is [kHeads][kQueryStride] in shared memory; `scale` includes log2(e).
-  WS_DEVICE Softmax(const Element* queries, float scale) : queries_(queries), scale_(scale) {
+  // `queries` is [kHeads][kQueryStride] in shared memory; `scale(head)` includes log2(e).
+  template <class Scale>
+  WS_DEVICE Softmax(const Element* queries, Scale scale) : queries_(queries + Keys::first_line() * kLineValues) {
 #pragma unroll
-    for (Weight& weight : weight_) weight = {kNoScore, 0.0f};
+    for (int band = 0; band < kBands; ++band) {
+      scale_[band] = scale(band * kBandHeads + quad());
+      weight_[band] = {kNoScore, 0.0f};
+    }
   }
 
   // Rows outside `first` to `last` score minus infinity, whatever they hold.
@@ -52,38 +56,38 @@ class Softmax {
       const Element* query = queries_ + head % kHeads * kQueryStride;
       float halves[kSteps][4] = {};
 #pragma unroll
-      for (int part = 0; part < 2 * kLines; ++part) {
+      for (int part = 0; part < 2 * Keys::kLines; ++part) {
         const Words operand = query_operand(query, part);
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          const uint32* key = keys.piece[step][part / 2].word + part % 2 * 2;
-          mma<Element>(halves[step], operand.word, {key[0], key[1]});
+          const auto key = [&](int i) { return keys.piece[step][part / 2].template pair<Element>(part % 2 * 2 + i); };
+          mma<Element>(halves[step], operand.word, {key(0), key(1)});
         }
       }
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const int row = step * kStepRows + member();
         const bool visible = row >= first && row <= last;
-        scores.of[band][step] = visible ? (halves[step][0] + halves[step][3]) * scale_ : -infinity();
+        scores.of[band][step] = visible ? (halves[step][0] + halves[step][3]) * scale_[band] : -infinity();
       }
     }
     return scores;
   }
 
   // A weight of zero does not hide a NaN: rows that were not visible must be finite in `values`.
-  WS_DEVICE void add(const Scores& scores, const Values& values) {
+  WS_DEVICE void add(Scores scores, const Values& values) {
+    if constexpr (kTeam > 1) pool(scores);
     uint32 weights[kBands][2];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) weigh(band, scores.of[band], weights[band]);
 
     constexpr uint32 kLows = 0x5410, kHighs = 0x7632;  // pair a column's values from two keys
 #pragma unroll
-    for (int line = 0; line < kLines; ++line) {
+    for (int line = 0; line < Values::kLines; ++line) {
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
-        const auto paired = [&](int step, uint32 which) {
-          return permute_bytes(values.piece[step][line].word[w], values.piece[step + 1][line].word[w], which);
-        };
+        const auto value = [&](int step) { return values.piece[step][line].template pair<Element>(w); };
+        const auto paired = [&](int step, uint32 which) { return permute_bytes(value(step), value(step + 1), which); };
         const uint32 columns[4] = {paired(0, kLows), paired(0, kHighs), paired(2, kLows), paired(2, kHighs)};
 #pragma unroll
         for (int band = 0; band < kBands; ++band) mma<Element>(sums_[band][line * 4 + w], columns, weights[band]);
@@ -95,13 +99,16 @@ class Softmax {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       const float total = warp_sum<4>(weight_[band].total);
-      if (member() == 0) result.weights[band * kBandHeads + quad()] = {weight_[band].peak, total};
+      if (member() == 0 && Values::first_line() == 0)
+        result.weights[band * kBandHeads + quad()] = {weight_[band].peak, total};
 #pragma unroll
-      for (int cell = 0; cell < 2 * kLines; ++cell) {
+      for (int cell = 0; cell < 2 * Values::kLines; ++cell) {
+        const int line = Values::first_line() + cell / 2;
+        if (line >= Result::kLines) break;
         const float *front = sums_[band][2 * cell], *back = sums_[band][2 * cell + 1];
 #pragma unroll
         for (int head = 0; head < 2; ++head) {
-          result.sums[Result::cell(band, cell / 2, head, cell % 2)] =
+          result.sums[Result::cell(band, line, head, cell % 2)] =
               Vector<float, kCellValues>::of({front[head], front[head + 2], back[head], back[head + 2]});
         }
       }
@@ -116,9 +123,31 @@ class Softmax {
     Words operand = *reinterpret_cast<const Words*>(query + part * 32 + member() * kPieceValues);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (part / 2 * kLineValues + i % 2 * 32 + member() * kPieceValues >= kWidth) operand.word[i] = 0;
+      const int line = Keys::first_line() + part / 2;
+      if (!Keys::holds(line * kLineValues + i % 2 * 32 + member() * kPieceValues)) operand.word[i] = 0;
     }
     return operand;
+  }
+
+  // Two buffers take turns, so that a quick warp never overwrites what a slow one has yet to read.
+  WS_DEVICE void pool(Scores& scores) {
+    using Four = Vector<float, kSteps>;
+    __shared__ Four parts[2][kTeam][kBands][kWarp];
+    turn_ ^= 1;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band)
+      parts[turn_][warp_index()][band][lane_index()] = Four::of(scores.of[band]);
+    sync_block();
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+      for (int warp = 0; warp < kTeam; ++warp) {
+        const Four part = parts[turn_][warp][band][lane_index()];
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step)
+          scores.of[band][step] = warp ? scores.of[band][step] + part[step] : part[step];
+      }
+    }
   }
 
   // Raises the band's peaks to cover `scores`, fades what was summed under the old ones, and gives the
@@ -147,9 +176,10 @@ class Softmax {
   }
 
   const Element* queries_;
-  float scale_;
-  Weight weight_[kBands];                   // the total is over this lane's keys only
-  float sums_[kBands][kLines * 4][4] = {};  // two columns of two heads, for each word of a value's piece
+  float scale_[kBands];
+  int turn_ = 0;
+  Weight weight_[kBands];                           // the total is over this lane's keys only
+  float sums_[kBands][Values::kLines * 4][4] = {};  // two columns of two heads, for each word of a value's piece
 };
 
 }  // namespace ws
