@@ -9,12 +9,24 @@ if TYPE_CHECKING:
     from warpsmith.engine import load
     from warpsmith.formats import Quantized, quantize
     from warpsmith.judge.solution.loading import load_solution
+    from warpsmith.ops.attention.mla import mla_decode
     from warpsmith.ops.attention.public import attention
     from warpsmith.ops.linear import linear
     from warpsmith.ops.moe import moe
     from warpsmith.ops.route import route
 
-__all__ = ["Quantized", "WarpsmithError", "attention", "linear", "load", "load_solution", "moe", "quantize", "route"]
+__all__ = [
+    "Quantized",
+    "WarpsmithError",
+    "attention",
+    "linear",
+    "load",
+    "load_solution",
+    "mla_decode",
+    "moe",
+    "quantize",
+    "route",
+]
 
 # Imported at first use: PyTorch takes seconds, which `warpsmith --help` should not.
 _HOMES = {
@@ -23,6 +35,7 @@ _HOMES = {
     "linear": "ops.linear",
     "load": "engine",
     "load_solution": "judge.solution.loading",
+    "mla_decode": "ops.attention.mla",
     "moe": "ops.moe",
     "quantize": "formats",
     "route": "ops.route",

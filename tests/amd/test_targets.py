@@ -14,6 +14,7 @@ from warpsmith import jit
 from warpsmith.formats import LAYOUTS, Reader, quantized
 from warpsmith.jit.signature import read_parameters
 from warpsmith.ops.attention import decode
+from warpsmith.ops.attention.decode_tiles import Shape as AttentionShape
 from warpsmith.ops.attention.prologue import Prologue
 from warpsmith.ops.linear import plan as linear
 from warpsmith.ops.linear import staged as staged_linear
@@ -115,12 +116,24 @@ def test_iq4_xs_is_decoded_with_no_table_in_memory():
         assert not code.count("s_getpc.*"), "that is how a constant table's address is found"
 
 
-@pytest.mark.parametrize("heads", [(32, 4, 128), (64, 8, 64), (64, 4, 128), (16, 2, 256)], ids=str)
-def test_decode_attention_at_full_size(heads):
-    gpu, attention = Radeon(), layer("cpu", heads)
-    tiles = decode.choose_tiles(gpu, attention.heads, 1)
-    partial = decode._partial_bytes(tiles.heads, heads[2])
-    macros = {"BLOCK_HEADS": tiles.heads, "WARPS": tiles.warps, "WARP_KEYS": tiles.warp_keys, "PARTIAL_BYTES": partial}
-    macros |= {"SCALE": 0.1, "SOLO_KEYS": tiles.solo_keys, "RESIDENT": tiles.resident}
-    for code in checked([decode._kernel(gpu, Prologue.of(attention, BF16), **macros)]):
-        assert code.metadata["group_segment_fixed_size"] + tiles.warps * partial <= gpu.shared_bytes
+@pytest.mark.parametrize(
+    ("heads", "stored"),
+    [
+        *(
+            (heads, BF16)
+            for heads in [(32, 4, 128), (64, 8, 64), (64, 4, 128), (16, 2, 256), (16, 2, 512), (16, 1, 576)]
+        ),
+        ((32, 4, 128), torch.float8_e4m3fn),
+    ],
+    ids=str,
+)
+def test_decode_attention_at_full_size(heads, stored):
+    gpu, latent = Radeon(), heads[2] == 576
+    shape = AttentionShape(*heads, 512 if latent else heads[2], stored, fused=not latent, latent=latent)
+    tiles = decode.choose_tiles(gpu, shape, 1)
+    if latent:
+        variant = decode._call_kernel(gpu, shape, tiles, BF16, BF16, 32)
+    else:
+        variant = decode._step_kernel(gpu, shape, tiles, Prologue.of(layer("cpu", heads), BF16, stored), 0.1, False)
+    for code in checked([variant]):
+        assert code.metadata["group_segment_fixed_size"] + decode._shared_bytes(shape, tiles) <= gpu.shared_bytes

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.ops.attention.scenes import LAYERS, Scene, layer
+from tests.ops.attention.scenes import LATER_LAYERS, LAYERS, Scene, layer
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.attention import PAGE_TOKENS, Batch, decode
@@ -23,6 +23,21 @@ def tiled(device, **changes):
 def test_layers(device, launches, name):
     Scene.decode(layer(device, **LAYERS[name]), [0, 150, -1, 800]).check()
     assert launches == ["decode_attention"]
+
+
+@pytest.mark.parametrize("name", LATER_LAYERS)
+def test_later_layers(device, launches, name):
+    Scene.decode(layer(device, **LATER_LAYERS[name]), [0, 800] if name != "gemma 4" else [300]).check()
+    Scene.decode(layer(device, **LATER_LAYERS[name]), [-1, 37]).check()
+    assert set(launches) == {"decode_attention", *["merge_splits"] * (name == "gemma 4")}
+
+
+@pytest.mark.parametrize(
+    "name", ["all at once", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt-oss", "gemma 4"))]
+)
+def test_an_fp8_cache(device, name):
+    Scene.decode(layer(device, **LATER_LAYERS[name]), [500]).in_fp8().check()
+    Scene.decode(layer(device, **LATER_LAYERS[name]), [0, -1, 47]).in_fp8().check()
 
 
 def test_fp16(device):
@@ -102,7 +117,7 @@ def test_pages_past_two_to_the_31_elements(device):
 def test_what_the_kernels_cannot_take(device):
     Scene.decode(layer(device, SMALL), [3]).check()
     assert Scene.decode(layer(device, SMALL), []).run().shape == (0, 256)
-    for width in 20, 512:
+    for width in 20, 520:
         with pytest.raises(ArgumentError, match=f"heads are {width} wide"):
             Scene.decode(layer(device, (2, 1, width)), [3]).run()
 

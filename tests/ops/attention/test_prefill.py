@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ops.attention.scenes import LAYERS, Scene, layer
+from tests.ops.attention.scenes import LATER_LAYERS, LAYERS, Scene, layer
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -9,6 +9,12 @@ def test_packed_prompts_and_later_chunks(device, launches, name):
     """A later chunk has fewer queries than keys, and its last query sees the last key."""
     Scene.prefill(layer(device, **LAYERS[name]), [(0, 35), (7, 0), (58, 9), (64, 1), (0, 1)]).check()
     assert launches == ["prepare_heads"]
+
+
+@pytest.mark.parametrize(("name", "fp8"), [("all at once", False), ("all at once", True), ("gemma 4", False)])
+def test_later_layers(device, name, fp8):
+    scene = Scene.prefill(layer(device, **LATER_LAYERS[name]), [(0, 5), (7, 0), (58, 9)])
+    (scene.in_fp8() if fp8 else scene).check()
 
 
 @pytest.mark.parametrize("window", [1, 2, 20])

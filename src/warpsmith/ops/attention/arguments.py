@@ -81,13 +81,13 @@ def checked(
     return call
 
 
-def for_kernels(call: Call) -> Call:
+def for_kernels(call: Call, widest: int = WIDEST_HEAD) -> Call:
     """`call` as kernels read it: rows in aligned 16-byte pieces, and dense indices. Other views are copied."""
     for name, x in ("q", call.q), ("k", call.k), ("v", call.v):
         piece = WIDEST_LOAD // x.itemsize
-        if x.shape[3] % piece or x.shape[3] > WIDEST_HEAD:
+        if x.shape[3] % piece or x.shape[3] > widest:
             raise ArgumentError(
-                f"{name} has heads of {x.shape[3]}; on a GPU they should be a multiple of {piece} up to {WIDEST_HEAD}"
+                f"{name} has heads of {x.shape[3]}; on a GPU they should be a multiple of {piece} up to {widest}"
             )
     names = "sinks", "kv_starts", "kv_lengths", "page_table", "q_starts"
     dense = {name: x.contiguous() for name in names if (x := getattr(call, name)) is not None}

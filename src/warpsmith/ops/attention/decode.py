@@ -21,7 +21,7 @@ CELL_VALUES = 4  # that one of them merges
 MOST_SEQUENCES = 2**16 - 1  # in one launch: the second dimension of a grid
 
 NO_TABLES = None, None, None
-NO_LAYOUT = None, (0,) * 9
+NO_LAYOUT = None, (0,) * 10
 
 
 def attend(
@@ -98,7 +98,7 @@ def attend_call(
         partials,
         counters,
         output,
-        (call.kv_starts, *(x.stride()[:3] for x in (q, k, v))),
+        (call.kv_starts, len(k), *(x.stride()[:3] for x in (q, k, v))),
         (*map(scales_argument, (call.q_scale, call.k_scale, call.v_scale)), call.sinks, lse),
         float(call.scale),
         shared=_shared_bytes(shape, tiles),

@@ -43,6 +43,7 @@ using Attention = Softmax<Element, kHeads, Keys, Values, Result>;
 // Only a public call has these. `starts` may be null.
 struct Layout {
   const int* starts;
+  int64 pages;
   Strides queries, keys, values;
 };
 
@@ -73,7 +74,8 @@ WS_DEVICE void stage_queries(const Query* queries, Strides strides, Element* sta
   queries += block::sequence() * strides.outer;
   Piece<Query> pieces[kPieces];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) pieces[i] = Piece<Query>::load(queries + block::head(row(i)) * strides.head + column(i));
+  for (int i = 0; i < kPieces; ++i)
+    pieces[i] = Piece<Query>::load(queries + block::head(row(i)) * strides.head + column(i));
   sync_warp();  // or ptxas moves each load down to its use, for a round trip each
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
@@ -152,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   Stream<StridedHead, Keys, Values, kDepth, kLatent> stream(
       {keys + StridedHead::origin(layout.keys, block::sequence(), cache_head),
        values + StridedHead::origin(layout.values, block::sequence(), cache_head), layout.keys, layout.values, pages,
-       first, last},
+       uint32(layout.pages - 1), first, last},
       split * kTeams + team, splits * kTeams);
 #endif
   const float key_scale = kScaled ? options.key[cache_head] : 1.0f;

@@ -21,10 +21,9 @@ WARPS = 4  # of prepare_latents.cu
 MOST_EXPANDED = 1 << 26  # values of keys at one time: a long context is expanded for a few heads after another
 
 
-def latent_call(q: Tensor, cache: Tensor, rank: int, page_table: Tensor, lengths: Tensor, scale: float) -> Call:
+def as_heads(q: Tensor, cache: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
     """With the projections absorbed, the cache is one head of keys, and their first `rank` columns are its values."""
-    keys = cache[:, None]
-    return Call(q[:, :, None], keys, keys[..., :rank], scale, kv_lengths=lengths, page_table=page_table)
+    return q[:, :, None], cache[:, None], cache[:, None, :, :rank]
 
 
 def decode_step(
@@ -34,7 +33,7 @@ def decode_step(
     absorbed = query.new_empty(len(query), attention.heads, cache.shape[2])
     lengths = _prepare(gpu, heads, latent, attention, cache, batch, absorbed[..., rank:])
     _for_each_head(heads[..., : -attention.rope.rotated], attention.key_up, absorbed[..., :rank])
-    call = latent_call(absorbed, cache, rank, batch.page_table, lengths, attention.scale)
+    call = Call(*as_heads(absorbed, cache, rank), attention.scale, kv_lengths=lengths, page_table=batch.page_table)
     mixed, _ = call.results(with_lse=False)
     decode.attend_call(gpu, call, mixed, None, latent=True)
     output = query.new_empty(len(query), *attention.value_up.shape[:2])

@@ -14,12 +14,14 @@ struct StridedHead {
   static constexpr uint32 kSlots = kPaged ? kPageTokens : 1u << 31;
 
   struct Place {
-    int page, start;
+    uint32 page;
+    int start;
   };
 
   const Stored *keys, *values;  // its rows in page 0, or in this sequence if there are no pages
   Strides key_strides, value_strides;
   const int* pages;
+  uint32 last_page;  // of the whole cache: a wrong number in the table reads this one
   int first, last;
 
   WS_DEVICE static int64 origin(const Strides& strides, int64 sequence, int head) {
@@ -32,13 +34,13 @@ struct StridedHead {
     if (!kPaged || start > last) return 0;
     return pages[(kTilesCrossPages ? nearest(start + lane_index() % kTileRows) : start) / kSlots];
   }
-  WS_DEVICE Place place(int page, int start) const { return {page, start}; }
+  WS_DEVICE Place place(uint32 page, int start) const { return {smaller(page, last_page), start}; }
 
   template <class Tile>
   WS_DEVICE void load(Tile& tile, Place place) const {
     const Strides& strides = Tile::kKeys ? key_strides : value_strides;
     tile.gather([&](int step) {
-      const int page = kTilesCrossPages ? shuffle(place.page, Tile::row(step)) : place.page;
+      const uint32 page = kTilesCrossPages ? shuffle(place.page, Tile::row(step)) : place.page;
       const uint32 slot = nearest(place.start + Tile::row(step)) % kSlots;
       return (Tile::kKeys ? keys : values) + page * strides.outer + slot * strides.slot + Tile::column(0);
     });
