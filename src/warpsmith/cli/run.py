@@ -40,6 +40,9 @@ def run(
     kv_cache: Annotated[
         str | None, typer.Option(metavar="TYPE", help="fp8 halves the KV cache. Default: auto, the model's type.")
     ] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB. Default: what is free.")
+    ] = None,
     temperature: Annotated[float | None, _sampling("0 takes the likeliest token.")] = None,
     top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
     top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")] = None,
@@ -55,6 +58,7 @@ def run(
 
     from warpsmith import jit
     from warpsmith.checkpoint import open_checkpoint
+    from warpsmith.engine.budget import check_gpu_memory
     from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
     from warpsmith.engine.request import check_count, check_options
 
@@ -70,7 +74,7 @@ def run(
     given = {name: value for name, value in flags.items() if value is not None}
     check_options(cast("Options", given))
     check_count("context", context)
-    quantize, cache_dtype = check_quantize(quantize), check_kv_cache(kv_cache)
+    quantize, cache_dtype, cap = check_quantize(quantize), check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
     place = jit.resolve_device(device)
 
     checkpoint = open_checkpoint(model)
@@ -80,7 +84,7 @@ def run(
     options |= checkpoint.sampling
     if given.keys() & {"top_k", "top_p", "min_p"} and not options.get("temperature"):
         options["temperature"] = 1  # a filter would do nothing to a checkpoint that asks for greedy
-    engine = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype)
+    engine = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
     session = _Session(engine, tokenizer, cast("Options", options | given))
     try:
         if prompt is None:

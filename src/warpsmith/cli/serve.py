@@ -23,6 +23,9 @@ def serve(
     kv_cache: Annotated[
         str | None, typer.Option(metavar="TYPE", help="fp8 halves the KV cache. Default: auto, the model's type.")
     ] = None,
+    gpu_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB. Default: what is free.")
+    ] = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients."""
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
@@ -30,18 +33,19 @@ def serve(
 
     from warpsmith import jit
     from warpsmith.checkpoint import open_checkpoint
+    from warpsmith.engine.budget import check_gpu_memory
     from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
     from warpsmith.engine.request import check_count
     from warpsmith.server import Service, bind
 
     check_count("context", context)
-    quantize, cache_dtype = check_quantize(quantize), check_kv_cache(kv_cache)
+    quantize, cache_dtype, cap = check_quantize(quantize), check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
     place = jit.resolve_device(device)
     with bind(host, port) as listener:
         checkpoint = open_checkpoint(model)
         if checkpoint.tokenizer is None:
             raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
-        engine = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype)
+        engine = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
         service = Service(model, checkpoint, engine, listener, api_key=api_key, most_requests=max_requests)
         service.own_process()
         if api_key is None and not service.is_local:

@@ -51,14 +51,14 @@ def plan(
     pages = pages_for(cache_tokens or context or 1)
     if room < page:
         raise CapacityError(
-            f"the model needs {_gigabytes(weights)} for its weights and {_gigabytes(working)} to work "
-            f"in, and {_gigabytes(free)} is free"
+            f"the model needs {gigabytes(weights)} for its weights and {gigabytes(working)} to work "
+            f"in, and {gigabytes(free)} is free"
         )
     if room < pages * page:
         name, tokens = ("cache_tokens", cache_tokens) if cache_tokens else ("context", context)
         raise CapacityError(
-            f"{name} is {tokens}, which takes {_gigabytes(pages * page)}; beside the weights there is "
-            f"{_gigabytes(room)}, so it should be at most {room // page * PAGE_TOKENS}"
+            f"{name} is {tokens}, which takes {gigabytes(pages * page)}; beside the weights there is "
+            f"{gigabytes(room)}, so it should be at most {room // page * PAGE_TOKENS}"
         )
     if cache_tokens is None:
         useful = BUCKETS[-1] * pages_for(context or longest)
@@ -75,5 +75,5 @@ def state_slots(context: int | None, cache_tokens: int | None, *, state: int, pa
     return max(LEAST_SLOTS, min(int(spare * _STATE_SHARE) // state, most_running + _SNAPSHOTS))
 
 
-def _gigabytes(count: int) -> str:
+def gigabytes(count: int) -> str:
     return f"{count / 1e9:.2f} GB"

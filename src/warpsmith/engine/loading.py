@@ -6,7 +6,7 @@ import torch
 
 from warpsmith import jit
 from warpsmith.checkpoint import Checkpoint, open_checkpoint
-from warpsmith.engine import capacity
+from warpsmith.engine import budget, capacity
 from warpsmith.engine.engine import Engine
 from warpsmith.engine.pages import PagePool
 from warpsmith.engine.request import check_count
@@ -15,13 +15,10 @@ from warpsmith.engine.scheduler import Scheduler
 from warpsmith.engine.states import StatePool
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import encodable
-from warpsmith.model import choose_packing, load_decoder, page_bytes, state_bytes, weight_bytes
+from warpsmith.model import choose_packing, load_decoder, page_bytes, state_bytes
 
 # The tokens of one prefill step. Each step reads the weights once, and its activations grow with it.
 _CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}
-
-# Set aside for those activations, and on a GPU for the graphs' scratch and the libraries' workspaces.
-_WORKING_BYTES = {"cuda": 1_250_000_000, "cpu": 300_000_000}
 
 # On the CPU a page costs memory only once it is touched, and old prefixes would in time touch them all.
 # Snapshots of recurrent state may take as much again.
@@ -38,6 +35,7 @@ def load(
     cache_tokens: int | None = None,
     quantize: str | None = None,
     kv_cache: str | None = None,
+    gpu_memory: str | int | None = None,
     random_weights: bool = False,
 ) -> Engine:
     """Load a hub id, a folder or a GGUF file, on the GPU if there is one.
@@ -45,14 +43,15 @@ def load(
     `context` is the most tokens in one sequence and `cache_tokens` in all of them together; both default to
     what fits. A model that cannot fit raises CapacityError before any weight is read. `random_weights`
     needs only the config, and is for benchmarks. `quantize` rounds the matrices while they load, to "Q8_0",
-    "IQ4_XS", "MXFP4" or "FP8". `kv_cache="fp8"` caches keys and values in a byte each.
+    "IQ4_XS", "MXFP4" or "FP8". `kv_cache="fp8"` caches keys and values in a byte each. `gpu_memory`, such as "16GB" or
+    a number of bytes, caps all that the model takes on the GPU. Experts that do not fit there stay in host memory.
     """
     device = jit.resolve_device(device)
     context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
     quantize = check_quantize(quantize)
-    cache_dtype = check_kv_cache(kv_cache)
+    cache_dtype, cap = check_kv_cache(kv_cache), budget.check_gpu_memory(gpu_memory)
     checkpoint = open_checkpoint(model, random_weights=random_weights)
-    return assemble(checkpoint, device, context, cache_tokens, quantize, cache_dtype=cache_dtype)
+    return assemble(checkpoint, device, context, cache_tokens, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
 
 
 def check_quantize(quantize: str | None) -> str | None:
@@ -79,24 +78,15 @@ def assemble(
     quantize: str | None = None,
     *,
     cache_dtype: torch.dtype | None = None,
+    gpu_memory: int | None = None,
 ) -> Engine:
     """`load`, for a caller that has opened the checkpoint and checked the arguments."""
     spec = checkpoint.spec
     packing = choose_packing(checkpoint, device, quantize)
-    page, state = page_bytes(spec, cache_dtype or packing.dtype), state_bytes(spec, packing.dtype)
-    weights, working = weight_bytes(spec, packing.dtype, packing.resident), _WORKING_BYTES[device.type]
-    free = capacity.free_bytes(device)
-    slots = capacity.state_slots(context, cache_tokens, state=state, page=page, room=free - weights - working)
-    context, pages = capacity.plan(
-        context,
-        cache_tokens,
-        longest=spec.context,
-        weights=weights,
-        working=working + slots * state,
-        page=page,
-        free=free,
-    )
-    decoder = load_decoder(checkpoint, device, packing, context=context, cache_dtype=cache_dtype)
+    cache_dtype = cache_dtype or packing.dtype
+    context, pages, slots, split = budget.plan(spec, packing, device, context, cache_tokens, cache_dtype, gpu_memory)
+    decoder = load_decoder(checkpoint, device, packing, context=context, cache_dtype=cache_dtype, split=split)
+    page, state = page_bytes(spec, cache_dtype), state_bytes(spec, packing.dtype)
     pool = PagePool(pages, most_idle=pages if device.type == "cuda" else _CPU_PREFIX_BYTES // page)
     states = None
     if slots:

@@ -24,7 +24,10 @@ class Download:
         self._values = [source.to("cpu", non_blocking=True, copy=True) for source in sources]  # pinned, if from a GPU
         self._arrived = torch.cuda.current_stream(sources[0].device).record_event() if sources[0].is_cuda else None
 
-    def read(self) -> list[list[Any]]:
+    def wait(self) -> list[torch.Tensor]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [values.tolist() for values in self._values]
+        return self._values
+
+    def read(self) -> list[list[Any]]:
+        return [values.tolist() for values in self.wait()]

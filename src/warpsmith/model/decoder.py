@@ -13,6 +13,7 @@ from warpsmith.ops.delta import DeltaState, GatedDelta, recur
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import Stack, project
 from warpsmith.ops.moe import Mixture, feed_forward
+from warpsmith.ops.moe.pool import Pool
 from warpsmith.ops.norm import Norm, add_normed
 
 LayerCache = tuple[Tensor, ...]  # each leads with the pages; or a DeltaState, with the slots
@@ -109,6 +110,11 @@ class Decoder:
     @property
     def device(self) -> torch.device:
         return self.embedding.device
+
+    @property
+    def pools(self) -> list[Pool]:
+        """Of the experts, if they do not all fit on the GPU."""
+        return list(dict.fromkeys(own.store.pool for layer in self.layers for own in layer.mixtures if own.store))
 
     def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """int32 [T] -> float32 [T, hidden], adding the tokens to `cache`. A decode step can be captured."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from torch import Tensor
@@ -12,8 +12,10 @@ from warpsmith.checkpoint import WeightName, Weights, pieces, put
 from warpsmith.formats import Weight
 from warpsmith.model.arena import Arena
 from warpsmith.model.memory import resident_dtype
+from warpsmith.model.offload import Offload
 from warpsmith.model.packing import Packing
 from warpsmith.ops.linear import Stack
+from warpsmith.ops.moe.store import Store
 from warpsmith.ops.norm import Norm
 
 
@@ -26,6 +28,7 @@ class Loader:
     packing: Packing
     arena: Arena
     advance: Callable[[float], None]
+    offload: Offload | None = None
     layer: int | None = None
     mixture: int | None = None
 
@@ -51,6 +54,13 @@ class Loader:
     def side_by_side(self, *roles: str) -> list[Weight]:
         """A weight for each of `roles`. Those of one format are neighbours in memory, expert by expert."""
         return [view for run in self._runs(roles) for view in self._joined(run)[1]]
+
+    def experts(self) -> tuple[Weight, Weight, Weight, Store | None]:
+        """A mixture's gate, up and down, and its store if it is offloaded."""
+        offload = self.offload if self.offload and (self.layer, self.mixture) in self.offload.mixtures else None
+        own = replace(self, arena=offload.staging()) if offload else self
+        (gate, up), down = own.side_by_side("gate", "up"), own.weight("down")
+        return gate, up, down, offload.take((gate, up, down)) if offload else None
 
     def _name(self, role: str) -> WeightName:
         return WeightName(role, self.layer, self.mixture)

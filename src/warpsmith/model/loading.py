@@ -24,6 +24,7 @@ from warpsmith.model.decoder import Decoder, Layer, LowRankQuery, Sandwich
 from warpsmith.model.limits import check_for_kernels
 from warpsmith.model.loader import Loader
 from warpsmith.model.memory import delta_heads, weight_bytes
+from warpsmith.model.offload import Offload, Split
 from warpsmith.model.packing import Packing, stored_formats
 from warpsmith.ops.attention import Heads, LatentAttention, Rope, SelfAttention
 from warpsmith.ops.delta import GatedDelta
@@ -39,8 +40,12 @@ def load_decoder(
     *,
     context: int | None = None,
     cache_dtype: torch.dtype | None = None,
+    split: Split | None = None,
 ) -> Decoder:
-    """With only a type for `packing`, what is stored packed stays so. The last two are by default the model's own."""
+    """With only a type for `packing`, what is stored packed stays so. The next two are by default the model's own.
+
+    With a `split`, some experts stay on the host.
+    """
     spec = checkpoint.spec
     context = spec.context if context is None else context
     if context < 1:
@@ -54,7 +59,8 @@ def load_decoder(
     ropes = _Ropes(rope, _rope(spec.window_rope, context, device) if spec.window_rope else rope)
     shapes, size = weight_shapes(spec), weight_bytes(spec, packing.dtype, packing.resident)
     with progress.task("Loading weights", total=size) as advance:
-        loader = Loader(checkpoint.weights, shapes, packing, Arena(size, len(shapes), device), advance)
+        arena = Arena(size - (split.replaced_bytes if split else 0), len(shapes), device)
+        loader = Loader(checkpoint.weights, shapes, packing, arena, advance, Offload(split, device) if split else None)
         embedding = loader.weight("embedding")
         layers = tuple(_layer(loader, spec, index, ropes) for index in range(len(spec.layers)))
         final_norm = loader.norm("final_norm", spec.norm_epsilon)
@@ -166,9 +172,9 @@ def _gated_delta(load: Loader, spec: DeltaSpec, epsilon: float) -> _Mixer:
 
 
 def _mixture(load: Loader, spec: MixtureSpec, model: ModelSpec, sandwiched: bool) -> Mixture:
-    gate, up = load.side_by_side("gate", "up")
+    gate, up, down, store = load.experts()
     biases = [load.vector(role) for role in ("gate_bias", "up_bias", "down_bias")] if spec.bias else []
-    experts = Experts(gate, up, load.weight("down"), Activation(model.activation), *biases)
+    experts = Experts(gate, up, down, Activation(model.activation), *biases)
     if spec.scoring is None:
         return Mixture(experts)
     routing = Routing(
@@ -186,7 +192,7 @@ def _mixture(load: Loader, spec: MixtureSpec, model: ModelSpec, sandwiched: bool
     if router_norm:
         router_norm.gain.mul_(model.hidden**-0.5)
     router_bias = load.vector("router_bias") if spec.router_bias else None
-    return Mixture(experts, load.weight("router"), routing, router_bias=router_bias, router_norm=router_norm)
+    return Mixture(experts, load.weight("router"), routing, store, router_bias, router_norm)
 
 
 def _rope(spec: RopeSpec, context: int, device: torch.device) -> Rope:

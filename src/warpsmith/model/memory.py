@@ -65,6 +65,13 @@ def state_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
     return sum(delta_heads(own).state_bytes(dtype) for own in each if isinstance(own, DeltaSpec))
 
 
+def rope_bytes(spec: ModelSpec, tokens: int) -> int:
+    """The tables of sines and cosines for so long a context."""
+    return (
+        2 * torch.float32.itemsize * tokens * sum(len(own.frequencies) for own in (spec.rope, spec.window_rope) if own)
+    )
+
+
 def delta_heads(spec: DeltaSpec) -> DeltaHeads:
     return DeltaHeads(spec.key_heads, spec.value_heads, spec.key_width, spec.value_width, spec.taps, spec.tiled)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpsmith import formats, jit
+from warpsmith.errors import CapacityError
 from warpsmith.jit.signature import extents_of
 from warpsmith.ops.tiles import ceil_div
 
@@ -21,11 +22,9 @@ class Pool:
     def __init__(self, gpu: jit.Gpu, device: torch.device, experts: int, absent: int, record_bytes: int) -> None:
         """The absent experts are spread evenly at first. At least one must be resident."""
         self.gpu, self.record_bytes, self.moves = gpu, record_bytes, 0
+        self._kernel = gpu.kernel(Path(__file__).with_name("swap_experts.cu"), THREADS=THREADS, DEPTH=DEPTH)
         self.on_device = torch.empty(experts - absent, record_bytes, dtype=torch.uint8, device=device)
-        self._slabs = [
-            torch.empty(count, record_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-            for count in slabs(absent, record_bytes)
-        ]
+        self._slabs = [_slab(count, record_bytes, device) for count in slabs(absent, record_bytes)]
         # The device reaches pinned memory at the host's own addresses.
         first = self.on_device.data_ptr()
         self._records = {
@@ -60,12 +59,11 @@ class Pool:
         swaps = torch.from_numpy(np.concatenate([pairs, offsets[pairs]], axis=1, dtype=np.int64))
         if self.offsets.is_cuda:
             swaps = swaps.pin_memory().to(self.offsets.device, non_blocking=True)
-        kernel = self.gpu.kernel(Path(__file__).with_name("swap_experts.cu"), THREADS=THREADS, DEPTH=DEPTH)
         blocks = ceil_div(self.record_bytes, formats.WIDEST_LOAD * THREADS * DEPTH)
         records = self.fields(self.on_device, self.record_bytes, self.offsets)
         self._mirror, self.moves = None, self.moves + len(pairs)
         for part in swaps.split(MOST_SWAPS):
-            kernel.launch((blocks, len(part)), THREADS, records, part, dependent=False)
+            self._kernel.launch((blocks, len(part)), THREADS, records, part, dependent=False)
         offsets[pairs] = offsets[pairs[:, ::-1]]
         self._mirror = offsets
 
@@ -81,3 +79,13 @@ def slabs(records: int, record_bytes: int) -> Iterator[int]:
         count = max(1, (1 << (records * record_bytes).bit_length() - 1) // record_bytes)
         yield count
         records -= count
+
+
+def _slab(records: int, record_bytes: int, device: torch.device) -> Tensor:
+    try:
+        return torch.empty(records, record_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+    except RuntimeError as error:
+        raise CapacityError(
+            f"the system would not pin {records * record_bytes / 1e9:.2f} GB more of host memory, "
+            "for the experts that do not fit on the GPU"
+        ) from error

@@ -31,7 +31,7 @@ class Store:
     def __init__(self, weights: Sequence[Weight], pool: Pool, first: int, courier: Courier) -> None:
         """Moves the experts of `weights`, which are gate, up and down, into the pool's from `first` on."""
         own, starts = slice(first, first + weights[0].shape[0]), _starts(weights)
-        self._pool, self._courier, self._index = pool, courier, courier.add(pool, own)
+        self.pool, self._courier, self._index = pool, courier, courier.add(pool, own)
         self._planes = [(plane, at) for plane, at in zip(_planes(weights), starts, strict=False) if plane.numel()]
         self._table = pool.offsets[own], pool.on_device.nbytes
         self.argument = pool.fields(*self._table, pool.reads[own])
@@ -52,7 +52,7 @@ class Store:
             self._gather(landed, absent=True)
 
     def _gather(self, landed: Tensor | None, absent: bool) -> None:
-        pool = self._pool
+        pool = self.pool
         kernel = pool.gpu.kernel(Path(__file__).with_name("gather_experts.cu"), THREADS=THREADS, DEPTH=DEPTH)
         records = pool.fields(pool.on_device, landed, pool.record_bytes, *self._table)
         for plane, at in self._planes:

@@ -1,0 +1,204 @@
+"""Models that do not fit, through `load`."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+import warpsmith as ws
+from tests.checkpoints import write_checkpoint
+from tests.emulator import EMULATOR
+from tests.engine.helpers import prompts_of
+from warpsmith.bench.shapes import MODELS
+from warpsmith.checkpoint import open_checkpoint
+from warpsmith.engine import budget, capacity, mover
+from warpsmith.errors import ArgumentError, CapacityError
+from warpsmith.jit.devices import standing_in
+from warpsmith.model import Split, choose_packing, page_bytes, state_bytes, weight_bytes
+from warpsmith.model.memory import rope_bytes
+
+CPU = torch.device("cpu")
+SIZES = {"context": 96, "cache_tokens": 96}
+
+
+def cap_for(folder, device, share, quantize=None):
+    """The cap that leaves room for about this share of the experts."""
+    checkpoint = open_checkpoint(folder)
+    spec, packing = checkpoint.spec, choose_packing(checkpoint, device, quantize)
+    split = Split.of(spec, packing)
+    cache = 3 * page_bytes(spec, packing.dtype) + rope_bytes(spec, 96) + 4 * state_bytes(spec, packing.dtype)
+    weights = weight_bytes(spec, packing.dtype, packing.resident) - (1 - share) * split.replaced_bytes
+    return int(
+        budget.DRIVER_BYTES[device.type] + budget.WORKING_BYTES[device.type] + cache + weights + split.device_bytes
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        ("qwen3_moe", None),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("qwen3_5_moe_text", "Q8_0"), ("gpt_oss", "MXFP4"), ("gemma4_text", None)]
+        ),
+    ],
+)
+def test_a_cap_changes_no_bit(tmp_path, device, launches, monkeypatch, caplog, family, quantize):
+    folder = write_checkpoint(tmp_path, family, dtype=torch.bfloat16, num_hidden_layers=4)
+    monkeypatch.setattr(mover, "ROUND_STEPS", 3)
+    [prompt], results = prompts_of(70), []
+    for cap in None, cap_for(folder, device, 0.3, quantize):
+        engine = ws.load(folder, device=device, quantize=quantize, gpu_memory=cap, **SIZES)
+        engine._runs_ahead = True
+        [done] = engine.generate([prompt], max_tokens=10, ignore_eos=True, logprobs=2)
+        results.append((done.token_ids, done.logprobs, engine.logits(prompt[:5]).tolist()))
+        assert ({"gather_experts", "swap_experts"} <= set(launches)) == (cap is not None)
+        assert ("are in host memory" in caplog.text) == (cap is not None)
+    assert results[0] == results[1]
+
+
+@pytest.mark.slow
+def test_layers_in_different_formats_have_a_pool_each(tmp_path, device):
+    from warpsmith.model import load_decoder
+
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, dtype=torch.bfloat16, num_hidden_layers=4))
+    packing = choose_packing(checkpoint, device, "Q8_0")
+    odd = {name: "MXFP4" for name in packing.formats if name.role == "down" and name.layer % 2}
+    packing = packing._replace(formats=packing.formats | odd)
+    splits = None, Split(Split.of(checkpoint.spec, packing).mixtures, 0.5)
+    resident, offloaded = (load_decoder(checkpoint, device, packing, split=split) for split in splits)
+    assert len(offloaded.pools) == 2
+    for tokens in 1, 70:
+        x = torch.randn(tokens, 128, generator=torch.Generator().manual_seed(0)).to(device)
+        for one, other in zip(resident.layers, offloaded.layers, strict=True):
+            assert torch.equal(one.feed_forward(x), other.feed_forward(x))
+
+
+# ---- What goes where, at full size
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """For Qwen3-30B in IQ4_XS on a GPU, with the bytes that the result takes there."""
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["qwen3-30b"]))
+    checkpoint = open_checkpoint(tmp_path, random_weights=True)
+    monkeypatch.setattr(budget, "fits_on_host", lambda size: size < 15e9)
+    for table in budget.WORKING_BYTES, budget.DRIVER_BYTES:
+        monkeypatch.setitem(table, "cpu", table["cuda"])
+
+    def plan(cap=None, context=None, cache_tokens=None, free=80e9):
+        monkeypatch.setattr(capacity, "free_bytes", lambda device: int(free))
+        spec, packing = checkpoint.spec, choose_packing(checkpoint, CPU, "IQ4_XS")
+        made = budget.plan(spec, packing, CPU, context, cache_tokens, packing.dtype, cap and int(cap))
+        taken = weight_bytes(spec, packing.dtype, packing.resident) + rope_bytes(spec, made.context)
+        taken += made.pages * page_bytes(spec, packing.dtype) + budget.WORKING_BYTES["cuda"]
+        return made, taken + (made.split.device_bytes - made.split.replaced_bytes if made.split else 0)
+
+    with standing_in(EMULATOR, CPU):
+        yield plan
+
+
+def test_a_cap_is_filled_and_not_passed(plan):
+    generator = np.random.default_rng(0)
+    for cap in generator.uniform(7e9, 30e9, 12):
+        context = [None, 1000, 20_000][generator.integers(3)]
+        made, taken = plan(cap, context)
+        assert taken + budget.DRIVER_BYTES["cuda"] <= cap
+        assert made.context == (context or made.context)
+        if made.split:
+            assert taken + budget.DRIVER_BYTES["cuda"] > cap - 10e6
+            assert made.context == (context or budget.OFFLOADED_TOKENS)
+
+
+def test_a_small_card_needs_no_cap_and_is_told_what_went_where(plan, caplog):
+    made, taken = plan(free=11e9)
+    assert 10.99e9 < taken <= 11e9
+    absent = 48 * 128 - made.split.resident.total()
+    assert f"{absent:,} of its 6,144 experts ({made.split.host_bytes / 1e9:.2f} GB) are in host memory" in caplog.text
+    assert "a cache of 16,384 tokens" in caplog.text
+
+
+def test_a_model_that_fits_keeps_its_experts(plan, caplog):
+    assert plan()[0] == plan(200e9)[0]._replace(pages=plan()[0].pages)
+    assert plan(free=24e9)[0].split is None
+    assert not caplog.text
+
+
+def test_experts_make_room_for_a_context_that_was_asked_for(plan, caplog):
+    assert plan(free=18e9)[0].split is None
+    assert "Ask for a longer context" in caplog.text
+    assert plan(context=40_000, free=18e9)[0].split is not None
+
+
+def test_the_cache_gives_way_last(plan, monkeypatch):
+    monkeypatch.setattr(budget, "fits_on_host", lambda size: True)
+    made, taken = plan(free=3e9)
+    assert made.split.resident.total() == 1
+    assert 0 < made.context < budget.OFFLOADED_TOKENS
+    assert taken <= 3e9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cap": 2e9}, "gpu_memory of 2.00 GB, .* and even with its experts in host memory, the model needs 1.50"),
+        ({"cap": 5e9, "context": 40_000}, "gpu_memory of 5.00 GB, .* context is 40000, .* at most"),
+        ({"free": 4.5e9}, r"needs 15\.\d\d GB of host memory"),
+    ],
+)
+def test_what_cannot_fit_says_why(plan, options, message):
+    with pytest.raises(CapacityError, match=message):
+        plan(**options)
+
+
+# ---- The argument
+
+
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [
+        ("16GB", 16 * 10**9),
+        (" 16 gb ", 16 * 10**9),
+        ("16G", 16 * 10**9),
+        ("14.5GiB", 29 * 2**29),
+        ("8.2GB", 8_200_000_000),
+        ("12288MiB", 12 * 2**30),
+        ("16000000000", 16 * 10**9),
+        (2**34, 2**34),
+        (16e9, 16 * 10**9),
+        (np.int64(2**34), 2**34),
+    ],
+)
+def test_sizes(value, size):
+    assert budget.check_gpu_memory(value) == size
+
+
+@pytest.mark.parametrize(
+    "value", ["", "GB", "16", 16, 0.9, "16 GBs", "-1GB", "0GB", "1,5GB", "80%", -1, True, float("nan"), np.inf, [16]]
+)
+def test_what_is_no_size_is_refused_before_any_file_is_read(value):
+    with pytest.raises(ArgumentError, match=r"gpu_memory is .* such as '16GB'"):
+        ws.load("no/such-model", gpu_memory=value)
+
+
+def test_on_the_cpu_a_cap_has_no_effect(folder, caplog):
+    with caplog.at_level(logging.WARNING):
+        capped = ws.load(folder, device="cpu", gpu_memory="1MB")
+    assert "gpu_memory has no effect" in caplog.text
+    assert torch.equal(capped.logits([1, 2, 3]), ws.load(folder, device="cpu").logits([1, 2, 3]))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_at_full_size_the_peak_stays_under_the_cap(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["qwen3-30b"]))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    engine = ws.load(tmp_path, random_weights=True, quantize="IQ4_XS", gpu_memory="12GB")
+    engine._warm_up()
+    engine.generate(prompts_of(8192), max_tokens=200, ignore_eos=True)
+    assert engine._runner._decoder.pools[0].moves > 0
+    assert torch.cuda.max_memory_reserved() - before < 12e9 - budget.DRIVER_BYTES["cuda"]
