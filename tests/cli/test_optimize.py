@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -6,8 +7,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from tests.optimizer.rig import KERNEL, proposal, scripted_job, write_plan
+from tests.optimizer.rig import KERNEL, ScriptedPool, passed, proposal, scripted_job, write_plan
 from warpsmith.cli import live, main
+from warpsmith.optimizer import check, job
 from warpsmith.optimizer.job import pool_for
 from warpsmith.optimizer.plan import read_plan
 
@@ -61,7 +63,7 @@ def test_a_users_kernel_is_the_baseline_and_the_winner_can_be_called(capsys):
     summary = json.loads(Path("out/summary.json").read_text())
     assert summary["statuses"] == {"PASSED": 1, "INCORRECT_NUMERICAL": 1}
     assert summary["problems"][0]["baseline"] == "mine.baseline"
-    assert "1 of 1 problems solved in 2 attempts" in capsys.readouterr().out
+    assert "1 of 1 problem solved in 2 attempts" in capsys.readouterr().out
     x = torch.randn(64)
     assert torch.equal(ws.load_solution("out/best/mine/solution.json")(x), x * 3)
 
@@ -79,6 +81,32 @@ def test_a_terminal_gets_a_table_and_no_control_characters(tmp_path, monkeypatch
     shown = capsys.readouterr().err
     assert all(text in shown for text in ("speed-up", "2.50×", "]0;title [red]"))
     assert "\x07" not in shown
+
+
+@pytest.mark.parametrize(
+    ("knob", "code", "finding"),
+    [("", 0, "It will only time mine: no kernel declares a knob"), ("// knob: 3 4", 1, "FAILED search: mine: mine_")],
+)
+def test_check_reads_the_knobs(monkeypatch, capsys, knob, code, finding):
+    monkeypatch.setattr(check, "pool_for", lambda plan, report: ScriptedPool(lambda order: passed(1)))
+    Path("mine.cpp").write_text(KERNEL.replace("FACTOR 3", f"FACTOR 3 {knob}"))
+    main(OWN_KERNEL)
+    assert main(["optimize", "--check"]) == code
+    assert finding in capsys.readouterr().out
+
+
+def test_a_job_says_why_its_workers_idle_and_what_the_judge_noted(monkeypatch, capsys):
+    outcome = replace(passed(0.2), notes=("the machine is busy",))
+    monkeypatch.setattr(job, "LocalPool", lambda device, report: ScriptedPool(lambda order: outcome))
+    Path("mine.cpp").write_text(KERNEL)
+    main(OWN_KERNEL)
+    plan, agent = Path("PLAN.md"), '  - {kind: command, run: "agent {task}", language: cute}\n'
+    plan.write_text(plan.read_text().replace("workers:\n", f"workers:\n{agent}"))
+    assert main(["optimize", "--out", "out"]) == 0
+    shown = capsys.readouterr()
+    assert "command-cute: can work on none of the problems on cpu in cute" in shown.err
+    assert shown.err.count("search: on mine, no kernel declares a knob") == 1
+    assert "The judge, of 1 winner: the machine is busy" in shown.out
 
 
 @pytest.mark.slow

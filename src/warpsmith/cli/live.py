@@ -1,5 +1,6 @@
 """A job on the terminal: a table that redraws itself, or a line for each piece of news in a log."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,9 +12,11 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from warpsmith.optimizer.report import counted
 from warpsmith.optimizer.snapshot import Row, Snapshot
 
 _SPARE_LINES = 5  # for the heading, the table's own, and the prompt
+_NOTES = 3  # the commonest; the report has all
 
 
 def printable(text: str) -> str:
@@ -51,9 +54,12 @@ def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else 200
     console.print(_table(rows))
+    notes = Counter(note for problem in summary["problems"] if problem["best"] for note in problem["best"]["notes"])
+    for note, count in notes.most_common(_NOTES):
+        console.print(f"The judge, of {counted(count, 'winner')}: {printable(note)}", soft_wrap=True)
     console.print(
-        f"\nGeometric mean {summary['geometric_mean']:.2f}×; {summary['solved']} of {len(rows)} problems solved "
-        f"in {summary['attempts']:,} attempts. See {folder / 'report.html'}",
+        f"\nGeometric mean {summary['geometric_mean']:.2f}×; {summary['solved']} of {counted(len(rows), 'problem')} "
+        f"solved in {counted(summary['attempts'], 'attempt')}. See {folder / 'report.html'}",
         soft_wrap=True,
     )
     if tuning := summary.get("tuning"):
@@ -62,7 +68,7 @@ def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
 
 def _news(last: Snapshot | None, now: Snapshot, *, gains: bool) -> Iterator[str]:
     if last is None and now.attempts:
-        yield f"Resuming after {now.attempts:,} attempts"
+        yield f"Resuming after {counted(now.attempts, 'attempt')}"
     if gains and (last is None or last.phase != now.phase):
         yield _heading(now)
     yield from (

@@ -7,16 +7,18 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from warpsmith.errors import WarpsmithError
+from warpsmith.errors import FileError, WarpsmithError
 from warpsmith.judge.solution import reference_solution
 from warpsmith.optimizer.job import pool_for
 from warpsmith.optimizer.plan import Plan
 from warpsmith.optimizer.pool import Pool
+from warpsmith.optimizer.report import counted
 from warpsmith.optimizer.settings import WorkerSettings
 from warpsmith.optimizer.station import Order
 from warpsmith.optimizer.target import Target
 from warpsmith.optimizer.task import BackOff, Proposal
 from warpsmith.optimizer.workers import ask, make_workers
+from warpsmith.optimizer.workers.knobs import NO_KNOBS, knobs_of
 
 
 class Finding(NamedTuple):
@@ -26,7 +28,7 @@ class Finding(NamedTuple):
 
 
 def check(plan: Plan) -> Iterator[Finding]:
-    yield Finding("plan", True, f"{len(plan.targets)} problems, on {plan.device}")
+    yield Finding("plan", True, f"{counted(len(plan.targets), 'problem')}, on {plan.device}")
     for label, settings in plan.workers.items():
         yield _trying(label, functools.partial(_try_worker, plan, settings))
     if model := plan.settings.planner:
@@ -56,11 +58,21 @@ def _try_worker(plan: Plan, settings: WorkerSettings) -> str:
     with tempfile.TemporaryDirectory(prefix="warpsmith-check-", ignore_cleanup_errors=True) as folder:
         [worker] = make_workers(settings.model_copy(update={"count": 1}), Path(folder), plan.path.parent)
         found = worker.check()
-        offered = (target for target in plan.targets.values() if target.is_for(settings.kind))
-        taken = sum(worker.accepts(plan.bare_task(target, settings)) for target in offered)
+        taken = plan.targets_for(settings, worker)
     if not taken:
-        raise WarpsmithError(f"{found}; but it can work on none of the problems on {plan.device}")
-    return f"{found}; it can work on {taken} of {len(plan.targets)} problems"
+        raise WarpsmithError(f"{found}; but it {plan.misfit(settings)}")
+    found += f"; it can work on {len(taken)} of {counted(len(plan.targets), 'problem')}"
+    if settings.kind == "search" and (plain := [target.name for target in taken if _lacks_knobs(target)]):
+        found += f". It will only time {', '.join(plain)}: {NO_KNOBS}"
+    return found
+
+
+def _lacks_knobs(target: Target) -> bool:
+    try:
+        knobs = [knobs_of(start) for start in target.starts]
+    except FileError as error:
+        raise FileError(f"{target.name}: {error}") from None
+    return bool(knobs) and not any(knobs)
 
 
 def _try_judge(pool: Pool, target: Target) -> str:

@@ -42,6 +42,7 @@ class Crew:
         self._desk, self._folder, self._hire = desk, folder, hire
         self._members: list[_Member] = []
         self._adviser_returns = 0.0
+        self._reported: set[tuple[str, str]] = set()
         self.fatal: LedgerError | None = None
 
     def adopt(self, plan: Plan) -> None:
@@ -60,6 +61,9 @@ class Crew:
             if member.label not in kept:
                 member.stop.set()
         self._members = [member for member in self._members if not member.left.is_set()] + hired
+        for member in {member.label: member for member in hired}.values():
+            if not plan.targets_for(member.settings, member.worker):
+                self._desk.ledger.note_event(member.label, plan.misfit(member.settings))
         for member in hired:
             threading.Thread(target=self._serve, args=(member,), name=member.label, daemon=True).start()
 
@@ -102,8 +106,11 @@ class Crew:
             complaint = "" if turn.submitted or member.stop.is_set() else "it proposed nothing"
         except TurnOver:
             pass
-        except Exhausted:
+        except Exhausted as end:
             exhausted = True
+            if str(end) and (member.label, str(end)) not in self._reported:
+                self._reported.add((member.label, str(end)))
+                desk.ledger.note_event(member.label, str(end))
         except BackOff as rest:
             desk.ledger.note_event(member.label, f"rests for {rest.seconds:.0f} s: {rest}")
             return min(rest.seconds, threading.TIMEOUT_MAX)

@@ -118,7 +118,8 @@ class Job:
                 chore = chores.submit(self._confirm_leaders, halt)
         if crew.fatal:
             raise crew.fatal
-        desk.ledger.note_event("job", "no worker has more to try" if desk.has_budget() else "the budget is spent")
+        spent = "the budget is spent; to carry on, raise it in the plan"
+        desk.ledger.note_event("job", "no worker has more to try" if desk.has_budget() else spent)
         return None
 
     def _follow_edit(self, crew: Crew) -> Plan | None:

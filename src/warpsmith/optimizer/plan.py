@@ -16,7 +16,7 @@ from warpsmith.optimizer.library.models import exercises_of
 from warpsmith.optimizer.library.survey import Survey
 from warpsmith.optimizer.settings import Settings, WorkerSettings
 from warpsmith.optimizer.target import Target, is_problem, read_target
-from warpsmith.optimizer.task import Task
+from warpsmith.optimizer.task import Task, Worker
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,16 @@ class Plan:
             seen[label] += 1
             labelled[label if seen[label] == 1 else f"{label}-{seen[label]}"] = worker
         return labelled
+
+    def targets_for(self, settings: WorkerSettings, worker: Worker) -> list[Target]:
+        offered = (target for target in self.targets.values() if target.is_for(settings.kind))
+        return [target for target in offered if worker.accepts(self.bare_task(target, settings))]
+
+    def misfit(self, settings: WorkerSettings) -> str:
+        """Of a worker that has no targets."""
+        return f"can work on none of the problems on {self.device}" + f" in {settings.language}" * bool(
+            settings.language
+        )
 
     def bare_task(self, target: Target, worker: WorkerSettings) -> Task:
         return Task(

@@ -58,6 +58,10 @@ def curve(points: Sequence[Sequence[float]], attempts: int) -> Curve:
     return Curve(f"M0 {height(1.0)}{steps}H100", height(1.0), ticks)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     units = (("days", 172_800, 86_400), ("h", 7_200, 3_600), ("min", 120, 60), ("s", 1, 1), ("ms", 1e-3, 1e-3))
     name, _, size = next((unit for unit in units if seconds >= unit[1]), ("µs", 0, 1e-6))

@@ -89,7 +89,10 @@ class BackOff(Exception):
 
 
 class Exhausted(Exception):
-    """The worker has nothing more for this problem. It is asked again when the plan changes or the job resumes."""
+    """The worker has nothing more for this problem. It is asked again when the plan changes or the job resumes.
+
+    A reason, if it gives one, is reported once.
+    """
 
 
 class TurnOver(Exception):

@@ -17,6 +17,8 @@ from warpsmith.judge.solution.schema import SourceFile
 
 Value = int | float | str
 
+NO_KNOBS = "no kernel declares a knob, such as `#define BLOCK 256  // knob: 128, 256`; add some, or a model or an agent"
+
 _NAME = r"(?P<name>[A-Za-z_][A-Za-z0-9_]*)"
 _MACRO = re.compile(rf"[ \t]*#[ \t]*define[ \t]+{_NAME}[ \t]+(?P<default>\S.*?)\s*//\s*knob:(?P<values>.*)")
 _ASSIGNMENT = re.compile(rf"{_NAME}\s*(?::[^=#]+)?=\s*(?P<default>\S.*?)\s*#\s*knob:(?P<values>.*)")

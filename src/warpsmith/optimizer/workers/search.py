@@ -13,6 +13,7 @@ from warpsmith.judge import load_problem
 from warpsmith.judge.solution import Solution
 from warpsmith.optimizer.task import Exhausted, Proposal, Submit, Task
 from warpsmith.optimizer.workers.compiled import compiled_reference
+from warpsmith.optimizer.workers.knobs import NO_KNOBS
 from warpsmith.optimizer.workers.languages import language_of
 from warpsmith.optimizer.workers.space import Point, Space
 
@@ -76,7 +77,7 @@ class SearchWorker:
                     if point is not None:
                         break
                 else:
-                    raise Exhausted
+                    raise Exhausted("" if any(space.knobs for space in spaces) else f"on {task.name}, {NO_KNOBS}")
                 defines = space.defines(point)
                 note = " ".join([space.solution.entry_file, *(f"{name}={value}" for name, value in defines.items())])
                 space.record(point, submit(Proposal(space.solution, defines, note)))
