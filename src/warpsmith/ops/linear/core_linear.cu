@@ -57,7 +57,7 @@ struct Product : PlainJob {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     core_linear(const __grid_constant__ Input x, const __grid_constant__ Weight weight, int tokens, int outputs,
                 Bias<Element> bias, Output<Out> y, float scale) {
   run(Product{{}, x, weight, tokens, outputs, bias, y, scale});

@@ -56,7 +56,10 @@ class Core(NamedTuple):
 
     def kernel(self, gpu: jit.Gpu, source: Path, dtype: torch.dtype, **own: jit.Constant) -> jit.Kernel:
         tiles = {"TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns, "STAGES": self.stages}
-        return gpu.kernel(source, HOPPER=self.hopper, ELEMENT=dtype, **tiles, **own)
+        # A second block fills the first one's barriers, but leaves too few registers for decoding.
+        decodes = any(str(value).startswith("Decoded") for value in own.values())
+        resident = 2 if not (self.hopper or decodes) and 2 * self.shared_bytes < gpu.shared_bytes else 1
+        return gpu.kernel(source, HOPPER=self.hopper, ELEMENT=dtype, RESIDENT=resident, **tiles, **own)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ using Element = ELEMENT;  // of both operands
 
 constexpr int kRows = TILE_ROWS, kColumns = TILE_COLUMNS;  // of the result, that a block holds in registers
 constexpr int kStages = STAGES;                            // slices in shared memory
+constexpr int kResident = RESIDENT;                        // blocks that should share a multiprocessor
 
 constexpr int kPieceTerms = sizeof(Words) / sizeof(Element);
 constexpr int kSlice = kLinePieces * kPieceTerms;  // terms that are loaded together: a line of a panel

@@ -28,7 +28,7 @@ struct Product : GroupedJob<kHidden, kColumns, ceil_div(kInner, kSlice)> {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     core_down(const __grid_constant__ Inner inner, const __grid_constant__ Down down, Grouping grouping,
               GivenRoutes<ID, WEIGHT> routes, Bias<Element> bias, PRODUCT* products) {
   run(Product{{{}, grouping}, inner, down, routes, bias, products});

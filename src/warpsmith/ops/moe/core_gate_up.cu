@@ -40,7 +40,7 @@ struct Product : GroupedJob<kInner, kColumns / 2, ceil_div(kHidden, kSlice)> {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     core_gate_up(const __grid_constant__ TokenRows x, const __grid_constant__ Gate gate, const __grid_constant__ Up up,
                  Grouping grouping, Bias<Element> gate_bias, Bias<Element> up_bias, float alpha, float limit,
                  Element* inner) {

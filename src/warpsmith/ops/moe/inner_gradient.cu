@@ -57,7 +57,7 @@ struct Product : GroupedJob<kInner, kColumns, ceil_div(kHidden, kSlice)> {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     inner_gradient(const __grid_constant__ TokenRows dy, const __grid_constant__ Down down, Grouping grouping,
                    GivenRoutes<ID, WEIGHT> routes, float alpha, float limit, Element* gate_up, Element* weighted,
                    float* shares) {

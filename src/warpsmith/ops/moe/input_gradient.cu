@@ -25,7 +25,7 @@ struct Product : GroupedJob<kHidden, kColumns, 2 * kHalfSlices> {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     input_gradient(const __grid_constant__ Gradients of_gates, const __grid_constant__ Gradients of_ups,
                    const __grid_constant__ Weight gate, const __grid_constant__ Weight up, Grouping grouping,
                    PRODUCT* products) {

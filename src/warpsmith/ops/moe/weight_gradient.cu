@@ -37,7 +37,7 @@ struct Product : PlainJob {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     weight_gradient(const __grid_constant__ Left left, const __grid_constant__ Right right, Grouping grouping,
                     Element* gradient) {
   run(Product{{}, left, right, grouping.starts, gradient});
