@@ -3,8 +3,8 @@
     python examples/fine_tune.py                                              # a tiny random Qwen3-MoE, in seconds
     python examples/fine_tune.py ibm-granite/granite-3.1-1b-a400m-instruct    # on a GPU
 
-Both runs start from the same weights and learn this project's documentation. The weights and the optimizer are FP32, and
-each step computes on a BF16 copy.
+Both runs start from the same weights and learn this project's documentation. The weights and the optimizer are FP32,
+and each step computes on a BF16 copy.
 """
 
 import argparse

@@ -118,7 +118,7 @@ def test_a_peer_that_fails_is_left_out_with_its_reason(layers, reason):
 
 def test_our_own_wrong_answer_gets_no_time(monkeypatch):
     monkeypatch.setattr(moe, "moe", lambda x, *rest: x)
-    with pytest.raises(ws.WarpsmithError, match="is wrong at 1 tokens"):
+    with pytest.raises(ws.WarpsmithError, match="at 1 tokens is wrong"):
         moe.run(SHAPE, [1], {}, CPU)
 
 

@@ -59,7 +59,7 @@ def test_json_is_one_line_with_every_figure():
         "size": 2,
         "distinct_experts": 15.5,
         "limit": 40,
-        "scores": {"warpsmith": {"value": 44, "spread": 0.02, "error": 0.001}},
+        "scores": {"warpsmith": {"value": 44, "spread": 0.02, "error": 0.001, "peak_bytes": None}},
         "host_microseconds": 19,
         "step_over_graph": None,
     }
@@ -68,7 +68,7 @@ def test_json_is_one_line_with_every_figure():
 def test_a_plot_shows_every_report_and_contender(tmp_path):
     plot.save([LAYER, MODEL], tmp_path / "both.svg")
     drawn = (tmp_path / "both.svg").read_text()
-    assert all(text in drawn for text in ("A layer", "A model", "[peer]", "bandwidth floor", "bandwidth limit"))
+    assert all(text in drawn for text in ("A layer", "A model", "[peer]", "share of the floor", "share of the limit"))
 
 
 @pytest.mark.parametrize(("name", "message"), [("plot.txt", "image type"), ("absent/plot.png", "no folder")])

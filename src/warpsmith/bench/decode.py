@@ -1,33 +1,24 @@
 """`warpsmith bench decode`: a whole model's tokens a second through `generate`, at each batch size.
 
-A long generation less a short one leaves only decode steps, whatever an engine does for a prompt. Two copies
-of a large model do not fit on one GPU, so here the contenders run one after another.
+A long generation less a short one leaves only decode steps, whatever an engine does for a prompt.
 """
 
 import functools
-import gc
-import json
 import statistics
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import torch
 
 from warpsmith import measure, progress
-from warpsmith.bench import decode_limit, decoder_weights
+from warpsmith.bench import decode_limit, decoder_weights, whole_model
 from warpsmith.bench.decode_peers import Contender, Generate, Prompts, Workload
 from warpsmith.bench.report import OURS, Machine, Report, Row, Score
-from warpsmith.bench.shapes import MODELS
-from warpsmith.checkpoint import open_checkpoint
-from warpsmith.engine import Engine, load
+from warpsmith.engine import Engine
 from warpsmith.engine.loading import check_kv_cache
-from warpsmith.engine.pages import pages_for
 from warpsmith.engine.runner import BUCKETS
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import encodable
 from warpsmith.model import choose_dtype, page_bytes
-from warpsmith.ops.attention import PAGE_TOKENS
 
 LONG, SHORT = 144, 16
 _ROUNDS = 4
@@ -50,11 +41,7 @@ def run(
     kv_cache = kv_cache if check_kv_cache(kv_cache) else None
     if max(batches) > BUCKETS[-1]:
         raise ArgumentError(f"the batch is {max(batches)}, and should be at most {BUCKETS[-1]}")
-    with tempfile.TemporaryDirectory() as folder:
-        if random := model in MODELS:
-            Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
-        source = folder if random else model
-        spec = open_checkpoint(source, random_weights=random).spec
+    with whole_model.opened(model) as (source, random, spec):
         if not 0 < context <= spec.context - LONG:
             raise ArgumentError(f"the context is {context}, and should be from 1 to {spec.context - LONG}")
         work = Workload(source, random, device, choose_dtype(spec, device), max(batches), context + LONG)
@@ -62,17 +49,14 @@ def run(
         prompts = torch.randint(spec.vocabulary, (work.batch, context), generator=seeded).tolist()
 
         report = _time_ours(model, work, quantize, kv_cache, prompts, batches)
-        if peers and (quantize or kv_cache or _is_gguf(source)):
-            report.notes.append(f"Left out: {', '.join(peers)}. Peers are run only on plain safetensors and caches.")
-            return report
-        for name, peer in peers.items():
-            _time_peer(report, name, peer, work, prompts)
+        whole_model.add_peers(
+            report,
+            peers,
+            work,
+            not (quantize or kv_cache),
+            lambda name, generate, batch: _score(name, generate, prompts[:batch], device),
+        )
     return report
-
-
-def _is_gguf(model: str) -> bool:
-    """A file, or a hub id with a quantisation after a colon."""
-    return Path(model).is_file() or (":" in model and not Path(model).exists())
 
 
 def _time_ours(
@@ -80,32 +64,18 @@ def _time_ours(
 ) -> Report:
     device, context = work.device, len(prompts[0])
     machine = Machine.of(device)  # first, since it needs memory
-    pages = work.batch * (pages_for(work.length) + 1)  # the scheduler keeps a page to spare for each
-    engine = load(
-        work.model,
-        device=device,
-        context=work.length,
-        cache_tokens=pages * PAGE_TOKENS,
-        random_weights=work.random_weights,
-        quantize=quantize,
-        kv_cache=kv_cache,
-    )
+    engine, generate = whole_model.load_ours(work, quantize=quantize, kv_cache=kv_cache)
     decoder = engine._runner._decoder
-    kind = f"{'random ' if work.random_weights else ''}{decoder_weights.main_format(decoder)}"
     with_cache = " and an FP8 cache" if kv_cache else ""
-    subject = f"Decoding {name} with {kind} weights{with_cache}, after prompts of {context} tokens"
+    subject = f"Decoding {whole_model.title(name, work, decoder)}{with_cache}, after prompts of {context} tokens"
     report = Report(subject, "batch", "tokens a second", machine)
-
-    def generate(prompts: Prompts, count: int) -> Prompts:
-        engine._forget_prefixes()  # or each run would prefill only what the one before it had not left behind
-        completions = engine.generate(prompts, max_tokens=count, temperature=0, ignore_eos=True)
-        return [completion.token_ids for completion in completions]
 
     scores = [_score(OURS, generate, prompts[:batch], device) for batch in batches]
     if device.type == "cuda":
         # The driver's count, unlike PyTorch's, includes the CUDA context, the graphs and the loaded kernels.
         free, total = torch.cuda.mem_get_info(device)
-        weights, cache = decoder_weights.resident_bytes(decoder), pages * page_bytes(decoder.spec, decoder.cache_dtype)
+        weights = decoder_weights.resident_bytes(decoder)
+        cache = whole_model.pages_of(work) * page_bytes(decoder.spec, decoder.cache_dtype)
         report.memory = {"weights": weights, "kv_cache": cache, "other": total - free - weights - cache}
 
     stride = (LONG - SHORT) // _SAMPLED_STEPS
@@ -128,18 +98,6 @@ def _graph_seconds(engine: Engine, sequences: Prompts) -> float:
     starts = [tokens[: -steps - 1] for tokens in sequences]
     with progress.task(f"Timing the bare graph at batch {len(sequences)}"):
         return statistics.median(engine._time_decode(starts, steps) for _ in range(_GRAPH_ROUNDS))
-
-
-def _time_peer(report: Report, name: str, peer: Contender, work: Workload, prompts: Prompts) -> None:
-    gc.collect()  # the last contender's model
-    torch.cuda.empty_cache()
-    try:
-        with progress.task(f"Loading {name}"):
-            generate = peer(work)
-        for row in report.rows:
-            row.scores[name] = _score(name, generate, prompts[: row.size], work.device)
-    except Exception as failure:
-        report.leave_out(name, failure)
 
 
 def _score(name: str, generate: Generate, prompts: Prompts, device: torch.device) -> Score:

@@ -35,6 +35,10 @@ def bytes_to_read(part: object) -> float:
     )
 
 
+def count(part: object) -> int:
+    return sum(math.prod(weight.shape) for weight in _each_once(part))
+
+
 def _each_once(part: object) -> Iterable[Weight]:
     """The head may be the embedding, and mixtures may share a norm."""
     return {id(weight): weight for weight in _within(part)}.values()

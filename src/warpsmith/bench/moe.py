@@ -11,14 +11,11 @@ from warpsmith import measure, progress
 from warpsmith.bench import moe_inputs
 from warpsmith.bench.moe_inputs import Inputs
 from warpsmith.bench.moe_peers import Contender, Layer
-from warpsmith.bench.report import OURS, Machine, Report, Row, Score
+from warpsmith.bench.report import OURS, WRONG, Machine, Report, Row, Score, checked_error, relative_error
 from warpsmith.bench.shapes import LayerShape
-from warpsmith.errors import ArgumentError, WarpsmithError
+from warpsmith.errors import ArgumentError
 from warpsmith.formats import width_multiple
 from warpsmith.ops.moe import moe
-
-# A wrong answer gets no time. Rounding to BF16 at every stage gives a relative error of about 0.005.
-_WRONG = 0.05
 
 
 def check(shape: LayerShape, format: str) -> None:
@@ -54,9 +51,8 @@ def _race(report: Report, shape: LayerShape, format: str, calls: list[Inputs], p
     first = calls[0]
     tokens, device = len(first.x), first.x.device
     exact = moe_inputs.in_float32(first)
-    entries: list[tuple[str, Layer, float]] = [(OURS, moe, _distance(first.bound(moe)(), exact))]
-    if not entries[0][2] < _WRONG:
-        raise WarpsmithError(f"ws.moe is wrong at {tokens} tokens, with a relative error of {entries[0][2]:.2g}")
+    own_error = checked_error(relative_error(first.bound(moe)(), exact), f"ws.moe at {tokens} tokens")
+    entries: list[tuple[str, Layer, float]] = [(OURS, moe, own_error)]
     for name, peer in peers.items():
         try:
             entries += [(name, layer, error) for layer, error in _working(peer(shape, tokens), first, exact)]
@@ -70,7 +66,8 @@ def _race(report: Report, shape: LayerShape, format: str, calls: list[Inputs], p
             scores[name] = Score(timing.median * 1e6, timing.spread, error)
 
     distinct = statistics.fmean(measure.distinct_experts(inputs.ids, shape.experts) for inputs in calls)
-    floor = moe_inputs.traffic(shape, format, tokens, distinct) / report.machine.bytes_a_second
+    work = moe_inputs.traffic(shape, format, tokens, distinct), moe_inputs.operations(shape, tokens)
+    floor = report.machine.least_seconds(*work, device)
     host = measure.host_cost(laps[entries[0]][0], device).median * 1e6 if device.type == "cuda" else None
     return Row(tokens, distinct, floor * 1e6, scores, host)
 
@@ -81,8 +78,8 @@ def _working(layers: list[Layer], inputs: Inputs, exact: Tensor) -> list[tuple[L
     failure: Exception = ValueError("it offers no tile choice")
     for layer in layers:
         try:
-            error = _distance(inputs.bound(layer)(), exact)
-            if not error < _WRONG:
+            error = relative_error(inputs.bound(layer)(), exact)
+            if not error < WRONG:
                 raise ValueError(f"its answer is wrong, with a relative error of {error:.2g}")
             _require_no_waiting(layer, inputs)
             working.append((layer, error))
@@ -102,7 +99,3 @@ def _require_no_waiting(layer: Layer, inputs: Inputs) -> None:
                 inputs.bound(layer)()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-
-
-def _distance(result: Tensor, exact: Tensor) -> float:
-    return float(torch.dist(result.float(), exact) / torch.linalg.vector_norm(exact))

@@ -50,6 +50,10 @@ def traffic(shape: LayerShape, format: str, tokens: int, distinct: float) -> flo
     return measure.moe_bytes(tokens, distinct, shape.hidden, shape.inner, DTYPE, weight_bytes=size, biases=shape.biases)
 
 
+def operations(shape: LayerShape, tokens: int) -> int:
+    return 2 * tokens * shape.top_k * 3 * shape.hidden * shape.inner
+
+
 def random_layers(shape: LayerShape, format: str, generator: torch.Generator) -> list[Experts]:
     """Enough of them that, taken in turn, none is still in the cache."""
     sizes = {"gate_up": (2 * shape.inner, shape.hidden), "down": (shape.hidden, shape.inner)}

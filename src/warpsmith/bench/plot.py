@@ -35,7 +35,7 @@ def save(reports: Sequence[Report], path: Path) -> None:
 def _draw(report: Report, figures: Axes, shares: Axes) -> None:
     sizes = [row.size for row in report.rows]
     limits = [row.limit for row in report.rows]
-    figures.plot(sizes, limits, "_--", color="black", linewidth=1, label=f"bandwidth {report.limit_name}")
+    figures.plot(sizes, limits, "_--", color="black", linewidth=1, label=report.limit_name)
     shares.axhline(1, linestyle="--", color="black", linewidth=1)
     for name in report.contenders:
         rows = [row for row in report.rows if name in row.scores]
@@ -55,5 +55,5 @@ def _draw(report: Report, figures: Axes, shares: Axes) -> None:
     figures.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     figures.yaxis.set_minor_formatter(NullFormatter())
     figures.legend(frameon=False)
-    shares.set(ylabel=f"share of the {report.machine.traffic} bandwidth", ylim=(0, max(1.05, shares.get_ylim()[1])))
+    shares.set(ylabel=f"share of the {report.limit_name}", ylim=(0, max(1.05, shares.get_ylim()[1])))
     shares.yaxis.set_major_formatter(PercentFormatter(1))

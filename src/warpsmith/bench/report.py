@@ -8,9 +8,24 @@ from typing import Literal
 
 import torch
 
-from warpsmith.measure import read_bandwidth
+from warpsmith import jit
+from warpsmith.errors import WarpsmithError
+from warpsmith.jit.gpu import PREVIEW_SWITCH
+from warpsmith.measure import Unit, ceiling, read_bandwidth
 
 OURS = "warpsmith"
+WRONG = 0.05  # a wrong answer gets no time; rounding to BF16 at every stage gives a relative error of about 0.005
+_STREAMING = 64  # operations a byte, below which no GPU's tensor cores bind, so that they need not be measured
+
+
+def relative_error(result: torch.Tensor, exact: torch.Tensor) -> float:
+    return float(torch.dist(result.float(), exact) / torch.linalg.vector_norm(exact))
+
+
+def checked_error(error: float, what: str) -> float:
+    if not error < WRONG:
+        raise WarpsmithError(f"{what} is wrong, with a relative error of {error:.2g}")
+    return error
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,7 @@ class Score:
     value: float  # the median, in the report's unit
     spread: float  # the interquartile range over the median
     error: float | None = None  # relative L2 distance from the FP32 result
+    peak_bytes: int | None = None  # of GPU memory, beyond the inputs
 
 
 @dataclass(frozen=True)
@@ -28,7 +44,7 @@ class Row:
 
     size: int
     distinct_experts: float | None  # in one layer; None for a dense model
-    limit: float  # what the machine's bandwidth allows, in the report's unit
+    limit: float  # what the machine allows, in the report's unit
     scores: dict[str, Score]
     host_microseconds: float | None = None  # of one eager call of ours, on a GPU
     step_over_graph: float | None = None  # a `generate` step's time over its bare graph's, on a GPU
@@ -51,6 +67,11 @@ class Machine:
         if copying is not None:
             return Machine(name, copying, versions, "copy")
         return Machine(name, read_bandwidth(device), versions)
+
+    def least_seconds(self, moved: float, operations: float, device: torch.device) -> float:
+        """For these bytes, and these operations at the best rate of PyTorch's own BF16 product."""
+        products = operations / ceiling(Unit.MATRIX_BF16, device) if operations > _STREAMING * moved else 0.0
+        return max(moved / self.bytes_a_second, products)
 
 
 @dataclass
@@ -81,6 +102,13 @@ class Report:
         note = f"{peer} is left out where it failed with {type(error).__name__}: {reason}"
         if note not in self.notes:
             self.notes.append(note)
+
+    def note_kernels(self, device: torch.device) -> None:
+        """For work that the preview kernels would take over."""
+        if (gpu := jit.gpu_for(device)) is not None and gpu.matrix_units:
+            self.notes.append(
+                f"The preview kernels are {'on' if gpu.preview else f'off; {PREVIEW_SWITCH}=1 turns them on'}."
+            )
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

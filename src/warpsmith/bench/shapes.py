@@ -1,5 +1,7 @@
 """The sizes of published models, by name."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warpsmith.errors import ArgumentError
@@ -85,6 +87,12 @@ MODELS = {
     "small": _sizes("small", layers=4, heads=(8, 2, 64), vocabulary=16384) | _QWEN3,
 }
 
+# Dense products as MxNxK, by the type of device.
+PRODUCTS = {
+    "cuda": ("1x5120x2048", "16x5120x2048", "64x5120x2048", "16x2048x4096", "4096x4096x4096", "8192x8192x8192"),
+    "cpu": ("1x1024x1024", "16x1024x1024", "128x1024x1024"),
+}
+
 
 def default_shape(device_type: str) -> str:
     return "qwen3-30b" if device_type == "cuda" else "small"
@@ -94,3 +102,13 @@ def layer_shape(name: str) -> LayerShape:
     if name not in LAYERS:
         raise ArgumentError(f"the shape is {name!r}, and should be one of {', '.join(LAYERS)}")
     return LAYERS[name]
+
+
+def products(shapes: Sequence[str]) -> dict[tuple[int, int], list[int]]:
+    """For each N and K, its values of M."""
+    found: dict[tuple[int, int], set[int]] = {}
+    for shape in shapes:
+        if not (sizes := re.fullmatch("[x×]".join(["([1-9][0-9]{0,6})"] * 3), shape.lower())):
+            raise ArgumentError(f"the shape is {shape!r}, and should be three sizes, such as 16x5120x2048")
+        found.setdefault((int(sizes[2]), int(sizes[3])), set()).add(int(sizes[1]))
+    return {size: sorted(tokens) for size, tokens in found.items()}

@@ -62,11 +62,14 @@ def _cells(report: Report, row: Row) -> dict[str, str]:
 
 
 def _summary(report: Report) -> list[dict[str, str]]:
-    """The last rows: each contender's largest spread, and the range of its error if that was measured."""
-    spreads, errors = {}, {}
+    """The last rows: each contender's largest spread, and its errors and memory if those were measured."""
+    spreads, errors, peaks = {}, {}, {}
     for name in report.contenders:
         scores = [row.scores[name] for row in report.rows if name in row.scores]
         spreads[name] = f"{max(score.spread for score in scores):.1%}"
         if found := [score.error for score in scores if score.error is not None]:
             errors[name] = "-".join(dict.fromkeys(f"{error:.4f}" for error in (min(found), max(found))))
-    return [{report.size: label, **cells} for label, cells in (("spread", spreads), ("error", errors)) if cells]
+        if scores[-1].peak_bytes is not None:
+            peaks[name] = "/".join(f"{(score.peak_bytes or 0) / 1e9:.2f}" for score in scores)
+    labelled = ("spread", spreads), ("error", errors), ("peak GB", peaks)
+    return [{report.size: label, **cells} for label, cells in labelled if cells]

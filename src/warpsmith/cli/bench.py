@@ -10,17 +10,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warpsmith.bench.shapes import LAYERS, MODELS, default_shape, layer_shape
+from warpsmith.bench.shapes import LAYERS, MODELS, PRODUCTS, default_shape, layer_shape, products
 from warpsmith.errors import ArgumentError
 
 if TYPE_CHECKING:
     from warpsmith.bench.report import Report
 
-app = typer.Typer(help="Time Warpsmith beside its peers and the limit of the memory system.")
+app = typer.Typer(help="Time Warpsmith beside its peers and the hardware's limit.")
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")]
 Formats = Annotated[
     str, typer.Option(metavar="NAME,NAME,...", help="Of the weights: a GGUF type such as IQ4_XS or Q4_K, or FP8.")
+]
+Quantize = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Quantise while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
+]
+PeerFiles = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Also time this Python file's tile_choices() and experts().")
 ]
 NoPeers = Annotated[bool, typer.Option("--no-peers", help="Leave out an installed transformers and vLLM.")]
 Json = Annotated[bool, typer.Option("--json", help="Print a line of JSON in place of each table.")]
@@ -35,10 +41,7 @@ def moe(
     ] = None,
     tokens: Annotated[str, typer.Option(metavar="N,N,...", help="Tokens in a call.")] = "1,2,4,8,16,32,64",
     format: Formats = "BF16",
-    peer: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Also time this Python file's tile_choices() and experts()."),
-    ] = None,
+    peer: PeerFiles = None,
     no_peers: NoPeers = False,
     device: Device = None,
     json: Json = False,
@@ -73,9 +76,7 @@ def decode(
     ] = None,
     batch: Annotated[str, typer.Option(metavar="N,N,...", help="Sequences decoded together.")] = "1",
     context: Annotated[int, typer.Option(metavar="N", help="Tokens in each random prompt.")] = 128,
-    quantize: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help="Quantise while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
-    ] = None,
+    quantize: Quantize = None,
     kv_cache: Annotated[str | None, typer.Option(metavar="TYPE", help="auto or fp8.", show_default="auto")] = None,
     no_peers: NoPeers = False,
     device: Device = None,
@@ -93,6 +94,64 @@ def decode(
     peers = {} if no_peers else decode_peers.installed(where)
     model = default_shape(where.type) if model is None else model
     _present([partial(benchmark.run, model, batches, context, peers, where, quantize, kv_cache=kv_cache)], json, plot)
+
+
+@app.command()
+def prefill(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="A model as for `decode`, or a layer's shape as for `moe`.",
+            show_default="qwen3-30b on a GPU, small on the CPU",
+        ),
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N,N,...", help="Tokens in a call.", show_default="a few for each part")
+    ] = None,
+    only: Annotated[str | None, typer.Option(metavar="PART", help="layer, training or model.")] = None,
+    quantize: Quantize = None,
+    peer: PeerFiles = None,
+    no_peers: NoPeers = False,
+    device: Device = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Time many tokens: one MoE layer, the same with its backward pass, and a whole model's prompt."""
+    given = None if tokens is None else _counts("--tokens", tokens)
+
+    from warpsmith import jit
+    from warpsmith.bench import prefill as benchmark
+
+    where = jit.resolve_device(device)
+    model = default_shape(where.type) if model is None else model
+    with redirect_stdout(sys.stderr):
+        parts = benchmark.parts(model, given, only, quantize, peer or (), not no_peers, where)
+    _present(parts, json, plot)
+
+
+@app.command()
+def linear(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MxNxK]...", help="M tokens times N rows of K weights.", show_default="small and large"
+        ),
+    ] = None,
+    format: Formats = "BF16",
+    no_peers: Annotated[bool, typer.Option("--no-peers", help="Leave out PyTorch's product.")] = False,
+    device: Device = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Time dense products, and measure their error against FP32."""
+    from warpsmith import jit
+    from warpsmith.bench import linear as benchmark
+
+    where = jit.resolve_device(device)
+    cases = list(product(products(shapes or PRODUCTS[where.type]).items(), _formats(format)))
+    for ((_, width), _), name in cases:
+        benchmark.check(width, name)
+    _present([partial(benchmark.run, *size, m, where, name, not no_peers) for (size, m), name in cases], json, plot)
 
 
 @app.command()

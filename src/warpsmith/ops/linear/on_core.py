@@ -26,13 +26,13 @@ def launch_on_core(
     """One launch a part."""
     (tokens, width), heights = x.shape, [part.shape[0] for part in parts]
     aligned = all(height % DIMENSION_MULTIPLE == 0 for height in heights)
-    epilogue = {"OUTPUT": y.dtype, "ALIGNED": aligned, "BIASED": bias is not None, "RESIDUAL": residual is not None}
+    epilogue = {"ALIGNED": aligned, "BIASED": bias is not None, "RESIDUAL": residual is not None}
     for part, height, end in zip(parts, heights, itertools.accumulate(heights), strict=True):
         case = f"{formats.describe(part)[0].name} {width}"
         core = choose_core(gpu, SOURCE.stem, case, Work(1, token_bucket(tokens), height))
         rows, weight = source_of(gpu, x, core.rows), source_of(gpu, part, core.columns)
         sources = {"X_SOURCE": rows.name, "WEIGHT_SOURCE": weight.name}
-        kernel = core.kernel(gpu, SOURCE, x.dtype, HEIGHT=height, WIDTH=width, **sources, **epilogue)
+        kernel = core.kernel(gpu, SOURCE, x.dtype, OUTPUT=y.dtype, HEIGHT=height, WIDTH=width, **sources, **epilogue)
         own_bias, *output = (None if whole is None else whole[..., end - height :] for whole in (bias, y, residual))
         arguments = rows.argument, weight.argument, tokens, y.shape[1], bias_argument(own_bias), tuple(output), scale
         core.launch(gpu, kernel, core.tiles(Work(1, tokens, height)), *arguments)

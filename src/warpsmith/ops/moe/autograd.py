@@ -52,7 +52,8 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     inputs = {name: other if tensor is None else tensor for name, tensor, other in saved}
     needed = {name for name, needs in zip(_NAMES, ctx.needs_input_grad, strict=True) if needs}
     wanted = [not needed.isdisjoint(owners) for owners in _OWNERS]
-    results, found = iter(_backward_op(dy, wanted, *inputs.values())), {}
+    results = iter(_backward_op(dy, wanted, *inputs.values()))
+    found: dict[str, Tensor] = {}
     for owners, is_wanted in zip(_OWNERS, wanted, strict=True):
         if is_wanted:
             gradient, is_pair = next(results), len(owners) == 2 and inputs[owners[1]] is not None

@@ -85,9 +85,9 @@ class Backward(GroupedLayer):
     def through_gate_up(
         self, of_gate_up: Tensor, experts: Experts, routes: Routes, grouping: Grouping, of_x: Tensor
     ) -> Tensor:
-        matrices = experts[:2]
+        matrices = [experts.gate, experts.up]
         if len({source_of(self.gpu, matrix, SLICE).name for matrix in matrices}) > 1:  # one loop reads both
-            matrices = tuple(formats.plain(matrix, of_x.dtype).clone() for matrix in matrices)
+            matrices = [formats.plain(matrix, of_x.dtype).clone() for matrix in matrices]
         gate, up = (source_of(self.gpu, matrix, SLICE) for matrix in matrices)
         core = self.core_for_pairs("input_gradient", gate.name, self.shape.hidden)
         of_gates, of_ups = (source_of(self.gpu, half, self.rows) for half in of_gate_up.chunk(2, 1))

@@ -31,7 +31,7 @@ def reference_gradients(
     of_down = x.new_zeros((count, hidden, inner)) if wanted.down else None
     of_gate_up_bias, of_down_bias = x.new_zeros((count, 2 * inner)), x.new_zeros((count, hidden))
 
-    for expert in ids[(ids >= 0) & (ids < count)].unique().tolist():
+    for expert in torch.unique(ids[(ids >= 0) & (ids < count)]).tolist():
         tokens, slots = (ids == expert).nonzero().T
         rows, of_result, weight = x[tokens].to(wide), dy[tokens].to(wide), weights[tokens, slots, None].to(wide)
         gate, up, down = (plain(matrix[expert], x.dtype).to(wide) for matrix in experts[:3])

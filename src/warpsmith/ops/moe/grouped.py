@@ -93,7 +93,7 @@ class GroupedLayer:
         sources = {"GATE_SOURCE": self._gate.name, "UP_SOURCE": self._up.name}
         kernel = self.kernel(core, "core_gate_up", **sources, ACTIVATION=name, ACTIVATED=activated)
         operands = copied(x, grouping.pairs, self.shape.top_k).argument, self._gate.argument, self._up.argument
-        epilogue = *self._biases[:2], float(alpha), float(limit), inner
+        epilogue = self._biases[0], self._biases[1], float(alpha), float(limit), inner
         core.launch(self.gpu, kernel, self.tiles(core, grouping, 2 * width), *operands, grouping, *epilogue)
         return inner
 
