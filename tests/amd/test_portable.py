@@ -16,7 +16,7 @@ from tests.ops.attention.scenes import LAYERS, Scene, layer
 from tests.ops.moe import test_feed_forward
 from warpsmith.engine import load
 from warpsmith.jit.gpu import PORTABLE_SWITCH
-from warpsmith.ops.attention import prefill
+from warpsmith.ops.attention import plain
 
 pytestmark = pytest.mark.portable
 
@@ -29,7 +29,7 @@ def test_the_switch_takes_away_what_amd_lacks(monkeypatch):
 
 @pytest.mark.parametrize("window", [None, 1, 20])
 def test_prefill_attention_in_bands(device, monkeypatch, window):
-    monkeypatch.setattr(prefill, "MOST_SCORES", 4 * 100 * 3)
+    monkeypatch.setattr(plain, "MOST_SCORES", 4 * 100 * 3)
     Scene.prefill(layer(device, (4, 2, 64), window=window), [(0, 21), (90, 10)], torch.float16).check()
 
 

@@ -12,9 +12,28 @@ def test_packed_prompts_and_later_chunks(device, launches, name):
 
 
 @pytest.mark.parametrize(("name", "fp8"), [("all at once", False), ("all at once", True), ("gemma 4", False)])
-def test_later_layers(device, name, fp8):
+def test_later_layers(device, launches, name, fp8):
     scene = Scene.prefill(layer(device, **LATER_LAYERS[name]), [(0, 5), (7, 0), (58, 9)])
     (scene.in_fp8() if fp8 else scene).check()
+    assert launches == ["prepare_heads"] + ["prefill_attention"] * (name != "gemma 4")
+
+
+@pytest.mark.portable
+def test_sinks_and_an_fp8_cache_without_matrix_units(device):
+    Scene.prefill(layer(device, **LATER_LAYERS["all at once"]), [(0, 5), (58, 9)]).in_fp8().check()
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        pytest.param("prefill_attention", marks=pytest.mark.preview),
+        pytest.param("hopper_attention", marks=pytest.mark.hopper),
+    ],
+)
+def test_a_preview_reads_the_pages_in_place(device, launches, kernel):
+    spans = [(3, 0), (0, 35), (7, 0), (258, 9), (64, 1)]
+    Scene.prefill(layer(device, (4, 2, 64), window=200), spans).check()
+    assert launches == ["prepare_heads", kernel]
 
 
 @pytest.mark.parametrize("window", [1, 2, 20])

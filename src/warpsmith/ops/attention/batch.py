@@ -53,6 +53,13 @@ class Batch:
             return torch.arange(len(self.positions), dtype=torch.int32, device=self.positions.device)
         return torch.cat([self.positions.new_full((span.count,), i) for i, span in enumerate(self.spans)])
 
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        """The spans as `attention` takes them: `q_starts` and `kv_lengths`. Made on the device too."""
+        numbers = torch.arange(len(self.page_table) + 1, dtype=torch.int32, device=self.positions.device)
+        starts = torch.searchsorted(self.sequences, numbers, out_int32=True)
+        return starts, self.positions.index_select(0, (starts[1:] - 1).clamp_(min=0)) + 1
+
 
 def gather(keys: Tensor, values: Tensor, pages: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """Copy positions `start` to `stop - 1` of the sequence on `pages`, as [heads, positions, width]."""

@@ -23,8 +23,8 @@ def attend(call: Call, output: Tensor, lse: Tensor | None) -> None:
         if start >= stop or q.shape[1] == 0:
             continue
         k, v = (_slots(call, x, sequence, start, stop) for x in (call.k, call.v))
-        scaled = _scaled(q, call.q_scale, exact), _scaled(k, call.k_scale, exact), _scaled(v, call.v_scale, exact)
-        output[rows], totals = one_sequence(*scaled, call.scale, call.causal, call.window, call.sinks, lse is not None)
+        inputs = widened(q, call.q_scale, exact), widened(k, call.k_scale, exact), widened(v, call.v_scale, exact)
+        output[rows], totals = one_sequence(*inputs, call.scale, call.causal, call.window, call.sinks, lse is not None)
         if lse is not None and totals is not None:
             lse[rows] = totals
 
@@ -66,6 +66,11 @@ def one_sequence(
     return output.mul_(keys_share[..., None]), lse.logaddexp(sinks[:, None])
 
 
+def widened(x: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The values that [heads, rows, width] stands for."""
+    return x.to(dtype) if scales is None else x.to(dtype) * scales[:, None, None]
+
+
 def _rows(call: Call) -> list[tuple[int, slice, slice]]:
     """Where each sequence lies in `q`."""
     if call.q_starts is None:
@@ -84,7 +89,3 @@ def _slots(call: Call, x: Tensor, sequence: int, start: int, stop: int) -> Tenso
     if pages.min() < 0 or pages.max() >= len(x):
         raise ArgumentError(f"page_table gives sequence {sequence} the pages {pages}; k has only 0 to {len(x) - 1}")
     return x[pages].transpose(0, 1).flatten(1, 2).narrow(1, skipped, stop - start)
-
-
-def _scaled(x: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if scales is None else x.to(dtype) * scales[:, None, None]

@@ -1,45 +1,61 @@
-"""Prefill on the GPU: PyTorch's flash kernel on each sequence, after the prologue."""
+"""The engine's prefill on the GPU, after the prologue.
+
+PyTorch's flash kernel takes what it can, since it has run on hardware; the fused kernels take the rest, or all in a
+preview. Neither takes the widest heads, or runs without matrix units.
+"""
 
 import torch
 from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.ops.attention import plain, reference
+from warpsmith.ops.attention import arguments, fused, plain, reference
 from warpsmith.ops.attention.batch import Batch, gather
-from warpsmith.ops.attention.call import Call
+from warpsmith.ops.attention.call import MOST_ROWS, Call
 from warpsmith.ops.attention.layer import SelfAttention
-
-MOST_SCORES = 1 << 24  # in memory at once, where there is no flash kernel
 
 
 def attend(
     gpu: jit.Gpu, queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch
 ) -> Tensor:
+    """`queries` is [tokens, heads, width], and the result [tokens, heads * width]."""
     assert batch.spans is not None
-    if attention.sinks is not None or keys.dtype != queries.dtype or attention.heads.width > 256:
-        return _attend_plainly(queries, attention, keys, values, batch)
-    causal_attention = _flash_attention if queries.is_cuda else reference.causal_attention
-    if not gpu.matrix_units:
-        causal_attention = _attention_by_products
+    has_kernel = gpu.matrix_units and attention.heads.width <= arguments.WIDEST_HEAD
+    if has_kernel and (gpu.preview or attention.sinks is not None or keys.dtype != queries.dtype):
+        return _in_one_launch(gpu, queries, attention, keys, values, batch)
+    flash_attention = _flash_attention if queries.is_cuda else reference.causal_attention
     outputs = []
     each_query = queries.split_with_sizes([span.count for span in batch.spans])
     for span, query, pages in zip(batch.spans, each_query, batch.page_table, strict=False):
-        if span.count:
-            seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
-            outputs.append(causal_attention(query, *seen, attention.scale, attention.window))
+        if not span.count:
+            continue
+        seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
+        if has_kernel:
+            outputs.append(flash_attention(query, *seen, attention.scale, attention.window))
+        else:
+            outputs.append(_by_products(query, *seen, attention))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(queries.dtype).flatten(1)
 
 
-def _attend_plainly(queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    """What the flash kernel does not take."""
-    assert batch.spans is not None
-    counts, stops = zip(*((span.count, span.stop) for span in batch.spans), strict=True)
-    bounds = torch.tensor([0, *counts]).cumsum(0)
-    call = Call(queries.transpose(0, 1)[None], keys, values, attention.scale, True, attention.window, attention.sinks)
-    call = call._replace(kv_lengths=torch.tensor(stops), page_table=batch.page_table, q_starts=bounds)
-    call = call._replace(k_scale=attention.scales_of(keys)[0], v_scale=attention.scales_of(keys)[1])
-    output, _ = call.results(False)
-    plain.attend(call, output, None)
+def _in_one_launch(
+    gpu: jit.Gpu, queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch
+) -> Tensor:
+    (q_starts, kv_lengths), (k_scale, v_scale) = batch.bounds, attention.scales_of(keys)
+    call = Call(
+        queries.transpose(0, 1)[None],
+        keys,
+        values,
+        attention.scale,
+        causal=True,
+        window=attention.window and min(attention.window, MOST_ROWS),
+        sinks=attention.sinks,
+        kv_lengths=kv_lengths,
+        page_table=batch.page_table,
+        q_starts=q_starts,
+        k_scale=k_scale,
+        v_scale=v_scale,
+    )
+    output, _ = call.results(with_lse=False)
+    fused.attend(gpu, arguments.for_kernels(call), output, None)
     return output[0].transpose(0, 1).flatten(1)
 
 
@@ -68,23 +84,8 @@ def _flash_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, 
     return output[0]
 
 
-def _attention_by_products(query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-    """`reference.causal_attention` from plain FP32 products, a band of queries at a time over the keys that it sees.
-
-    PyTorch's fused kernels need matrix units, and its own fallback holds every score at once.
-    """
-    (tokens, heads, width), (cache_heads, length, _) = query.shape, keys.shape
-    keys, values, output = keys.float(), values.float(), torch.empty_like(query)
-    band, reach = max(1, MOST_SCORES // (heads * length)), window or length
-    positions = torch.arange(length, device=query.device)
-    for start in range(0, tokens, band):
-        rows = query[start : start + band].transpose(0, 1).float() * scale
-        first = length - tokens + start
-        asking = slice(first, first + rows.shape[1])
-        seen = slice(max(0, first + 1 - reach), asking.stop)
-        age = positions[asking, None] - positions[seen]
-        scores = torch.bmm(rows.reshape(cache_heads, -1, width), keys[:, seen].mT)
-        scores.view(heads, *age.shape).masked_fill_((age < 0) | (age >= reach), -torch.inf)
-        mixed = torch.bmm(scores.softmax(2), values[:, seen])
-        output[start : start + band] = mixed.view(heads, -1, width).transpose(0, 1)
-    return output
+def _by_products(query: Tensor, keys: Tensor, values: Tensor, attention: SelfAttention) -> Tensor:
+    """In FP32. PyTorch's own fallback would hold every score at once."""
+    stored = zip((query.transpose(0, 1), keys, values), (None, *attention.scales_of(keys)), strict=True)
+    q, k, v = (plain.widened(x, scales, torch.float32) for x, scales in stored)
+    return plain.one_sequence(q, k, v, attention.scale, True, attention.window, attention.sinks)[0].transpose(0, 1)
