@@ -97,8 +97,10 @@ def interrupt_at(line):
 
 
 def test_an_interrupt_on_any_line_harms_no_other_request(folder):
-    engine = load_on_cpu(folder, ahead=True, context=64, cache_tokens=256)
-    prompt, other = prompts_of(31, 30)
+    interrupt_others(load_on_cpu(folder, ahead=True, context=64, cache_tokens=256), *prompts_of(31, 30))
+
+
+def interrupt_others(engine, prompt, other):
     options = {"max_tokens": 5, "ignore_eos": True, "logprobs": 0}
     [expected] = engine.generate([prompt], **options)
     tracer, interrupts = sys.gettrace(), 0
