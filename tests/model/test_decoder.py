@@ -18,6 +18,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_p
 SHARPENED = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
 GROUPED = {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 1}
 UNEVEN = {"linear_num_value_heads": 6, "linear_value_head_dim": 16, "linear_conv_kernel_dim": 3}
+MANY_KERNELS = ("deepseek_v2", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "gemma4_text")  # of their own, to build
 VARIANTS = [
     *((family, {}) for family in FAMILIES),
     ("qwen3_moe", {"norm_topk_prob": False, "attention_bias": True, "mlp_only_layers": [0]}),
@@ -50,20 +51,24 @@ def random_tokens(count, seed=0):
 
 def clearly_routed_tokens(folder, count):
     """Tokens with no near tie in any router, which rounding could rightly break either way."""
-    model, gaps = reference_model(folder), []
+    model, steady = reference_model(folder), []
 
-    def record_gap(router, inputs):
-        best = (inputs[0] @ router.weight.T).topk(router.top_k + 1).values
-        gaps.append((best[..., -2] - best[..., -1]).min())
+    def chosen(outputs):
+        return next(output for output in outputs if not output.is_floating_point()).sort().values
+
+    def shake(router, inputs, outputs):
+        x, generator = inputs[0].flatten(0, -2), torch.Generator().manual_seed(0)
+        noisy = x * (1 + 0.02 * torch.randn(16, *x.shape, generator=generator))
+        steady.append(torch.equal(chosen(router.forward(noisy.flatten(0, 1))), chosen(outputs).repeat(16, 1)))
 
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
-            module.register_forward_pre_hook(record_gap)
+            module.register_forward_hook(shake)
     for seed in range(200):
-        gaps.clear()
+        steady.clear()
         tokens = random_tokens(count, seed)
         model(torch.tensor([tokens]))
-        if all(gap > 0.05 for gap in gaps):
+        if all(steady):
             return tokens
     pytest.fail("every seed has a near tie")
 
@@ -95,7 +100,13 @@ def test_logits_equal_transformers(family, config, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [*((family, torch.bfloat16) for family in FAMILIES), ("qwen2_moe", torch.float16)],
+    [
+        *(
+            pytest.param(family, torch.bfloat16, marks=[pytest.mark.slow] * (family in MANY_KERNELS))
+            for family in FAMILIES
+        ),
+        ("qwen2_moe", torch.float16),
+    ],
     ids=str,
 )
 def test_kernels_are_as_close_to_fp32_as_transformers_in_the_same_type(family, dtype, device, tmp_path):

@@ -38,7 +38,7 @@ def test_sizes_are_known_before_loading(family, tmp_path):
     checkpoint = open_checkpoint(write_checkpoint(tmp_path, family))
     decoder = load_decoder(checkpoint, CPU, BF16, context=16)
     ropes = tuple(layer.attention.rope for layer in decoder.layers if hasattr(layer.attention, "rope"))
-    assert {len(rope.table) for rope in ropes} == {16}
+    assert allocated(ropes) == memory.rope_bytes(checkpoint.spec, 16)
     padding = len(weight_shapes(checkpoint.spec)) * arena.PLANES * arena.ALIGNMENT
     assert allocated(decoder) - allocated(ropes) == weight_bytes(checkpoint.spec, BF16) + padding
     assert allocated(decoder.new_cache(3, 2)) == 3 * page_bytes(checkpoint.spec, BF16) + 2 * state_bytes(
