@@ -47,7 +47,7 @@ def _fields(gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, tiles:
     stream_bytes = call.capacity * (call.k.shape[3] + call.v.shape[3]) * call.k.itemsize
     together = max(1, min(gpu.l2_bytes // 2 // max(stream_bytes, 1), streams))
     fields: tuple[jit.Argument, ...] = (
-        *((None, 0, 0, 0) if x is None else (x, *x.stride()[:3]) for x in (call.q, call.k, call.v, output, lse)),
+        *map(_view, (call.q, call.k, call.v, output, lse)),
         (call.sinks, call.kv_starts, call.kv_lengths, call.page_table, call.q_starts),
         *((x, 0 if x is None else x.stride(0)) for x in (call.q_scale, call.k_scale, call.v_scale)),
         (call.sequences, queries, cache_heads, call.capacity, pages),
@@ -55,6 +55,12 @@ def _fields(gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, tiles:
         (streams, together, row_tiles),
     )
     return fields, streams * row_tiles
+
+
+def _view(x: Tensor | None) -> jit.Argument:
+    if x is None:
+        return None, 0, 0, 0
+    return x, x.stride(0), x.stride(1), x.stride(2)
 
 
 @functools.cache
