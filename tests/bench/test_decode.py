@@ -10,10 +10,10 @@ import transformers
 import warpsmith as ws
 from tests.checkpoints import reference_model, write_checkpoint
 from warpsmith import jit
-from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights
+from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights, table
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint, weight_shapes
-from warpsmith.engine import Engine
+from warpsmith.engine import Engine, budget
 from warpsmith.errors import ArgumentError
 from warpsmith.model import load_decoder, weight_bytes
 
@@ -193,3 +193,19 @@ def test_a_window_bounds_the_cache_that_is_read(tmp_path):
 def test_sizes_out_of_range(batch, context, name):
     with pytest.raises(ArgumentError, match=f"the {name} is"):
         decode.run("tiny", [batch], context, {}, CPU)
+
+
+@pytest.mark.slow
+def test_a_model_that_does_not_fit_reports_its_misses(device, monkeypatch):
+    monkeypatch.setitem(MODELS, "tiny", TINY | {"num_hidden_layers": 6})
+    for name, value in {"LONG": 4, "SHORT": 1, "_SAMPLED_STEPS": 1, "_ROUNDS": 2}.items():
+        monkeypatch.setattr(decode, name, value)
+    cap = budget.DRIVER_BYTES[device.type] + budget.WORKING_BYTES[device.type] + 2_200_000  # two fifths of the experts
+    made = decode.run("tiny", [1], 1, {}, device, gpu_memory=cap)
+    [cost] = (row.offloading for row in made.rows)
+    assert 0.2 < cost.miss_rate < 0.9
+    assert cost.missed_bytes == pytest.approx(cost.miss_rate * 6 * 4 * (3 * 64 * 32 * 2))
+    seconds = 1 / cost.resident + cost.missed_bytes / cost.link_bytes_a_second
+    assert cost.step_over_sum == pytest.approx(1 / made.rows[0].scores["warpsmith"].value / seconds)
+    assert f"{cost.miss_rate:.1%}" in table.render(made)
+    print(table.render(made))

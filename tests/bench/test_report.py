@@ -62,6 +62,7 @@ def test_json_is_one_line_with_every_figure():
         "scores": {"warpsmith": {"value": 44, "spread": 0.02, "error": 0.001, "peak_bytes": None}},
         "host_microseconds": 19,
         "step_over_graph": None,
+        "offloading": None,
     }
 
 

@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from warpsmith import measure, progress
-from warpsmith.bench import decode_limit, decoder_weights, whole_model
+from warpsmith.bench import decode_limit, decoder_weights, offloading, whole_model
 from warpsmith.bench.decode_peers import Contender, Generate, Prompts, Workload
-from warpsmith.bench.report import OURS, Machine, Report, Row, Score
+from warpsmith.bench.report import OURS, Machine, Offloading, Report, Row, Score
 from warpsmith.engine import Engine
+from warpsmith.engine.budget import check_gpu_memory
 from warpsmith.engine.loading import check_kv_cache
 from warpsmith.engine.runner import BUCKETS
 from warpsmith.errors import ArgumentError
@@ -35,10 +36,12 @@ def run(
     quantize: str | None = None,
     *,
     kv_cache: str | None = None,
+    gpu_memory: str | int | None = None,
 ) -> Report:
     """`model` is one of MODELS, which gets random weights, or else whatever `warpsmith.load` takes."""
     quantize = None if quantize is None else encodable(quantize)
     kv_cache = kv_cache if check_kv_cache(kv_cache) else None
+    cap = check_gpu_memory(gpu_memory)
     if max(batches) > BUCKETS[-1]:
         raise ArgumentError(f"the batch is {max(batches)}, and should be at most {BUCKETS[-1]}")
     with whole_model.opened(model) as (source, random, spec):
@@ -48,7 +51,9 @@ def run(
         seeded = torch.Generator().manual_seed(0)
         prompts = torch.randint(spec.vocabulary, (work.batch, context), generator=seeded).tolist()
 
-        report = _time_ours(model, work, quantize, kv_cache, prompts, batches)
+        report = _time_ours(model, work, quantize, kv_cache, cap, prompts, batches)
+        if peers and cap:
+            report.notes.append("Only Warpsmith's GPU memory is capped.")
         whole_model.add_peers(
             report,
             peers,
@@ -60,17 +65,27 @@ def run(
 
 
 def _time_ours(
-    name: str, work: Workload, quantize: str | None, kv_cache: str | None, prompts: Prompts, batches: Sequence[int]
+    name: str,
+    work: Workload,
+    quantize: str | None,
+    kv_cache: str | None,
+    cap: int | None,
+    prompts: Prompts,
+    batches: Sequence[int],
 ) -> Report:
     device, context = work.device, len(prompts[0])
     machine = Machine.of(device)  # first, since it needs memory
-    engine, generate = whole_model.load_ours(work, quantize=quantize, kv_cache=kv_cache)
+    engine, generate = whole_model.load_ours(work, quantize=quantize, kv_cache=kv_cache, gpu_memory=cap)
     decoder = engine._runner._decoder
     with_cache = " and an FP8 cache" if kv_cache else ""
-    subject = f"Decoding {whole_model.title(name, work, decoder)}{with_cache}, after prompts of {context} tokens"
+    within = f" in {cap / 1e9:g} GB" if cap and decoder.pools else ""
+    subject = (
+        f"Decoding {whole_model.title(name, work, decoder)}{with_cache}{within}, after prompts of {context} tokens"
+    )
     report = Report(subject, "batch", "tokens a second", machine)
 
-    scores = [_score(OURS, generate, prompts[:batch], device) for batch in batches]
+    tallies = {batch: offloading.Tally(generate, decoder.pools) for batch in batches if decoder.pools}
+    scores = [_score(OURS, tallies.get(batch, generate), prompts[:batch], device) for batch in batches]
     if device.type == "cuda":
         # The driver's count, unlike PyTorch's, includes the CUDA context, the graphs and the loaded kernels.
         free, total = torch.cuda.mem_get_info(device)
@@ -88,8 +103,20 @@ def _time_ours(
         step = decode_limit.step_bytes(decoder, batch, positions, distinct)
         mean = statistics.fmean(distinct.values()) if distinct else None
         over = batch / score.value / _graph_seconds(engine, sequences[:batch]) if device.type == "cuda" else None
-        report.rows.append(Row(batch, mean, batch * machine.bytes_a_second / step, {OURS: score}, step_over_graph=over))
+        cost = _cost_of_misses(engine, generate, prompts[:batch], tallies[batch], score) if tallies else None
+        limit = batch * machine.bytes_a_second / step
+        report.rows.append(Row(batch, mean, limit, {OURS: score}, step_over_graph=over, offloading=cost))
     return report
+
+
+def _cost_of_misses(
+    engine: Engine, generate: Generate, prompts: Prompts, tally: offloading.Tally, score: Score
+) -> Offloading:
+    device, batch = engine._runner.device, len(prompts)
+    (rate, size), link = tally.misses(LONG, SHORT), offloading.link_bandwidth(device)
+    with offloading.without_misses(engine):
+        resident = _score("resident experts", generate, prompts, device).value
+    return Offloading(rate, size, link, resident, batch / score.value / (batch / resident + size / link))
 
 
 def _graph_seconds(engine: Engine, sequences: Prompts) -> float:

@@ -15,7 +15,9 @@ from warpsmith.ops.attention import Rope
 
 
 def resident_bytes(decoder: Decoder) -> int:
-    return sum(weight.nbytes for weight in _each_once(decoder))
+    """Less those on the host, if some experts are."""
+    absent = sum(int(pool.absent().sum()) * pool.record_bytes for pool in decoder.pools)
+    return sum(weight.nbytes for weight in _each_once(decoder)) - absent
 
 
 def main_format(decoder: Decoder) -> str:

@@ -39,6 +39,17 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Offloading:
+    """Decode steps of a model with experts in host memory."""
+
+    miss_rate: float  # the share of reads of an expert that went to the host
+    missed_bytes: float  # a step
+    link_bytes_a_second: float
+    resident: float  # tokens a second with no misses
+    step_over_sum: float  # a step's time over its resident time plus that of its missed bytes on the link
+
+
+@dataclass(frozen=True)
 class Row:
     """Every contender at one size."""
 
@@ -48,6 +59,7 @@ class Row:
     scores: dict[str, Score]
     host_microseconds: float | None = None  # of one eager call of ours, on a GPU
     step_over_graph: float | None = None  # a `generate` step's time over its bare graph's, on a GPU
+    offloading: Offloading | None = None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,12 @@ def render(report: Report) -> str:
         lines[-1] += " Beside each peer, how many times as fast Warpsmith is."
     if any(row.step_over_graph is not None for row in report.rows):
         lines.append("step/graph is the time of a `generate` step over that of its graph, replayed back to back.")
+    if offloading := next((row.offloading for row in report.rows if row.offloading), None):
+        lines.append(
+            "misses are the reads of an expert that went to host memory, and resident is the rate with none. "
+            "step/sum is a step's time over its resident time plus its missed bytes at the link's "
+            f"{offloading.link_bytes_a_second / 1e9:.1f} GB/s; the aim is at most 1.25."
+        )
     if report.memory:
         sizes = {name: f"{size / 1e9:.2f} GB" for name, size in report.memory.items()}
         lines.append("GPU memory: {weights} of weights, {kv_cache} of KV cache, {other} of all else.".format(**sizes))
@@ -31,7 +37,8 @@ def render(report: Report) -> str:
 def _grid(report: Report) -> str:
     sizes = [_cells(report, row) for row in report.rows]
     order = [report.size, "experts", report.limit_name, OURS, f"of {report.limit_name}", *report.contenders]
-    columns = [name for name in dict.fromkeys([*order, "host", "step/graph"]) if any(name in cells for cells in sizes)]
+    order += "host", "step/graph", "misses", "resident", "step/sum"
+    columns = [name for name in dict.fromkeys(order) if any(name in cells for cells in sizes)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in columns:
         table.add_column(name, justify="right")
@@ -58,6 +65,9 @@ def _cells(report: Report, row: Row) -> dict[str, str]:
         cells["host"] = f"{row.host_microseconds:.1f}"
     if row.step_over_graph is not None:
         cells["step/graph"] = f"{row.step_over_graph:.3f}×"
+    if row.offloading is not None:
+        cells["misses"], cells["resident"] = f"{row.offloading.miss_rate:.1%}", f"{row.offloading.resident:,.1f}"
+        cells["step/sum"] = f"{row.offloading.step_over_sum:.2f}×"
     return cells
 
 

@@ -78,6 +78,10 @@ def decode(
     context: Annotated[int, typer.Option(metavar="N", help="Tokens in each random prompt.")] = 128,
     quantize: Quantize = None,
     kv_cache: Annotated[str | None, typer.Option(metavar="TYPE", help="auto or fp8.", show_default="auto")] = None,
+    gpu_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB.", show_default="what is free"),
+    ] = None,
     no_peers: NoPeers = False,
     device: Device = None,
     json: Json = False,
@@ -93,7 +97,8 @@ def decode(
     where = jit.resolve_device(device)
     peers = {} if no_peers else decode_peers.installed(where)
     model = default_shape(where.type) if model is None else model
-    _present([partial(benchmark.run, model, batches, context, peers, where, quantize, kv_cache=kv_cache)], json, plot)
+    run = partial(benchmark.run, model, batches, context, peers, where, quantize)
+    _present([partial(run, kv_cache=kv_cache, gpu_memory=gpu_memory)], json, plot)
 
 
 @app.command()

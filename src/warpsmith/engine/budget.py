@@ -85,7 +85,7 @@ def plan(
     weights, state = weight_bytes(spec, packing.dtype, packing.resident), state_bytes(spec, packing.dtype)
     needs = _Needs(context, cache_tokens, spec.context, weights, WORKING_BYTES[device.type], page, state, free)
 
-    split = Split.of(spec, packing) if has_kernels else Split({})
+    split = Split.of(spec, packing) if has_kernels and not _shares_host_memory(device) else Split({})
     can_offload = split.device_bytes < split.replaced_bytes
     try:
         if not can_offload or needs.spare >= 0:
@@ -145,6 +145,10 @@ def _offloaded(needs: _Needs, split: Split) -> Budget:
     if wanted.spare >= split.device_bytes:
         rest, split = wanted, split.filling(wanted.spare)
     return replace(rest, weights=rest.weights + split.device_bytes).fit()._replace(split=split)
+
+
+def _shares_host_memory(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 def _check_host(split: Split, device: torch.device) -> None:
