@@ -17,7 +17,7 @@ from warpsmith import jit
 from warpsmith.jit import nvrtc
 from warpsmith.jit.devices import standing_in
 from warpsmith.judge.accuracy import Standard
-from warpsmith.optimizer.library.exercises import Attention, DecodeAttention, Linear, Moe, base
+from warpsmith.optimizer.library.exercises import Attention, DecodeAttention, LatentAttention, Linear, Moe, base
 from warpsmith.optimizer.library.problem import in_tiles
 from warpsmith.optimizer.library.survey import Survey
 
@@ -34,6 +34,9 @@ MORE = [
     DecodeAttention(heads=12, kv_heads=1, width=128, keys=900, tokens=2),
     Attention(heads=6, kv_heads=2, width=64, tokens=150, keys=21),
     Attention(heads=2, kv_heads=2, width=128, tokens=70, keys=200, paged=True),
+    Attention(heads=4, kv_heads=1, width=64, tokens=(1, 40), keys=700, kv_cache="fp8"),
+    DecodeAttention(heads=2, kv_heads=1, width=512, keys=420),
+    LatentAttention(heads=16, keys=420),
     Linear(rows=264, width=544, tokens=200),  # on the matrix core, with the preview kernels
     Moe(experts=4, top_k=4, hidden=160, inner=96, format="Q4_0", tokens=270),
 ]

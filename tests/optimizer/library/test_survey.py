@@ -16,6 +16,7 @@ from warpsmith.jit import tables, tuning
 from warpsmith.jit.devices import standing_in
 from warpsmith.model import choose_packing, load_decoder
 from warpsmith.ops.attention import Batch
+from warpsmith.ops.slots import Slots
 from warpsmith.optimizer.library.exercises import Moe
 from warpsmith.optimizer.library.scaffold import SHIPPED_PLAN
 from warpsmith.optimizer.library.survey import IdleGpu
@@ -72,11 +73,12 @@ def asked_by_the_engine(model, quantize, counts):
         decoder = load_decoder(checkpoint, CPU, choose_packing(checkpoint, CPU, quantize))
         for count in counts:
             zeros = torch.zeros(count, dtype=torch.int32)
-            decoder.logits(decoder.forward(zeros, Batch(zeros, zeros[:, None]), decoder.new_cache(1)))
+            batch = Batch(zeros, zeros[:, None], slots=Slots(zeros))
+            decoder.logits(decoder.forward(zeros, batch, decoder.new_cache(1, 1)))
     return {(choice.kernel, choice.case) for choice in choices}
 
 
-@pytest.mark.parametrize(("family", "quantize"), list(zip(list(FAMILIES)[:7], itertools.cycle([None, "Q8_0"]))))
+@pytest.mark.parametrize(("family", "quantize"), list(zip(FAMILIES, itertools.cycle([None, "Q8_0"]))))
 def test_a_model_comes_to_just_the_cases_that_decoding_it_asks_for(tmp_path, family, quantize):
     model = write_checkpoint(tmp_path / "model", family, tokenizer=False)
     plan = plan_of(tmp_path, f"{{kind: model, model: model, quantize: {quantize or '~'}, tokens: [1, 2, 32]}}")

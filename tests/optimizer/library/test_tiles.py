@@ -4,7 +4,7 @@ import pytest
 
 from tests.optimizer.library import sweep
 from warpsmith.errors import DeviceError
-from warpsmith.optimizer.library.exercises import Attention, DecodeAttention, Linear, Moe, base
+from warpsmith.optimizer.library.exercises import Attention, DecodeAttention, LatentAttention, Linear, Moe, base
 from warpsmith.optimizer.library.problem import in_tiles
 
 
@@ -15,8 +15,9 @@ from warpsmith.optimizer.library.problem import in_tiles
         Linear(rows=8, width=32, format="F16", tokens=2),
         Moe(experts=4, top_k=2, hidden=64, inner=32, format=("MXFP4", "MXFP4", "FP8"), norm=True),
         Moe(experts=1, top_k=1, hidden=32, inner=16, norm=True, tokens=(1, 3)),
-        DecodeAttention(heads=4, kv_heads=2, width=64, keys=40, tokens=2),
-        Attention(heads=4, kv_heads=2, width=64, keys=40, tokens=20, paged=True),
+        DecodeAttention(heads=4, kv_heads=2, width=64, keys=40, tokens=2, kv_cache="fp8"),
+        LatentAttention(heads=2, rank=64, rotated=16, keys=40, tokens=2),
+        Attention(heads=4, kv_heads=2, width=64, keys=40, tokens=20, sequences=2, paged=True),
     ],
     ids=lambda exercise: exercise.kind,
 )

@@ -12,9 +12,18 @@ from warpsmith.checkpoint import WeightName, open_checkpoint
 from warpsmith.engine.runner import BUCKETS
 from warpsmith.formats import Quantized, Weight
 from warpsmith.model import Decoder, choose_packing, load_decoder
-from warpsmith.ops.attention import SelfAttention
+from warpsmith.ops import attention
 from warpsmith.ops.linear import Stack
-from warpsmith.optimizer.library.exercises import Attention, DecodeAttention, Exercise, Linear, Model, Moe
+from warpsmith.optimizer.library.exercises import (
+    Attention,
+    DecodeAttention,
+    Exercise,
+    LatentAttention,
+    Linear,
+    Model,
+    Moe,
+)
+from warpsmith.optimizer.library.exercises.attention import KvCache
 from warpsmith.optimizer.library.exercises.base import META
 
 _KEYS = (256, 4096)  # a short context and a long one
@@ -36,11 +45,7 @@ def exercises_of(subject: Model, source: str | os.PathLike[str], device: torch.d
         yield linear(layer.qkv, norm=True)
         if layer.low_rank_query:
             yield linear(layer.low_rank_query.up, norm=True)
-        if isinstance(layer.attention, SelfAttention):
-            heads = layer.attention.heads
-            sizes: dict[str, Any] = {"heads": heads.query, "kv_heads": heads.key_value, "width": heads.width}
-            yield from (DecodeAttention(**sizes, keys=keys, tokens=batches) for keys in _KEYS if batches)
-            yield from (Attention(**sizes, paged=True, tokens=(count,)) for count in prompts)
+        yield from _of_attention(layer.attention, subject.kv_cache, batches, prompts)
         yield linear(layer.output, norm=False)
         for mixture in layer.mixtures:
             if mixture.router is not None:
@@ -49,6 +54,26 @@ def exercises_of(subject: Model, source: str | os.PathLike[str], device: torch.d
             top_k, format = mixture.routing.top_k if mixture.routing else 1, tuple(map(_format_of, mixture.experts[:3]))
             yield Moe(experts=experts, top_k=top_k, hidden=hidden, inner=inner, format=format, norm=True, tokens=tokens)
     yield linear(decoder.head, norm=True, tokens=batches or (1,))
+
+
+def _of_attention(
+    layer: object, kv_cache: KvCache, batches: tuple[int, ...], prompts: tuple[int, ...]
+) -> Iterator[Exercise]:
+    """A recurrent layer has no tiles to choose."""
+    decoding: list[dict[str, Any]] = [
+        {"kv_cache": kv_cache, "keys": keys, "tokens": batches} for keys in _KEYS if batches
+    ]
+    if isinstance(layer, attention.SelfAttention):
+        sizes: dict[str, Any] = {
+            "heads": layer.heads.query,
+            "kv_heads": layer.heads.key_value,
+            "width": layer.heads.width,
+        }
+        yield from (DecodeAttention(**sizes, **step) for step in decoding)
+        yield from (Attention(**sizes, kv_cache=kv_cache, paged=True, tokens=(count,)) for count in prompts)
+    elif isinstance(layer, attention.LatentAttention):
+        sizes = {"heads": layer.heads, "rank": layer.rank, "rotated": layer.rope.rotated}
+        yield from (LatentAttention(**sizes, **step) for step in decoding)
 
 
 def _format_of(weight: Weight) -> str:

@@ -6,12 +6,22 @@ from pydantic import AfterValidator
 
 from warpsmith.formats import encodable
 from warpsmith.optimizer.fields import Fields, Words
-from warpsmith.optimizer.library.exercises.attention import Attention, DecodeAttention
+from warpsmith.optimizer.library.exercises.attention import Attention, DecodeAttention, KvCache, LatentAttention
 from warpsmith.optimizer.library.exercises.base import Exercise, Tokens, as_advice
 from warpsmith.optimizer.library.exercises.linear import Linear
 from warpsmith.optimizer.library.exercises.moe import Moe
 
-__all__ = ["SUBJECT_KINDS", "Attention", "DecodeAttention", "Exercise", "Linear", "Model", "Moe", "Subject"]
+__all__ = [
+    "SUBJECT_KINDS",
+    "Attention",
+    "DecodeAttention",
+    "Exercise",
+    "LatentAttention",
+    "Linear",
+    "Model",
+    "Moe",
+    "Subject",
+]
 
 
 class Model(Fields):
@@ -20,8 +30,9 @@ class Model(Fields):
     kind: Literal["model"] = "model"
     model: Words
     quantize: Annotated[str, AfterValidator(as_advice(encodable))] | None = None
+    kv_cache: KvCache = "auto"
     tokens: Tokens = (1, 2, 8, 32, 64)  # one or more in each of the MoE layer's buckets, at usual shapes
 
 
-Subject = Model | Linear | Moe | Attention | DecodeAttention
+Subject = Model | Linear | Moe | Attention | DecodeAttention | LatentAttention
 SUBJECT_KINDS = "one of " + ", ".join(kind.model_fields["kind"].default for kind in get_args(Subject))
