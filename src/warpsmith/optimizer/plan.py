@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from pydantic import ValidationError
 
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.jit import resolve_device
@@ -127,11 +128,15 @@ def _tuning_targets(matter: FrontMatter, settings: Settings, device: str) -> dic
             if isinstance(subject, Model):
                 beside = matter.path.absolute().parent / _portable(subject.model)
                 source = beside if os.path.exists(beside) else subject.model  # noqa: PTH110 (never raises)
-                survey.add(exercises_of(subject, source, survey.device))
+                survey.add(exercises_of(subject, source, survey.gpu))
             else:
                 survey.add([subject])
         except (ArgumentError, FileError) as error:
             raise matter.error(("tune", index), f"cannot be used: {error}") from None
+        except ValidationError as error:
+            raise matter.error(
+                ("tune", index), f"has a layer that cannot be tuned: {error.errors()[0]['msg']}"
+            ) from None
     if not (targets := survey.targets()):
         raise matter.error(("tune",), "runs no kernel that has tiles to choose on this GPU")
     return targets

@@ -30,6 +30,7 @@ PLAIN = [
 MORE = [
     Linear(rows=(40, 21), width=2304, format=("IQ4_XS", "Q8_0"), norm=True, tokens=(1, 9)),
     Moe(experts=4, top_k=2, hidden=544, inner=1056, format="IQ4_NL", norm=True, tokens=(1, 7)),
+    Moe(experts=6, top_k=2, hidden=1056, inner=352, shared=704, format="Q4_0", shared_format="Q8_0"),
     Moe(experts=2, top_k=2, hidden=72, inner=1560, tokens=(1, 40)),
     DecodeAttention(heads=12, kv_heads=1, width=128, keys=900, tokens=2),
     Attention(heads=6, kv_heads=2, width=64, tokens=150, keys=21),

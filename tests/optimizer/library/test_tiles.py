@@ -14,6 +14,7 @@ from warpsmith.optimizer.library.problem import in_tiles
         Linear(rows=(8, 4), width=32, format=("Q8_0", "F32"), norm=True),
         Linear(rows=8, width=32, format="F16", tokens=2),
         Moe(experts=4, top_k=2, hidden=64, inner=32, format=("MXFP4", "MXFP4", "FP8"), norm=True),
+        Moe(experts=16, top_k=2, hidden=32, inner=16, shared=32, tokens=2),
         Moe(experts=1, top_k=1, hidden=32, inner=16, norm=True, tokens=(1, 3)),
         DecodeAttention(heads=4, kv_heads=2, width=64, keys=40, tokens=2, kv_cache="fp8"),
         LatentAttention(heads=2, rank=64, rotated=16, keys=40, tokens=2),

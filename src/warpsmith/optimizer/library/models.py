@@ -8,83 +8,85 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from warpsmith import jit
 from warpsmith.checkpoint import WeightName, open_checkpoint
 from warpsmith.engine.runner import BUCKETS
 from warpsmith.formats import Quantized, Weight
+from warpsmith.jit.devices import standing_in
 from warpsmith.model import Decoder, choose_packing, load_decoder
+from warpsmith.model.decoder import Layer
 from warpsmith.ops import attention
 from warpsmith.ops.linear import Stack
-from warpsmith.optimizer.library.exercises import (
-    Attention,
-    DecodeAttention,
-    Exercise,
-    LatentAttention,
-    Linear,
-    Model,
-    Moe,
-)
-from warpsmith.optimizer.library.exercises.attention import KvCache
+from warpsmith.ops.moe import Mixture, shared_expert
+from warpsmith.optimizer.library import exercises
+from warpsmith.optimizer.library.exercises import Exercise, Linear, Model, Moe
 from warpsmith.optimizer.library.exercises.base import META
 
 _KEYS = (256, 4096)  # a short context and a long one
 _PLAIN_FORMATS = {torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def exercises_of(subject: Model, source: str | os.PathLike[str], device: torch.device) -> Iterator[Exercise]:
+def exercises_of(subject: Model, source: str | os.PathLike[str], gpu: jit.Gpu) -> Iterator[Exercise]:
     """More tokens than the largest batch are a prompt's."""
-    decoder, tokens = _hollow_decoder(source, device, subject.quantize), subject.tokens
-    batches = tuple(count for count in tokens if count <= BUCKETS[-1])
-    prompts = tuple(count for count in tokens if count > BUCKETS[-1])
-
-    def linear(stack: Stack, *, norm: bool, tokens: tuple[int, ...] = tokens) -> Linear:
-        parts = stack if isinstance(stack, tuple) else (stack,)
-        rows, format = tuple(part.shape[0] for part in parts), tuple(map(_format_of, parts))
-        return Linear(rows=rows, width=parts[0].shape[1], format=format, norm=norm, tokens=tokens)
-
-    for layer in decoder.layers:
-        yield linear(layer.qkv, norm=True)
-        if layer.low_rank_query:
-            yield linear(layer.low_rank_query.up, norm=True)
-        yield from _of_attention(layer.attention, subject.kv_cache, batches, prompts)
-        yield linear(layer.output, norm=False)
-        for mixture in layer.mixtures:
-            if mixture.router is not None:
-                yield linear(mixture.router, norm=True)
-            experts, hidden, inner = mixture.experts.down.shape
-            top_k, format = mixture.routing.top_k if mixture.routing else 1, tuple(map(_format_of, mixture.experts[:3]))
-            yield Moe(experts=experts, top_k=top_k, hidden=hidden, inner=inner, format=format, norm=True, tokens=tokens)
-    yield linear(decoder.head, norm=True, tokens=batches or (1,))
+    decoder = _hollow_decoder(source, gpu, subject.quantize)
+    for tokens in subject.tokens:
+        for layer in decoder.layers:
+            yield _linear(layer.qkv, tokens)
+            if layer.low_rank_query:
+                yield _linear(layer.low_rank_query.up, tokens)
+            yield from _attention(layer, tokens, subject)
+            yield _linear(layer.output, tokens, norm=False)
+            yield from _feed_forward(layer, tokens, gpu)
+        yield _linear(decoder.head, tokens if tokens <= BUCKETS[-1] else 1)
 
 
-def _of_attention(
-    layer: object, kv_cache: KvCache, batches: tuple[int, ...], prompts: tuple[int, ...]
-) -> Iterator[Exercise]:
+def _linear(stack: Stack, tokens: int, *, norm: bool = True) -> Linear:
+    parts = stack if isinstance(stack, tuple) else (stack,)
+    rows = tuple(part.shape[0] for part in parts)
+    return Linear(rows=rows, width=parts[0].shape[1], format=_formats(*parts), norm=norm, tokens=(tokens,))
+
+
+def _attention(layer: Layer, tokens: int, subject: Model) -> Iterator[Exercise]:
     """A recurrent layer has no tiles to choose."""
-    decoding: list[dict[str, Any]] = [
-        {"kv_cache": kv_cache, "keys": keys, "tokens": batches} for keys in _KEYS if batches
-    ]
-    if isinstance(layer, attention.SelfAttention):
-        sizes: dict[str, Any] = {
-            "heads": layer.heads.query,
-            "kv_heads": layer.heads.key_value,
-            "width": layer.heads.width,
-        }
-        yield from (DecodeAttention(**sizes, **step) for step in decoding)
-        yield from (Attention(**sizes, kv_cache=kv_cache, paged=True, tokens=(count,)) for count in prompts)
-    elif isinstance(layer, attention.LatentAttention):
-        sizes = {"heads": layer.heads, "rank": layer.rank, "rotated": layer.rope.rotated}
-        yield from (LatentAttention(**sizes, **step) for step in decoding)
+    own, contexts = layer.attention, _KEYS if tokens <= BUCKETS[-1] else ()
+    fields: dict[str, Any] = {"kv_cache": subject.kv_cache, "tokens": (tokens,)}
+    if isinstance(own, attention.SelfAttention):
+        fields |= {"heads": own.heads.query, "kv_heads": own.heads.key_value, "width": own.heads.width}
+        yield from (exercises.DecodeAttention(**fields, keys=keys) for keys in contexts)
+        if not contexts:
+            yield exercises.Attention(**fields, paged=True)
+    elif isinstance(own, attention.LatentAttention):
+        fields |= {"heads": own.heads, "rank": own.rank, "rotated": own.rope.rotated}
+        yield from (exercises.LatentAttention(**fields, keys=keys) for keys in contexts)
 
 
-def _format_of(weight: Weight) -> str:
-    return weight.format if isinstance(weight, Quantized) else _PLAIN_FORMATS[weight.dtype]
+def _feed_forward(layer: Layer, tokens: int, gpu: jit.Gpu) -> Iterator[Exercise]:
+    first, last = layer.mixtures[0], layer.mixtures[-1]
+    if layer.joins_shared and first.router is not None and (joined := shared_expert.join(gpu, first, last, tokens)):
+        yield _linear((first.router, *joined.gate), tokens)
+        yield _moe(first, tokens, shared=last.experts.down.shape[2], shared_format=_formats(*last.experts[:3]))
+        return
+    for mixture in layer.mixtures:
+        if mixture.router is not None:
+            yield _linear(mixture.router, tokens)
+        yield _moe(mixture, tokens)
 
 
-def _hollow_decoder(source: str | os.PathLike[str], device: torch.device, quantize: str | None) -> Decoder:
-    """With the shapes and formats that the engine would have on `device`, and no values."""
-    checkpoint = open_checkpoint(source)
-    packing, hollow = choose_packing(checkpoint, device, quantize), _NoWeights()
-    with hollow:
+def _moe(mixture: Mixture, tokens: int, **fields: Any) -> Moe:
+    fields |= dict(zip(("experts", "hidden", "inner"), mixture.experts.down.shape, strict=True))
+    top_k = mixture.routing.top_k if mixture.routing else 1
+    return Moe(top_k=top_k, format=_formats(*mixture.experts[:3]), norm=True, tokens=(tokens,), **fields)
+
+
+def _formats(*weights: Weight) -> tuple[str, ...]:
+    return tuple(weight.format if isinstance(weight, Quantized) else _PLAIN_FORMATS[weight.dtype] for weight in weights)
+
+
+def _hollow_decoder(source: str | os.PathLike[str], gpu: jit.Gpu, quantize: str | None) -> Decoder:
+    """With the shapes and formats that the engine would have on `gpu`, and no values."""
+    checkpoint, hollow = open_checkpoint(source), _NoWeights()
+    with standing_in(gpu, META), hollow:
+        packing = choose_packing(checkpoint, META, quantize)
         return load_decoder(replace(checkpoint, weights=hollow), META, packing, context=1)
 
 

@@ -42,10 +42,9 @@ class IdleGpu(jit.Gpu):
         return cast("jit.Kernel", _IdleKernel())
 
 
-def gpu_to_tune(device: str | None) -> tuple[torch.device, jit.Gpu]:
+def gpu_to_tune(device: str | None) -> jit.Gpu:
     """Raises what would otherwise waste the job: that there is no GPU, or that the table cannot take its results."""
-    first = jit.resolve_device(device)
-    if (gpu := jit.gpu_for(first)) is None:
+    if (gpu := jit.gpu_for(jit.resolve_device(device))) is None:
         why = "the device is cpu" if torch.cuda.is_available() else "there is none here (see `warpsmith doctor`)"
         raise ArgumentError(f"tuning times Warpsmith's kernels on a GPU, and {why}; the CPU has no tiles to choose")
     if torch.version.hip:
@@ -55,12 +54,12 @@ def gpu_to_tune(device: str | None) -> tuple[torch.device, jit.Gpu]:
         if any(other and tuning.chip(other) != tuning.chip(gpu) for other in others):
             raise ArgumentError("the GPUs here differ, and a job tunes one kind; set the device to cuda:N")
     tables.add(tables.users_path(), tuning.chip(gpu), {})
-    return first, gpu
+    return gpu
 
 
 class Survey:
     def __init__(self, device: str) -> None:
-        self.device, self._gpu = gpu_to_tune(device)
+        self.gpu = IdleGpu.like(gpu_to_tune(device))
         self._seen: set[Drill] = set()
         self._choices: defaultdict[tuple[str, str], dict[Drill, tuning.Choice[Any]]] = defaultdict(dict)
 
@@ -68,7 +67,7 @@ class Survey:
         for exercise in exercises:
             for tokens in exercise.tokens:
                 drill = exercise.model_copy(update={"tokens": (tokens,)}), tokens
-                if drill not in self._seen and (self._gpu.preview or not exercise.may_use_library(tokens)):
+                if drill not in self._seen and (self.gpu.preview or not exercise.may_use_library(tokens)):
                     self._seen.add(drill)
                     self._run(drill)
 
@@ -77,7 +76,7 @@ class Survey:
         return {target.name: target for target in targets}
 
     def _run(self, drill: Drill) -> None:
-        (exercise, tokens), gpu = drill, IdleGpu.like(self._gpu)
+        (exercise, tokens), gpu = drill, IdleGpu.like(self.gpu)
         choices = tuning.on_trial(gpu, {})
         with standing_in(gpu, META):
             exercise.run(*exercise.draw(Source(META), tokens))
@@ -88,7 +87,7 @@ class Survey:
     def _target(self, kernel: str, case: str, choices: dict[Drill, tuning.Choice[Any]]) -> Target:
         """Its baseline is the tiles that ship. With the user's, writing the table would make it a new problem."""
         name, first = re.sub(r"\W+", "-", f"{kernel} {case}"), next(iter(choices.values()))
-        problem = TileProblem.of(name, tuning.chip(self._gpu), kernel, case, list(choices))
+        problem = TileProblem.of(name, tuning.chip(self.gpu), kernel, case, list(choices))
         facts = [metadata.version("warpsmith"), problem.chip, *problem.drills, repr(first.entry)]
         return Target(
             name=name,

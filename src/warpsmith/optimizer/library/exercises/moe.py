@@ -1,6 +1,7 @@
 """An MoE layer, or with one expert a dense MLP."""
 
 import functools
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
@@ -21,12 +22,13 @@ from warpsmith.optimizer.library.exercises.base import Exercise, Formats, Size, 
 from warpsmith.optimizer.library.exercises.linear import EPSILON, normed
 
 _UNCHOSEN = -2.0  # a logit so far below the chosen ones that no rounding changes the top-k
+_WIDTH_A_TOKEN = 8  # with fewer, a router made for those tokens would magnify its rounding
 
 
 class Moe(Exercise):
     """Steps share one stack of experts, and no two read the same one."""
 
-    bystanders: ClassVar[tuple[str, ...]] = ("warp_linear",)  # the router
+    bystanders: ClassVar[tuple[str, ...]] = ("warp_linear", "tile_linear", "core_linear")  # the router
     kind: Literal["moe"] = "moe"
     experts: Annotated[Count, Field(le=routing.MOST_EXPERTS)]
     top_k: Annotated[Count, Field(le=routing.MOST_SLOTS)]
@@ -34,13 +36,17 @@ class Moe(Exercise):
     inner: Size
     format: Formats = ("BF16",)
     norm: bool = False  # whether one token is normalised and routed on the way in
+    shared: Size | None = None  # the inner width of an expert that every token takes, as only the engine has
+    shared_format: Formats | None = None
 
     @model_validator(mode="after")
     def _is_a_layer(self) -> Self:
         if self.top_k > self.experts:
             raise ValueError("its top_k should be at most its experts")
-        for name, format in zip(("hidden", "hidden", "inner"), base.each_format(self.format, 3), strict=True):
-            base.check_width(name, getattr(self, name), format)
+        if self.shared and max(self.tokens) > max(1, most := self.hidden // _WIDTH_A_TOKEN):
+            raise ValueError(f"with a shared expert, its tokens should be at most {most}")
+        for name, _, width, format in self._matrices():
+            base.check_width(name, width, format)
         return self
 
     def draw(self, source: Source, tokens: int) -> list[Any]:
@@ -48,58 +54,73 @@ class Moe(Exercise):
         names = source.shuffled(self.experts)[: steps * distinct].view(steps, distinct)
         ids, weights = names[:, pattern.to(source.device)], source.near_one(steps, tokens, self.top_k)
         x, dtype = source.normal(steps, tokens, self.hidden), base.dtype_of(self.format)
-        shapes = (self.inner, self.hidden), (self.inner, self.hidden), (self.hidden, self.inner)
-        matrices = zip(shapes, base.each_format(self.format, 3), strict=True)
-        flat = [value for shape, format in matrices for value in source.weight((self.experts, *shape), format)]
-        if not (self.norm and tokens == 1):
+        flat: list[Any] = []
+        for place, (_, height, width, format) in enumerate(self._matrices()):
+            flat += source.weight((self.experts if place < 3 else steps, height, width), format)
+        if not (self.shared or (self.norm and tokens == 1)):
             return [x.to(dtype), ids, weights * self.top_k**-0.5, None, None, *flat]
         gain = source.near_one(self.hidden)
-        logits = x.new_full((steps, 1, self.experts), _UNCHOSEN).scatter_(2, ids.long(), weights)
-        row = normed(x, gain)
-        router = logits.mT * row / row.square().sum(2, keepdim=True)  # which gives this token those logits
-        return [x, None, None, gain, router.to(dtype), *flat]
+        rows, logits = normed(x, gain), x.new_full((steps, tokens, self.experts), _UNCHOSEN)
+        router = logits.scatter_(2, ids.long(), weights).mT @ torch.linalg.solve(rows @ rows.mT, rows)
+        return [x, None, None, gain, router.to(dtype), *flat]  # that router gives these tokens those logits
 
     def run(self, *inputs: Any) -> list[Tensor]:
         x, ids, weights, gain, router, *flat = inputs
-        gate, up, down = base.weights_of(flat)
+        gate, up, down, *shared = base.weights_of(flat)
         if gain is None:
             return [moe(x[step], (gate, up), down, ids[step], weights[step]) for step in range(len(x))]
-        experts, norm = Experts(gate, up, down), Norm(gain, EPSILON)
-        mixtures = (
-            Mixture(experts, own, Routing(self.top_k)) if self.experts > 1 else Mixture(experts) for own in router
-        )
-        return [
-            feed_forward(own, mixture, norm=norm, residual=own, dtype=router.dtype, scale=self.top_k**0.5)
-            for own, mixture in zip(x, mixtures, strict=True)
-        ]
+        outputs, experts = [], Experts(gate, up, down)
+        options: dict[str, Any] = {"norm": Norm(gain, EPSILON), "dtype": router.dtype, "scale": self._scale}
+        for step, rows in enumerate(x):
+            mixture = Mixture(experts, router[step], Routing(self.top_k)) if self.experts > 1 else Mixture(experts)
+            always = Mixture(Experts(*(weight[step : step + 1] for weight in shared))) if shared else None  # type: ignore[arg-type]
+            outputs.append(feed_forward(rows, mixture, residual=rows, shared=always, **options))
+        return outputs
 
     def exact(self, *inputs: Any) -> list[Tensor]:
         x, ids, weights, gain, router, *flat = inputs
-        gate, up, down = base.weights_of(flat)
-        rows = x.flatten(0, 1).float() if gain is None else normed(x[:, 0], gain)
-        if gain is not None:
-            ids, weights = routing.reference((router.float() * rows[:, None]).sum(2), Routing(self.top_k))
-        routes = ids.view(len(rows), -1), weights.view(len(rows), -1)
-        y = reference(rows, Experts(gate, up, down), *routes, _in_fp32).view(x.shape)
-        return list(y.to(x.dtype) if gain is None else x + self.top_k**0.5 * y)
+        gate, up, down, *shared = base.weights_of(flat)
+        if gain is None:
+            return list(_layer(x.float(), Experts(gate, up, down), ids, weights).to(x.dtype))
+        rows = normed(x, gain)
+        ids, weights = routing.reference((rows @ router.float().mT).flatten(0, 1), Routing(self.top_k))
+        y = _layer(rows, Experts(gate, up, down), ids, weights)
+        if shared:
+            own = torch.arange(len(x), device=x.device).repeat_interleave(x.shape[1])
+            y += _layer(rows, Experts(shared[0], shared[1], shared[2]), own, torch.ones_like(own))
+        return list(x + self._scale * y)
 
     def work(self, tokens: int) -> Work:
         _, distinct, steps = self._pattern(tokens)
-        products = steps * tokens * self.top_k * 3 * self.hidden * self.inner
-        return base.work_of(steps * distinct * self._expert_bytes, products, base.dtype_of(self.format))
+        products = steps * tokens * 3 * self.hidden * (self.top_k * self.inner + (self.shared or 0))
+        return base.work_of(steps * self._step_bytes(distinct), products, base.dtype_of(self.format))
 
     def may_use_library(self, tokens: int) -> bool:
         return tokens * self.top_k > LIBRARY_PAIRS
+
+    @property
+    def _scale(self) -> float:
+        """Which brings the mean of so many experts back near 1."""
+        return 1.0 if self.shared else float(self.top_k**0.5)
+
+    def _matrices(self) -> Iterator[tuple[str, int, int, str]]:
+        """Gate, up and down, and then a shared expert's: the field that is its width, its sizes and its format."""
+        stacks = [("inner", self.inner, self.format)]
+        stacks += [("shared", self.shared, self.shared_format or self.format)] if self.shared else []
+        for name, inner, formats in stacks:
+            gate, up, down = base.each_format(formats, 3)
+            yield from (("hidden", inner, self.hidden, format) for format in (gate, up))
+            yield name, self.hidden, inner, down
 
     def _pattern(self, tokens: int) -> tuple[Tensor, int, int]:
         """A step's routing, the experts in it, and the steps in a call."""
         pattern = _uniform_routing(self.experts, self.top_k, tokens)
         distinct = int(pattern.max()) + 1
-        return pattern, distinct, min(self.experts // distinct, base.steps_of(distinct * self._expert_bytes))
+        return pattern, distinct, min(self.experts // distinct, base.steps_of(self._step_bytes(distinct)))
 
-    @property
-    def _expert_bytes(self) -> float:
-        return self.hidden * self.inner * sum(map(file_bytes, base.each_format(self.format, 3)))
+    def _step_bytes(self, distinct: int) -> float:
+        sizes = [rows * width * file_bytes(format) for _, rows, width, format in self._matrices()]
+        return distinct * sum(sizes[:3]) + sum(sizes[3:])
 
 
 @functools.cache
@@ -108,6 +129,12 @@ def _uniform_routing(experts: int, top_k: int, tokens: int) -> Tensor:
     scores = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0), device="cpu")
     pattern: Tensor = scores.topk(top_k).indices.unique(return_inverse=True)[1]  # type: ignore[no-untyped-call]
     return pattern
+
+
+def _layer(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:
+    """For all the steps at once."""
+    rows = x.flatten(0, 1)
+    return reference(rows, experts, ids.view(len(rows), -1), weights.view(len(rows), -1), _in_fp32).view(x.shape)
 
 
 def _in_fp32(rows: Tensor, weight: Weight, ends: Tensor) -> Tensor:
