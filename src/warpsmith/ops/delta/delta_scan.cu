@@ -143,8 +143,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto keep = [&](int target, int stop) {
     memory.store(state.memory(target, head, 0));
     for (int i = threadIdx.x; i < kHeadChannels; i += kThreads) {
-      for (int position = larger(stop - kTaps, 0); position < stop && head.records(i); ++position)
-        state.recent(target, position)[head.channel(i)] = run.inputs(projected, state, slot, position)[head.channel(i)];
+      if (!head.records(i)) continue;
+      Element inputs[kTaps];  // all loads first, so that they make one round trip
+#pragma unroll
+      for (int age = 0; age < kTaps; ++age)
+        inputs[age] = run.inputs(projected, state, slot, larger(stop - 1 - age, 0))[head.channel(i)];
+#pragma unroll
+      for (int age = 0; age < kTaps; ++age)
+        if (age < stop) state.recent(target, stop - 1 - age)[head.channel(i)] = inputs[age];
     }
   };
 
