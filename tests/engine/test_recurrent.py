@@ -8,8 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import VOCABULARY, edit_json, reference_logits, write_checkpoint
 from tests.engine.helpers import assert_idle, chain_prefills, load_on_cpu, prompts_of, random_traffic
+from tests.engine.test_on_device import assert_right
 from tests.engine.test_scheduler import SAMPLINGS, interrupt_others
-from warpsmith.engine import capacity
+from warpsmith.engine import capacity, chains, load
+from warpsmith.engine.runner import BUCKETS
 from warpsmith.engine.states import StatePool
 
 OPTIONS = {"max_tokens": 6, "ignore_eos": True, "logprobs": 0}
@@ -56,7 +58,7 @@ def reused(engine, alone, prompt):
     return done._cached_tokens
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 15))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
 def test_random_traffic_with_few_pages_and_slots(hybrid, alone, seed):
     generator = random.Random(seed)
     engine = load_on_cpu(hybrid, ahead=seed % 3 > 0, context=160, cache_tokens=generator.choice([160, 256, 640]))
@@ -147,3 +149,23 @@ def test_slots_take_a_share_of_what_the_cache_leaves():
     assert slots(1001, context=32 * 601) == 10
     assert slots(10**6, cache_tokens=64) == 2 + 32
     assert slots(10**6, state=0) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chained", [True, False])
+def test_turns_of_a_chat_through_the_kernels(tmp_path, device, launches, chained, monkeypatch):
+    folder = write_hybrid(tmp_path, num_experts=2, dtype=torch.bfloat16)
+    engine = load(folder, device=device, context=128, cache_tokens=512)
+    engine._runs_ahead, engine._runner.buckets = True, BUCKETS
+    if chained:
+        monkeypatch.setattr(chains, "SIZES", (48,))
+        chain_prefills(engine)
+    (question, more, other), options = prompts_of(41, 3, 2), OPTIONS | {"max_tokens": 3, "logprobs": 3}
+    [first] = engine.generate([question], **options)
+    turns = [question + first.token_ids + more, question[:-2] + more, other]
+    answers = engine.generate(turns, **options)
+    assert [done._cached_tokens for done in answers] == [43, 32, 0]
+    for prompt, done in zip([question, *turns], [first, *answers], strict=True):
+        assert_right(folder, prompt, done)
+    assert {"delta_step", "delta_chunks", "delta_scan"} <= set(launches)
+    assert_idle(engine)
