@@ -1,4 +1,4 @@
-"""Reports as a picture: a row of two panels each, the figures and their share of the limit."""
+"""Reports as a picture: a row for each, with its figures and their share of the limit, or with a bar a contender."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from warpsmith.bench.report import OURS, Report
+from warpsmith.bench.report import OURS, Race, Report
 from warpsmith.errors import FileError
 
 
@@ -25,11 +25,26 @@ def save(reports: Sequence[Report], path: Path) -> None:
     for report, strip in zip(reports, figure.subfigures(len(reports), squeeze=False).flat, strict=True):
         machine = report.machine
         strip.suptitle(f"{report.subject}\n{machine.device}, {machine.bytes_a_second / 1e9:,.0f} GB/s")
-        _draw(report, *strip.subplots(1, 2))
+        if isinstance(report, Race):
+            _draw_race(report, strip.subplots())
+        else:
+            _draw(report, *strip.subplots(1, 2))
     try:
         figure.savefig(path)
     except OSError as error:
         raise FileError(f"the plot {path} cannot be written: {error.strerror}") from error
+
+
+def _draw_race(race: Race, axes: Axes) -> None:
+    row = race.rows[0]
+    bars = {name: (score.value, "C0" if name.startswith(OURS) else "C1") for name, score in row.scores.items()}
+    bars |= {f"{part} alone": (time, "0.7") for part, time in (race.needs or {}).items()}
+    values, colors = zip(*bars.values(), strict=True)
+    axes.bar_label(axes.barh(list(bars), values, color=colors), fmt="{:,.1f}", padding=3)
+    axes.axvline(row.limit, linestyle="--", color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.set_xlabel(race.unit)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _draw(report: Report, figures: Axes, shares: Axes) -> None:

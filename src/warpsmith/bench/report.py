@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Literal
@@ -26,6 +27,14 @@ def checked_error(error: float, what: str) -> float:
     if not error < WRONG:
         raise WarpsmithError(f"{what} is wrong, with a relative error of {error:.2g}")
     return error
+
+
+def peak_bytes(step: Callable[[], object]) -> int:
+    """Of GPU memory, beyond the inputs; the results count."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 @dataclass(frozen=True)
@@ -89,8 +98,8 @@ class Machine:
 @dataclass
 class Report:
     subject: str
-    size: Literal["tokens", "batch", "weights"]  # what `Row.size` counts
-    unit: Literal["microseconds", "tokens a second"]
+    size: Literal["tokens", "batch", "weights", "exponentials"]  # what `Row.size` counts
+    unit: Literal["microseconds", "tokens a second", "billions a second"]
     machine: Machine
     rows: list[Row] = field(default_factory=list)
     memory: dict[str, int] | None = None  # GPU bytes of ours: "weights", "kv_cache" and "other"
@@ -124,3 +133,12 @@ class Report:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+
+@dataclass
+class Race(Report):
+    """Many contenders at one size, so it has one row. Each is compared with the first."""
+
+    needs: dict[str, float] | None = None  # the microseconds that each part of the device would take by itself
+    operations: int | None = None
+    moved: int | None = None  # bytes

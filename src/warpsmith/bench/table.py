@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from warpsmith.bench.report import OURS, Report, Row
+from warpsmith.bench.report import OURS, Race, Report, Row, Score
 
 
 def render(report: Report) -> str:
@@ -15,10 +15,10 @@ def render(report: Report) -> str:
         report.subject,
         f"{machine.device}, {machine.traffic}ing {machine.bytes_a_second / 1e9:,.0f} GB/s",
         "",
-        _grid(report),
+        _race_grid(report) if isinstance(report, Race) else _grid(report),
         f"In {report.unit}: medians.",
     ]
-    if len(report.contenders) > 1:
+    if len(report.contenders) > 1 and not isinstance(report, Race):
         lines[-1] += " Beside each peer, how many times as fast Warpsmith is."
     if any(row.step_over_graph is not None for row in report.rows):
         lines.append("step/graph is the time of a `generate` step over that of its graph, replayed back to back.")
@@ -39,10 +39,34 @@ def _grid(report: Report) -> str:
     order = [report.size, "experts", report.limit_name, OURS, f"of {report.limit_name}", *report.contenders]
     order += "host", "step/graph", "misses", "resident", "step/sum"
     columns = [name for name in dict.fromkeys(order) if any(name in cells for cells in sizes)]
+    return _text(columns, sizes + _summary(report))
+
+
+def _race_grid(race: Race) -> str:
+    """A line for each contender, and then one for what each part of the device needs."""
+    scores = race.rows[0].scores
+    lines = [{"": name, **_race_cells(race, score, scores[race.contenders[0]])} for name, score in scores.items()]
+    lines += [{"": f"{part} alone", race.unit: f"{time:,.1f}"} for part, time in (race.needs or {}).items()]
+    return _text(list(dict.fromkeys(name for cells in lines for name in cells)), lines)
+
+
+def _race_cells(race: Race, score: Score, first: Score) -> dict[str, str]:
+    cells = {
+        race.unit: f"{score.value:,.{2 if score.value < 10 else 1}f}",
+        "speed": f"{race.speedup(score.value, first.value):.2f}×",
+    }
+    if race.operations and race.moved:
+        cells["TFLOP/s"] = f"{race.operations / score.value / 1e6:,.4g}"
+        cells["GB/s"] = f"{race.moved / score.value / 1e3:,.4g}"
+    cells |= {"spread": f"{score.spread:.1%}", "error": f"{score.error:.2e}"}
+    return cells if score.peak_bytes is None else cells | {"scratch bytes": f"{score.peak_bytes:,}"}
+
+
+def _text(columns: list[str], lines: list[dict[str, str]]) -> str:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name in columns:
-        table.add_column(name, justify="right")
-    for cells in sizes + _summary(report):
+        table.add_column(name, justify="right" if name else "left")
+    for cells in lines:
         table.add_row(*(cells.get(name, "") for name in columns))
     text = io.StringIO()
     Console(file=text, width=1000, color_system=None, markup=False).print(table)  # never cut a number short

@@ -11,7 +11,7 @@ from warpsmith import measure, progress
 from warpsmith.bench import moe_inputs
 from warpsmith.bench.moe_inputs import Inputs
 from warpsmith.bench.moe_peers import Contender
-from warpsmith.bench.report import OURS, Machine, Report, Row, Score, checked_error, relative_error
+from warpsmith.bench.report import OURS, Machine, Report, Row, Score, checked_error, peak_bytes, relative_error
 from warpsmith.bench.shapes import LayerShape
 from warpsmith.ops.moe import moe
 
@@ -46,7 +46,7 @@ def _race(
 
     def tried(layer: Callable[..., Tensor]) -> tuple[Callable[[], object], float, int | None]:
         step = functools.partial(_gradients, lambda own: own.bound(layer)(), inputs, dy, dy.dtype)
-        return step, max(map(relative_error, step(), exact)), _peak_bytes(step) if dy.is_cuda else None
+        return step, max(map(relative_error, step(), exact)), peak_bytes(step) if dy.is_cuda else None
 
     entries = {OURS: tried(moe)}
     checked_error(entries[OURS][1], f"ws.moe's gradient at {len(dy)} tokens")
@@ -70,11 +70,3 @@ def _in_float32(inputs: Inputs) -> Tensor:
     """With the experts apart, or autograd would make a whole stack of zeros for each one's gradient."""
     gate_up, down = (torch.unbind(stack) for stack in inputs.experts[:2])  # type: ignore[arg-type]
     return moe_inputs.in_float32(inputs._replace(experts=inputs.experts._replace(gate_up=gate_up, down=down)))  # type: ignore[arg-type]
-
-
-def _peak_bytes(step: Callable[[], object]) -> int:
-    """Beyond the inputs; the gradients count."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before

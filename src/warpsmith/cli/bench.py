@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warpsmith.bench import attention_shapes
 from warpsmith.bench.shapes import LAYERS, MODELS, PRODUCTS, default_shape, layer_shape, products
 from warpsmith.errors import ArgumentError
 
@@ -169,6 +170,49 @@ def dequant(format: Formats = "IQ4_XS", device: Device = None, json: Json = Fals
     for name in names:
         benchmark.check(name)
     _present([partial(benchmark.run, name, where) for name in names], json, plot)
+
+
+@app.command()
+def attention(
+    cases: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help=f"Any of {', '.join(attention_shapes.CASES)}. Options change them, or with none, one shape.",
+            show_default="small on the CPU, the others on a GPU",
+        ),
+    ] = None,
+    batch: Annotated[int | None, typer.Option(metavar="N", help="Sequences.")] = None,
+    context: Annotated[int | None, typer.Option(metavar="N", help="Keys a sequence.")] = None,
+    queries: Annotated[int | None, typer.Option(metavar="N", help="A sequence, if not as many; 1 is decode.")] = None,
+    heads: Annotated[int | None, typer.Option(metavar="N", help="Of queries.")] = None,
+    kv_heads: Annotated[int | None, typer.Option(metavar="N", help="Of keys and values, if fewer.")] = None,
+    width: Annotated[int | None, typer.Option(metavar="N", help="Of a head.")] = None,
+    value_width: Annotated[int | None, typer.Option(metavar="N", help="Of a head of values, if another.")] = None,
+    causal: Annotated[bool | None, typer.Option("--causal/--no-causal", help="Hide later keys.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="BF16, FP16 or FP8.")] = None,
+    no_peers: Annotated[bool, typer.Option("--no-peers", help="Leave out cuDNN and PyTorch's flash kernel.")] = False,
+    device: Device = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Time attention, beside what its products, its exponentials and its memory traffic each need."""
+    from warpsmith import jit
+    from warpsmith.bench import attention as benchmark
+
+    where = jit.resolve_device(device)
+    sizes = {"batch": batch, "context": context, "queries": queries, "heads": heads, "kv_heads": kv_heads}
+    sizes |= {"width": width, "value_width": value_width}
+    shapes = attention_shapes.chosen(cases or (), where.type == "cuda", **sizes, causal=causal, dtype=dtype)
+    _present([partial(benchmark.run, shape, where, not no_peers) for shape in shapes], json, plot)
+
+
+@app.command()
+def exp(device: Device = None, json: Json = False, plot: Plot = None) -> None:
+    """Time exponentials by the hardware's instruction in each type, by a polynomial, and by mixes of the two."""
+    from warpsmith import jit
+    from warpsmith.bench import exp as benchmark
+
+    _present([partial(benchmark.run, jit.resolve_device(device))], json, plot)
 
 
 def _formats(text: str) -> list[str]:
