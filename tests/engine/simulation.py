@@ -64,7 +64,7 @@ def outcome(routing, steps, experts, resident, top_k=8):
 
 
 if __name__ == "__main__":
-    for layers, experts, resident in (40, 256, 180), (48, 128, 55):
+    for layers, experts, resident in (40, 256, 165), (48, 128, 57):
         print(f"{layers} layers with {resident} of {experts} experts resident: misses, swaps, best fixed")
         for name, routing in routings(layers).items():
             print(f"  {name:42}", *(f"{share:6.1%}" for share in outcome(routing, 4096, experts, resident)))

@@ -12,11 +12,11 @@ from tests.checkpoints import write_checkpoint
 from tests.emulator import EMULATOR
 from tests.engine.helpers import prompts_of
 from warpsmith.bench.shapes import MODELS
-from warpsmith.checkpoint import open_checkpoint
+from warpsmith.checkpoint import open_checkpoint, weight_shapes
 from warpsmith.engine import budget, capacity, mover
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import Split, choose_packing, page_bytes, state_bytes, weight_bytes
+from warpsmith.model import Split, choose_packing, load_decoder, page_bytes, state_bytes, weight_bytes
 from warpsmith.model.memory import rope_bytes
 
 CPU = torch.device("cpu")
@@ -39,10 +39,7 @@ def cap_for(folder, device, share, quantize=None):
     ("family", "quantize"),
     [
         ("qwen3_moe", None),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("qwen3_5_moe_text", "Q8_0"), ("gpt_oss", "MXFP4"), ("gemma4_text", None)]
-        ),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("qwen3_5_moe_text", "Q8_0"), ("gpt_oss", "MXFP4")]),
     ],
 )
 def test_a_cap_changes_no_bit(tmp_path, device, launches, monkeypatch, caplog, family, quantize):
@@ -61,8 +58,6 @@ def test_a_cap_changes_no_bit(tmp_path, device, launches, monkeypatch, caplog, f
 
 @pytest.mark.slow
 def test_layers_in_different_formats_have_a_pool_each(tmp_path, device):
-    from warpsmith.model import load_decoder
-
     checkpoint = open_checkpoint(write_checkpoint(tmp_path, dtype=torch.bfloat16, num_hidden_layers=4))
     packing = choose_packing(checkpoint, device, "Q8_0")
     odd = {name: "MXFP4" for name in packing.formats if name.role == "down" and name.layer % 2}
@@ -74,6 +69,26 @@ def test_layers_in_different_formats_have_a_pool_each(tmp_path, device):
         x = torch.randn(tokens, 128, generator=torch.Generator().manual_seed(0)).to(device)
         for one, other in zip(resident.layers, offloaded.layers, strict=True):
             assert torch.equal(one.feed_forward(x), other.feed_forward(x))
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("qwen2_moe", None), ("gemma4_text", None), ("gpt_oss", "MXFP4")])
+def test_loading_allocates_what_was_planned(tmp_path, monkeypatch, family, quantize):
+    folder = write_checkpoint(tmp_path, family, tokenizer=False, dtype=torch.bfloat16, num_hidden_layers=4)
+    checkpoint, empty, sizes = open_checkpoint(folder), torch.empty, []
+
+    def noting(*shape, **options):
+        made = empty(*shape, **options)
+        sizes.extend([made.nbytes] if made.dtype == torch.uint8 and made.ndim <= 2 and made.is_cpu else [])
+        return made
+
+    with standing_in(EMULATOR, CPU):
+        packing = choose_packing(checkpoint, CPU, quantize)
+        split = Split(Split.of(checkpoint.spec, packing).mixtures, 0.5)
+        monkeypatch.setattr(torch, "empty", noting)
+        load_decoder(checkpoint, CPU, packing, split=split)
+    others = weight_bytes(checkpoint.spec, packing.dtype, packing.resident) - split.replaced_bytes
+    padding = 2 * 256 * (len(weight_shapes(checkpoint.spec)) + 3)
+    assert sum(sizes) == others + split.device_bytes + split.host_bytes + padding
 
 
 # ---- What goes where, at full size
@@ -109,7 +124,6 @@ def test_a_cap_is_filled_and_not_passed(plan):
         assert made.context == (context or made.context)
         if made.split:
             assert taken + budget.DRIVER_BYTES["cuda"] > cap - 10e6
-            assert made.context == (context or budget.OFFLOADED_TOKENS)
 
 
 def test_a_small_card_needs_no_cap_and_is_told_what_went_where(plan, caplog):
@@ -132,10 +146,11 @@ def test_experts_make_room_for_a_context_that_was_asked_for(plan, caplog):
     assert plan(context=40_000, free=18e9)[0].split is not None
 
 
-def test_the_cache_gives_way_last(plan, monkeypatch):
+def test_a_default_cache_leaves_most_of_the_room_to_experts(plan, monkeypatch):
     monkeypatch.setattr(budget, "fits_on_host", lambda size: True)
     made, taken = plan(free=3e9)
-    assert made.split.resident.total() == 1
+    cache = made.pages * 32 * 96 * 1024
+    assert 2.9 < (made.split.device_bytes - 2 * made.split.layer_bytes) / cache < 3.3
     assert 0 < made.context < budget.OFFLOADED_TOKENS
     assert taken <= 3e9
 
@@ -145,7 +160,7 @@ def test_the_cache_gives_way_last(plan, monkeypatch):
     [
         ({"cap": 2e9}, "gpu_memory of 2.00 GB, .* and even with its experts in host memory, the model needs 1.50"),
         ({"cap": 5e9, "context": 40_000}, "gpu_memory of 5.00 GB, .* context is 40000, .* at most"),
-        ({"free": 4.5e9}, r"needs 15\.\d\d GB of host memory"),
+        ({"free": 3.2e9}, r"needs 15\.\d\d GB of host memory"),
     ],
 )
 def test_what_cannot_fit_says_why(plan, options, message):

@@ -8,19 +8,19 @@ ROUTINGS = simulation.routings(layers=6)
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
-@pytest.mark.parametrize(("experts", "resident"), [(256, 180), (128, 55)])
+@pytest.mark.parametrize(("experts", "resident"), [(256, 165), (128, 57)])
 def test_misses_are_within_five_points_of_the_best_fixed_placement(name, experts, resident):
     outcome = simulation.outcome(ROUTINGS[name], 4096, experts, resident)
     assert outcome.misses + outcome.swaps < outcome.best_fixed + 0.05
 
 
 def test_it_beats_any_fixed_placement_when_routing_drifts():
-    outcome = simulation.outcome(ROUTINGS["Zipf 1, all reshuffled every 1,024 steps"], 4096, 128, 55)
+    outcome = simulation.outcome(ROUTINGS["Zipf 1, all reshuffled every 1,024 steps"], 4096, 128, 57)
     assert outcome.misses + outcome.swaps < outcome.best_fixed
 
 
 def test_chance_alone_moves_few_experts():
-    outcome = simulation.outcome(ROUTINGS["Uniform"], 2048, 256, 180)
+    outcome = simulation.outcome(ROUTINGS["Uniform"], 2048, 256, 165)
     assert outcome.swaps < 0.05 * outcome.misses
 
 

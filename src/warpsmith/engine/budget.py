@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from numbers import Real
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -27,13 +27,15 @@ WORKING_BYTES = {"cuda": 1_250_000_000, "cpu": 300_000_000}
 # What a process holds before its first tensor, which a cap includes: the driver's context and the libraries' code.
 DRIVER_BYTES = {"cuda": 700_000_000, "cpu": 0}
 
-# A cache of no stated size, where each of its bytes keeps one of an expert off the GPU.
+# Where the cache keeps experts off the GPU, one of no stated size has at most these tokens, and this share of the room.
 OFFLOADED_TOKENS = 16384
+_OFFLOADED_SHARE = 0.25
 
-_UNITS = {"": 1} | {
-    f"{letter}{i}b": (1024 if i else 1000) ** n for n, letter in enumerate("kmgt", 1) for i in ("", "i")
+_UNITS = {"": 1, "b": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
-_UNITS |= {"b": 1} | {letter: _UNITS[f"{letter}b"] for letter in "kmgt"}
 _LEAST_SIZE = 1_000_000  # a bare number below it was surely meant in another unit
 
 _log = logging.getLogger(__name__)
@@ -54,8 +56,8 @@ def check_gpu_memory(value: object) -> int | None:
     if isinstance(value, str):
         parts = re.fullmatch(r"([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20}) ?([a-z]*)", value.strip().lower())
         size = int(Decimal(parts[1]) * _UNITS.get(parts[2], 0)) if parts else 0
-    elif isinstance(value, Real) and 0 < value < math.inf:  # type: ignore[operator]
-        size = math.floor(value)
+    elif isinstance(value, Integral) or (isinstance(value, float) and math.isfinite(value)):
+        size = int(value)
     if size < _LEAST_SIZE:
         raise ArgumentError(
             f"gpu_memory is {value!r}; it should be a size of at least 1 MB, such as '16GB' or '14.5GiB', or in bytes"
@@ -138,9 +140,10 @@ class _Needs:
 
 def _offloaded(needs: _Needs, split: Split) -> Budget:
     """The cache and the states get what was asked for, or a modest default, and experts all the rest."""
-    tokens = needs.cache_tokens or needs.context or min(needs.longest, OFFLOADED_TOKENS)
-    sequences = min(BUCKETS[-1], max(1, tokens // (needs.context or tokens)))
     rest = replace(needs, weights=needs.weights - split.replaced_bytes)
+    modest = PAGE_TOKENS * max(1, int(_OFFLOADED_SHARE * (rest.spare - split.device_bytes)) // needs.page)
+    tokens = needs.cache_tokens or needs.context or min(needs.longest, OFFLOADED_TOKENS, modest)
+    sequences = min(BUCKETS[-1], max(1, tokens // (needs.context or tokens)))
     wanted = replace(rest, cache_tokens=tokens, slots=needs.slots + sequences - 1)
     if wanted.spare >= split.device_bytes:
         rest, split = wanted, split.filling(wanted.spare)

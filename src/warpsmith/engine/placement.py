@@ -29,4 +29,4 @@ class Placement:
         count = min(len(coming), len(going), int(self._allowance))
         pairs = np.stack([coming[:count], going[:count]], axis=1)
         gained, lost = scores[pairs].T
-        return pairs[gained - lost > LEAD * np.sqrt(gained + lost)]
+        return pairs.compress(gained - lost > LEAD * np.sqrt(gained + lost), axis=0)

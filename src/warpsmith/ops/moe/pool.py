@@ -27,7 +27,7 @@ class Pool:
         self._slabs = [_slab(count, record_bytes, device) for count in slabs(absent, record_bytes)]
         # The device reaches pinned memory at the host's own addresses.
         first = self.on_device.data_ptr()
-        self._records = {
+        self._records: dict[int, Tensor] = {
             record.data_ptr() - first: record for slab in (self.on_device, *self._slabs) for record in slab
         }
         is_absent = np.diff(np.arange(experts + 1) * absent // experts)
@@ -62,7 +62,7 @@ class Pool:
         blocks = ceil_div(self.record_bytes, formats.WIDEST_LOAD * THREADS * DEPTH)
         records = self.fields(self.on_device, self.record_bytes, self.offsets)
         self._mirror, self.moves = None, self.moves + len(pairs)
-        for part in swaps.split(MOST_SWAPS):
+        for part in torch.split(swaps, MOST_SWAPS):
             self._kernel.launch((blocks, len(part)), THREADS, records, part, dependent=False)
         offsets[pairs] = offsets[pairs[:, ::-1]]
         self._mirror = offsets
