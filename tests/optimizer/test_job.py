@@ -259,3 +259,11 @@ def test_worker_text_stays_text_in_the_report(tmp_path):
     assert not {tag for tag, _ in tags} & {"script", "img", "link", "iframe"}
     assert all(value.startswith("#") for _, pairs in tags for name, value in pairs if name in ("href", "src"))
     assert sum(attack in text for text in texts) >= 6  # a note and a source twice, the reason, and an event
+
+
+def test_the_results_say_why_nothing_passed(tmp_path):
+    failed = Outcome(status=Status.COMPILE_ERROR, reason="it does not build", log="kernel.cpp:3: no <vector>")
+    write_plan(tmp_path, "ab")
+    summary = scripted_job(tmp_path, judge=lambda order: failed if order.problem.name == "a" else passed(2)).run()
+    assert [problem["failure"] for problem in summary["problems"]] == ["COMPILE_ERROR: it does not build", None]
+    assert "kernel.cpp:3: no &lt;vector&gt;" in (tmp_path / "out/report.html").read_text()

@@ -27,6 +27,7 @@ class Curve:
 def render(
     summary: Mapping[str, Any],
     winners: Mapping[str, Attempt],
+    failures: Mapping[str, Attempt],
     cheats: Sequence[Attempt],
     events: Sequence[tuple[str, str, str]],
 ) -> str:
@@ -38,6 +39,7 @@ def render(
         summary=summary,
         problems=sorted(summary["problems"], key=lambda problem: -(problem["best"] or {"speedup": 0})["speedup"]),
         winners=winners,
+        failures=failures,
         cheats=list(zip(summary["cheats"], cheats, strict=True)),
         events=events,
         curve=curve,

@@ -31,6 +31,8 @@ def publish(desk: Desk, folder: Path) -> dict[str, Any]:
     leaders = {problem: ledger.leaders(problem, 1, confirmed=True) for problem in targets}
     winners = {targets[problem].name: ledger.attempt(found[0].number) for problem, found in leaders.items() if found}
     cheats = [(targets[score.problem].name, ledger.attempt(score.number)) for score in tally.cheats]
+    unsolved = ((targets[problem].name, ledger.history(problem, 1)) for problem, found in leaders.items() if not found)
+    failures = {name: last[0] for name, last in unsolved if last and not last[0].outcome.passed}
     with desk.lock:
         states = {problem: state_of(desk, problem) for problem in targets}
     summary = {
@@ -49,6 +51,7 @@ def publish(desk: Desk, folder: Path) -> dict[str, Any]:
                 "state": states[problem],
                 "attempts": tally.attempts[problem],
                 "best": _described(target, winners[target.name]) if target.name in winners else None,
+                "failure": str(failures[target.name].outcome) if target.name in failures else None,
                 "progress": tally.records[problem],
             }
             for problem, target in targets.items()
@@ -64,7 +67,7 @@ def publish(desk: Desk, folder: Path) -> dict[str, Any]:
     }
     if desk.plan.settings.tune:
         summary["tuning"] = table_summary(targets.values())
-    page = render(summary, winners, [cheat for _, cheat in cheats], ledger.events(_EVENTS))
+    page = render(summary, winners, failures, [cheat for _, cheat in cheats], ledger.events(_EVENTS))
     try:
         for target in targets.values():
             if not target.choices:

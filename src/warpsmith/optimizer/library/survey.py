@@ -95,7 +95,7 @@ class Survey:
             problem=problem,
             files={},
             starts=(problem.solution("tiles", first.entry, first.knobs, {}),),
-            baseline=problem.solution("shipped", {}, {}, {}),
+            baseline=problem.solution("shipped tiles", {}, {}, {}),
             libraries=True,
             identity=fingerprint(facts),
             choices=tuple(choices.values()),
