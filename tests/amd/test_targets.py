@@ -66,9 +66,18 @@ def checked(variants):
     return codes
 
 
+def needs_matrix_units(variant):
+    """Decode attention holds more keys in its registers where products take none."""
+    macros = dict(variant.macros)
+    if variant.name != "decode_attention" or macros["WARP_KEYS"] == "16":
+        return False
+    return int(macros["WARP_KEYS"]) > 32 or int(macros["WIDTH"]) > 80
+
+
 @pytest.mark.parametrize("source", PORTABLE, ids=lambda source: source.stem)
 def test_every_portable_kernel(source):
     variants = [Radeon().kernel(source, **dict(variant.macros)) for variant in launched.variants_of(source)]
+    variants = [variant for variant in variants if not needs_matrix_units(variant)]
     assert variants, f"no test has launched {source.name} since it last changed: run `make test`, or add one"
     checked(selection(variants))
 

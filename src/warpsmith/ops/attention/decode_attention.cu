@@ -74,8 +74,9 @@ WS_DEVICE void stage_queries(const Query* queries, Strides strides, Element* sta
   queries += block::sequence() * strides.outer;
   Piece<Query> pieces[kPieces];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i)
+  for (int i = 0; i < kPieces; ++i) {
     pieces[i] = Piece<Query>::load(queries + block::head(row(i)) * strides.head + column(i));
+  }
   sync_warp();  // or ptxas moves each load down to its use, for a round trip each
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
@@ -157,6 +158,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
        uint32(layout.pages - 1), first, last},
       split * kTeams + team, splits * kTeams);
 #endif
+
   const float key_scale = kScaled ? options.key[cache_head] : 1.0f;
   const float value_scale = kScaled ? options.value[cache_head] : 1.0f;
   __shared__ float sinks[kHeads];
@@ -186,6 +188,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     return (kFused ? kScale : scale) * (kScaled ? options.query[block::head(row)] * key_scale : 1.0f) * kLog2E;
   });
   stream.drain(attention);
+  // A lone team with nothing to add has the block's result already.
   if (kLatent && kTeams == 1 && splits > 1) return attention.store(partials[block::index() * gridDim.z + split]);
   attention.store(team_results[warp_index() / kTeam]);
   sync_block();
@@ -200,10 +203,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     scale_sums(merged, [&](int i) { return sigmoid(to_float(gate[i])); });
 #endif
     if (splits == 1) {
-      if constexpr (kFused)
-        store_output(merged, output + at);
-      else
-        store_finished(merged, cell, output + at, options.log_sums);
+      kFused ? store_output(merged, output + at) : store_finished(merged, cell, output + at, options.log_sums);
     } else {
       partials[split].store(cell, merged);
     }

@@ -116,8 +116,10 @@ def _block(gpu: jit.Gpu, shape: Shape) -> tuple[int, int, int, int]:
 
 def _team_block(gpu: jit.Gpu, shape: Shape) -> tuple[int, int, int, int]:
     """All the registers that a thread may have, and two tiles in flight."""
-    bands = 2 if shape.latent and gpu.matrix_units else 1
-    return min(shape.group, bands * BAND_HEADS), shape.team, 2 * TILE_KEYS, 2 if shape.latent else 1
+    if not shape.latent:
+        return min(shape.group, BAND_HEADS), shape.team, 2 * TILE_KEYS, 1
+    factor = 2 if gpu.matrix_units else 1  # without them, products take registers of their own
+    return min(shape.group, factor * BAND_HEADS), shape.team, factor * TILE_KEYS, 2
 
 
 def _fits(gpu: jit.Gpu, shape: Shape, heads: int, warps: int) -> bool:

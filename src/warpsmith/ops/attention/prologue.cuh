@@ -134,8 +134,8 @@ class Prologue {
       const int at = first + member() * kRun;
       Vector<Element, kRun> run{};
       const int gates = kGated && is_query() ? at / kWidth * kWidth : 0;
-      if (at < norm_span())
-        run = Vector<Element, kRun>::load(projection + kWidth * projected(norm_head()) + gates + at);
+      const int start = kWidth * projected(norm_head()) + gates;
+      if (at < norm_span()) run = Vector<Element, kRun>::load(projection + start + at);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) sum += run[i] * run[i];
     }
