@@ -25,16 +25,18 @@ def test_layers(device, launches, name):
     assert launches == ["decode_attention"]
 
 
-@pytest.mark.parametrize("name", LATER_LAYERS)
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", ["gemma 4", "all at once", *slow("gpt-oss", "qwen3-next")])
 def test_later_layers(device, launches, name):
     Scene.decode(layer(device, **LATER_LAYERS[name]), [0, 800] if name != "gemma 4" else [300]).check()
     Scene.decode(layer(device, **LATER_LAYERS[name]), [-1, 37]).check()
     assert set(launches) == {"decode_attention", *["merge_splits"] * (name == "gemma 4")}
 
 
-@pytest.mark.parametrize(
-    "name", ["all at once", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt-oss", "gemma 4"))]
-)
+@pytest.mark.parametrize("name", ["all at once", *slow("gpt-oss", "gemma 4")])
 def test_an_fp8_cache(device, name):
     Scene.decode(layer(device, **LATER_LAYERS[name]), [500]).in_fp8().check()
     Scene.decode(layer(device, **LATER_LAYERS[name]), [0, -1, 47]).in_fp8().check()

@@ -159,9 +159,11 @@ def _call_kernel(
 
 
 def _kernel(gpu: jit.Gpu, shape: Shape, tiles: Tiles, element: torch.dtype, **macros: jit.Constant) -> jit.Kernel:
+    macros |= _block_macros(shape, tiles.heads, element)
+    macros |= {"STORED": shape.stored, "WIDTH": shape.width}
     return gpu.kernel(
         HERE / "decode_attention.cu",
-        **_block_macros(shape, tiles.heads, element) | {"STORED": shape.stored, "WIDTH": shape.width} | macros,
+        **macros,
         FUSED=shape.fused,
         LATENT=shape.latent,
         MERGES=shape.merges,

@@ -95,9 +95,9 @@ def choose_tiles(gpu: jit.Gpu, shape: Shape, sequences: int) -> Tiles:
         resident, warp_keys = 1, 2 * warp_keys  # half as many splits to merge, or none
     splits = min(max(resident * gpu.multiprocessors // blocks, 1), 32 if shape.merges else 128)
     tiles = Tiles(heads, warps, warp_keys, resident, splits, solo_keys)
-    knobs = _TEAM_KNOBS if shape.team > 1 else _KNOBS
+    knobs: dict[str, tuple[int, ...]] = dict(_TEAM_KNOBS if shape.team > 1 else _KNOBS)
     if sequences == 1:  # otherwise the splits follow the batch
-        knobs = knobs | {"splits": (8, 16, 32) if shape.merges else (16, 32, 64, 128)}
+        knobs["splits"] = (8, 16, 32) if shape.merges else (16, 32, 64, 128)
 
     def fits(other: Tiles) -> bool:
         return _fits(gpu, shape, other.heads, other.warps) and other.warps * other.resident <= 16

@@ -29,7 +29,7 @@ def as_heads(q: Tensor, cache: Tensor, rank: int) -> tuple[Tensor, Tensor, Tenso
 def decode_step(
     gpu: jit.Gpu, query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
 ) -> Tensor:
-    heads, rank = query.unflatten(1, (attention.heads, -1)), attention.rank
+    heads, rank = torch.unflatten(query, 1, (attention.heads, -1)), attention.rank
     absorbed = query.new_empty(len(query), attention.heads, cache.shape[2])
     lengths = _prepare(gpu, heads, latent, attention, cache, batch, absorbed[..., rank:])
     _for_each_head(heads[..., : -attention.rope.rotated], attention.key_up, absorbed[..., :rank])
@@ -45,12 +45,14 @@ def prefill_step(
     gpu: jit.Gpu, query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
 ) -> Tensor:
     assert batch.spans is not None
-    heads, rank, rotated = query.unflatten(1, (attention.heads, -1)), attention.rank, attention.rope.rotated
+    heads, rank, rotated = torch.unflatten(query, 1, (attention.heads, -1)), attention.rank, attention.rope.rotated
     queries = heads.clone(memory_format=torch.contiguous_format)
     _prepare(gpu, heads, latent, attention, cache, batch, queries[..., -rotated:])
     output = query.new_empty(len(query), *attention.value_up.shape[:2])
     counts = [span.count for span in batch.spans]
-    parts = zip(batch.spans, batch.page_table, queries.split(counts), output.split(counts), strict=True)
+    parts = zip(
+        batch.spans, batch.page_table, queries.split_with_sizes(counts), output.split_with_sizes(counts), strict=True
+    )
     for span, pages, asking, answers in (part for part in parts if part[0].count):
         rows = (
             cache.index_select(0, pages[: ceil_div(span.stop, PAGE_TOKENS)]).flatten(0, 1)[: span.stop].to(query.dtype)
@@ -59,7 +61,7 @@ def prefill_step(
         for first in range(0, attention.heads, at_once):
             some = slice(first, first + at_once)
             key_up, value_up = attention.key_up[some], attention.value_up[some]
-            latents, turned = rows.expand(len(key_up), -1, -1).split([rank, rotated], 2)
+            latents, turned = rows.expand(len(key_up), -1, -1).split_with_sizes([rank, rotated], 2)
             keys, values = torch.cat([latents.bmm(key_up), turned], 2), latents.bmm(value_up.mT)
             call = Call(asking[:, some].transpose(0, 1)[None], keys[None], values[None], attention.scale, causal=True)
             answers[:, some] = public.attend(call)[0][0].transpose(0, 1)

@@ -40,7 +40,7 @@ class Heads:
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         """Views of the queries, gates, keys and values, each [tokens, heads, width]."""
-        x, first_key = qkv.unflatten(1, (self.total, self.width)), self.query * (1 + self.gated)
+        x, first_key = torch.unflatten(qkv, 1, (self.total, self.width)), self.query * (1 + self.gated)
         queries, gates = x[:, : first_key : 1 + self.gated], x[:, 1:first_key:2] if self.gated else None
         return queries, gates, x[:, first_key : first_key + self.key_value], x[:, -self.key_value :]
 

@@ -42,7 +42,7 @@ def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cac
         new[..., :rank] = F.rms_norm(new[..., :rank], [rank], norm.gain, norm.epsilon)
         _rotate(new[..., rank:], rope, span)
         _append(cache[:, None], new, pages, span)
-        heads = query[rows].unflatten(1, (attention.heads, -1))
+        heads = torch.unflatten(query[rows], 1, (attention.heads, -1))
         turned = heads[..., -rope.rotated :].to(torch.float32, copy=True)
         _rotate(turned, rope, span)
         absorbed = torch.einsum("thn,hrn->thr", heads[..., : -rope.rotated], attention.key_up)
