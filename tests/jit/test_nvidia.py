@@ -9,11 +9,18 @@ from cuda.bindings import driver
 
 from warpsmith.errors import DeviceError
 from warpsmith.jit import nvidia
+from warpsmith.jit.boxes import Boxes
 
 INCREMENT = Path(__file__).with_name("increment.cu")
 OK = driver.CUresult.CUDA_SUCCESS
 PRIMARY, OTHER, STREAM = 0x1000, 0x2000, 0x7F00_0000_3000
 GLOBAL = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+ENCODE = ctypes.CFUNCTYPE(  # as in cuda.h
+    *(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p),
+    *[ctypes.POINTER(ctypes.c_uint64)] * 2,
+    *[ctypes.POINTER(ctypes.c_uint32)] * 2,
+    *[ctypes.c_int] * 4,
+)
 
 
 class Driver:
@@ -62,6 +69,18 @@ class Driver:
     def cuFuncSetAttribute(self, function, which, value):
         self.shared_allowed = value
         return (OK,)
+
+    def cuGetProcAddress(self, symbol, version, flags):
+        assert (symbol, version) == (b"cuTensorMapEncodeTiled", 12000)
+        self.encode = ENCODE(self.encode_tiled)
+        return OK, ctypes.cast(self.encode, ctypes.c_void_p).value, None
+
+    def encode_tiled(self, map, type, rank, address, sizes, strides, box, steps, *modes):
+        if map % 64 or address % 16 or max(strides[: rank - 1]) >> 40:
+            return driver.CUresult.CUDA_ERROR_INVALID_VALUE.value
+        self.encoded = type, address, sizes[:rank], strides[: rank - 1], box[:rank], steps[:rank], modes
+        (ctypes.c_int64 * 16).from_address(map)[:] = range(-8, 8)
+        return OK.value
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         assert self.contexts[-1] == PRIMARY
@@ -139,6 +158,15 @@ def test_a_failed_launch_names_the_kernel_and_the_reason(pretend):
     pretend().launch_status = driver.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
     with pytest.raises(DeviceError, match=r"launching increment.cu\(STEP=1\) failed: too many resources"):
         increment().launch(1, 32, None)
+
+
+def test_a_tensor_map_is_made_at_an_aligned_address(pretend):
+    fake, gpu = pretend(), nvidia.NvidiaGpu(0)
+    up = torch.empty(4, 144, 136, dtype=torch.bfloat16)[:, 72:]
+    assert gpu.tensor_map(up, 1, 128) == tuple(range(-8, 8))
+    assert fake.encoded == (1, up.data_ptr(), [136, 72, 4], [272, 144 * 272], [64, 128, 1], [1, 1, 1], (0, 3, 3, 0))
+    with pytest.raises(DeviceError, match=r"mapping .* failed: .*INVALID_VALUE"):
+        gpu._encode(Boxes(up.data_ptr(), (64, 2), (2, 1 << 40), (64, 8)))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -21,6 +21,7 @@ from warpsmith.jit.variant import Variant
 # is several times as fast as going through the bindings' ten setters.
 _CONFIG = struct.Struct("3I3IIPPI")
 _TENSOR_MAP = struct.Struct("16q")
+_FIRST_WITH_MAPS = 12000  # CUDA 12.0
 
 
 def driver_version() -> tuple[int, int]:
@@ -79,22 +80,28 @@ class NvidiaGpu(Gpu):
 
 @functools.lru_cache(maxsize=4096)  # a map describes addresses, whatever lies there now
 def _tensor_map(gpu: NvidiaGpu, boxes: Boxes) -> tuple[int, ...]:
+    """Not by the bindings' wrapper, which gives the driver a map that is aligned to only 16 bytes."""
+    memory, rank = ctypes.create_string_buffer(2 * _TENSOR_MAP.size), len(boxes.sizes)
+    start = -ctypes.addressof(memory) % _TENSOR_MAP.size
     with gpu.current():
-        encoded = call_driver(
-            driver.cuTensorMapEncodeTiled,
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.strides[0]}"),
-            len(boxes.sizes),
-            boxes.address,
-            [driver.cuuint64_t(size) for size in boxes.sizes],
-            [driver.cuuint64_t(stride) for stride in boxes.strides[1:]],
-            [driver.cuuint32_t(size) for size in boxes.box],
-            [driver.cuuint32_t(1) for _ in boxes.box],
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        address = call_driver(driver.cuGetProcAddress, b"cuTensorMapEncodeTiled", _FIRST_WITH_MAPS, 0)
+        status = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))(
+            ctypes.byref(memory, start),
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.strides[0]}").value,
+            rank,
+            ctypes.c_void_p(boxes.address),
+            (ctypes.c_uint64 * rank)(*boxes.sizes),
+            (ctypes.c_uint64 * rank)(*boxes.strides[1:]),
+            (ctypes.c_uint32 * rank)(*boxes.box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B.value,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
         )
-    return _TENSOR_MAP.unpack(ctypes.string_at(encoded.getPtr(), _TENSOR_MAP.size))
+    if status:
+        raise _failure(f"mapping {boxes}", driver.CUresult(status))
+    return _TENSOR_MAP.unpack_from(memory, start)
 
 
 class NvidiaKernel(Kernel):
