@@ -1,6 +1,8 @@
 """Argument checks that the ops share. Each error names the argument, what it was and what it should be."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -10,6 +12,9 @@ from warpsmith.formats import ELEMENTS, WIDEST_LOAD, Quantized, Weight
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 DIMENSION_MULTIPLE = 8  # one 16-byte load of 16-bit values
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
 def check_tensor(
@@ -82,6 +87,17 @@ def packed(x: torch.Tensor) -> torch.Tensor:
     if x.is_contiguous() and x.data_ptr() % WIDEST_LOAD == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def without_autocast(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Kernels compute in the types that they are given, so PyTorch must too where it stands in for one."""
+
+    @functools.wraps(function)
+    def in_own_types(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+        with torch._C._DisableAutocast():
+            return function(*arguments, **options)
+
+    return in_own_types
 
 
 def kernels_for(x: torch.Tensor, dtype: torch.dtype) -> jit.Gpu | None:

@@ -130,6 +130,23 @@ def test_other_ways_to_call_it_change_no_bit(device, way):
     torch.testing.assert_close(gradients(layer, ways[way]), ours(layer), rtol=0, atol=0)
 
 
+def assert_autocast_changes_no_bit(layer):
+    def results():
+        return layer.run(), ours(layer), ws.linear(layer.x, layer.gate_up[0], out_dtype=torch.float32)
+
+    expected = results()
+    with torch.autocast(layer.x.device.type, torch.bfloat16):
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+
+
+def test_autocast_leaves_the_reference_alone():
+    assert_autocast_changes_no_bit(random_layer("cpu", 20, SHAPE, biased=True))
+
+
+def test_autocast_leaves_the_kernels_alone(device):
+    assert_autocast_changes_no_bit(random_layer(device, 150, SHAPE, biased=True))
+
+
 @pytest.mark.portable
 def test_with_no_matrix_units_it_says_that_pytorch_computes_them(device):
     layer = random_layer(device, 2)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.formats import Weight, plain
+from warpsmith.ops.checks import without_autocast
 
 EXPANDED_WEIGHTS = 1 << 25  # of a weight that is quantised, or narrower than x, at one time
 
@@ -13,6 +14,7 @@ EXPANDED_WEIGHTS = 1 << 25  # of a weight that is quantised, or narrower than x,
 _onednn_switch = threading.Lock()
 
 
+@without_autocast
 def reference(x: Tensor, parts: tuple[Weight, ...], bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     """x times the rows of each part in turn."""
     results = []

@@ -18,6 +18,7 @@ from warpsmith.ops.tiles import ceil_div
 STRIP_COLUMNS = 32  # as in strip.cuh
 
 
+@checks.without_autocast
 def gradients(
     dy: Tensor, x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, wanted: Gradients[bool]
 ) -> Gradients[Tensor | None]:

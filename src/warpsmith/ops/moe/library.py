@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from warpsmith import formats, jit
+from warpsmith.ops.checks import without_autocast
 from warpsmith.ops.moe import schedule
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.reference import all_at_once, reference
@@ -23,5 +24,6 @@ def library_is_faster(gpu: jit.Gpu, experts: Experts, ids: Tensor) -> bool:
     )
 
 
+@without_autocast
 def by_sorting(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:
     return reference(x, experts, ids, weights, all_at_once) if x.is_cuda else reference(x, experts, ids, weights)
