@@ -93,7 +93,7 @@ def test_no_entry_leads_outside_the_knobs(table, entry):
         (b'{"version": 1, "chi', "is damaged (not JSON"),
         (b"\xff\xfe\xfd", "is damaged (not JSON"),
         (b"[" * 100_000, "is damaged (not JSON"),
-        (b"[]", "is damaged (it has no version"),
+        (b"[]", "is damaged (its version should be"),
         (b'{"version": 1, "chips": {"a": {"b": 3}}}', "is damaged (chips should be"),
         (b'{"version": 2, "chips": []}', "has version 2, and this Warpsmith reads version 1"),
     ],

@@ -69,7 +69,7 @@ def _document(path: Path) -> dict[str, Any]:
         raise damaged(f"not JSON: {error}") from None
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < VERSION:
-        raise damaged("it has no version")
+        raise damaged("its version should be a whole number from 1")
     if version > VERSION:
         raise FileError(
             f"the tuning table {path} has version {version}, and this Warpsmith reads version {VERSION}; "

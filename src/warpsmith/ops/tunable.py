@@ -41,7 +41,10 @@ def tuned_warp_product(
     *,
     normed: bool = False,
     matrices: int = 1,
+    restaged: bool = False,
 ) -> Tiles:
+    """Activations that are `restaged`, in a second layout, leave less room for the teams' sums."""
+
     def fits(tiles: Tiles) -> bool:
         rows, lanes = matrices * tiles.rows, tiles.team * WARP // tiles.teams
         return (
@@ -51,6 +54,7 @@ def tuned_warp_product(
             and rows * tiles.depth <= _MOST_WARP_LOADS
             and tiles.depth <= ceil_div(width // reader.run, lanes)
             and (width <= MOST_STAGED if tiles.staged else not normed)
+            and not (restaged and 2 * width <= MOST_STAGED < 2 * width + tiles.threads)
         )
 
     return jit.tuned(gpu, kernel, case, rule, _WARP_KNOBS, fits)

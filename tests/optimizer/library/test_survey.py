@@ -93,6 +93,12 @@ def test_so_does_a_file_of_mixed_formats(tmp_path):
     assert ("warp_down", "Packed<Q5_1> 2x2x256x256 fused") in found
 
 
+def test_activations_staged_twice_leave_no_room_for_the_largest_teams():
+    entry = {"rows": 1, "team": 8, "warps": 16, "depth": 1}
+    layers = (Moe(experts=64, top_k=6, hidden=hidden, inner=384, shared=768) for hidden in (5504, 5760))
+    assert [targets_of([layer], CPU)[0].admits(entry) for layer in layers] == [True, False]
+
+
 def test_token_counts_that_share_an_entry_are_workloads_of_one_problem(tmp_path):
     entries = [
         "{kind: linear, rows: 64, width: 256, tokens: [1, 4]}",

@@ -94,7 +94,17 @@ def tiles(
             first = first._replace(warps=first.warps + 1)
         second = warp_tiles(gpu, shape.hidden, inner, down)
         return (
-            tuned_warp_product(gpu, "warp_gate_up", cases[0], first, shape.hidden, gate_up, normed=normed, matrices=2),
+            tuned_warp_product(
+                gpu,
+                "warp_gate_up",
+                cases[0],
+                first,
+                shape.hidden,
+                gate_up,
+                normed=normed,
+                matrices=2,
+                restaged=shared > 0,
+            ),
             tuned_warp_product(gpu, "warp_down", cases[1], second, inner, down),
         )
 
