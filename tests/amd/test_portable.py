@@ -16,7 +16,7 @@ from tests.ops.attention.scenes import LAYERS, Scene, layer
 from tests.ops.moe import test_feed_forward
 from warpsmith.engine import load
 from warpsmith.jit.gpu import PORTABLE_SWITCH
-from warpsmith.ops.attention import plain
+from warpsmith.ops.attention import plain, prefill
 
 pytestmark = pytest.mark.portable
 
@@ -31,6 +31,15 @@ def test_the_switch_takes_away_what_amd_lacks(monkeypatch):
 def test_prefill_attention_in_bands(device, monkeypatch, window):
     monkeypatch.setattr(plain, "MOST_SCORES", 4 * 100 * 3)
     Scene.prefill(layer(device, (4, 2, 64), window=window), [(0, 21), (90, 10)], torch.float16).check()
+
+
+@pytest.mark.parametrize("options", [{}, {"sinks": True}, {"window": 20}], ids=str)
+def test_prefill_attention_widens_a_long_context_in_stretches(device, monkeypatch, options):
+    lengths, gather = [], prefill.gather
+    monkeypatch.setattr(prefill, "MOST_WIDENED", 24 * 2 * 64)
+    monkeypatch.setattr(prefill, "gather", lambda *given: lengths.append(given[-1] - given[-2]) or gather(*given))
+    Scene.prefill(layer(device, (4, 2, 64), **options), [(0, 21), (90, 10), (48, 3)], torch.float16).check()
+    assert max(lengths) < 24 + 10
 
 
 def test_decode_attention(device):

@@ -45,7 +45,8 @@ def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, 
             prologue.prepare(gpu, qkv, attention, keys, values, batch)
         return decode.attend(gpu, qkv, attention, keys, values, batch)
     queries = prologue.prepare(gpu, qkv, attention, keys, values, batch)
-    output, gates = prefill.attend(gpu, queries, attention, keys, values, batch), heads.split(qkv)[1]
+    output = prefill.attend(gpu, queries, attention, keys, values, batch)
+    gates = heads.split(qkv)[1] if heads.gated else None
     return output if gates is None else gates.float().sigmoid().flatten(1).mul_(output).to(qkv.dtype)
 
 

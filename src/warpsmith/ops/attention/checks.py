@@ -1,5 +1,7 @@
 """What `attend` asks of its arguments. Only shapes and layouts are checked: values would wait for the GPU."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,9 +19,8 @@ WIDEST_LATENT = 768  # with its turned key
 def check(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> None:
     heads = attention.heads
     check_activations("qkv", qkv, (_tokens(qkv, batch), heads.total * heads.width))
-    _check_cache("keys", keys, ["pages", heads.key_value, PAGE_TOKENS, heads.width], qkv)
-    check_tensor("values", values, keys.shape, [keys.dtype], qkv.device)
-    _check_cache("values", values, list(keys.shape), qkv)
+    _check_cache("keys", keys, ["pages", heads.key_value, PAGE_TOKENS, heads.width], [qkv.dtype, FP8], qkv)
+    _check_cache("values", values, keys.shape, [keys.dtype], qkv)
     _check_batch(batch, attention.rope, qkv)
 
 
@@ -28,7 +29,7 @@ def check_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cach
     check_activations("query", query, (_tokens(query, batch), attention.heads * (key_up.shape[2] + rotated)))
     check_tensor("key_up", key_up, key_up.shape, [query.dtype], query.device)
     check_tensor("latent", latent, (len(query), attention.rank + rotated), [query.dtype, torch.float32], query.device)
-    _check_cache("cache", cache, ["pages", PAGE_TOKENS, attention.rank + rotated], query)
+    _check_cache("cache", cache, ["pages", PAGE_TOKENS, attention.rank + rotated], [query.dtype, FP8], query)
     _check_batch(batch, attention.rope, query)
 
 
@@ -57,8 +58,8 @@ def _tokens(x: Tensor, batch: Batch) -> int:
     return len(x) if batch.spans is None else sum(span.count for span in batch.spans)
 
 
-def _check_cache(name: str, cache: Tensor, shape: list[int | str], x: Tensor) -> None:
-    if not check_tensor(name, cache, shape, [x.dtype, FP8], x.device).is_contiguous():
+def _check_cache(name: str, cache: Tensor, shape: Sequence[int | str], dtypes: list[torch.dtype], x: Tensor) -> None:
+    if not check_tensor(name, cache, shape, dtypes, x.device).is_contiguous():
         raise ArgumentError(f"{name} is written in place, and should be contiguous")
 
 

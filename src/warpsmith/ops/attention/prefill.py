@@ -9,9 +9,11 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.ops.attention import arguments, fused, plain, reference
-from warpsmith.ops.attention.batch import Batch, gather
+from warpsmith.ops.attention.batch import Batch, Span, gather
 from warpsmith.ops.attention.call import MOST_ROWS, Call
 from warpsmith.ops.attention.layer import SelfAttention
+
+MOST_WIDENED = 1 << 24  # values of earlier keys in FP32 at once
 
 
 def attend(
@@ -28,11 +30,11 @@ def attend(
     for span, query, pages in zip(batch.spans, each_query, batch.page_table, strict=False):
         if not span.count:
             continue
-        seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
         if has_kernel:
+            seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
             outputs.append(flash_attention(query, *seen, attention.scale, attention.window))
         else:
-            outputs.append(_by_products(query, *seen, attention))
+            outputs.append(_by_products(query, attention, keys, values, pages, span))
     return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(queries.dtype).flatten(1)
 
 
@@ -84,8 +86,26 @@ def _flash_attention(query: Tensor, keys: Tensor, values: Tensor, scale: float, 
     return output[0]
 
 
-def _by_products(query: Tensor, keys: Tensor, values: Tensor, attention: SelfAttention) -> Tensor:
-    """In FP32. PyTorch's own fallback would hold every score at once."""
-    stored = zip((query.transpose(0, 1), keys, values), (None, *attention.scales_of(keys)), strict=True)
-    q, k, v = (plain.widened(x, scales, torch.float32) for x, scales in stored)
-    return plain.one_sequence(q, k, v, attention.scale, True, attention.window, attention.sinks)[0].transpose(0, 1)
+def _by_products(
+    query: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, pages: Tensor, span: Span
+) -> Tensor:
+    """In FP32, and in memory that does not grow with the context. PyTorch's own fallback would hold every score."""
+    q, scale = query.transpose(0, 1).float(), attention.scale
+
+    def read(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        stored = zip(gather(keys, values, pages, start, stop), attention.scales_of(keys), strict=True)
+        k, v = (plain.widened(x, scales, torch.float32) for x, scales in stored)
+        return k, v
+
+    # With no window every query sees all of the earlier keys, so whole stretches of them can be taken apart.
+    stretch = max(1, MOST_WIDENED // (attention.heads.key_value * attention.heads.width))
+    apart = 0 if attention.window else span.start - span.start % stretch
+    nearest = apart or attention.first_visible(span.start), span.stop
+    output, lse = plain.one_sequence(q, *read(*nearest), scale, True, attention.window, attention.sinks, apart > 0)
+    for start in range(0, apart, stretch):
+        part, part_lse = plain.one_sequence(q, *read(start, start + stretch), scale, False, None, with_lse=True)
+        assert lse is not None
+        assert part_lse is not None
+        output.lerp_(part, (part_lse - lse).sigmoid()[..., None])
+        lse = lse.logaddexp(part_lse)
+    return output.transpose(0, 1)
