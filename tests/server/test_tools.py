@@ -105,6 +105,13 @@ def test_messages(server, stream):
     assert_the_template_got_the_whole_exchange(server)
 
 
+def test_results_reach_the_template_in_the_order_of_their_calls(server):
+    asked = server.chat(tools=CHAT_TOOLS).choices[0].message
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "Rain"} for call in reversed(asked.tool_calls)]
+    server.chat([*HELLO, asked.model_dump(), *results], tools=CHAT_TOOLS)
+    assert_the_template_got_the_whole_exchange(server)
+
+
 def test_parallel_calls_can_be_turned_off(server):
     [choice] = server.chat(tools=CHAT_TOOLS, parallel_tool_calls=False).choices
     assert [json.loads(call.function.arguments) for call in choice.message.tool_calls] == CITIES[:1]

@@ -55,11 +55,16 @@ class Tokenizer:
     templates: Mapping[str, ChatTemplate]
     end_tokens: frozenset[int]
     chat_start: tuple[int, ...] = ()  # begins a conversation even if the template leaves it out
-    shows_special: bool = False  # in decoded text
+    shown: frozenset[str] = frozenset()  # the special tokens that decoded text keeps
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self.templates)
+
+    @property
+    def template_source(self) -> str:
+        """Of all its chat templates together."""
+        return "".join(template.source for template in self.templates.values())
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """With `special`, adds what the model expects around a text, such as its start token."""
@@ -75,16 +80,26 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text. An id in the padding past the vocabulary has none."""
-        if self.shows_special:
-            return b"".join(self.vocabulary.spell(token, True) for token in ids).decode("utf-8", "replace")
+        if self.shown:
+            return b"".join(map(self.spell, ids)).decode("utf-8", "replace")
         return self.vocabulary.decode(ids)
+
+    def spell(self, token: int) -> bytes:
+        """What a token adds in the middle of decoded text."""
+        if plain := self.vocabulary.spell(token, False):
+            return plain
+        special = self.vocabulary.spell(token, True)
+        return special if special.decode("utf-8", "replace") in self.shown else b""
 
     def stream(self) -> TextStream:
         return TextStream(self.decode)
 
     def chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""
-        return self.start_chat(self.encode(self.render(messages, **variables), special=False))
+        return self.encode_chat(self.render(messages, **variables))
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        return self.start_chat(self.encode(rendered, special=False))
 
     def start_chat(self, ids: list[int]) -> list[int]:
         return ids if tuple(ids[: len(self.chat_start)]) == self.chat_start else [*self.chat_start, *ids]

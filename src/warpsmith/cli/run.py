@@ -1,12 +1,10 @@
-"""`warpsmith run`: answer one prompt, or hold a chat. Answers alone go to stdout."""
+"""`warpsmith run`: answer one prompt, or hold a chat. Answers alone go to stdout, and reasoning to stderr."""
 
 import os
 import sys
 import time
-from collections.abc import Generator
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -17,6 +15,7 @@ if TYPE_CHECKING:
     from warpsmith.checkpoint import Tokenizer
     from warpsmith.engine import Completion, Engine
     from warpsmith.engine.request import Options
+    from warpsmith.engine.transcript import Transcript
 
 _BASE_MODEL_TOKENS = 256  # a base model seldom stops by itself
 
@@ -90,7 +89,7 @@ def run(
         if prompt is None:
             session.chat()
         else:
-            session.show(session.ask([{"role": "user", "content": prompt}]), [])
+            session.show(*session.ask([{"role": "user", "content": prompt}]), [])
     except BrokenPipeError:
         # The reader has what it wanted. Python flushes stdout once more on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -102,18 +101,21 @@ class _Session:
     tokenizer: "Tokenizer"
     options: "Options"
 
-    def ask(self, messages: list[dict[str, str]]) -> "Completion":
-        return self.engine.add(self._encode(messages), **self.options)
+    def ask(self, messages: list[dict[str, str]]) -> tuple["Completion", "Transcript"]:
+        prompt, transcript = self._begin(messages)
+        return self.engine.add(prompt, **self.options), transcript
 
-    def show(self, answer: "Completion", said: list[str]) -> None:
+    def show(self, answer: "Completion", transcript: "Transcript", said: list[str]) -> None:
         """Print an answer as it comes, and then its speed, which leaves out the time to its first piece.
 
         `said` keeps what went to stdout, even if this is interrupted.
         """
+        from warpsmith.engine.engine import follow
+
         start, untimed, aside = time.perf_counter(), 0, False
         try:
-            with closing(self._follow(answer)) as pieces:
-                for piece, is_said in pieces:
+            with closing(follow(self.engine, answer)) as token_ids:
+                for piece, is_said in transcript.pieces(token_ids):
                     if not untimed:
                         start, untimed = time.perf_counter(), len(answer.token_ids)
                     if is_said:
@@ -145,42 +147,28 @@ class _Session:
                 continue
             try:
                 messages = self._fit([*history, {"role": "user", "content": line}])
-                answer = self.ask(messages)
+                answer, transcript = self.ask(messages)
             except ArgumentError as error:
                 _note(str(error))
                 continue
             said: list[str] = []
             with suppress(KeyboardInterrupt):
-                self.show(answer, said)
+                self.show(answer, transcript, said)
             history = [*messages, {"role": "assistant", "content": "".join(said)}]
 
-    def _follow(self, answer: "Completion") -> Generator[tuple[str, bool], None, None]:
-        """Each piece, and whether it is said to the user. gpt-oss reasons first, in messages of their own."""
-        from warpsmith.engine.engine import follow
+    def _begin(self, messages: list[dict[str, str]]) -> tuple[list[int], "Transcript"]:
+        from warpsmith.engine.transcript import Transcript, begin_answer
 
-        in_messages = any("<|channel|>" in template.source for template in self.tokenizer.templates.values())
-        with closing(follow(self.engine, answer, replace(self.tokenizer, shows_special=in_messages))) as texts:
-            if not in_messages:
-                yield from ((text, True) for text in texts)
-                return
-            from warpsmith.server.dialects import Reader
-            from warpsmith.server.dialects.harmony import read_messages
-
-            reader = Reader(read_messages)
-            for text in chain(texts, [""]):
-                yield from ((piece.text, piece.kind == "text") for piece in reader.feed(text, last=not text))
-
-    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
         if self.tokenizer.has_chat_template:
-            return self.tokenizer.chat(messages)
-        return self.tokenizer.encode(messages[-1]["content"])
+            return begin_answer(self.tokenizer, messages)
+        return self.tokenizer.encode(messages[-1]["content"]), Transcript(self.tokenizer)
 
     def _fit(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         """Drop the oldest turns until there is room for an answer."""
         quarter = self.engine.context // 4
         longest = self.engine.context - min(self.options["max_tokens"] or quarter, quarter)
         kept = messages
-        while len(kept) > 1 and len(self._encode(kept)) > longest:
+        while len(kept) > 1 and len(self._begin(kept)[0]) > longest:
             kept = kept[2:]
         if kept is not messages:
             _note("The context is full, so the oldest turns are left out.")

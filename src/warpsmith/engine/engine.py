@@ -3,6 +3,7 @@
 import reprlib
 import time
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple, Unpack
 
 import torch
@@ -14,6 +15,7 @@ from warpsmith.engine.runner import Runner
 from warpsmith.engine.sampler import Flight
 from warpsmith.engine.scheduler import Scheduler
 from warpsmith.engine.sequence import Sequence
+from warpsmith.engine.transcript import Transcript, begin_answer
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.ops.sample import Sampling
 
@@ -80,14 +82,14 @@ class Engine:
         return self._finish([self._request(f"prompts[{i}]", one, options) for i, one in enumerate(prompts)])
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
-        """Answer a conversation, through the checkpoint's chat template."""
-        prompt = self._tokenizer_for("messages").chat(messages)
-        return self._finish([self._request("messages", prompt, options)])[0]
+        """Answer a conversation, through the checkpoint's chat template. Reasoning comes between <think> tags."""
+        prompt, transcript = begin_answer(self._tokenizer_for("messages"), messages)
+        return self._finish([self._request("messages", prompt, options, transcript)])[0]
 
     def stream(self, messages: Messages, **options: Unpack[Options]) -> Generator[str, None, None]:
         """As `chat`, in pieces of text. Closing or dropping the generator ends the request."""
-        tokenizer = self._tokenizer_for("messages")
-        return self._stream(self._request("messages", tokenizer.chat(messages), options), tokenizer)
+        prompt, transcript = begin_answer(self._tokenizer_for("messages"), messages)
+        return self._stream(self._request("messages", prompt, options), transcript)
 
     def logits(self, token_ids: Iterable[int]) -> torch.Tensor:
         """What follows each token: float32 [len(token_ids), vocabulary], on the CPU."""
@@ -169,7 +171,7 @@ class Engine:
             raise ArgumentError(f"{name} is text, and the checkpoint has no tokenizer; give token ids")
         return self._tokenizer
 
-    def _request(self, name: str, prompt: Prompt, options: Options) -> Completion:
+    def _request(self, name: str, prompt: Prompt, options: Options, reading: Transcript | None = None) -> Completion:
         max_tokens, ignore_eos, alternatives, sampling = check_options(options)
         if isinstance(prompt, str):
             prompt = self._tokenizer_for(name).encode(prompt)
@@ -180,7 +182,9 @@ class Engine:
             )
         limit = min(len(tokens) + (max_tokens or self._context), self._context)
         end_tokens = frozenset() if ignore_eos else self._spec.end_tokens
-        return Completion(Sequence(tokens, len(tokens), limit, end_tokens, sampling, alternatives), self._tokenizer)
+        decoder = reading or self._tokenizer
+        sequence = Sequence(tokens, len(tokens), limit, end_tokens, sampling, alternatives)
+        return Completion(sequence, decoder.decode if decoder else None)
 
     def _queue(self, completion: Completion) -> Completion:
         self._scheduler.waiting.append(completion._sequence)
@@ -202,9 +206,10 @@ class Engine:
             raise
         return completions
 
-    def _stream(self, completion: Completion, tokenizer: Tokenizer) -> Generator[str, None, None]:
+    def _stream(self, completion: Completion, transcript: Transcript) -> Generator[str, None, None]:
         """Queues only once it is started: a generator that never starts cannot clean up."""
-        yield from follow(self, self._queue(completion), tokenizer)
+        with closing(follow(self, self._queue(completion))) as tokens:
+            yield from transcript.stream(tokens)
 
     # ---- For the server and the benchmarks
 
@@ -250,18 +255,15 @@ class Engine:
             self._restart()
 
 
-def follow(engine: Engine, completion: Completion, tokenizer: Tokenizer) -> Generator[str, None, None]:
-    """Step `engine` and yield the text of `completion` as it comes. Leaving early aborts it."""
+def follow(engine: Engine, completion: Completion) -> Generator[int, None, None]:
+    """Step `engine` and yield the tokens of `completion` as they come, less an end token. Leaving early aborts it."""
     try:
-        text, sequence = tokenizer.stream(), completion._sequence
+        sequence = completion._sequence
         for position in range(sequence.prompt_length, sequence.limit):
             while position == len(sequence.tokens) and not sequence.aborted:
                 engine.step()
             if position == len(sequence.tokens) or sequence.tokens[position] in sequence.end_tokens:
                 break
-            if piece := text.push(sequence.tokens[position]):
-                yield piece
-        if piece := text.flush():
-            yield piece
+            yield sequence.tokens[position]
     finally:
         engine.abort(completion)

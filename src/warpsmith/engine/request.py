@@ -2,14 +2,13 @@
 
 import reprlib
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
 
-from warpsmith.checkpoint import Tokenizer
 from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.sample import MOST_ALTERNATIVES, Sampling
@@ -36,9 +35,9 @@ class Options(TypedDict, total=False):
 class Completion:
     """The answer to one prompt. It grows with `Engine.step` until it has a `finish_reason`."""
 
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, sequence: Sequence, decode: Callable[[list[int]], str] | None) -> None:
         self._sequence = sequence
-        self._tokenizer = tokenizer
+        self._decode = decode
 
     @property
     def token_ids(self) -> list[int]:
@@ -48,9 +47,9 @@ class Completion:
     @property
     def text(self) -> str:
         """The new text, without the end token. It is empty if the checkpoint has no tokenizer."""
-        if self._tokenizer is None:
+        if self._decode is None:
             return ""
-        return self._tokenizer.decode(self.token_ids[: -1 if self.finish_reason == "stop" else None])
+        return self._decode(self.token_ids[: -1 if self.finish_reason == "stop" else None])
 
     @property
     def finish_reason(self) -> FinishReason | None:

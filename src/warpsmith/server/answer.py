@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from warpsmith.server.dialects import Piece
-from warpsmith.server.dialects.reader import find_first
+from warpsmith.dialects import Piece
+from warpsmith.dialects.reader import find_first
 from warpsmith.server.model import Model, Plan
 from warpsmith.server.worker import Token
 

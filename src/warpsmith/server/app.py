@@ -7,10 +7,11 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from warpsmith.dialects import Json
 from warpsmith.server.exchange import Desk, Exchange, error_response, json_response
 from warpsmith.server.guard import check_caller
 from warpsmith.server.model import Model
-from warpsmith.server.request import HttpError, Json
+from warpsmith.server.request import HttpError
 from warpsmith.server.wire import ROUTES
 from warpsmith.server.wire.reply import Body
 

@@ -9,12 +9,13 @@ from typing import Any
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from warpsmith.dialects import Json
 from warpsmith.errors import ArgumentError
 from warpsmith.server.answer import Answer
 from warpsmith.server.guard import check_caller, read_body
 from warpsmith.server.metrics import DISCONNECTED, Metrics
 from warpsmith.server.model import Model, Plan
-from warpsmith.server.request import HttpError, Json
+from warpsmith.server.request import HttpError
 from warpsmith.server.wire.errors import anthropic_error, openai_error
 from warpsmith.server.wire.reply import Body, Reply, to_json
 from warpsmith.server.worker import Job, Worker

@@ -1,15 +1,16 @@
 """The served model's side of a request: its prompt as tokens, its settings, and the reader of its answer."""
 
 import functools
+import itertools
 from dataclasses import dataclass, replace
 from typing import cast
 
 from warpsmith.checkpoint import Checkpoint
+from warpsmith.dialects import Chat, Json, Reader, Turn, dialect_of
 from warpsmith.engine.request import Options, check_options, check_tokens
 from warpsmith.errors import ArgumentError
-from warpsmith.server.dialects import Reader, dialect_of
 from warpsmith.server.encoder import ChatEncoder
-from warpsmith.server.request import Chat, HttpError, Json, Request, Turn
+from warpsmith.server.request import HttpError, Request
 
 # Real text has 3 to 5 characters a token. A text with more than this for each of the context's is not even tokenized.
 _CHARACTERS_A_TOKEN = 32
@@ -36,14 +37,14 @@ class Model:
         self.name, self.tokenizer, self.context = name, tokenizer, context
         self._vocabulary = checkpoint.spec.vocabulary
         self._defaults: Json = {"max_tokens": None, "temperature": 1.0, **checkpoint.sampling}
-        self._dialect = dialect_of("".join(template.source for template in tokenizer.templates.values()))
+        self._dialect = dialect_of(tokenizer.template_source)
         self._encoder = ChatEncoder(tokenizer)
-        self._markers = {marker.encode() for marker in self._dialect.markers}
+        self._marked = functools.cache(replace(tokenizer, shown=frozenset(self._dialect.markers)).spell)
         self.spell = functools.cache(tokenizer.vocabulary.spell)
 
     def visible(self, token: int, *, markers: bool) -> bytes:
         """What a token adds to an answer. Of the special tokens, only the dialect's markers can add anything."""
-        return self.spell(token, markers and self.spell(token, True) in self._markers)
+        return self._marked(token) if markers else self.spell(token, False)
 
     def plan(self, request: Request) -> Plan:
         """Slow for a long prompt, and safe to call from any thread."""
@@ -58,7 +59,8 @@ class Model:
 
     def _plan_chat(self, chat: Chat, options: Options, stops: list[str]) -> Plan:
         self._check(chat)
-        messages = self._dialect.messages(_with_one_opening_system_turn(chat.turns))
+        turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
+        messages = self._dialect.messages(replace(chat, turns=turns))
         text = self.tokenizer.render(messages, **self._dialect.variables(chat) | chat.variables)
         suffix, reader, lead = self._dialect.start(text, chat)
         tokens = self._fitting(self._encoder.encode(self._bounded(text + suffix)))
@@ -91,6 +93,18 @@ class Model:
         """Agents look for these first words, or for the code, and then shorten their history."""
         message = f"prompt is too long: it has {size}, and the context holds {self.context} tokens with the answer"
         return HttpError(400, message, code="context_length_exceeded")
+
+
+def _with_results_in_order(turns: list[Turn]) -> list[Turn]:
+    """Most templates print no ids, so only its place says which call a result answers."""
+    ordered: list[Turn] = []
+    for are_results, group in itertools.groupby(turns, lambda turn: turn.role == "tool"):
+        run, calls = list(group), ordered[-1].calls if ordered and are_results else []
+        places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
+        if all(turn.call_id in places for turn in run):
+            run.sort(key=lambda turn: places[turn.call_id])
+        ordered += run
+    return ordered
 
 
 def _with_one_opening_system_turn(turns: list[Turn]) -> list[Turn]:

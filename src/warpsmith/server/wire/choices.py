@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+from warpsmith.dialects import Json
 from warpsmith.server.answer import Answer
-from warpsmith.server.request import Json
 from warpsmith.server.wire.fields import Part
 from warpsmith.server.wire.reply import Frames, Reply, frame
 

@@ -4,8 +4,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from warpsmith.dialects import Json
 from warpsmith.server.answer import Answer, Score
-from warpsmith.server.request import Json, Request
+from warpsmith.server.request import Request
 from warpsmith.server.wire.choices import HARMLESS, ChoiceReply, StreamOptions
 from warpsmith.server.wire.fields import Alternatives, Count, Stops
 from warpsmith.server.wire.reply import Block, Body, Frames, Reply

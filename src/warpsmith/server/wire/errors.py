@@ -1,6 +1,7 @@
 """An error, in the shape that each vendor's clients read."""
 
-from warpsmith.server.request import HttpError, Json
+from warpsmith.dialects import Json
+from warpsmith.server.request import HttpError
 
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error"}
 _ANTHROPIC_TYPES = {

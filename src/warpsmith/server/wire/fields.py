@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, from_json
 
-from warpsmith.server.request import HttpError, Json, Tool
+from warpsmith.dialects import Json, Tool
+from warpsmith.server.request import HttpError
 
 MOST_STOPS = 32
 LONGEST_STOP = 256

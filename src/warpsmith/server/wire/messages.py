@@ -4,8 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from warpsmith.dialects import Call, Chat, Json, Tool, Turn
 from warpsmith.server.answer import Answer, Score
-from warpsmith.server.request import Call, Chat, HttpError, Json, Request, Tool, Turn
+from warpsmith.server.request import HttpError, Request
 from warpsmith.server.wire.errors import anthropic_error
 from warpsmith.server.wire.fields import (
     Content,

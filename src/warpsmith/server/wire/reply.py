@@ -10,9 +10,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from warpsmith.dialects import Json, Piece
 from warpsmith.server.answer import Answer, Score
-from warpsmith.server.dialects import Piece
-from warpsmith.server.request import HttpError, Json, Request
+from warpsmith.server.request import HttpError, Request
 from warpsmith.server.wire.errors import openai_error
 from warpsmith.server.wire.fields import Settings
 

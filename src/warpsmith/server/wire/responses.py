@@ -4,8 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from warpsmith.dialects import Call, Chat, Json, Turn
 from warpsmith.server.answer import Answer, Score
-from warpsmith.server.request import Call, Chat, HttpError, Json, Request, Turn
+from warpsmith.server.request import HttpError, Request
 from warpsmith.server.wire.choices import HARMLESS
 from warpsmith.server.wire.fields import (
     Alternatives,

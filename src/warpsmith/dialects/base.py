@@ -1,11 +1,12 @@
-"""What the server needs to know of a family, beyond its chat template."""
+"""What there is to know of a family's conversations, beyond its chat template."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
-from warpsmith.server.dialects.reader import Reader
-from warpsmith.server.request import Chat, Json, Turn
+from warpsmith.dialects.conversation import Chat, Json, Turn
+from warpsmith.dialects.reader import Reader
 
 
 class Start(NamedTuple):
@@ -18,15 +19,16 @@ class Start(NamedTuple):
 
 class Dialect(ABC):
     has_tools: ClassVar[bool] = False
+    thinks: bool = True
     markers: ClassVar[tuple[str, ...]]  # the reader sees these even if they are special tokens
 
     @abstractmethod
     def start(self, prompt: str, chat: Chat) -> Start:
         """`prompt` is what the template made of `chat`."""
 
-    def messages(self, turns: Sequence[Turn]) -> list[Json]:
+    def messages(self, chat: Chat) -> list[Json]:
         """The conversation as the template expects it."""
-        return [_message(turn) for turn in turns]
+        return [message(turn) for turn in chat.turns]
 
     def variables(self, chat: Chat) -> Json:
         """What else the template is given."""
@@ -39,7 +41,21 @@ class Dialect(ABC):
         return variables
 
 
-def _message(turn: Turn) -> Json:
+def with_system_first(turns: Sequence[Turn]) -> list[Turn]:
+    """All system turns as one, in front."""
+    system = "\n\n".join(turn.content for turn in turns if turn.role == "system")
+    rest = [turn for turn in turns if turn.role != "system"]
+    return [Turn("system", system), *rest] if system else rest
+
+
+def with_object_arguments(turn: Turn) -> Turn:
+    """For a template that goes through them key by key, and fails on the text of a call that was cut short."""
+    calls = [call if isinstance(call.arguments, dict) else replace(call, arguments={}) for call in turn.calls]
+    return replace(turn, calls=calls)
+
+
+def message(turn: Turn) -> Json:
+    """In OpenAI's shape, which most templates expect."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in turn.calls

@@ -1,12 +1,11 @@
 """gpt-oss's Harmony: an answer is a run of messages, and each one's header says whom it is for."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
-from warpsmith.server.dialects.base import Dialect, Start
-from warpsmith.server.dialects.reader import Kind, Reader, Reading
-from warpsmith.server.request import Chat, Json, Turn
+from warpsmith.dialects.base import Dialect, Start, message, with_system_first
+from warpsmith.dialects.conversation import Chat, Json, Turn
+from warpsmith.dialects.reader import Kind, Reader, Reading
 
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")  # before the channel or after it
@@ -21,34 +20,33 @@ class Harmony(Dialect):
         if chat.must_call:
             rest = f".{chat.named_tool} <|constrain|>json<|message|>" if chat.named_tool else ""
             lead = f"<|channel|>commentary to=functions{rest}"
-            return Start(lead, Reader(read_messages), lead)
+            return Start(lead, Reader(_read), lead)
         lead = "<|channel|>final<|message|>" if chat.begun else ""
-        return Start(lead + chat.begun, Reader(read_messages), lead)
+        return Start(lead + chat.begun, Reader(_read), lead)
 
-    def messages(self, turns: Sequence[Turn]) -> list[Json]:
+    def messages(self, chat: Chat) -> list[Json]:
         """The template drops system turns after the first, and calls after a turn's first.
 
         It credits a result to the latest call, so each call gets a turn of its own, followed by its result.
         """
-        system = "\n\n".join(turn.content for turn in turns if turn.role == "system")
-        messages = [{"role": "system", "content": system}] if system else []
+        messages: list[Json] = []
         results: dict[str | None, Turn] = {}
-        for turn in reversed(turns):  # backwards, since some clients use an id again in a later turn
+        for turn in reversed(with_system_first(chat.turns)):  # backwards, since some clients use an id again later
             if turn.role == "tool":
                 results[turn.call_id] = turn
-            elif turn.role != "system":
-                messages[bool(system) : bool(system)] = self._exchanges(turn, results)
+            else:
+                messages[:0] = self._exchanges(turn, results)
         return messages
 
     def _exchanges(self, turn: Turn, results: dict[str | None, Turn]) -> list[Json]:
         if not turn.calls:
-            return super().messages([turn])
+            return [message(turn)]
         turns = []
         for call in turn.calls:
             turns.append(Turn("assistant", calls=[call]))
             if call.id in results:
                 turns.append(results.pop(call.id))
-        first, *rest = super().messages(turns)
+        first, *rest = map(message, turns)
         return [first | {"thinking": "\n\n".join(filter(None, (turn.reasoning, turn.content)))}, *rest]
 
     def variables(self, chat: Chat) -> Json:
@@ -56,7 +54,7 @@ class Harmony(Dialect):
         return super().variables(replace(chat, tools=tools, effort=_EFFORTS.get(chat.effort or "", chat.effort)))
 
 
-def read_messages(reader: Reader) -> Reading[None]:
+def _read(reader: Reader) -> Reading[None]:
     while True:
         header, marker = yield from reader.gather(("<|message|>",))
         if marker is None:

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.dialects.forms import DS_CALL, DS_CALLS, DS_END, DS_SEPARATOR, QUOTE, deepseek, fenced, gemma
+from warpsmith.dialects import Call, Chat, Tool, Turn, dialect_of
 from warpsmith.server.answer import Stops
-from warpsmith.server.dialects import dialect_of
-from warpsmith.server.request import Call, Chat, Tool, Turn
 
 TYPES = {"city": "string", "days": "integer", "metric": "boolean", "tags": "array", "code": ["string", "null"]}
 TOOLS = [Tool("weather", None, {"properties": {name: {"type": kind} for name, kind in TYPES.items()}})]
@@ -19,6 +19,9 @@ DIALECTS = {
     "qwen": dialect_of("<tool_call> </think>"),
     "xml": dialect_of("<tool_call> <function= <parameter= </think>"),
     "harmony": dialect_of("<|channel|>"),
+    "r1": dialect_of(f"{DS_CALLS} ```json </think>"),
+    "v3.1": dialect_of(f"{DS_CALLS} </think>"),
+    "gemma": dialect_of("<|channel>thought <|tool_call>"),
 }
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -84,6 +87,43 @@ EXAMPLES = [
         [("text", "Look."), *call(OSLO)],
     ),
     ("harmony", f" to=functions.weather<|channel|>commentary json<|message|>{OSLO}", call(OSLO)),
+    (
+        "r1",
+        "<think>\nHm.\n</think>\nLook." + deepseek(fenced("weather", OSLO), fenced("time", "{}"), between="\n"),
+        [("reasoning", "Hm."), ("text", "Look."), *call(OSLO), *call("{}", "time")],
+    ),
+    ("r1", deepseek(fenced("weather", '{"city": "```"}')) + "Done", [*call('{"city": "```"}'), ("text", "Done")]),
+    ("r1", deepseek(fenced("weather", "")), call("{}")),
+    ("r1", f"{DS_CALLS}{DS_CALL}function{DS_SEPARATOR}weather\n```json\n{OSLO[:-4]}", call('{"city": "Os')),
+    ("v3.1", "Look." + deepseek(*[f"weather{DS_SEPARATOR}{OSLO}"] * 2), [("text", "Look."), *call(OSLO) * 2]),
+    ("v3.1", deepseek(f"function{DS_SEPARATOR}{OSLO}"), call(OSLO, "function")),
+    ("v3.1", f"{DS_CALL}weather{DS_SEPARATOR}{DS_END}", call("{}")),
+    ("v3.1", f"{DS_CALLS} is a tag", [("text", f"{DS_CALLS} is a tag")]),
+    ("gemma", "<|channel>thought\nHm.\n<channel|>Yes.\n", [("reasoning", "Hm."), ("text", "Yes.\n")]),
+    ("gemma", "<|channel>thought\n<channel|>Yes<channel|>", [("text", "Yes")]),
+    ("gemma", "thought <|tool_call> is a tag", [("text", "thought <|tool_call> is a tag")]),
+    (
+        "gemma",
+        'Look.<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_call>call:get-time{}<tool_call|>',
+        [("text", "Look."), *call(OSLO), *call("{}", "get-time")],
+    ),
+    (
+        "gemma",
+        '<|channel>thought\nHm.<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|><|tool_response>made up',
+        [("reasoning", "Hm."), *call(OSLO)],
+    ),
+    (
+        "gemma",
+        '<|tool_call>call:weather{a:[1,-2.5e3,{b:true},[]],c:None,d:<|"|>"},\n<tool_call|><|"|>}<tool_call|>',
+        call('{"a": [1, -2.5e3, {"b": true}, []], "c": null, "d": "\\"},\\n<tool_call|>"}'),
+    ),
+    (
+        "gemma",
+        '<|tool_call>call:weather{ <|"|>a:b<|"|>: Oslo , "c": "d,e",}<tool_call|>',
+        call('{"a:b": "Oslo", "c": "d,e"}'),
+    ),
+    ("gemma", '<|tool_call>call:weather{city:<|"|>Os', call('{"city": "Os')),
+    ("gemma", "<|tool_call>call:weather{days:12<tool_call|>So", [*call('{"days": '), ("text", "So")]),
 ]
 
 
@@ -123,9 +163,35 @@ def test_any_arguments_come_through_whole(city, days, tags, data):
         "qwen": f"<tool_call>\n{named}\n</tool_call>",
         "xml": xml(city=city, days=days, tags=json.dumps(tags)),
         "harmony": f"<|channel|>commentary to=functions.weather<|message|>{json.dumps(arguments)}",
+        "r1": deepseek(fenced("weather", json.dumps(arguments))),
+        "v3.1": deepseek(f"weather{DS_SEPARATOR}{json.dumps(arguments)}"),
+        "gemma": f"<|tool_call>call:weather{gemma(arguments)}<tool_call|>",
     }.items():
         [name, (_, written)] = parse(family, cut_up(data, text))
         assert (name, json.loads(written)) == (("call", "weather"), arguments)
+
+
+KEYS = st.text("ab_- é", min_size=1).map(lambda key: f"k{key}k")
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text('a"\\{]<|,:\n'),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@seeded
+@given(arguments=st.dictionaries(KEYS, VALUES, max_size=3), data=st.data())
+def test_gemmas_nested_values_become_json_and_no_part_of_them_does(arguments, data):
+    text = f"<|tool_call>call:weather{gemma(arguments)}"
+    [_, (_, written)] = parse("gemma", cut_up(data, text))
+    assert json.loads(written) == arguments
+    [_, (_, part)] = parse("gemma", text[: data.draw(st.integers(text.index("{") + 1, len(text) - 1))])
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(part)
 
 
 @seeded
@@ -143,6 +209,8 @@ def test_text_ends_at_the_first_stop_string_to_be_complete(text, stops, data):
     [
         ("qwen", '<tool_call>{"name": "weather", "arguments": {"city": "Os'),
         ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
+        ("v3.1", f"{DS_CALLS}{DS_CALL}weather{DS_SEPARATOR}{OSLO[:-4]}"),
+        ("gemma", f"<|tool_call>call:weather{{city:{QUOTE}Os"),
     ],
 )
 def test_arguments_stream_before_the_call_ends(family, text):
@@ -154,6 +222,10 @@ def test_a_prompt_can_open_the_reasoning():
     assert parse("qwen", "Hm.\n</think>\n\nYes", "assistant\n<think>\n") == [("reasoning", "Hm."), ("text", "Yes")]
     forced = DIALECTS["qwen"].start("<think>\n", Chat([], TOOLS, must_call=True))
     assert forced.suffix == '\n</think>\n\n<tool_call>\n{"name": "'
+    opened = "<tool_response|><|channel>thought\n"
+    assert parse("gemma", "Hm.<channel|>Yes", opened) == [("reasoning", "Hm."), ("text", "Yes")]
+    assert parse("gemma", "Yes", opened + "<channel|>") == parse("v3.1", "Yes", "</think>") == [("text", "Yes")]
+    assert DIALECTS["gemma"].start(opened, Chat([], TOOLS, must_call=True)).suffix == "<channel|><|tool_call>call:"
 
 
 def test_without_tools_a_call_is_text():
@@ -167,6 +239,9 @@ def test_without_tools_a_call_is_text():
         ("qwen", 'weather", "arguments":', f" {OSLO}}}\n</tool_call>"),
         ("xml", "weather>", "\n<parameter=city>\nOslo\n</parameter>\n</function>"),
         ("harmony", ".weather<|message|>", OSLO),
+        ("r1", "weather\n```json\n", f"{OSLO}\n```{DS_END}"),
+        ("v3.1", f"weather{DS_SEPARATOR}", OSLO + DS_END),
+        ("gemma", "weather{", f"city:{QUOTE}Oslo{QUOTE}}}<tool_call|>"),
     ],
 )
 def test_a_forced_call_continues_what_the_prompt_began(family, name, rest):
@@ -184,16 +259,61 @@ HISTORY = [
 
 
 def test_granite_gets_its_calls_back_as_it_wrote_them():
-    _, asked, result, *_ = DIALECTS["granite"].messages(HISTORY)
+    _, asked, result, *_ = DIALECTS["granite"].messages(Chat(HISTORY))
     written = '[{"name": "f", "arguments": {}}, {"name": "g", "arguments": {"a": "é"}}]'
     assert asked["content"] == f"Look.<|tool_call|>{written}"
     assert result["role"] == "tool_response"
 
 
 def test_harmony_gets_each_call_followed_by_its_result():
-    system, user, first, one, second, two = DIALECTS["harmony"].messages(HISTORY)
+    system, user, first, one, second, two = DIALECTS["harmony"].messages(Chat(HISTORY))
     assert [message["content"] for message in (system, user, first, one, two)] == ["Be brief.", "Go", "", "one", "two"]
     assert [message["tool_calls"][0]["function"]["name"] for message in (first, second)] == ["f", "g"]
     assert first["thinking"] == "Hm.\n\nLook."
     variables = DIALECTS["harmony"].variables(Chat([], TOOLS, effort="max"))
     assert (variables["reasoning_effort"], variables["tools"][0]["function"]["description"]) == ("high", "")
+
+
+def test_qwen35_gets_one_system_turn_and_only_objects_as_arguments():
+    system, _, asked = DIALECTS["xml"].messages(
+        Chat([HISTORY[0], Turn("assistant", calls=[Call("1", "f", "{")]), HISTORY[-1]])
+    )
+    assert (system["content"], asked["tool_calls"][0]["function"]["arguments"]) == ("Be brief.", {})
+
+
+@pytest.mark.parametrize(
+    ("family", "written"),
+    [
+        ("r1", deepseek(fenced("f", "{}"), fenced("g", '{"a": "é"}'), between="\n")),
+        ("v3.1", deepseek(f"f{DS_SEPARATOR}{{}}", f'g{DS_SEPARATOR}{{"a": "é"}}')),
+    ],
+    ids=["r1", "v3.1"],
+)
+def test_deepseek_is_told_its_tools_and_gets_its_calls_back_as_it_wrote_them(family, written):
+    system, _, asked, *results = DIALECTS[family].messages(Chat(HISTORY, TOOLS))
+    assert system["content"].startswith("Be brief.\n\n## Tools")
+    assert all(part in system["content"] for part in ("### weather", json.dumps(TOOLS[0].parameters), DS_CALLS))
+    assert (asked["content"], "tool_calls" in asked, len(results)) == (f"Look.{written}", False, 2)
+
+
+def test_deepseeks_templates_get_what_they_read():
+    assert dialect_of(f"{DS_CALLS} {{{{ tools }}}}").messages(Chat(HISTORY[:1], TOOLS)) == [
+        {"role": "user", "content": "Go"}
+    ]
+    assert [
+        DIALECTS["v3.1"].variables(Chat([], effort=effort)).get("thinking") for effort in (None, "none", "low")
+    ] == [None, False, True]
+    [asked] = DIALECTS["v3.1"].messages(Chat([Turn("assistant", calls=[Call("1", "f", {"a": "</think>"})])]))
+    assert "</think>" not in asked["content"]
+    assert json.loads(parse("v3.1", asked["content"])[1][1]) == {"a": "</think>"}
+
+
+def test_gemma_gets_calls_results_and_the_answer_as_one_message():
+    _, asked, again = DIALECTS["gemma"].messages(Chat([*HISTORY[:4], Turn("assistant", "Done."), Turn("user", "Good")]))
+    assert asked["tool_responses"] == [{"name": "g", "response": "two"}, {"name": "f", "response": "one"}]
+    assert (asked["reasoning_content"], asked["content"], again["content"]) == ("Hm.\n\nLook.", "Done.", "Good")
+
+
+@pytest.mark.parametrize("template", ["{{ tools }}", "<tool_call> <arg_key>", "<|tool_calls_section_begin|>"])
+def test_other_forms_are_not_taken_for_known_ones(template):
+    assert not dialect_of(template).has_tools

@@ -4,12 +4,12 @@ Values carry no quotes, so only the tool's schema says whether 12 is a number or
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pydantic_core import from_json
 
-from warpsmith.server.dialects.reader import Reader, Reading
-from warpsmith.server.request import Json
+from warpsmith.dialects.conversation import Json
+from warpsmith.dialects.reader import Reader, Reading
 
 OPENER = "<function="
 
@@ -37,7 +37,7 @@ def read_call(reader: Reader, schemas: Mapping[str, Json]) -> Reading[bool]:
     properties, separator = schemas.get(name, {}).get("properties"), ""
     while (yield from reader.take("<parameter=")):
         key, end = yield from reader.gather((">",))
-        reader.emit("arguments", f"{separator}{_to_json(key)}: ")
+        reader.emit("arguments", f"{separator}{to_json(key)}: ")
         separator = ", "
         if (yield from reader.peek()) == "\n":
             reader.position += 1
@@ -53,22 +53,28 @@ def read_call(reader: Reader, schemas: Mapping[str, Json]) -> Reading[bool]:
 
 def _value(reader: Reader, types: set[str]) -> Reading[str | None]:
     if types == {"string"}:
-        reader.emit("arguments", '"')
-        end = yield from reader.until(_VALUE_ENDS, lambda text: reader.emit("arguments", _to_json(text)[1:-1]))
-        reader.emit("arguments", '"' if end else "")
-    else:
-        text, end = yield from reader.gather(_VALUE_ENDS)
-        reader.emit("arguments", _typed(text, types))
+        return (yield from read_string(reader, _VALUE_ENDS))
+    text, end = yield from reader.gather(_VALUE_ENDS)
+    reader.emit("arguments", typed(text, types))
     return end
 
 
-def _typed(text: str, types: set[str]) -> str:
+def read_string(reader: Reader, ends: Sequence[str]) -> Reading[str | None]:
+    """Stream the text up to one of `ends` as a JSON string, which stays open if none comes."""
+    reader.emit("arguments", '"')
+    end = yield from reader.until(ends, lambda text: reader.emit("arguments", to_json(text)[1:-1]))
+    reader.emit("arguments", '"' if end else "")
+    return end
+
+
+def typed(text: str, types: set[str]) -> str:
+    """An unquoted value as JSON. It is a string if it can be nothing else that `types` allows."""
     written = _PYTHON.get(text.strip(), text.strip())
     try:
         value = from_json(written, allow_inf_nan=False)
     except ValueError:
-        return _to_json(text)
-    return written if "string" not in types or types & _TYPE_NAMES.get(type(value), set()) else _to_json(text)
+        return to_json(text)
+    return written if "string" not in types or types & _TYPE_NAMES.get(type(value), set()) else to_json(text)
 
 
 def _types(schema: object) -> set[str]:
@@ -80,5 +86,5 @@ def _types(schema: object) -> set[str]:
     return {schema} if isinstance(schema, str) else set()
 
 
-def _to_json(text: str) -> str:
+def to_json(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

@@ -2,7 +2,7 @@
 
 import json
 
-from warpsmith.server.dialects.reader import Reader, Reading, Sink
+from warpsmith.dialects.reader import Reader, Reading, Sink
 
 _ARGUMENTS = ("arguments", "parameters")
 
@@ -34,10 +34,10 @@ def _call(reader: Reader) -> Reading[bool]:
             name = yield from _string(reader)
             reader.emit("call", name or "")
         elif key not in _ARGUMENTS or streamed or held:
-            yield from _value(reader, lambda _: None)
+            yield from read_value(reader, lambda _: None)
         elif (yield from reader.peek()) == "{":
             streamed = bool(name)
-            yield from _value(reader, reader.sink("arguments") if streamed else held.append)
+            yield from read_value(reader, reader.sink("arguments") if streamed else held.append)
         else:  # the object inside a string, or null
             held.append((yield from _string(reader)) or "")
         if not (yield from reader.take(",")):
@@ -52,7 +52,7 @@ def _string(reader: Reader) -> Reading[str | None]:
     """Pass over any value, and return it if it is a whole string."""
     parts: list[str] = []
     yield from reader.skip_space()
-    yield from _value(reader, parts.append)
+    yield from read_value(reader, parts.append)
     text = "".join(parts)
     try:
         return str(json.loads(text, strict=False)) if text.startswith('"') else None
@@ -60,7 +60,7 @@ def _string(reader: Reader) -> Reading[str | None]:
         return None
 
 
-def _value(reader: Reader, sink: Sink) -> Reading[None]:
+def read_value(reader: Reader, sink: Sink) -> Reading[None]:
     """Give `sink` one value as it comes. Only quotes and brackets are checked, and a tag outside quotes ends it."""
     depth, quoted, escaped, start = 0, False, False, reader.position
     while True:
