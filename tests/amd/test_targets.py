@@ -20,6 +20,7 @@ from warpsmith.ops.linear import plan as linear
 from warpsmith.ops.linear import staged as staged_linear
 from warpsmith.ops.moe import plan
 from warpsmith.ops.moe.schedule import Bucket, Shape
+from warpsmith.ops.moe.shared_expert import SharedForm
 from warpsmith.ops.moe.staged import StagedLayer
 from warpsmith.ops.route import Routing
 from warpsmith.ops.staged import Arithmetic
@@ -114,6 +115,14 @@ def test_a_full_size_layer(format):
                 assert code.count(".*_dpp"), "sums over a warp should stay out of LDS"
                 assert not code.count("v_dot4.*"), "decode should keep its activations"
                 assert code.count("v_cvt_f32_ubyte[0-3]") or format in ("FP8_BLOCK", "BF16")
+
+
+@pytest.mark.parametrize(("shape", "slots"), [(Shape(512, 10, 2048, 512), 1), (Shape(64, 6, 2048, 1408), 2)], ids=str)
+def test_an_offloaded_layer_with_a_shared_expert(shape, slots):
+    gpu, routes = Radeon(), plan.Routes.from_logits(torch.empty(1, shape.experts + 1), Routing(shape.top_k))
+    readers, shared = (reader_of("IQ4_NL"),) * 3, SharedForm(slots, (reader_of("Q8_0"),) * 3)
+    plan._halves(gpu, shape, readers, "silu", BF16, torch.float32, routes.constants, Bucket.FUSED, True, shared)
+    assert len(checked(gpu._kernels)) == 2 * len(ARCHES)
 
 
 def test_iq4_xs_is_decoded_with_no_table_in_memory():

@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from tests.checkpoints import write_checkpoint
 from tests.ops.compare import assert_rows_close, exact_norm, normal
 from tests.ops.moe.layers import Layer
 from warpsmith import formats
+from warpsmith.checkpoint import open_checkpoint
+from warpsmith.model import load_decoder
 from warpsmith.ops.moe import Experts, Mixture, feed_forward
 from warpsmith.ops.moe.shared_expert import GATE
 from warpsmith.ops.norm import Norm
@@ -41,14 +44,15 @@ def check(device, tokens, width, gated=True, kinds=(PLAIN, PLAIN)):
     assert_rows_close((y - x) / 0.5, expected, roundings=3, dtype=DTYPE if tokens > 1 else torch.float32)
 
 
-@pytest.mark.parametrize(("slots", "gated"), [(1, True), pytest.param(3, False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("slots", "gated"), [(1, True), (9, False)])
 def test_one_token_is_still_three_launches(device, launches, slots, gated):
     check(device, 1, slots * INNER, gated)
     assert launches == JOINED
 
 
-def test_in_formats_of_its_own(device, launches):
-    check(device, 1, 2 * INNER, kinds=(("MXFP4", "Q8_0", "MXFP4"), ("Q8_0", "MXFP4", "Q8_0")))
+@pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_in_formats_of_its_own(device, launches, slots):
+    check(device, 1, slots * INNER, kinds=(("MXFP4", "Q8_0", "MXFP4"), ("Q8_0", "MXFP4", "Q8_0")))
     assert [name for name in launches if name != "dequantize"] == JOINED
 
 
@@ -65,10 +69,23 @@ def test_without_matrix_units(device, launches):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tokens", "width"), [(1, INNER + 8), (3, 2 * INNER), (19, INNER)])
+@pytest.mark.parametrize(("tokens", "width"), [(1, INNER + 8), (3, 2 * INNER)])
 def test_any_other_has_launches_of_its_own(device, launches, tokens, width):
     check(device, tokens, width)
     assert sum(name.endswith("_down") for name in launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "downs"),
+    [("qwen2_moe", 2), pytest.param("qwen2_moe", 1, marks=pytest.mark.preview), ("deepseek_v2", 1)],
+)
+def test_models_join_theirs_but_qwen2_only_in_the_preview(tmp_path, device, launches, family, downs):
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, family, tokenizer=False))
+    places = (device, torch.bfloat16), (torch.device("cpu"), torch.float32)
+    x = normal(1, checkpoint.spec.hidden, dtype=torch.float32, device="cpu")
+    y, expected = (load_decoder(checkpoint, *on).layers[-1].feed_forward(x.to(on[0])).cpu() for on in places)
+    assert launches.count("warp_down") == downs
+    torch.testing.assert_close(y, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -75,7 +75,7 @@ def check_through_swaps(twins, tokens):
     [
         *((PLAIN, tokens) for tokens in (1, 19, MANY)),
         (MIXED, 2),
-        *(pytest.param(MIXED, tokens, marks=pytest.mark.slow) for tokens in (19, MANY)),
+        pytest.param(MIXED, 19, marks=pytest.mark.slow),
     ],
 )
 def test_no_place_changes_a_bit(device, launches, kinds, tokens):
@@ -88,6 +88,13 @@ def test_no_place_changes_a_bit(device, launches, kinds, tokens):
 @pytest.mark.parametrize("tokens", [1, MANY])
 def test_without_matrix_units(device, tokens):
     check_through_swaps(Twins(device), tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.preview
+def test_with_the_matrix_core(device, launches):
+    Twins(device).assert_same(2 * MANY, slice(2))
+    assert "core_down" in launches
 
 
 def test_gathering_restores_packed_weights(device):

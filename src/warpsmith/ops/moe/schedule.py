@@ -8,6 +8,7 @@ from warpsmith.formats import Reader
 from warpsmith.ops import staged
 from warpsmith.ops.tiles import (
     LOADS_IN_FLIGHT,
+    MOST_STAGED,
     TILE_ROWS,
     TILE_RUNS,
     TILE_TOKENS,
@@ -92,7 +93,10 @@ def tiles(
         first = warp_tiles(gpu, inner, shape.hidden, gate_up, normed=normed, matrices=2)
         if shared == 1 and first.rows == first.team == 1:  # the usual grid fills the GPU once, so it must not grow
             first = first._replace(warps=first.warps + 1)
-        second = warp_tiles(gpu, shape.hidden, inner, down)
+        second = warp_tiles(gpu, shape.hidden, inner - shared * shape.inner, down)  # it takes the shared runs apart
+        second = second._replace(staged=second.staged and inner <= MOST_STAGED)
+        if gpu.arch.startswith("gfx") and down.run > 8 and second.rows > 2:  # with three runs of each row, clang spills
+            second = second._replace(depth=min(second.depth, 2))
         return (
             tuned_warp_product(
                 gpu,
