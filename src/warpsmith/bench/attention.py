@@ -164,7 +164,7 @@ def _try_each(race: Race, call: Call, runs: dict[str, Run]) -> dict[str, tuple[f
             with warnings.catch_warnings(action="ignore"):  # PyTorch lists why each other back end was not used
                 output = run()
             error = checked_error(relative_error(output[rows], exact.float()), name)
-            findings[name] = error, max(peak_bytes(run) - output.nbytes, 0) if output.is_cuda else None
+            findings[name] = error, max(peak_bytes(run, output.device) - output.nbytes, 0) if output.is_cuda else None
         except Exception as failure:
             if name.startswith(OURS):
                 raise

@@ -29,12 +29,12 @@ def checked_error(error: float, what: str) -> float:
     return error
 
 
-def peak_bytes(step: Callable[[], object]) -> int:
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """Of GPU memory, beyond the inputs; the results count."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
     step()
-    return torch.cuda.max_memory_allocated() - before
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def _race(
 
     def tried(layer: Callable[..., Tensor]) -> tuple[Callable[[], object], float, int | None]:
         step = functools.partial(_gradients, lambda own: own.bound(layer)(), inputs, dy, dy.dtype)
-        return step, max(map(relative_error, step(), exact)), peak_bytes(step) if dy.is_cuda else None
+        return step, max(map(relative_error, step(), exact)), peak_bytes(step, dy.device) if dy.is_cuda else None
 
     entries = {OURS: tried(moe)}
     checked_error(entries[OURS][1], f"ws.moe's gradient at {len(dy)} tokens")
