@@ -219,3 +219,18 @@ def test_a_model_that_has_run_once_compiles_whole():
     experts = experts_of(build("gpt_oss", "warpsmith"))
     eager = experts(*layer_inputs())
     assert_close(torch.compile(experts, fullgraph=True, backend="aot_eager")(*layer_inputs()), eager)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_autocast_brings_fp32_weights_to_the_kernels(device, family):
+    ours, theirs = experts_of(build(family, "warpsmith")).to(device), experts_of(build(family, "eager"))
+    inputs = layer_inputs(9)
+    with torch.autocast(device.type, torch.bfloat16):
+        result = ours(*(tensor.to(device) for tensor in inputs))
+    expected = theirs(*inputs)
+    assert result.dtype == torch.float32
+    assert_close(result, expected, 0.01)
+    (result.square().sum() + expected.square().sum().to(device)).backward()
+    for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(own.grad.flatten(), other.grad.flatten(), 0.02)

@@ -35,17 +35,20 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         raise _unsupported(module, "its experts have no gate")
     known = getattr(module, "_warpsmith_activation", None)
     activation = known[1] if known and known[0] == _gate_settings(module) else _find_activation(module)
+    dtype, kind = module.down_proj.dtype, hidden_states.device.type
+    if dtype == torch.float32 and torch.is_autocast_enabled(kind):  # master weights, cast as for any `Linear`
+        dtype = torch.get_autocast_dtype(kind)
     result = moe(
-        hidden_states.to(module.down_proj.dtype),  # they differ under autocast
-        _gate_and_up(module, _rows(module, module.gate_up_proj)),
-        _rows(module, module.down_proj),
+        hidden_states.to(dtype),
+        _gate_and_up(module, _rows(module, module.gate_up_proj).to(dtype)),
+        _rows(module, module.down_proj).to(dtype),
         top_k_index,
         top_k_weights,
         activation=activation.name,
         alpha=activation.alpha,
         limit=activation.limit,
-        gate_up_bias=_gate_and_up(module, module.gate_up_proj_bias) if module.has_bias else None,
-        down_bias=module.down_proj_bias if module.has_bias else None,
+        gate_up_bias=_gate_and_up(module, module.gate_up_proj_bias.to(dtype)) if module.has_bias else None,
+        down_bias=module.down_proj_bias.to(dtype) if module.has_bias else None,
     )
     return result.to(hidden_states.dtype)
 
