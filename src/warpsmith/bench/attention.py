@@ -16,7 +16,7 @@ from warpsmith.bench.report import OURS, Machine, Race, Row, Score, checked_erro
 from warpsmith.engine.capacity import free_bytes
 from warpsmith.errors import CapacityError
 from warpsmith.measure.units import Unit, matrix_unit
-from warpsmith.ops.attention import fused, plain
+from warpsmith.ops.attention import arguments, fused, plain
 from warpsmith.ops.attention.call import FP8, Call
 from warpsmith.ops.attention.mla import mla_decode
 from warpsmith.ops.attention.public import attention
@@ -96,7 +96,7 @@ def _contenders(shape: Shape, call: Call, with_peers: bool) -> dict[str, Run]:
     runs: dict[str, Run] = {OURS: functools.partial(attention, *call[:3], causal=call.causal)}
     gpu, suffix = jit.gpu_for(call.q.device), ""
     if gpu is not None and gpu.matrix_units and call.q.shape[2] > 1:
-        for name, tiles in techniques(fused.choose_tiles(gpu, call)).items():
+        for name, tiles in techniques(fused.choose_tiles(gpu, arguments.for_kernels(call))).items():
             runs[f"{OURS}, {name}"] = functools.partial(_in_tiles, gpu, call, tiles)
     if call.q.dtype == FP8:  # the others get the same values
         call, suffix = call._replace(q=call.q.bfloat16(), k=call.k.bfloat16(), v=call.v.bfloat16()), ", BF16"
