@@ -32,7 +32,9 @@ class Card(jit.Gpu):
 def instructions(gpu, form, folder):
     tiles = tiles_for(gpu, form)
     (folder / "cubin").write_bytes(fused._kernel(gpu, form, tiles, (form.page_size or tiles.keys) * tiles.hopper)[0])
-    listing = subprocess.run(["cuobjdump", "-sass", folder / "cubin"], capture_output=True, text=True, check=True)
+    listing = subprocess.run(
+        ["cuobjdump", "-sass", "-res-usage", folder / "cubin"], capture_output=True, text=True, check=True
+    )
     assert not re.search(r"\b(STL|LDL)\b", listing.stdout), "it spills"
     return tiles, listing.stdout
 
@@ -51,3 +53,9 @@ def test_hoppers_softmax_runs_while_a_product_does(name, tmp_path):
     assert code.count("WARPGROUP.ARRIVE") == code.count("WARPGROUP.DEPBAR") == 4
     between_waits = code.partition("gsb0, 0x1")[2].partition("WARPGROUP.DEPBAR")[0]
     assert between_waits.count("MUFU.EX2") >= tiles.keys // 2
+    # A warpgroup that asks for more registers than the block was launched with would wait for ever.
+    launched, copying, multiplying = (
+        int(re.search(pattern, code)[1], 0)
+        for pattern in (r"REG:(\d+)", r"USETMAXREG\.DEALLOC.*?(0x\w+)", r"USETMAXREG\.TRY_ALLOC.*?(0x\w+)")
+    )
+    assert copying + tiles.warpgroups * multiplying <= (1 + tiles.warpgroups) * launched
