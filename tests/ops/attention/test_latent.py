@@ -31,6 +31,11 @@ def test_a_prefill_a_few_heads_at_a_time(device, monkeypatch):
     LatentScene.of(latent_layer(device, *SMALL), SPANS).check()
 
 
+def test_autocast_to_another_type_changes_nothing(device):
+    with torch.autocast(device.type, torch.float16):
+        LatentScene.of(latent_layer(device, *SMALL), SPANS).check()
+
+
 def test_a_chain_attends_as_a_prefill_does(device):
     scene = LatentScene.of(latent_layer(device, *SMALL), [(29, 5)])
     batch = scene.layout.batch

@@ -65,6 +65,12 @@ def test_lengths_are_kept_within_the_slots():
     assert ws.attention(**inputs(), causal=True, **beyond).equal(ws.attention(**inputs(), causal=True))
 
 
+def test_autocast_changes_nothing():
+    with torch.autocast("cpu"):
+        results = ws.attention(**inputs(), return_lse=True)
+    torch.testing.assert_close(results, ws.attention(**inputs(), return_lse=True), atol=0, rtol=0)
+
+
 def test_empty_inputs():
     q, k, v = inputs().values()
     assert ws.attention(q[:0], k[:0], v[:0]).shape == (0, 4, 5, 16)

@@ -31,6 +31,13 @@ def test_qkv_is_left_alone():
     assert torch.equal(scene.qkv, before)
 
 
+def test_autocast_changes_nothing():
+    scene = Scene.prefill(layer("cpu", (4, 2, 16)), [(3, 9)], torch.float32)
+    with torch.autocast("cpu"):
+        output = scene.run()
+    assert torch.equal(output, scene.run())
+
+
 def test_no_tokens():
     assert Scene.decode(layer("cpu", (4, 2, 16)), []).run().shape == (0, 64)
 

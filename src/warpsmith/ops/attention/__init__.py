@@ -6,7 +6,7 @@ from warpsmith.ops.attention import decode, latents, prefill, prologue, referenc
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch, Span
 from warpsmith.ops.attention.checks import check, check_for_kernels, check_head_width, check_latent, check_latent_widths
 from warpsmith.ops.attention.layer import Heads, LatentAttention, Rope, SelfAttention
-from warpsmith.ops.checks import kernels_for, packed
+from warpsmith.ops.checks import kernels_for, packed, without_autocast
 
 __all__ = [
     "PAGE_TOKENS",
@@ -23,6 +23,7 @@ __all__ = [
 ]
 
 
+@without_autocast
 def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
     """Add the batch's keys and values to the cache, and attend over it: [tokens, heads.query * width].
 
@@ -50,6 +51,7 @@ def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, 
     return output if gates is None else gates.float().sigmoid().flatten(1).mul_(output).to(qkv.dtype)
 
 
+@without_autocast
 def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> Tensor:
     """Add the batch's latents to the cache, and attend over it: [tokens, heads * value width].
 

@@ -1,5 +1,7 @@
 """What `attention` asks of its arguments. Only shapes and types are checked: values would wait for the GPU."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -79,6 +81,16 @@ def checked(
         found = f"{queries} queries of {call.group} heads a group, and k {call.capacity} keys a sequence"
         raise ArgumentError(f"q has {found}; each should come to at most {MOST_ROWS}")
     return call
+
+
+def refuse_gradients(function: str, inputs: Iterable[tuple[str, object]]) -> None:
+    if torch.is_grad_enabled():
+        for name, value in inputs:
+            if isinstance(value, Tensor) and value.requires_grad:
+                raise ArgumentError(
+                    f"{name} requires a gradient, but {function} has no backward pass; "
+                    "call it under torch.no_grad() or torch.inference_mode()"
+                )
 
 
 def for_kernels(call: Call, widest: int = WIDEST_HEAD) -> Call:

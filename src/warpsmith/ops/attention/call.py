@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warpsmith import jit
+
 FP8 = torch.float8_e4m3fn
 MOST_ROWS = 1 << 29  # kernels add and subtract positions in 32 bits
 
@@ -57,3 +59,8 @@ class Call(NamedTuple):
             return self.q.new_empty(batch, heads, queries, *last, dtype=dtype)
 
         return empty(self.output_type, self.v.shape[3]), empty(torch.float32) if with_lse else None
+
+
+def scales_argument(scales: Tensor | None) -> jit.Argument:
+    """A kernel's `Scales`."""
+    return scales, 0 if scales is None else scales.stride(0)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.ops.attention.batch import Batch
-from warpsmith.ops.attention.call import Call
+from warpsmith.ops.attention.call import Call, scales_argument
 from warpsmith.ops.attention.decode_tiles import Shape, Tiles, choose_tiles
 from warpsmith.ops.attention.layer import SelfAttention
-from warpsmith.ops.attention.prologue import Prologue, scales_argument, tables
+from warpsmith.ops.attention.prologue import Prologue, tables
 from warpsmith.ops.tiles import WARP, ceil_div
 
 HERE = Path(__file__).parent

@@ -25,9 +25,7 @@ def mla_decode(q: Tensor, cache: Tensor, page_table: Tensor, kv_lengths: Tensor,
     check_number("scale", scale)
     if 0 in cache.shape:
         raise ArgumentError(f"cache has shape {list(cache.shape)}; it should have a page, and slots in it")
-    for name, x in ("q", q), ("cache", cache):
-        if x.requires_grad and torch.is_grad_enabled():
-            raise ArgumentError(f"{name} requires a gradient, but mla_decode has none; call it under torch.no_grad()")
+    arguments.refuse_gradients("mla_decode", [("q", q), ("cache", cache)])
     run = _mla_op if torch.compiler.is_compiling() else _mla_decode
     output: Tensor = run(q, cache, page_table, kv_lengths, float(scale))
     return output
@@ -37,9 +35,9 @@ def _mla_decode(q: Tensor, cache: Tensor, page_table: Tensor, kv_lengths: Tensor
     views = as_heads(q, cache, RANK)
     call = arguments.checked(*views, False, scale, None, None, None, kv_lengths, page_table, None, (None,) * 3)
     output, gpu = _results(q), kernels_for(q, q.dtype)
-    if gpu is None or len(q) == 0:
+    if gpu is None:
         plain.attend(call, output[:, :, None], None)
-    else:
+    elif len(q):
         decode.attend_call(gpu, arguments.for_kernels(call, WIDTH), output, None, latent=True)
     return output
 

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.attention.call import Call
+from warpsmith.ops.checks import without_autocast
 
 MOST_SCORES = 1 << 24  # in memory at once
 
 
+@without_autocast
 def attend(call: Call, output: Tensor, lse: Tensor | None) -> None:
     """Fill `call.results`."""
     exact = torch.promote_types(call.output_type, torch.float32)

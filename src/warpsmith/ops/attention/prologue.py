@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
+from warpsmith.ops.attention.call import scales_argument
 from warpsmith.ops.attention.layer import SelfAttention
 from warpsmith.ops.tiles import WARP, ceil_div
 
@@ -56,11 +57,6 @@ def tables(attention: SelfAttention) -> tuple[Tensor | None, ...]:
     """A kernel's `PrologueTables` argument."""
     norms = attention.query_norm, attention.key_norm
     return attention.rope.table, *(None if norm is None else norm.gain for norm in norms)
-
-
-def scales_argument(scales: Tensor | None) -> jit.Argument:
-    """A kernel's `Scales`."""
-    return scales, 0 if scales is None else scales.stride(0)
 
 
 def prepare(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:

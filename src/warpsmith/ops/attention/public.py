@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpsmith.errors import ArgumentError
 from warpsmith.ops.attention import arguments, decode, fused, plain
 from warpsmith.ops.attention.call import Call
 from warpsmith.ops.checks import kernels_for
@@ -43,13 +42,7 @@ def attention(
     """
     scales = q_scale, k_scale, v_scale
     call = arguments.checked(q, k, v, causal, scale, window, sinks, kv_starts, kv_lengths, page_table, q_starts, scales)
-    if torch.is_grad_enabled():
-        for name, value in zip(Call._fields, call, strict=True):
-            if isinstance(value, Tensor) and value.requires_grad:
-                raise ArgumentError(
-                    f"{name} requires a gradient, but attention has no backward pass; "
-                    "call it under torch.no_grad() or torch.inference_mode()"
-                )
+    arguments.refuse_gradients("attention", zip(Call._fields, call, strict=True))
     if torch.compiler.is_compiling():
         output, lse = _attention_op(*call, bool(return_lse))
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.ops.attention.call import MOST_ROWS, Call
+from warpsmith.ops.attention.call import MOST_ROWS, Call, scales_argument
 from warpsmith.ops.attention.fused.tiles import WARPGROUP_WARPS, Form, Tiles, choose_tiles, shared_bytes
 from warpsmith.ops.tiles import WARP, ceil_div
 
@@ -49,7 +49,7 @@ def _fields(gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, tiles:
     fields: tuple[jit.Argument, ...] = (
         *map(_view, (call.q, call.k, call.v, output, lse)),
         (call.sinks, call.kv_starts, call.kv_lengths, call.page_table, call.q_starts),
-        *((x, 0 if x is None else x.stride(0)) for x in (call.q_scale, call.k_scale, call.v_scale)),
+        *map(scales_argument, (call.q_scale, call.k_scale, call.v_scale)),
         (call.sequences, queries, cache_heads, call.capacity, pages),
         (call.window or MOST_ROWS, 0 if call.causal else MOST_ROWS),
         (streams, together, row_tiles),

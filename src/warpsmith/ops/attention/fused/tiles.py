@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import jit
+from warpsmith.jit.boxes import LINE_BYTES
 from warpsmith.ops.attention.call import FP8, Call
 from warpsmith.ops.tiles import ceil_div
 
 # These mirror the kernels' headers.
 BAND_ROWS = 16
-LINE_BYTES = 128
 WARPGROUP_WARPS = 4
 STAGES = 2
 HOPPER_SPARE_BYTES = 2048  # for aligning the panels, and for the barriers
