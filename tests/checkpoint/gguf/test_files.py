@@ -1,6 +1,8 @@
+import gc
 import random
 import struct
 import time
+from contextlib import contextmanager
 
 import gguf
 import numpy as np
@@ -14,6 +16,18 @@ from warpsmith.checkpoint.gguf.header import read_file
 from warpsmith.errors import FileError
 
 UP = "blk.1.ffn_up_exps.weight"
+
+
+@contextmanager
+def within(seconds):
+    """Of CPU time. Other tests' objects are frozen, since one pass of the collector over them can take that long."""
+    gc.freeze()
+    start = time.process_time()
+    try:
+        yield
+        assert time.process_time() - start < seconds
+    finally:
+        gc.unfreeze()
 
 
 def header(tensors, keys, *rest):
@@ -48,9 +62,8 @@ def test_a_large_vocabulary_is_read_quickly(path):
         return string(key) + struct.pack("<IIQ", 9, 8, 150_000) + b"".join(items)
 
     path.write_bytes(header(0, 2, strings(b"tokens"), strings(b"merges")))
-    start = time.process_time()
-    metadata = read_file(path).metadata
-    assert time.process_time() - start < 0.5
+    with within(0.5):
+        metadata = read_file(path).metadata
     assert metadata.get("merges")[-1] == "token149999"
 
 
@@ -147,10 +160,8 @@ def test_an_absurd_header_is_refused_at_once(path, message):
     with path.open("wb") as file:
         file.write(ABSURD[message])
         file.truncate(2**34)  # sparse: so large that its size alone rules little out
-    start = time.process_time()
-    with pytest.raises(FileError, match=message):
+    with within(0.5), pytest.raises(FileError, match=message):
         open_checkpoint(path)
-    assert time.process_time() - start < 0.5
 
 
 @pytest.mark.parametrize(
@@ -192,10 +203,8 @@ def test_a_bad_setting_is_named_as_the_file_names_it(model, path, key, value):
 def test_absurd_sizes_are_refused_at_once(model, path):
     model.metadata |= {"qwen3moe.block_count": 1024, "qwen3moe.expert_count": 65536}
     model.write(path)
-    start = time.process_time()
-    with pytest.raises(FileError, match=r"lacks blk\.2\.attn_norm"):
+    with within(1), pytest.raises(FileError, match=r"lacks blk\.2\.attn_norm"):
         open_checkpoint(path)
-    assert time.process_time() - start < 1
 
 
 def test_an_unknown_architecture_is_named(path):
