@@ -12,6 +12,7 @@ import typer
 
 from warpsmith.bench import attention_shapes
 from warpsmith.bench.shapes import LAYERS, MODELS, PRODUCTS, default_shape, layer_shape, products
+from warpsmith.cli.options import Device, GpuMemory, KvCache, Quantize
 from warpsmith.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -19,12 +20,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Time Warpsmith beside its peers and the hardware's limit.")
 
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")]
 Formats = Annotated[
     str, typer.Option(metavar="NAME,NAME,...", help="Of the weights: a GGUF type such as IQ4_XS or Q4_K, or FP8.")
-]
-Quantize = Annotated[
-    str | None, typer.Option(metavar="FORMAT", help="Quantise while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
 ]
 PeerFiles = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="Also time this Python file's tile_choices() and experts().")
@@ -78,11 +75,8 @@ def decode(
     batch: Annotated[str, typer.Option(metavar="N,N,...", help="Sequences decoded together.")] = "1",
     context: Annotated[int, typer.Option(metavar="N", help="Tokens in each random prompt.")] = 128,
     quantize: Quantize = None,
-    kv_cache: Annotated[str | None, typer.Option(metavar="TYPE", help="auto or fp8.", show_default="auto")] = None,
-    gpu_memory: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB.", show_default="what is free"),
-    ] = None,
+    kv_cache: KvCache = None,
+    gpu_memory: GpuMemory = None,
     no_peers: NoPeers = False,
     device: Device = None,
     json: Json = False,

@@ -1,14 +1,14 @@
 """`warpsmith doctor`."""
 
-from typing import Annotated
-
 import typer
+
+from warpsmith.cli.options import Device
 
 _COLOURS = {"ok": "green", "note": "yellow", "fault": "red"}
 
 
 def doctor(
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
+    device: Device = None,
 ) -> None:
     """Check the GPU, its driver, NVRTC or hiprtc and the kernel cache, and say what to do about anything missing."""
     from warpsmith.jit import health, resolve_device

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize
 from warpsmith.errors import ArgumentError, FileError
 
 if TYPE_CHECKING:
@@ -25,23 +26,17 @@ def _sampling(text: str) -> Any:
 
 
 def run(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id, owner/name:QUANT, a folder or a .gguf file.")],
+    model: Model,
     prompt: Annotated[str | None, typer.Argument(help="Without it: stdin, or a chat on a terminal.")] = None,
     max_tokens: Annotated[
         int | None,
         typer.Option(help=f"The longest answer. Default: no limit; {_BASE_MODEL_TOKENS} for a base model."),
     ] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
+    device: Device = None,
     context: Annotated[int | None, typer.Option(help="The most tokens in all. Default: what fits.")] = None,
-    quantize: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help="Round the weights while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
-    ] = None,
-    kv_cache: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="fp8 halves the KV cache. Default: auto, the model's type.")
-    ] = None,
-    gpu_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB. Default: what is free.")
-    ] = None,
+    quantize: Quantize = None,
+    kv_cache: KvCache = None,
+    gpu_memory: GpuMemory = None,
     temperature: Annotated[float | None, _sampling("0 takes the likeliest token.")] = None,
     top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens; 0 keeps all.")] = None,
     top_p: Annotated[float | None, _sampling("Keep the likeliest tokens up to this probability.")] = None,

@@ -4,28 +4,23 @@ from typing import Annotated
 
 import typer
 
+from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize
 from warpsmith.errors import ArgumentError, FileError
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id, owner/name:QUANT, a folder or a .gguf file.")],
+    model: Model,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
         str | None, typer.Option(envvar="WARPSMITH_API_KEY", metavar="KEY", help="Refuse clients that lack this key.")
     ] = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Running and waiting together. More get a 429.")] = 256,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")] = None,
+    device: Device = None,
     context: Annotated[int | None, typer.Option(help="The most tokens in one request. Default: what fits.")] = None,
-    quantize: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help="Round the weights while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
-    ] = None,
-    kv_cache: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="fp8 halves the KV cache. Default: auto, the model's type.")
-    ] = None,
-    gpu_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB. Default: what is free.")
-    ] = None,
+    quantize: Quantize = None,
+    kv_cache: KvCache = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients."""
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):

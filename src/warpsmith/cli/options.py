@@ -1,0 +1,17 @@
+"""The arguments that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face id, owner/name:QUANT, a folder or a .gguf file.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")]
+Quantize = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="Round the weights while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
+]
+KvCache = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="fp8 halves the KV cache. Default: auto, the model's type.")
+]
+GpuMemory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB. Default: what is free.")
+]
