@@ -11,7 +11,7 @@ import torch
 from warpsmith import measure
 from warpsmith.bench.decode_peers import Generate, Prompts
 from warpsmith.engine import Engine
-from warpsmith.ops.moe.pool import Pool
+from warpsmith.ops.moe.offload.pool import Pool
 
 _LINK_BYTES = 64 << 20  # a millisecond or more of copying
 

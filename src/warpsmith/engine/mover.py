@@ -10,7 +10,7 @@ import numpy as np
 
 from warpsmith.engine.placement import ROUND_STEPS, Placement
 from warpsmith.engine.transfer import Download
-from warpsmith.ops.moe.pool import Pool
+from warpsmith.ops.moe.offload.pool import Pool
 
 # Counts are read so many launches after they were asked for. The host has by then had that step's tokens.
 _LAG_STEPS = 2

@@ -13,7 +13,7 @@ from warpsmith.ops.delta import DeltaState, GatedDelta, recur
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import Stack, project
 from warpsmith.ops.moe import Mixture, feed_forward
-from warpsmith.ops.moe.pool import Pool
+from warpsmith.ops.moe.offload.pool import Pool
 from warpsmith.ops.norm import Norm, add_normed
 
 LayerCache = tuple[Tensor, ...]  # each leads with the pages; or a DeltaState, with the slots

@@ -15,7 +15,7 @@ from warpsmith.model.memory import resident_dtype
 from warpsmith.model.offload import Offload
 from warpsmith.model.packing import Packing
 from warpsmith.ops.linear import Stack
-from warpsmith.ops.moe.store import Store
+from warpsmith.ops.moe.offload.store import Store
 from warpsmith.ops.norm import Norm
 
 

@@ -13,9 +13,9 @@ from warpsmith.checkpoint import ModelSpec, WeightName, weight_shapes
 from warpsmith.formats import Weight
 from warpsmith.model.arena import Arena
 from warpsmith.model.packing import Packing
-from warpsmith.ops.moe.courier import Courier
-from warpsmith.ops.moe.pool import Pool
-from warpsmith.ops.moe.store import Store, record_bytes
+from warpsmith.ops.moe.offload.courier import Courier
+from warpsmith.ops.moe.offload.pool import Pool
+from warpsmith.ops.moe.offload.store import Store, record_bytes
 
 ROLES = "gate", "up", "down"
 

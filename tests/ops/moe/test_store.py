@@ -7,9 +7,9 @@ import torch
 from tests.ops.compare import normal
 from warpsmith import formats, jit
 from warpsmith.ops.moe import Activation, Experts, Mixture, feed_forward
-from warpsmith.ops.moe.courier import Courier
-from warpsmith.ops.moe.pool import Pool, slabs
-from warpsmith.ops.moe.store import Store, record_bytes
+from warpsmith.ops.moe.offload.courier import Courier
+from warpsmith.ops.moe.offload.pool import Pool, slabs
+from warpsmith.ops.moe.offload.store import Store, record_bytes
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing, choose
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from warpsmith.formats import Weight
-from warpsmith.ops.moe.store import Store
+from warpsmith.ops.moe.offload.store import Store
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing
 

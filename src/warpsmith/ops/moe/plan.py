@@ -13,10 +13,10 @@ from warpsmith.ops import staged
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import grouped, schedule
 from warpsmith.ops.moe.experts import Experts
+from warpsmith.ops.moe.offload.store import NO_STORE, Store
 from warpsmith.ops.moe.schedule import Bucket, Shape
 from warpsmith.ops.moe.shared_expert import NO_SHARED, Shared, SharedForm
 from warpsmith.ops.moe.staged import StagedLayer
-from warpsmith.ops.moe.store import NO_STORE, Store
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.route import Routing
 from warpsmith.ops.tiles import Tiles, ceil_div

@@ -10,10 +10,10 @@ from warpsmith.formats import Weight
 from warpsmith.ops import checks
 from warpsmith.ops.moe import arguments, plan
 from warpsmith.ops.moe.arguments import Halves, WeightHalves, halves
-from warpsmith.ops.moe.autograd import define_op
 from warpsmith.ops.moe.experts import Activation, Experts
 from warpsmith.ops.moe.library import by_sorting, library_is_faster
 from warpsmith.ops.moe.plan import Routes
+from warpsmith.ops.moe.training.autograd import define_op
 from warpsmith.ops.tracing import needs_custom_op
 
 # Checking the arguments and planning the launches costs more than a small layer's kernels take. So a plan is

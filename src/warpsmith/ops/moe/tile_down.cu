@@ -4,7 +4,7 @@
 // splits each one's rows. The products stay in shared memory until the block sums each token's slots in
 // order, so there is neither a combining launch nor an atomic sum.
 #include "ops/moe/groups.cuh"
-#include "ops/moe/store.cuh"
+#include "ops/moe/offload/store.cuh"
 
 using Reader = READER;
 using Out = OUTPUT;

@@ -3,7 +3,7 @@
 // A warp owns a few inner values of one expert, for all the tokens that chose it. The grid is persistent, and
 // a block's warps take neighbouring rows of one expert, so that they share its tokens' activations in L1.
 #include "ops/moe/groups.cuh"
-#include "ops/moe/store.cuh"
+#include "ops/moe/offload/store.cuh"
 
 using GateReader = GATE_READER;
 using UpReader = UP_READER;

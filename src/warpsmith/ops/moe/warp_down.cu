@@ -3,8 +3,8 @@
 // A warp (or a team) owns a few outputs of one token. It walks the token's experts as if their rows were laid
 // end to end, and sums in FP32 registers, so there is no per-expert result to combine. The routing is older
 // than the previous kernel, which lets the first weights load while that one still runs.
+#include "ops/moe/offload/store.cuh"
 #include "ops/moe/shared_expert.cuh"
-#include "ops/moe/store.cuh"
 #include "ops/warp_product.cuh"
 
 using Reader = READER;

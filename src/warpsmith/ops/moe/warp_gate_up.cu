@@ -2,8 +2,8 @@
 //
 // A team of warps owns a few inner values of one (token, slot) pair, and streams their gate and up rows.
 // Pairs vary fastest over the grid, so two tokens that chose the same expert read it together and meet in L2.
+#include "ops/moe/offload/store.cuh"
 #include "ops/moe/shared_expert.cuh"
-#include "ops/moe/store.cuh"
 #include "ops/warp_product.cuh"
 
 using GateReader = GATE_READER;

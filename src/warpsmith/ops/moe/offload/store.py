@@ -8,8 +8,8 @@ from torch import Tensor
 
 from warpsmith import formats, jit
 from warpsmith.formats import Weight
-from warpsmith.ops.moe.courier import Courier
-from warpsmith.ops.moe.pool import Pool
+from warpsmith.ops.moe.offload.courier import Courier
+from warpsmith.ops.moe.offload.pool import Pool
 from warpsmith.ops.tiles import ceil_div
 
 LINE = 128  # bytes; each plane of a record starts on one

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from warpsmith import formats
 from warpsmith.ops.moe.arguments import halves
-from warpsmith.ops.moe.backward import gradients
 from warpsmith.ops.moe.experts import Activation, Experts
-from warpsmith.ops.moe.gradients import Gradients
+from warpsmith.ops.moe.training.backward import gradients
+from warpsmith.ops.moe.training.gradients import Gradients
 
 # With no `up`, `gate` holds both.
 _PARAMETERS = (

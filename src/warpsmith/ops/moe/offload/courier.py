@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warpsmith.ops.moe.pool import Pool
+from warpsmith.ops.moe.offload.pool import Pool
 
 
 class Courier:

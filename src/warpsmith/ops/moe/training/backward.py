@@ -10,9 +10,9 @@ from warpsmith.formats import Weight
 from warpsmith.ops import checks
 from warpsmith.ops.matrix import SLICE, Source, Work, choose_core, copied, source_of
 from warpsmith.ops.moe.experts import Experts
-from warpsmith.ops.moe.gradients import Gradients, reference_gradients
 from warpsmith.ops.moe.grouped import GroupedLayer, Grouping
 from warpsmith.ops.moe.plan import Routes
+from warpsmith.ops.moe.training.gradients import Gradients, reference_gradients
 from warpsmith.ops.tiles import ceil_div
 
 STRIP_COLUMNS = 32  # as in strip.cuh
@@ -77,7 +77,7 @@ class Backward(GroupedLayer):
         weighted = dy.new_empty((len(gate_up), inner))
         shares = dy.new_zeros((len(dy), routes.top_k, ceil_div(inner, STRIP_COLUMNS)), dtype=torch.float32)
         core = self.core_for_pairs("inner_gradient", source.name, inner)
-        kernel = self.kernel(core, "inner_gradient", DOWN_SOURCE=source.name, ACTIVATION=name)
+        kernel = self.kernel(core, "training/inner_gradient", DOWN_SOURCE=source.name, ACTIVATION=name)
         arguments = grouping, routes.argument, float(alpha), float(limit), gate_up, weighted, shares
         rows = copied(dy, grouping.pairs, routes.top_k)
         core.launch(self.gpu, kernel, self.tiles(core, grouping, inner), rows.argument, source.argument, *arguments)
@@ -94,7 +94,7 @@ class Backward(GroupedLayer):
         of_gates, of_ups = (source_of(self.gpu, half, self.rows) for half in of_gate_up.chunk(2, 1))
         products = self.products(of_x)
         names = {"GRADIENT_SOURCE": of_gates.name, "WEIGHT_SOURCE": gate.name}
-        kernel = self.kernel(core, "input_gradient", **names, PRODUCT=products.dtype)
+        kernel = self.kernel(core, "training/input_gradient", **names, PRODUCT=products.dtype)
         operands = (source.argument for source in (of_gates, of_ups, gate, up))
         core.launch(self.gpu, kernel, self.tiles(core, grouping, self.shape.hidden), *operands, grouping, products)
         self.sum_slots(products, routes.argument, (of_x, None), 1.0)
@@ -104,6 +104,6 @@ class Backward(GroupedLayer):
         work = Work(*gradient.shape)
         core = choose_core(self.gpu, "weight_gradient", f"{left.name} {right.name}", work)
         sizes = {"HEIGHT": work.rows, "WIDTH": work.columns}
-        kernel = self.kernel(core, "weight_gradient", LEFT_SOURCE=left.name, RIGHT_SOURCE=right.name, **sizes)
+        kernel = self.kernel(core, "training/weight_gradient", LEFT_SOURCE=left.name, RIGHT_SOURCE=right.name, **sizes)
         core.launch(self.gpu, kernel, core.tiles(work), left.argument, right.argument, grouping, gradient)
         return gradient

@@ -1,0 +1,1 @@
+"""The layer's backward pass, and its custom ops."""
