@@ -169,3 +169,9 @@ def test_a_timing_has_the_device_to_itself(tmp_path, monkeypatch, alone, others_
     with device_lock("gpu", alone):
         assert (free(fcntl.LOCK_EX), free(fcntl.LOCK_SH)) == (False, others_may_share)
     assert free(fcntl.LOCK_EX)
+
+
+def test_a_program_on_the_path_keeps_its_libraries_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    seen = {path for path in sandbox._software() if path.is_relative_to(tmp_path)}
+    assert seen == {tmp_path / "bin", tmp_path / "lib"}

@@ -69,6 +69,8 @@ def _software() -> Iterator[Path]:
     yield from map(Path, (*_SYSTEM, *(f"/etc/{name}" for name in _ETC)))
     folders = [sys.prefix, sys.base_prefix, *sys.path]
     folders += [entry for name in ("PATH", "LD_LIBRARY_PATH", *_TOOLKITS) for entry in _listed(name)]
+    # A program in a conda environment, say, finds its libraries beside its folder.
+    folders += [str(folder.with_name("lib")) for folder in map(Path, _listed("PATH")) if folder.name == "bin"]
     compilers = filter(None, map(shutil.which, ("nvcc", os.environ.get("CXX", "g++"))))
     folders += [str(Path(compiler).resolve().parents[1]) for compiler in compilers]
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path's own raises where there is no home)
