@@ -1,8 +1,10 @@
 """What the compiler makes of the fused kernels at full size. None of it shows in their results."""
 
+import os
 import re
 import shutil
 import subprocess
+import sysconfig
 
 import pytest
 
@@ -12,7 +14,9 @@ from warpsmith.jit import nvrtc
 from warpsmith.ops.attention import fused
 from warpsmith.ops.attention.fused.tiles import Form, tiles_for
 
-pytestmark = [pytest.mark.targets, pytest.mark.skipif(not shutil.which("cuobjdump"), reason="needs cuobjdump")]
+PATH = os.pathsep.join([f"{sysconfig.get_path('platlib')}/nvidia/cu13/bin", os.environ.get("PATH", "")])
+CUOBJDUMP = shutil.which("cuobjdump", path=PATH)
+pytestmark = [pytest.mark.targets, pytest.mark.skipif(not CUOBJDUMP, reason="needs cuobjdump")]
 
 FORMS = {
     "64": Form(BF16, BF16, BF16, 64, 64, 8, 32),
@@ -33,7 +37,11 @@ def instructions(gpu, form, folder):
     tiles = tiles_for(gpu, form)
     (folder / "cubin").write_bytes(fused._kernel(gpu, form, tiles, (form.page_size or tiles.keys) * tiles.hopper)[0])
     listing = subprocess.run(
-        ["cuobjdump", "-sass", "-res-usage", folder / "cubin"], capture_output=True, text=True, check=True
+        [CUOBJDUMP, "-sass", "-res-usage", folder / "cubin"],
+        env={"PATH": PATH},
+        capture_output=True,
+        text=True,
+        check=True,
     )
     assert not re.search(r"\b(STL|LDL)\b", listing.stdout), "it spills"
     return tiles, listing.stdout
