@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warpsmith.cli.bench import Device
+from warpsmith.cli.options import Device
 from warpsmith.errors import ArgumentError, WarpsmithError
 
 if TYPE_CHECKING:
