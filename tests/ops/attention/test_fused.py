@@ -87,6 +87,18 @@ def test_a_nan_reaches_only_the_rows_that_see_it(make):
 
 
 @both_kernels
+@pytest.mark.parametrize("bad", [-1.0, torch.nan])
+def test_a_bad_scale_in_a_tensor_gives_nan_in_its_heads(make, bad):
+    batch = make([(9, 9)])
+    layout = batch.stacked_queries() | batch.stacked_keys()
+    [(expected, _)] = batch.attend(layout, causal=True)
+    for name, scales, heads in ("q_scale", [1, 1, 1, bad], 3), ("k_scale", [1, bad], 2):
+        [(output, _)] = batch.attend(layout, causal=True, **{name: torch.tensor(scales)})
+        assert output[:heads].equal(expected[:heads])
+        assert output[heads:].isnan().all()
+
+
+@both_kernels
 @pytest.mark.parametrize("deviation", [1, 2])
 def test_its_error_is_that_of_pytorchs_flash_attention(make, device, deviation):
     batch = make([(64, 700)], deviation=deviation)

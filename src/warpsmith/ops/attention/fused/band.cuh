@@ -22,13 +22,15 @@ class Band {
 
   float sums[kColumns / 2];
 
-  // The band is number `index` of its work. `scale` is positive, and includes log2(e).
+  // The band is number `index` of its work. `scale` includes log2(e). A peak is found before scaling, which a negative
+  // factor would turn into the least score: such a row gives NaN.
   WS_DEVICE void start(const Call& call, const Work& work, int index, float scale) {
     first_row_ = index * kBandRows + lane_index() / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       constexpr float kTiny = 1e-30f;  // zero would make NaN of a masked score
-      factor_[half] = fmaxf(scale * call.q_scale[work.head(row(half))] * call.k_scale[work.cache_head], kTiny);
+      const float factor = scale * call.q_scale[work.head(row(half))] * call.k_scale[work.cache_head];
+      factor_[half] = factor >= 0.0f ? fmaxf(factor, kTiny) : as_float(0x7fffffff);
       peak_[half] = kNoPeak;
       total_[half] = 0.0f;
     }
