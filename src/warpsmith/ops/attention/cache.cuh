@@ -3,6 +3,7 @@
 
 #include "e4m3.cuh"
 #include "heads.cuh"
+#include "scales.cuh"
 
 namespace ws {
 
@@ -13,14 +14,6 @@ constexpr int kPageTokens = PAGE_TOKENS;  // 0 if it has no pages
 // Of [sequences or pages, heads, slots, width].
 struct Strides {
   int64 outer, head, slot;
-};
-
-// A factor for each head. With no address they are all 1.
-struct Scales {
-  const float* address;
-  int64 stride;
-
-  WS_DEVICE float operator[](int head) const { return address ? address[head * stride] : 1.0f; }
 };
 
 // FP8 saturates.

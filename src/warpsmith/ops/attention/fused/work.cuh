@@ -5,6 +5,7 @@
 #pragma once
 
 #include "e4m3.cuh"
+#include "ops/attention/scales.cuh"
 
 namespace ws {
 
@@ -29,13 +30,6 @@ struct View {
   WS_DEVICE Value* at(int batch, int head, int row) const {
     return data + batch * batch_stride + head * head_stride + row * row_stride;
   }
-};
-
-struct Scales {
-  const float* data;
-  int64 stride;
-
-  WS_DEVICE float operator[](int head) const { return data ? data[head * stride] : 1.0f; }
 };
 
 // See call.py. Whatever is optional there may be null here.
