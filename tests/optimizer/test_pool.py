@@ -1,4 +1,6 @@
+import sys
 import threading
+from unittest.mock import patch
 
 import pytest
 
@@ -91,3 +93,24 @@ def test_orders_spread_over_the_stations(opened):
 def test_a_cluster_that_is_no_address_is_refused_before_ray_starts():
     with pytest.raises(DeviceError, match="it should be HOST:PORT"):
         RayPool("local", "cpu", print).open()
+
+
+def test_closing_twice_closes_each_station_once(opened):
+    pool, closed = opened(None, 2), []
+    for link in pool.started:
+        link.close = lambda link=link: closed.append(link)
+    pool.close()
+    pool.close()
+    assert sorted(map(pool.started.index, closed)) == [0, 1]
+
+
+def test_ray_is_told_on_import_never_to_connect_by_itself(tmp_path, monkeypatch):
+    (tmp_path / "ray.py").write_text(
+        "import os\nSEEN = os.environ['RAY_ENABLE_AUTO_CONNECT']\ndef init(*_, **__): raise OSError(f'saw {SEEN}')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("RAY_ENABLE_AUTO_CONNECT", "1")
+    with patch.dict(sys.modules):
+        sys.modules.pop("ray", None)
+        with pytest.raises(DeviceError, match="saw 0"):
+            RayPool("auto", "cpu", print).open()

@@ -1,6 +1,7 @@
 """Stations on a Ray cluster: an actor for each GPU. The planner and the workers stay where the job was started."""
 
 import logging
+import os
 import socket
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -27,6 +28,8 @@ class RayPool(Pool):
 
     def open(self) -> None:
         _knock(self._address)
+        # Otherwise a thread's late call, after `shutdown`, makes Ray join any cluster that it finds, or start one.
+        os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
         try:
             import ray
         except ImportError:

@@ -65,8 +65,8 @@ class Pool(ABC):
             self._changed.notify_all()
         if self._tender.is_alive():
             self._tender.join()
-        for link in self._links.values():
-            link.close()
+        while self._links:
+            self._links.popitem()[1].close()
 
     def evaluate(self, order: Order) -> Outcome:
         for _ in range(_TRIES):

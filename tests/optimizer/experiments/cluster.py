@@ -115,6 +115,7 @@ def run_job(folder, scripted):
         return list(map(journalled, make_workers(*place)))
 
     Job(folder / "PLAN.md", folder / "out", watch, hire, lambda plan, report: FullPool(ADDRESS, "cpu", report)).run()
+    assert not sys.modules["ray"].is_initialized(), "Ray connected again after the job"
 
 
 def write_plan(folder, problems, gpus, attempts):
