@@ -9,6 +9,7 @@ from warpsmith.errors import DeviceError
 from warpsmith.optimizer import pool as pool_module
 from warpsmith.optimizer.cluster import RayPool
 from warpsmith.optimizer.pool import StationLost
+from warpsmith.optimizer.task import TurnOver
 
 
 @pytest.fixture
@@ -102,6 +103,19 @@ def test_closing_twice_closes_each_station_once(opened):
     pool.close()
     pool.close()
     assert sorted(map(pool.started.index, closed)) == [0, 1]
+
+
+def test_a_links_fault_only_ends_the_turn_if_the_pool_closed_under_it(opened):
+    def fail(closes):
+        if closes:
+            pool.close()
+        raise AttributeError
+
+    pool = opened(fail)
+    with pytest.raises(AttributeError):
+        pool.evaluate(False)
+    with pytest.raises(TurnOver):
+        pool.evaluate(True)
 
 
 def test_ray_is_told_on_import_never_to_connect_by_itself(tmp_path, monkeypatch):

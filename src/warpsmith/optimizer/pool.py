@@ -81,6 +81,9 @@ class Pool(ABC):
             except StationLost:
                 with self._changed:
                     del self._load[link]
+            except Exception:
+                if not self._closed.is_set():  # closing may take anything from under a link
+                    raise
             finally:
                 with self._changed:
                     if link in self._load:
