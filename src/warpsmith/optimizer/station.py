@@ -13,7 +13,7 @@ from warpsmith.judge import Judge, Status, Verdict
 from warpsmith.judge.problem import Problem
 from warpsmith.judge.solution import BuildError, Solution
 from warpsmith.judge.solution.libraries import unaided
-from warpsmith.judge.verdict import Rejection
+from warpsmith.judge.verdict import Performance, Rejection
 from warpsmith.optimizer.task import Outcome, Proposal
 
 _LOG_CHARACTERS, _REASON_CHARACTERS = 16_000, 2_000
@@ -80,11 +80,16 @@ def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
     return replace(
         outcome,
         seconds=geometric_mean(one.timing.median for one in measured),
-        speedup=geometric_mean(one.speedup for one in measured),
+        speedup=geometric_mean(map(_earned_speedup, measured)),
         fraction=geometric_mean(fractions) if fractions else None,
         binding_unit=max(measured, key=lambda one: one.timing.median).binding_unit,
         spread=max(one.timing.spread for one in measured),
     )
+
+
+def _earned_speedup(measured: Performance) -> float:
+    """On a shared processor, most of a baseline's rounds can be slowed tenfold, but seldom its quickest."""
+    return min(measured.speedup, min(measured.baseline.samples) / min(measured.timing.samples))
 
 
 def _clipped(log: str) -> str:

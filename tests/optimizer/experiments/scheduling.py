@@ -63,7 +63,7 @@ def compare(folder, attempts, seeds, workloads):
 
     with closing(LocalPool("cpu", print)) as pool:
         pool.open()
-        for seed in range(seeds):
+        for seed in seeds:
             planned, in_turn = (run(folder, planner, seed, attempts, judge) for planner in (Planner, InTurn))
             ratios = [ours / theirs for ours, theirs in zip(planned, in_turn, strict=True)]
             wins, losses = sum(ratio > TIE for ratio in ratios), sum(ratio < 1 / TIE for ratio in ratios)
@@ -79,6 +79,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--attempts", type=int, default=220)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--workloads", type=int, help="judge only the first so many of each problem")
     compare(**vars(parser.parse_args()))

@@ -47,7 +47,7 @@ def run_job(plan, seconds, out="out", spread=0.0, wrong=lambda order: False, **o
         exec(solution.files[solution.entry_file].replace("run = in_tiles(", "_, _, entry, others = ("), scope)
         tiles = scope["entry"] or scope["others"].get((order.problem.kernel, order.problem.case), {})
         median = seconds(tiles, order, workload)
-        return Timing(tuple(median * (1 + side * spread) for side in (-1, 0, 1)))
+        return Timing(tuple(median * (1 + side * spread) for side in (0, 0, 2)))  # noise only ever slows a round
 
     def judge(order):
         solution, verdicts = order.proposal.solution.with_defines(order.proposal.defines), []
