@@ -28,6 +28,13 @@ def test_effort_follows_recent_gains_and_leaves_what_has_stalled():
     assert planner.rank([1, 2, 3], "w") == [2, 1, 3]
 
 
+def test_two_early_misses_are_no_stall():
+    planner = Planner()
+    show(planner, 1, [1, 1, 1], fraction=0.4)
+    show(planner, 2, [1] * 20 + [1.05], fraction=0.1)
+    assert planner.rank([1, 2], "w") == [1, 2]
+
+
 def test_one_workers_failures_do_not_deter_another():
     planner = Planner()
     show(planner, 1, [1] * 9, fraction=0.05, worker="search")

@@ -15,7 +15,8 @@ from warpsmith.optimizer.ledger import Score
 _NOISE = 0.02  # a smaller gain is no news
 _WIDEST_GAP = 3.0  # twenty times too slow: any further says more about the limit than about the kernel
 _UNKNOWN_GAP = 1.5
-_HOPE = 0.1  # the share of the gap that one attempt is expected to close, before any has failed to
+_HOPE = 0.1  # the share of the gap that a worker's first attempt is expected to close
+_FADING = 1.5  # the power of its attempts by which that expectation falls
 _MEMORY = 0.7  # what is left of a gain after each later attempt
 _AT_THE_LIMIT = 0.95
 _PATIENCE = 8  # attempts with no gain, after which a problem has stalled
@@ -26,13 +27,17 @@ _LESSONS = 5
 class Standing:
     """How one problem is going."""
 
-    attempts: int = 0
+    spent: Counter[str] = field(default_factory=Counter)  # each worker's attempts
     best: Score | None = None
     recent_gain: float = 0.0  # for each attempt
     stalled: Counter[str] = field(default_factory=Counter)  # each worker's tries since anyone's last gain
     tried: Counter[str] = field(default_factory=Counter)  # each direction's, likewise
     busy: Counter[str] = field(default_factory=Counter)  # the turns that each worker has on it now
     lesson: tuple[float, Score] | None = None  # its largest gain
+
+    @property
+    def attempts(self) -> int:
+        return self.spent.total()
 
     @property
     def fraction(self) -> float | None:
@@ -65,7 +70,7 @@ class Planner:
         gain = max(0.0, math.log(speedup / before)) if speedup and before else 0.0
         if speedup and (gain or not before):
             standing.best = score
-        standing.attempts += 1
+        standing.spent[score.worker] += 1
         standing.recent_gain = _MEMORY * standing.recent_gain + (1 - _MEMORY) * (gain if gain > _NOISE else 0)
         self._tries[score.direction] += 1
         if not (gain > _NOISE or (speedup and not before)):
@@ -131,6 +136,11 @@ class Planner:
 
 
 def _promise(standing: Standing, worker: str) -> float:
-    """The gain to expect of one more attempt. Others' failures say little of this worker's chances."""
-    hope = _HOPE * standing.gap / math.pow(1 + standing.stalled[worker], 1.5)
-    return (hope + min(standing.recent_gain, standing.gap)) / (1 + standing.busy.total())
+    """The gain to expect of one more attempt. Others' failures say little of this worker's chances.
+
+    Every attempt uses up some of the easy gains, and a miss since the last gain counts twice. Misses alone would be
+    a poor guide: a search often has several before it gains, and a new best makes the next one harder.
+    """
+    hope = _HOPE * standing.gap + min(standing.recent_gain, standing.gap)
+    effort = 1 + standing.spent[worker] + standing.stalled[worker]
+    return hope / math.pow(effort, _FADING) / (1 + standing.busy.total())
