@@ -4,6 +4,9 @@ import pytest
 
 from tests.judge.cases import REFERENCE, write_problem
 from warpsmith.cli import main
+from warpsmith.judge import Judge, Status, Verdict
+from warpsmith.judge.verdict import Performance
+from warpsmith.measure import Timing
 
 
 @pytest.fixture
@@ -42,6 +45,19 @@ def test_the_table_shows_each_verdict_and_where_it_went_wrong(judged):
     assert "#2: output 0: 1 of 2048 values" in out
     assert "at [1, 5]" in out
     assert "\x1b" not in out
+
+
+def test_the_table_doubts_a_speed_up_when_either_time_is_unsteady(judged, monkeypatch):
+    steady, unsteady = Timing((1.0, 1.0, 1.1, 1.0)), Timing((1.0, 9.0, 1.1, 8.0))
+    alike = {"problem": "gate", "solution": "mine", "workload": {"axes": {}}, "hardware": "", "libraries": {}}
+    verdicts = [
+        Verdict(**alike, status=Status.PASSED, performance=Performance(ours, theirs, 0.0, False))
+        for ours, theirs in [(steady, steady), (unsteady, steady), (steady, unsteady)]
+    ]
+    monkeypatch.setattr(Judge, "judge", lambda *_: verdicts)
+    code, out, _ = judged(REFERENCE)
+    assert code == 0
+    assert "  #2 #3: warning: times spread by over 25%" in out
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from warpsmith.judge.problem import Size
     from warpsmith.optimizer.workers.mailbox import Answer
 
+_UNSTEADY = 0.25  # a spread; an idle machine's is a few percent
+
 
 def judge(
     problem: Annotated[Path, typer.Argument(help="An SOL-ExecBench folder, or a KernelBench file.")],
@@ -116,10 +118,18 @@ def _print_details(verdicts: Sequence["Verdict"]) -> None:
     rows: dict[str, list[str]] = {}
     for number, verdict in enumerate(verdicts, 1):
         failure = [] if verdict.passed else [f"{verdict.reason}\n{verdict.log}".rstrip()]
-        for text in (*failure, *verdict.notes):
+        for text in (*failure, *verdict.notes, *_doubts(verdict)):
             rows.setdefault(text, []).append(f"#{number}")
     for text, numbers in rows.items():
         _say(f"\n{'' if len(numbers) == len(verdicts) else ' '.join(numbers) + ': '}{text}".replace("\n", "\n  "))
+
+
+def _doubts(verdict: "Verdict") -> list[str]:
+    """The table has the solution's spread alone, and a baseline that was held up flatters it as much."""
+    measured = verdict.performance
+    if measured and max(measured.timing.spread, measured.baseline.spread) > _UNSTEADY:
+        return [f"warning: times spread by over {_UNSTEADY:.0%}, so the speed-up is unreliable; is the machine busy?"]
+    return []
 
 
 def _time(seconds: float) -> str:
