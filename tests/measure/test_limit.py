@@ -13,7 +13,13 @@ def measured(monkeypatch, tmp_path):
     units = []
     monkeypatch.setenv("WARPSMITH_CACHE", str(tmp_path))
     monkeypatch.setattr(ceilings, "_measure", lambda unit, device: units.append(unit) or 1000.0)
-    return units
+    as_a_new_process()
+    yield units
+    as_a_new_process()
+
+
+def as_a_new_process():
+    ceilings._highest.cache_clear()
 
 
 def test_the_slowest_unit_binds_and_only_those_in_use_are_measured_once(measured):
@@ -27,10 +33,22 @@ def test_the_slowest_unit_binds_and_only_those_in_use_are_measured_once(measured
 def test_a_damaged_ceiling_or_one_of_another_format_is_measured_again(measured, monkeypatch, tmp_path):
     measure.ceiling(Unit.VECTOR, CPU)
     next(tmp_path.iterdir()).write_bytes(b"cut")
+    as_a_new_process()
     assert measure.ceiling(Unit.VECTOR, CPU) == 1000
+    assert len(list(tmp_path.iterdir())) == 1
     monkeypatch.setattr(ceilings, "FORMAT_VERSION", ceilings.FORMAT_VERSION + 1)
-    measure.ceiling(Unit.VECTOR, CPU)
-    assert len(measured) == 3
+    monkeypatch.setattr(ceilings, "_measure", lambda unit, device: 500.0)
+    as_a_new_process()
+    assert measure.ceiling(Unit.VECTOR, CPU) == 500
+
+
+def test_a_ceiling_from_a_busy_machine_is_not_kept_for_ever(measured, monkeypatch):
+    rates, seen = iter([250.0, 1000.0, 600.0]), []
+    monkeypatch.setattr(ceilings, "_measure", lambda unit, device: next(rates))
+    for _ in range(4):
+        as_a_new_process()
+        seen.append(measure.ceiling(Unit.VECTOR, CPU))
+    assert seen == [250, 1000, 1000, 1000]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from warpsmith.measure.units import MATRIX_TYPES, Unit
 
 FORMAT_VERSION = 1  # of the ceilings on disk; it rises whenever a unit is measured in another way
 _RATE = struct.Struct("<d")
+_OCCASIONS = 3  # on any one of them the machine may be busy, which can only lower a rate
 
 # A product can always be done in a wider type, which is faster where the hardware lacks the narrow one.
 _WIDER = {
@@ -37,11 +38,9 @@ _BLOCKS_A_MULTIPROCESSOR = (2, 4, 16, 64, 256)
 
 
 def ceiling(unit: Unit, device: torch.device) -> float:
-    """Bytes or operations a second. Measured at first use, and then remembered in the kernel cache's folder."""
+    """Bytes or operations a second: the highest that the first few processes to ask have measured."""
     device = jit.resolve_device(device)
-    key = [f"format {FORMAT_VERSION}", unit, _identity(device), torch.__version__]
-    entry = cache.fetch("ceiling", key, lambda: _RATE.pack(_measure(unit, device)))
-    return float(_RATE.unpack(entry)[0])
+    return _highest(unit, device, _identity(device))
 
 
 def datasheet_bandwidth(device: torch.device) -> float | None:
@@ -63,7 +62,7 @@ def read_bandwidth(device: torch.device) -> float:
     """Bytes a second from the device's main memory: by our streaming kernel, or a reduction on the CPU."""
     if device.type == "cpu":
         data = torch.rand(2 * cache_bytes(device))  # four bytes each: eight times the cache
-        return data.nbytes / compare({"sum": [data.sum]}, device)["sum"].median
+        return data.nbytes / compare({"sum": [data.sum]}, device)["sum"].quickest
     gpu = jit.gpu_for(device)
     assert gpu is not None
     free, _ = torch.cuda.mem_get_info(device)
@@ -80,6 +79,23 @@ def stream(gpu: jit.Gpu, data: torch.Tensor, blocks: int) -> torch.Tensor:
     kernel = gpu.kernel(Path(__file__).with_name("stream.cu"), THREADS=_THREADS, LOADS=_LOADS)
     kernel.launch(blocks, _THREADS, data, data.nbytes // TILE_BYTES, sums)
     return sums
+
+
+@functools.cache
+def _highest(unit: Unit, device: torch.device, identity: str) -> float:
+    """Reads the measurements in the kernel cache's folder, and adds one if there are too few."""
+    measured = False
+
+    def measure() -> bytes:
+        nonlocal measured
+        measured = True
+        return _RATE.pack(_measure(unit, device))
+
+    rates: list[float] = []
+    while len(rates) < _OCCASIONS and not measured:
+        key = [f"format {FORMAT_VERSION}", unit, identity, torch.__version__, f"occasion {len(rates)}"]
+        rates += _RATE.unpack(cache.fetch("ceiling", key, measure))
+    return max(rates)
 
 
 def _measure(unit: Unit, device: torch.device) -> float:

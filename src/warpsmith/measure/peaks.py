@@ -71,8 +71,7 @@ def _instruction_rate(device: torch.device, *, special: bool, rounds: int) -> fl
 
 
 def _best_seconds(call: Callable[[], object], device: torch.device, *, calls: int) -> float:
-    """The best round, not the median: a neighbour or a power limit only ever slows one down."""
-    return min(compare({"peak": [call] * calls}, device, capture=False)["peak"].samples)
+    return compare({"peak": [call] * calls}, device, capture=False)["peak"].quickest
 
 
 @contextmanager

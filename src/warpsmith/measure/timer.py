@@ -32,6 +32,11 @@ class Timing:
         return statistics.median(self.samples)
 
     @property
+    def quickest(self) -> float:
+        """What the hardware can do: a neighbour or a power limit only ever slows a round down."""
+        return min(self.samples)
+
+    @property
     def spread(self) -> float:
         """The interquartile range as a fraction of the median. A smaller difference is noise."""
         low, _, high = statistics.quantiles(self.samples, method="inclusive")

@@ -89,7 +89,7 @@ def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
 
 def _earned_speedup(measured: Performance) -> float:
     """On a shared processor, most of a baseline's rounds can be slowed tenfold, but seldom its quickest."""
-    return min(measured.speedup, min(measured.baseline.samples) / min(measured.timing.samples))
+    return min(measured.speedup, measured.baseline.quickest / measured.timing.quickest)
 
 
 def _clipped(log: str) -> str:
