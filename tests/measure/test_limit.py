@@ -37,9 +37,10 @@ def test_a_damaged_ceiling_or_one_of_another_format_is_measured_again(measured, 
     assert measure.ceiling(Unit.VECTOR, CPU) == 1000
     assert len(list(tmp_path.iterdir())) == 1
     monkeypatch.setattr(ceilings, "FORMAT_VERSION", ceilings.FORMAT_VERSION + 1)
-    monkeypatch.setattr(ceilings, "_measure", lambda unit, device: 500.0)
+    monkeypatch.setattr(ceilings, "_measure", lambda unit, device: measured.append(unit) or 500.0)
     as_a_new_process()
     assert measure.ceiling(Unit.VECTOR, CPU) == 500
+    assert len(measured) == 3
 
 
 def test_a_ceiling_from_a_busy_machine_is_not_kept_for_ever(measured, monkeypatch):
