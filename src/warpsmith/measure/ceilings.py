@@ -15,7 +15,7 @@ from warpsmith.measure.cache import cache_bytes
 from warpsmith.measure.timer import compare
 from warpsmith.measure.units import MATRIX_TYPES, Unit
 
-FORMAT_VERSION = 1  # of the ceilings on disk; it rises whenever a unit is measured in another way
+FORMAT_VERSION = 2  # of the ceilings on disk; it rises whenever a unit is measured in another way
 _RATE = struct.Struct("<d")
 _OCCASIONS = 3  # on any one of them the machine may be busy, which can only lower a rate
 
