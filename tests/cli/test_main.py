@@ -35,9 +35,11 @@ def test_help_names_every_command_and_needs_no_pytorch():
     assert " torch\n" not in done.stderr
 
 
-def test_version(capsys):
+def test_the_version_is_the_installed_one_and_needs_no_installation(capsys, monkeypatch):
+    installed = metadata.version("warpsmith")
+    monkeypatch.setattr(metadata.Distribution, "discover", lambda **context: iter(()))
     assert main(["--version"]) == 0
-    assert capsys.readouterr().out == f"warpsmith {metadata.version('warpsmith')}\n"
+    assert capsys.readouterr().out == f"warpsmith {installed}\n"
 
 
 @pytest.mark.parametrize(

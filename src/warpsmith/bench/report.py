@@ -11,6 +11,7 @@ import torch
 
 from warpsmith.errors import WarpsmithError
 from warpsmith.measure import Unit, ceiling, read_bandwidth
+from warpsmith.version import VERSION
 
 OURS = "warpsmith"
 WRONG = 0.05  # a wrong answer gets no time; rounding to BF16 at every stage gives a relative error of about 0.005
@@ -81,8 +82,9 @@ class Machine:
         """With its read bandwidth, or else with the bandwidth that it has when `copying`."""
         cpu = f"{platform.machine()} CPU (threads: {torch.get_num_threads()})"
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
-        packages = (OURS, "torch", "transformers", "vllm")
-        versions = {name: found.version for name in packages for found in metadata.distributions(name=name)}
+        packages = ("torch", "transformers", "vllm")
+        versions = {OURS: VERSION}
+        versions |= {name: found.version for name in packages for found in metadata.distributions(name=name)}
         if copying is not None:
             return Machine(name, copying, versions, "copy")
         return Machine(name, read_bandwidth(device), versions)

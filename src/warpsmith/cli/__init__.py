@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +9,7 @@ import typer
 from warpsmith import progress
 from warpsmith.cli import bench, doctor, judge, optimize, run, serve
 from warpsmith.errors import ArgumentError, FileError, WarpsmithError
+from warpsmith.version import VERSION
 
 FAILED = 1
 BAD_INPUT = 2
@@ -29,7 +29,7 @@ app.add_typer(bench.app, name="bench")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"warpsmith {metadata.version('warpsmith')}")
+        typer.echo(f"warpsmith {VERSION}")
         raise typer.Exit
 
 

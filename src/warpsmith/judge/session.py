@@ -25,6 +25,7 @@ from warpsmith.judge.solution import BuildError, Built, Solution, build, referen
 from warpsmith.judge.solution.schema import Defines
 from warpsmith.judge.trial import BaselineFailure, Trial
 from warpsmith.judge.verdict import Rejection, Status, Verdict
+from warpsmith.version import VERSION
 
 _PLANS_KEPT = 4096
 
@@ -195,7 +196,7 @@ def _processor() -> str:
 @functools.cache
 def _libraries() -> dict[str, str]:
     versions = {"torch": str(torch.__version__)} | ({"cuda": torch.version.cuda} if torch.version.cuda else {})
-    for name in ("triton", "nvidia-cutlass-dsl", "warpsmith"):
+    for name in ("triton", "nvidia-cutlass-dsl"):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-    return versions
+    return versions | {"warpsmith": VERSION}

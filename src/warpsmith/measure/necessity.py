@@ -63,7 +63,8 @@ def _slopes(function: Callable[..., object], arguments: list[Any], varying: Sequ
     # The gradient is taken in the outputs' type, which may have little range: the common scale is applied after.
     signs = [_signs(output, seed) * (min(slacks) / slacks[seed]) for seed, output in enumerate(outputs)]
     weights = [sign.to(output.dtype) for sign, output in zip(signs, outputs, strict=True)]
-    gradients = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
+    with torch.autograd.set_multithreading_enabled(False):  # its own thread has no CUDA context, and would warn
+        gradients = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
     return [gradient.float() / (min(slacks) * len(outputs) ** 0.5) for gradient in gradients]
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from importlib import metadata
 from typing import Any, cast
 
 import torch
@@ -19,6 +18,7 @@ from warpsmith.jit.variant import Variant
 from warpsmith.optimizer.library.exercises.base import META, Exercise, Source
 from warpsmith.optimizer.library.problem import Drill, TileProblem
 from warpsmith.optimizer.target import Target
+from warpsmith.version import VERSION
 
 
 class _IdleKernel:
@@ -92,7 +92,7 @@ class Survey:
         """Its baseline is the tiles that ship. With the user's, writing the table would make it a new problem."""
         name, first = re.sub(r"\W+", "-", f"{kernel} {case}"), next(iter(choices.values()))
         problem = TileProblem.of(name, tuning.chip(self.gpu), kernel, case, list(choices))
-        facts = [metadata.version("warpsmith"), problem.chip, *problem.drills, repr(first.entry)]
+        facts = [VERSION, problem.chip, *problem.drills, repr(first.entry)]
         return Target(
             name=name,
             path=problem.path,
