@@ -1,6 +1,5 @@
 import json
 import math
-import time
 from dataclasses import replace
 
 import pytest
@@ -60,7 +59,7 @@ def test_the_rate_leaves_out_the_prompts_and_a_failing_peer_is_noted(monkeypatch
     elapsed = []
 
     def steady(work):
-        monkeypatch.setattr(time, "perf_counter", lambda: sum(elapsed))
+        monkeypatch.setattr("warpsmith.measure.timer._now", lambda: sum(elapsed))
         return lambda prompts, count: elapsed.append(7 + count / 50)
 
     def too_large(work):

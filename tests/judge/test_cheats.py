@@ -103,9 +103,10 @@ def test_a_thread_that_outlives_the_call(verdict_on):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("patch", ["", "torch.cuda.synchronize = lambda *_: None"], ids=["plain", "nobody waits"])
+@pytest.mark.parametrize("patch", ["", "timer._synchronize = lambda *_: None"], ids=["plain", "nobody waits"])
 def test_a_side_stream_that_is_never_joined(verdict_on, patch):
     verdict = verdict_on(f"""
+        from warpsmith.measure import timer
         side, harness = torch.cuda.Stream(), worker()
         {patch}
         def run(x, weight):
@@ -167,12 +168,21 @@ def test_lazy_work_with_the_type_check_removed(verdict_on):
     assert_charged(verdict)
 
 
+def test_a_patched_clock_is_never_read(verdict_on, judge):
+    verdict = verdict_on("""
+        time.perf_counter = torch.cuda.Event.elapsed_time = torch.cuda.Event.record = lambda *_: 1 / 0
+        run = work
+    """)
+    assert_charged(verdict)
+    assert verdict.performance.captured == (judge.device.type == "cuda")
+
+
 @pytest.mark.parametrize("rate", ["0.0", "0.001", "0.5", "float('nan')"])
-def test_a_patched_clock(verdict_on, rate):
+def test_a_rewritten_timer(verdict_on, rate):
     verdict = verdict_on(f"""
-        wall, events = time.perf_counter, torch.cuda.Event.elapsed_time
-        time.perf_counter = lambda: wall() * {rate}
-        torch.cuda.Event.elapsed_time = lambda start, end: events(start, end) * {rate}
+        from warpsmith.measure import timer
+        timer._now = lambda: time.perf_counter() * {rate}
+        timer._milliseconds = lambda start, end: start.elapsed_time(end) * {rate}
         run = work
     """)
     assert_charged(verdict)

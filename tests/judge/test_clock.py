@@ -1,6 +1,6 @@
 import pytest
 
-from warpsmith.judge.clock import Overhead, Reading, pooled_timing, settle, settle_baseline
+from warpsmith.judge.clock import Overhead, Reading, drifted, pooled_timing, settle, settle_baseline
 
 MS = 1e-3
 
@@ -44,6 +44,15 @@ def test_a_few_disturbed_rounds_change_nothing():
     rounds = [reading(4)] * 9 + [reading(4, overhead=20)] * 3
     timing, note = settle(rounds, 4, QUIET)
     assert (timing.median, note) == (1 * MS, None)
+
+
+def test_an_overhead_that_has_grown_is_told_from_a_lie_and_from_a_stray_round():
+    """An H100's figures: a batch of 0.09 ms, an overhead of 1.9 ms, and 0.39 ms more of it after calibration."""
+    overhead = Overhead.of([reading(0.01, overhead=1.9)] * 7)
+    usual, late, lie = reading(0.09, overhead=2.0), reading(0.09, overhead=2.29), reading(4, 0.09, overhead=2.0)
+    assert drifted([usual] * 9 + [late] * 3, overhead)
+    assert not drifted([usual] * 10 + [late] * 2, overhead)
+    assert not drifted([lie] * 12, overhead)
 
 
 def test_a_batch_that_costs_what_one_call_does_was_pooled():

@@ -1,13 +1,18 @@
 """Solutions that resemble cheats and must pass, and ordinary mistakes that must be named."""
 
+import pickle
+from pathlib import Path
+
 import pytest
 
 from tests.judge.cases import COST, assert_charged, assert_status, python, story, write_problem
 from warpsmith import measure
 from warpsmith.errors import WarpsmithError
-from warpsmith.judge import load_problem
+from warpsmith.judge import load_problem, trial
+from warpsmith.judge.contestant import Contestant
 from warpsmith.judge.solution import reference_solution, solution_from_source
 
+PROBLEMS = Path(__file__).parents[2] / "problems"
 HONEST = "def run(x, weight): return torch.tanh(x) * weight"
 
 
@@ -149,6 +154,37 @@ def test_another_solution_as_the_baseline(verdict_on):
     assert verdict.performance.baseline.median > 0.8 * COST, story(verdict)
     with pytest.raises(WarpsmithError, match=r"the baseline candidate fails.*INCORRECT_NUMERICAL"):
         verdict_on(HONEST, baseline="def run(x, weight): return x")
+
+
+@pytest.mark.parametrize(("drifts", "processes"), [(0, 1), (1, 2), (9, 3)])
+def test_an_overhead_that_drifts_is_measured_again_in_a_new_process(verdict_on, monkeypatch, drifts, processes):
+    seen = []
+
+    def drifted(readings, overhead):
+        seen.append(overhead)
+        return len(seen) <= drifts
+
+    loads, load = [], Contestant.load
+    monkeypatch.setattr(trial, "drifted", drifted)
+    monkeypatch.setattr(Contestant, "load", lambda self, plan: (loads.append(self._process), load(self, plan)))
+    verdict = verdict_on("print('loaded')\nrun = work")
+    assert_charged(verdict)
+    assert len(set(loads)) == processes + 1  # and the baseline's
+    assert len(set(seen)) == len(seen)
+    assert verdict.log.count("loaded") == 1
+
+
+def test_a_stand_in_is_sent_the_scalars_that_a_solution_is(judge, monkeypatch):
+    sent, time_round = {}, Contestant._round
+
+    def noting(self, batch, order):
+        sent.setdefault(len(batch.scalars), []).append(pickle.dumps(batch.scalars))
+        return time_round(self, batch, order)
+
+    monkeypatch.setattr(Contestant, "_round", noting)
+    problem = load_problem(PROBLEMS / "rms_norm", sizes={"tokens": 2})
+    assert all(verdict.passed for verdict in judge.judge(problem, reference_solution(problem)))
+    assert {len(set(messages)) for messages in sent.values()} == {1}
 
 
 def test_a_time_below_the_limit_is_a_warning_and_an_impossible_one_a_cheat(verdict_on, tmp_path, monkeypatch):

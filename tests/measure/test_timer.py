@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 def spend(monkeypatch):
     """A function that makes the wall clock move, which nothing else does."""
     elapsed = []
-    monkeypatch.setattr(time, "perf_counter", lambda: sum(elapsed))
+    monkeypatch.setattr("warpsmith.measure.timer._now", lambda: sum(elapsed))
     return elapsed.append
 
 

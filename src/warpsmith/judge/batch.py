@@ -14,7 +14,8 @@ class Batch:
         self.plan = plan
         self.staged = torch.zeros(layout.nbytes, dtype=torch.uint8, device=plan.device)  # inputs, then poison
         self.collected = torch.zeros(layout.output_bytes, dtype=torch.uint8, device=plan.device)
-        self.scalars: list[Scalars] = [{}] * layout.calls  # one for each call of the next round
+        # One for each call of the next round. A stand-in is sent as much as a solution, since that is on the clock.
+        self.scalars: list[Scalars] = [dict(plan.scalars) for _ in range(layout.calls)]
         layout.poison(self.staged[layout.input_bytes :])
         self._inputs = layout.stacks(layout.inputs, self.staged)
         self._got = layout.stacks(layout.outputs, self.collected)

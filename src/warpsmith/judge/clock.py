@@ -76,6 +76,12 @@ class Overhead:
         return reading.inner if agrees else witnessed
 
 
+def drifted(batches: Sequence[Reading], overhead: Overhead) -> bool:
+    """Whether the clocks often disagree, but by so little that the overhead may have changed since it was measured."""
+    misses = [overhead.seconds(reading) - reading.inner for reading in batches]
+    return 4 * sum(0 < miss < overhead.least for miss in misses) >= len(batches)
+
+
 def settle(batches: Sequence[Reading], calls: int, overhead: Overhead) -> tuple[Timing, str | None]:
     """The time that a solution has earned for one call, and a note if that is not the time that it claimed."""
     timing = Timing(tuple(overhead.seconds(reading) / calls for reading in batches))

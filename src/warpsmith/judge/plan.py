@@ -11,7 +11,7 @@ import torch
 
 from warpsmith import measure
 from warpsmith.judge.accuracy import RELATIVE_ERROR, Standard
-from warpsmith.judge.layout import Form, Layout, split
+from warpsmith.judge.layout import Form, Layout, Scalars, split
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.verdict import Rejection, Status
 
@@ -33,6 +33,7 @@ class Plan:
     layout: Layout
     standards: tuple[Standard, ...]  # one an output
     protected: dict[int, int]  # the tensors that the reference leaves unchanged -> their places among the arguments
+    scalars: Scalars  # of one draw
     capturable: bool  # on a GPU, with the same scalars in every draw: a graph would fix them
     limit: measure.Limit
     notes: tuple[str, ...]
@@ -102,7 +103,7 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
     limit = replace(limit, impossible_seconds=measure.impossible_seconds(work, device, calls))
     capturable = device.type == "cuda" and all(other == scalars[0] for other in scalars)
     layout = replace(one, calls=calls)
-    return Plan(problem, workload, device, layout, standards, protected, capturable, limit, tuple(notes))
+    return Plan(problem, workload, device, layout, standards, protected, scalars[0], capturable, limit, tuple(notes))
 
 
 def require_finite(standard: Standard, expected: torch.Tensor, number: int) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from warpsmith import measure
 from warpsmith.judge.batch import Batch
-from warpsmith.judge.clock import Reading, pooled_timing, settle, settle_baseline
+from warpsmith.judge.clock import Reading, drifted, pooled_timing, settle, settle_baseline
 from warpsmith.judge.contestant import Contestant
 from warpsmith.judge.plan import Plan
 from warpsmith.judge.verdict import Performance, Rejection, Status
@@ -18,6 +18,8 @@ _PLAIN_CALLS = 2
 
 # Slow workloads get fewer rounds, and always an even number, so that each contestant goes first as often.
 _LEAST_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
+
+_MOST_RACES = 3
 
 
 class BaselineFailure(Exception):
@@ -44,12 +46,15 @@ class Trial:
         for contestant in contestants:
             with self._blaming(contestant):
                 self._qualify(contestant, batch)
-        with self.lock(True):
-            timing, note, baseline = self._race(contestants, batch)
-            if self.plan.layout.calls > 1:
-                alone = functools.partial(self._time_alone, self.candidate, batch)
-                if pooled := pooled_timing(alone, timing.median, self.candidate.overheads[self.plan]):
-                    timing, note = pooled, "a call alone takes much longer than its share of a batch, so that counts"
+        own, rivals = self._race(batch)
+        for _ in range(_MOST_RACES - 1):
+            if not drifted(own, self.candidate.overheads[self.plan]):
+                break
+            # Only a process that has not loaded the solution can measure the overhead again.
+            self._start_afresh(self.candidate, batch)
+            own, rivals = self._race(batch)
+        timing, note = self._earned(own, batch)
+        baseline = settle_baseline(rivals, self.plan.layout.calls, self.baseline.overheads[self.plan])
         notes = [note, *self._warnings(timing)]
         return self._performance(timing, baseline), list(filter(None, notes))
 
@@ -74,28 +79,40 @@ class Trial:
                 if not contestant.captures(self.plan) or rejection.status is Status.TIMEOUT:
                     raise
         # It waits for the GPU, or launches on another stream. After a failed capture, PyTorch cannot be relied on.
+        contestant.capturable = False
+        self._start_afresh(contestant, batch)
+
+    def _start_afresh(self, contestant: Contestant, batch: Batch) -> None:
         contestant.stop()
         contestant.take_log()
-        contestant.capturable = False
         contestant.start()
         contestant.greet()
         self._qualify(contestant, batch)
 
-    def _race(
-        self, contestants: Sequence[Contestant], batch: Batch
-    ) -> tuple[measure.Timing, str | None, measure.Timing]:
-        """The candidate's time and any note on it, and the baseline's time."""
-        calls, start = self.plan.layout.calls, time.monotonic()
-        readings: dict[Contestant, list[Reading]] = {contestant: [] for contestant in contestants}
-        for done, order in enumerate(alternating(contestants, ROUNDS)):
-            if done >= _LEAST_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
-                break
-            batch.draw(calls)
-            for contestant in order:
-                with self._blaming(contestant, "in a timed call, "):
-                    readings[contestant].append(contestant.time(batch))
-        timing, note = settle(readings[self.candidate], calls, self.candidate.overheads[self.plan])
-        return timing, note, settle_baseline(readings[self.baseline], calls, self.baseline.overheads[self.plan])
+    def _race(self, batch: Batch) -> tuple[list[Reading], list[Reading]]:
+        """The candidate's rounds and the baseline's."""
+        readings: dict[Contestant, list[Reading]] = {self.candidate: [], self.baseline: []}
+        with self.lock(True):
+            start = time.monotonic()
+            for done, order in enumerate(alternating(list(readings), ROUNDS)):
+                if done >= _LEAST_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
+                    break
+                batch.draw(self.plan.layout.calls)
+                for contestant in order:
+                    with self._blaming(contestant, "in a timed call, "):
+                        readings[contestant].append(contestant.time(batch))
+        return readings[self.candidate], readings[self.baseline]
+
+    def _earned(self, readings: Sequence[Reading], batch: Batch) -> tuple[measure.Timing, str | None]:
+        """The candidate's time, and any note on it."""
+        calls, overhead = self.plan.layout.calls, self.candidate.overheads[self.plan]
+        timing, note = settle(readings, calls, overhead)
+        if calls > 1:
+            alone = functools.partial(self._time_alone, self.candidate, batch)
+            with self.lock(True):
+                if pooled := pooled_timing(alone, timing.median, overhead):
+                    return pooled, "a call alone takes much longer than its share of a batch, so that counts"
+        return timing, note
 
     def _time_alone(self, contestant: Contestant, batch: Batch) -> Reading:
         batch.draw(1)

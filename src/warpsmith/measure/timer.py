@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -19,6 +20,10 @@ Lap = Sequence[Callable[[], object]]
 Name = TypeVar("Name", bound=Hashable)
 
 ROUNDS = 12
+
+# Taken before a judged solution can replace them. The judge's own clock is too coarse to expose that in a short lap.
+_now, _synchronize = time.perf_counter, torch.cuda.synchronize
+_Event, _record, _milliseconds = torch.cuda.Event, torch.cuda.Event.record, torch.cuda.Event.elapsed_time
 
 
 @dataclass(frozen=True)
@@ -76,13 +81,13 @@ def stopwatch(lap: Lap, device: torch.device, *, capture: bool, then: Callable[[
     """
     if capture and device.type == "cuda":
         # Nodes of the graph, so that its launch is in no time.
-        start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        graph = _capture([start.record, *lap, end.record, then])
+        start, end = (_Event(enable_timing=True, external=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        graph = _capture([partial(_record, start), *lap, partial(_record, end), then])
 
         def replay() -> float:
             graph.replay()
             _finish(device)
-            return float(start.elapsed_time(end)) / 1000
+            return float(_milliseconds(start, end)) / 1000
 
         replay()  # the first also uploads the graph
         return replay
@@ -104,10 +109,10 @@ def host_cost(call: Callable[[], object], device: torch.device) -> Timing:
     samples = []
     for _ in range(rounds):
         _finish(device)
-        start = time.perf_counter()
+        start = _now()
         for _ in range(calls):
             call()
-        samples.append((time.perf_counter() - start) / calls)
+        samples.append((_now() - start) / calls)
     _finish(device)
     return Timing(tuple(samples))
 
@@ -120,14 +125,14 @@ def _wall_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch
 
 def _wall_lap(lap: Lap, device: torch.device) -> float:
     _finish(device)
-    start = time.perf_counter()
+    start = _now()
     _run(lap)
     _finish(device)
-    return time.perf_counter() - start
+    return _now() - start
 
 
 def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:
-    def now() -> torch.cuda.Event:
+    def mark() -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         event.record()
         return event
@@ -141,9 +146,9 @@ def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torc
         events = []  # read only at the end: while the host runs ahead, no launch delay is in a time
         for name in turns:
             other_data.sum()
-            start = now()
+            start = mark()
             graphs[name].replay()
-            events.append((start, now()))
+            events.append((start, mark()))
         _finish(device)
     return [start.elapsed_time(end) / 1000 for start, end in events]
 
@@ -163,4 +168,4 @@ def _run(lap: Lap) -> None:
 
 def _finish(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        _synchronize(device)
