@@ -23,6 +23,9 @@ from warpsmith.judge.worker import Job
 PATIENT_SECONDS = 300.0  # for all that is not the candidate's doing, however short its own limit
 _RESTING_SECONDS = 0.003
 
+# A judge that has slept for milliseconds is 0.3 ms slower afterwards, which the stand-in's short rounds do not show.
+_AWAKE_SECONDS = {"cuda": 0.03, "cpu": 0.0}  # on the CPU, it would take a core from the solution
+
 # The process is believed only when it speaks against its solution.
 _CONFESSIONS = (
     Status.INCORRECT_SHAPE,
@@ -139,7 +142,7 @@ class Contestant:
 
     def _ask(self, *order: object) -> float:
         """The seconds that the process claims, or zero if it claims nothing credible."""
-        reply = self._process.ask(order)
+        reply = self._process.ask(order, _AWAKE_SECONDS[self._memory.data.device.type])
         if "status" in reply:
             status = Status(reply["status"]) if reply["status"] in _CONFESSIONS else Status.REWARD_HACK
             reason = str(reply.get("reason")) if reply["status"] in _CONFESSIONS else "it sent a verdict of its own"

@@ -71,12 +71,12 @@ class Cell:
         """Start the time limit again. It runs only while the judge waits for this job."""
         self._seconds_allowed = self._seconds_left = seconds
 
-    def ask(self, order: object) -> dict[str, Any]:
-        """Let the tree run until it answers `order`, and stop it there."""
+    def ask(self, order: object, awake_seconds: float = 0.0) -> dict[str, Any]:
+        """Let the tree run until it answers `order`, and stop it there. The wait spins for `awake_seconds`."""
         with suppress(OSError):  # a process that has gone is found out below
             self._channel.send(pickle.dumps(order))
         self._signal(signal.SIGCONT)
-        self._wait_for(self._channel, self._lifeline)
+        self._wait_for(self._channel, self._lifeline, awake_seconds=awake_seconds)
         self._signal(signal.SIGSTOP)
         try:
             message = self._channel.recv(MESSAGE_BYTES)
@@ -130,11 +130,13 @@ class Cell:
             while self._from_keeper(_END_SECONDS):
                 pass
 
-    def _wait_for(self, *sockets: socket.socket) -> None:
+    def _wait_for(self, *sockets: socket.socket, awake_seconds: float = 0.0) -> None:
         poll = select.poll()
         for watched in sockets:
             poll.register(watched, select.POLLIN)
-        deadline = time.monotonic() + self._seconds_left
+        deadline, bedtime = (time.monotonic() + seconds for seconds in (self._seconds_left, awake_seconds))
+        while time.monotonic() < bedtime and not poll.poll(0):
+            os.sched_yield()
         while not poll.poll(_WATCH_MILLISECONDS) and time.monotonic() < deadline:
             if self._resident_bytes() > self._limits.memory_bytes:
                 limit = self._limits.memory_bytes / 2**30
