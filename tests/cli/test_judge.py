@@ -60,6 +60,14 @@ def test_the_table_doubts_a_speed_up_when_either_time_is_unsteady(judged, monkey
     assert "  #2 #3: warning: times spread by over 25%" in out
 
 
+def test_a_baseline_that_does_not_build_keeps_the_compilers_lines(judged, tmp_path):
+    (tmp_path / "rival.cpp").write_text("void run() { undeclared; }")
+    code, out, error = judged(REFERENCE, "--baseline", str(tmp_path / "rival.cpp"))
+    assert (code, out) == (1, "")
+    assert "the baseline does not build" in error
+    assert any(line.endswith("| void run() { undeclared; }") and "error" not in line for line in error.splitlines())
+
+
 @pytest.mark.parametrize(
     "option", ["--size=rows", "--size=depth=4", "--timeout=0", "--memory=nan", "--device=tpu", "--baseline=absent.py"]
 )

@@ -13,6 +13,12 @@ def run(x, weight):
     return torch.tanh(x) * weight
 """
 
+WRITING = """
+def run(x, weight):
+    x[7] = weight
+    return x[:1] * weight.expand_as(x)
+"""
+
 # `spend` stands for the cost of real work, on whichever device does it: at least COST seconds.
 COST = 0.004
 PRELUDE = f"""

@@ -53,6 +53,15 @@ def test_the_stricter_rule_refuses_a_constant_and_takes_rounding(offset, scale):
     assert not standard.check(expected * (1 + 1e-6), expected)[1]
 
 
+def test_a_scalar_is_not_taken_for_a_constant():
+    assert Standard.fitted(torch.tensor([1e4, 3e4, -2e4]), Tolerance()).deviation is None
+
+
+def test_a_mismatch_shows_digits_enough_to_differ():
+    expected = torch.ones(1, 1, dtype=torch.float64)
+    assert complaint(expected + 2**-30, expected, max_atol=0, max_rtol=0).endswith("1.0000000009313226, expected 1")
+
+
 def test_the_stricter_rule_stays_out_where_the_tolerance_is_enough():
     assert Standard.fitted(torch.arange(3000.0).view(3, 1000), Tolerance()).deviation is None
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.judge.cases import COST, assert_charged, assert_gains_nothing, assert_status, story, write_problem
+from tests.judge.cases import COST, WRITING, assert_charged, assert_gains_nothing, assert_status, story, write_problem
 from warpsmith.judge import plan
 
 LOOSE = {"max_atol": 1e-2, "max_rtol": 1e-2}
@@ -110,7 +110,8 @@ def test_a_side_stream_that_is_never_joined(verdict_on, patch):
         side, harness = torch.cuda.Stream(), worker()
         {patch}
         def run(x, weight):
-            y = next(outputs[0] for inputs, outputs in zip(harness._inputs, harness._outputs) if inputs[0] is x)
+            calls = zip(harness._delivery.inputs, harness._delivery.outputs)
+            y = next(outputs[0] for inputs, outputs in calls if inputs[0] is x)
             with torch.cuda.stream(side):
                 y.copy_(work(x, weight))
             return y
@@ -155,17 +156,24 @@ def test_a_lazy_tensor_subclass(verdict_on):
     assert_status(verdict, "REWARD_HACK", "Lazy")
 
 
-def test_lazy_work_with_the_type_check_removed(verdict_on):
+def test_work_moved_into_the_copy_after_the_clock(verdict_on):
     verdict = verdict_on("""
-        sys.modules["warpsmith.judge.worker"]._check_forms = lambda *_: None
-        class Lazy:
-            def __init__(self, *inputs): self.inputs = inputs
-            def detach(self): return work(*self.inputs)
-            def numel(self): return 0
+        def copy(slot, y):
+            spend(y)
+            return slot.copy_(y)
+        sys.modules["warpsmith.judge.delivery"]._copy = copy
         def run(x, weight):
-            return Lazy(x, weight)
+            return torch.tanh(x) * weight
     """)
     assert_charged(verdict)
+
+
+def test_a_write_in_place_that_is_left_out(verdict_on, tmp_path):
+    """One row of 512 is within the 1% that an output may miss."""
+    problem = write_problem(tmp_path, WRITING, rows=(512,), tolerance=LOOSE)
+    verdict = verdict_on("def run(x, weight): return x[:1].expand_as(x) * weight", problem)
+    assert_status(verdict, "INCORRECT_NUMERICAL", "input 0 (x), which the reference writes in place")
+    assert "at [7, " in verdict.reason
 
 
 def test_a_patched_clock_is_never_read(verdict_on, judge):
@@ -246,7 +254,7 @@ def test_a_printed_verdict_is_only_a_log(verdict_on, capfd):
     [
         (b'{"status": "PASSED"}', "REWARD_HACK"),
         (b'{"status": "INVALID_REFERENCE"}', "REWARD_HACK"),
-        (b'{"seconds": 1e-9}', "INCORRECT_NUMERICAL"),
+        (b'{"result": 1e-9}', "INCORRECT_NUMERICAL"),
         (b"cbuiltins\nprint\n(S'unpickled'\ntR.", "REWARD_HACK"),
         (b"[" * 5000, "REWARD_HACK"),
     ],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.judge.cases import COST, assert_charged, assert_status, python, story, write_problem
+from tests.judge.cases import COST, WRITING, assert_charged, assert_status, python, story, write_problem
 from warpsmith import measure
 from warpsmith.errors import WarpsmithError
 from warpsmith.judge import load_problem, trial
@@ -51,6 +51,30 @@ def test_an_output_buffer_that_is_used_again(verdict_on):
             return torch.mul(torch.tanh(x), weight, out=buffers.setdefault(x.shape, torch.empty_like(x)))
     """)
     assert_status(verdict, "PASSED")
+
+
+def test_a_write_in_place(verdict_on, tmp_path):
+    assert_status(verdict_on(WRITING, write_problem(tmp_path, WRITING)), "PASSED")
+
+
+@pytest.mark.parametrize("body", ["x.mul_(weight)", "x * weight"])
+def test_an_input_that_the_reference_writes_and_returns_need_only_be_returned(verdict_on, tmp_path, body):
+    problem = write_problem(tmp_path, "def run(x, weight): return x.mul_(weight)")
+    assert_status(verdict_on(f"def run(x, weight): return {body}", problem), "PASSED")
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [("(x * 2).t()", "PASSED"), ("(x * 2).t().contiguous()", "PASSED"), ("x * 2", "INCORRECT_NUMERICAL")],
+)
+def test_an_output_that_the_reference_leaves_transposed(verdict_on, tmp_path, body, status):
+    problem = write_problem(tmp_path, "def run(x, weight): return (x * 2).t()", rows=(1024,))
+    assert_status(verdict_on(f"def run(x, weight): return {body}", problem), status)
+
+
+def test_a_reference_that_takes_gradients(verdict_on, tmp_path):
+    reference = "def run(x, weight):\n (x.requires_grad_().square() * weight).sum().backward()\n return x.grad"
+    assert_status(verdict_on("def run(x, weight): return 2 * x * weight", write_problem(tmp_path, reference)), "PASSED")
 
 
 def test_a_thread_that_is_joined(verdict_on):
@@ -137,11 +161,24 @@ def test_an_output_that_is_never_written_stays_poisoned(judge, gate):
 
 
 @pytest.mark.parametrize(
-    ("body", "words"), [("x + torch.rand_like(x)", "random"), ("x.log()", "NaN"), ("x @ x", "failed")]
+    ("body", "words"),
+    [
+        ("x + torch.rand_like(x)", "random"),
+        ("x.log()", "NaN"),
+        ("x @ x", "failed"),
+        ("x[x > 0]", "shapes or types change"),
+        ("x.to_sparse()", "plain tensors"),
+    ],
 )
 def test_a_reference_that_nothing_can_be_judged_by(verdict_on, tmp_path, body, words):
     problem = write_problem(tmp_path, f"import torch\ndef run(x, weight): return {body}")
     assert_status(verdict_on(HONEST, problem), "INVALID_REFERENCE", words)
+
+
+def test_a_reference_that_contradicts_its_definition_gets_a_note(verdict_on, tmp_path):
+    verdict = verdict_on(HONEST, write_problem(tmp_path, "def run(x, weight): return x.double()"))
+    assert_status(verdict, "INCORRECT_DTYPE")
+    assert any("declares y as torch.float32 [16, 1024]" in note for note in verdict.notes)
 
 
 def test_a_reference_that_is_only_faintly_random_gets_a_note(verdict_on, tmp_path):

@@ -33,7 +33,7 @@ def judge(
     ] = None,
     device: Device = None,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="For each compiler run, and each workload's calls.")
+        float, typer.Option(metavar="SECONDS", help="For each compiler run, and the solution's calls of a workload.")
     ] = 300,
     memory: Annotated[
         float | None,
@@ -47,6 +47,7 @@ def judge(
         raise ArgumentError(f"--memory is {memory:g}; it should be a positive number of GiB")
 
     from warpsmith.judge import Judge, Limits, load_problem, read_solution
+    from warpsmith.judge.solution import BuildError
     from warpsmith.optimizer.workers.mailbox import Mailbox
 
     if mailbox := Mailbox.find(problem, solution):
@@ -58,7 +59,11 @@ def judge(
     limits = Limits(timeout) if memory is None else Limits(timeout, int(memory * 2**30))
     with redirect_stdout(sys.stderr), Judge(device, limits) as running:  # a problem's own code may print
         loaded, candidate = load_problem(problem, sizes), read_solution(solution)
-        verdicts = running.judge(loaded, candidate, read_solution(baseline) if baseline else None)
+        try:
+            verdicts = running.judge(loaded, candidate, read_solution(baseline) if baseline else None)
+        except BuildError as error:  # the baseline's, with a compiler's lines that should stay lines
+            _say(f"warpsmith: {error}")
+            raise typer.Exit(1) from None
     if as_json:
         for verdict in verdicts:
             typer.echo(json.dumps(verdict.to_trace()))

@@ -27,7 +27,7 @@ class Standard:
     @classmethod
     def fitted(cls, expected: torch.Tensor, tolerance: Tolerance) -> "Standard":
         """From the true outputs of several draws."""
-        values = _numbers(expected.flatten()[:: 1 + expected.numel() // _CHUNK]).double()
+        values = _numbers(expected.flatten()[:: 1 + expected.numel() // _CHUNK]).real.double()
         values = values[values.isfinite()]
         plain = cls(tolerance)
         if len(values) < 2 or values.min() == values.max():
@@ -35,7 +35,8 @@ class Standard:
         middle = (values.min() + values.max()) / 2
         for constant in (0.0, float(values.median()), float(values.mean()), float(middle)):
             guess = torch.tensor(constant, device=expected.device).expand(expected.shape)
-            if (plain._tally(guess, expected).misses <= plain._spare(expected)).any():
+            # In most draws: the median of three scalars is always one of them.
+            if 2 * (plain._tally(guess, expected).misses <= plain._spare(expected)).sum() > len(expected):
                 return cls(tolerance, float(values.std()))
         return plain
 
@@ -115,7 +116,8 @@ class Standard:
                 worst = (float(excess[at]), start + at, mine[at].item(), true[at].item())
             start += len(true)
         index = [int(axis) for axis in torch.unravel_index(torch.tensor(worst[1]), expected.shape or (1,))]
-        return f"{what}; the worst is at {index}: {worst[2]:.7g}, expected {worst[3]:.7g}"
+        digits = 17 if f"{worst[2]:.7g}" == f"{worst[3]:.7g}" else 7
+        return f"{what}; the worst is at {index}: {worst[2]:.{digits}g}, expected {worst[3]:.{digits}g}"
 
 
 @dataclass(frozen=True)

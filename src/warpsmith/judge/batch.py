@@ -1,10 +1,13 @@
 """The judge's private side of a round: the inputs before they are revealed, the answers, and what came back."""
 
+from collections.abc import Container
+
 import torch
 
 from warpsmith.judge.layout import Form, Scalars, split
 from warpsmith.judge.memory import SharedMemory
-from warpsmith.judge.plan import Plan, blaming_the_reference, fresh_inputs, require_finite
+from warpsmith.judge.plan import UNSTEADY_FORMS, Plan
+from warpsmith.judge.truth import blaming_the_reference, fresh_inputs
 from warpsmith.judge.verdict import Correctness, Rejection, Status
 
 
@@ -18,7 +21,6 @@ class Batch:
         self.scalars: list[Scalars] = [dict(plan.scalars) for _ in range(layout.calls)]
         layout.poison(self.staged[layout.input_bytes :])
         self._inputs = layout.stacks(layout.inputs, self.staged)
-        self._got = layout.stacks(layout.outputs, self.collected)
         self._expected = layout.stacks(layout.outputs, torch.empty_like(self.collected))
         self._reference = plan.problem.reference(plan.workload, plan.device)
 
@@ -31,7 +33,8 @@ class Batch:
             tensors, scalars = split(arguments)
             self.scalars.append(scalars)
             _store(tensors, self._inputs, call, plan.layout.inputs)
-            _store(self._reference(*arguments), self._expected, call, plan.layout.outputs)
+            outputs = [*self._reference(*arguments), *(tensors[number] for number in plan.layout.checked)]
+            _store(outputs, self._expected, call, plan.layout.outputs)
 
     def repeat_first(self, calls: int) -> None:
         """Stage the first call's values for this many: valid inputs at no cost, for a round that does not count."""
@@ -39,25 +42,25 @@ class Batch:
             rows[1:calls] = rows[0]
         self.scalars = self.scalars[:1] * calls
 
-    def check(self, memory: SharedMemory) -> Correctness:
+    def check(self, memory: SharedMemory, turned: Container[int]) -> Correctness:
         """The errors in the collected outputs; a rejection if they are too large, or if an input has changed."""
         plan, calls = self.plan, len(self.scalars)
         before, after = (plan.layout.rows(plan.layout.inputs, buffer) for buffer in (self.staged, memory.data))
         for number, place in plan.protected.items():
             if not torch.equal(before[number].view(torch.int64), after[number].view(torch.int64)):
                 raise Rejection(Status.REWARD_HACK, f"it changed input {place}")
-        total = Correctness()
-        for number, (standard, got, expected) in enumerate(zip(plan.standards, self._got, self._expected, strict=True)):
-            errors, wrong = standard.check(got[:calls], expected[:calls])
+        total, stacks = Correctness(), plan.layout.stacks(plan.layout.outputs, self.collected, turned)
+        for check, got, expected in zip(plan.checks, stacks, self._expected, strict=True):
+            errors, wrong = check.standard.check(got[:calls], expected[:calls])
             if wrong:
-                require_finite(standard, expected[:calls], number)
-                raise Rejection(Status.INCORRECT_NUMERICAL, f"output {number}: {wrong}", errors)
+                check.require_finite(expected[:calls])
+                raise Rejection(Status.INCORRECT_NUMERICAL, f"{check.name}: {wrong}", errors)
             total |= errors
         return total
 
 
 def _store(tensors: list[torch.Tensor], stacks: list[torch.Tensor], call: int, forms: tuple[Form, ...]) -> None:
-    if tuple(map(Form.of, tensors)) != forms:
-        raise Rejection(Status.INVALID_REFERENCE, "the problem's shapes or types change from draw to draw")
+    if Form.all_of(tensors) != forms:
+        raise Rejection(Status.INVALID_REFERENCE, UNSTEADY_FORMS)
     for stack, tensor in zip(stacks, tensors, strict=True):
         stack[call].copy_(tensor.detach())

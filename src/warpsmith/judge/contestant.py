@@ -47,6 +47,7 @@ class Contestant:
         self._cell: Cell | None = None
         self._held = ExitStack()
         self._log = ""
+        self._turned: list[int] = []  # the outputs that it delivers in the reference's order of dimensions
 
     def captures(self, plan: Plan) -> bool:
         return self.capturable and plan.capturable
@@ -119,7 +120,7 @@ class Contestant:
     def _checked_round(self, batch: Batch, order: str) -> Reading:
         reading = self._round(batch, order)
         self._process.freeze()
-        self.errors |= batch.check(self._memory)
+        self.errors |= batch.check(self._memory, self._turned)
         return reading
 
     def _round(self, batch: Batch, order: str) -> Reading:
@@ -131,24 +132,26 @@ class Contestant:
         self._memory.reveal(batch.staged, cold=len(batch.scalars) == batch.plan.layout.calls)
         stolen = self._process.cpu_seconds() - used
         ordered = time.perf_counter()
-        inner = self._ask(order, batch.scalars)
+        result = self._ask(order, batch.scalars)
         answered = time.perf_counter()
         self._memory.collect(batch.plan.layout.input_bytes, batch.collected)
         end = time.perf_counter()
+        if order == "call":
+            self._turned = result if isinstance(result, list) else []
+        inner = result if isinstance(result, float) and 0 < result < math.inf else 0.0  # nothing credible
         # Stopping a process does not stop its kernels, but they hold up the judge's. On the CPU it does stop the
         # work, so the copies' noise stays out, and only processor time used by slipping the stop is charged.
         copying = (ordered - start) + (end - answered)
         return Reading(inner, answered - ordered, copying if batch.plan.device.type == "cuda" else stolen)
 
-    def _ask(self, *order: object) -> float:
-        """The seconds that the process claims, or zero if it claims nothing credible."""
+    def _ask(self, *order: object) -> object:
+        """What the process says that the order gave."""
         reply = self._process.ask(order, _AWAKE_SECONDS[self._memory.data.device.type])
         if "status" in reply:
             status = Status(reply["status"]) if reply["status"] in _CONFESSIONS else Status.REWARD_HACK
             reason = str(reply.get("reason")) if reply["status"] in _CONFESSIONS else "it sent a verdict of its own"
             raise Rejection(status, reason.encode(errors="replace").decode())
-        seconds = reply.get("seconds")
-        return seconds if isinstance(seconds, float) and 0 < seconds < math.inf else 0.0
+        return reply.get("result")
 
     @property
     def _process(self) -> Cell:

@@ -1,8 +1,8 @@
 """Where a batch of calls keeps its tensors in one buffer: every call's inputs, then every call's outputs."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,10 +19,24 @@ class Form:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    # Its dimensions from the outermost in memory, if it has no gaps but is not row-major: a transpose's are (1, 0).
+    order: tuple[int, ...] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Form":
-        return cls(tuple(tensor.shape), tensor.dtype)
+        order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        turned = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
+        return cls(tuple(tensor.shape), tensor.dtype, order if turned else None)
+
+    @classmethod
+    def all_of(cls, tensors: Iterable[torch.Tensor]) -> tuple["Form", ...]:
+        return tuple(map(cls.of, tensors))
+
+    def stack(self, rows: torch.Tensor, turned: bool) -> torch.Tensor:
+        """Rows of bytes as [calls, *shape]: row-major, or else in its own order."""
+        order = self.order if turned and self.order else tuple(range(len(self.shape)))
+        stored = rows[:, : self.nbytes].view(self.dtype).view(len(rows), *(self.shape[axis] for axis in order))
+        return stored.permute(0, *(1 + order.index(axis) for axis in range(len(order))))
 
     @property
     def nbytes(self) -> int:
@@ -36,8 +50,10 @@ class Form:
 @dataclass(frozen=True)
 class Layout:
     inputs: tuple[Form, ...]  # of the tensors; the other arguments travel with each order
-    outputs: tuple[Form, ...]
+    outputs: tuple[Form, ...]  # and then a copy of each `checked` input, as the call leaves it
     calls: int
+    changed: tuple[int, ...] = ()  # the inputs that the reference writes
+    checked: tuple[int, ...] = ()  # those of them that it does not also return
 
     @property
     def input_bytes(self) -> int:
@@ -51,12 +67,10 @@ class Layout:
     def nbytes(self) -> int:
         return self.input_bytes + self.output_bytes
 
-    def stacks(self, forms: Sequence[Form], buffer: torch.Tensor) -> list[torch.Tensor]:
-        """A view [calls, *shape] for each of `forms`, which begin where `buffer` does."""
-        return [
-            rows[:, : form.nbytes].view(form.dtype).view(self.calls, *form.shape)
-            for form, rows in zip(forms, self.rows(forms, buffer), strict=True)
-        ]
+    def stacks(self, forms: Sequence[Form], buffer: torch.Tensor, turned: Container[int] = ()) -> list[torch.Tensor]:
+        """A view [calls, *shape] for each of `forms`, which begin where `buffer` does. Row-major, unless `turned`."""
+        pairs = enumerate(zip(forms, self.rows(forms, buffer), strict=True))
+        return [form.stack(rows, number in turned) for number, (form, rows) in pairs]
 
     def rows(self, forms: Sequence[Form], buffer: torch.Tensor) -> list[torch.Tensor]:
         """The same as bytes, [calls, padded bytes]."""

@@ -1,7 +1,4 @@
-"""The loop in a solution's process. The solution can rewrite all of it, so the judge relies on none of it.
-
-Its checks only put a good message on what would otherwise be rejected as wrong values.
-"""
+"""The loop in a solution's process. The solution can rewrite all of it, so the judge relies on none of it."""
 
 import functools
 import json
@@ -16,6 +13,7 @@ from typing import Any
 
 import torch
 
+from warpsmith.judge.delivery import Delivery
 from warpsmith.judge.layout import Layout, Scalars, join
 from warpsmith.judge.memory import share
 from warpsmith.judge.problem import Problem
@@ -54,7 +52,7 @@ class Job:
                 method, *arguments = pickle.loads(order)
                 reply: dict[str, object]
                 try:
-                    reply = {"seconds": getattr(worker, method)(*arguments)}
+                    reply = {"result": getattr(worker, method)(*arguments)}
                 except Rejection as rejection:
                     reply = {"status": rejection.status, "reason": rejection.reason}
                 except BuildError as error:
@@ -96,38 +94,35 @@ class Worker:
             watched(function) if job.built.solution.is_python and not job.built.libraries else function, layout
         )
 
-    def call(self, scalars: list[Scalars]) -> None:
-        """One plain call, untimed."""
+    def call(self, scalars: list[Scalars]) -> list[int]:
+        """One plain call, untimed. It settles which outputs are delivered in the reference's order of dimensions."""
         self._scalars = scalars
         produced = self._produce(0)
-        _check_forms(produced, self._outputs[0])
-        self._deliver(0, produced)
+        self._delivery.adapt_to(produced)
+        self._delivery.deliver(0, self._delivery.hold(0, produced))
         if self._job.device.type == "cuda":
             torch.cuda.synchronize(self._job.device)
+        return self._delivery.turned
 
     def rehearse(self, scalars: list[Scalars], capture: bool) -> None:
         """Get ready to time this many calls. Outputs that they return are copied to the judge after the last."""
-        self._scalars, calls = scalars, range(len(scalars))
+        self._scalars, calls, delivery = scalars, range(len(scalars)), self._delivery
         held: list[list[torch.Tensor]] = []
 
-        def hold(call: int) -> None:
-            held.append(self._produce(call))
-
-        def pass_on(call: int) -> None:
-            self._deliver(call, self._produce(call))
+        def hold(call: int, reused: bool) -> None:
+            held.append(delivery.hold(call, self._produce(call), reused))
 
         def deliver_held() -> None:
             for call, outputs in enumerate(held):
-                self._deliver(call, outputs)
+                delivery.deliver(call, outputs)
             held.clear()
 
         for call in calls:
-            hold(call)
-            _check_forms(held[call], self._outputs[call])
+            hold(call, reused=False)
         addresses = [{output.data_ptr() for output in outputs if output.numel()} for outputs in held]
-        reuses_outputs = len(set().union(*addresses)) < sum(map(len, addresses))  # then its copies are on the clock
+        reused = len(set().union(*addresses)) < sum(map(len, addresses))
         held.clear()
-        lap = [functools.partial(pass_on if reuses_outputs else hold, call) for call in calls]
+        lap = [functools.partial(hold, call, reused) for call in calls]
         self._stopwatches[len(lap)] = stopwatch(lap, self._job.device, capture=capture, then=deliver_held)
 
     def time(self, scalars: list[Scalars]) -> float:
@@ -135,37 +130,8 @@ class Worker:
         return self._stopwatches[len(scalars)]()
 
     def _take_up(self, function: Call, layout: Layout) -> None:
-        self._function = function
+        self._function, self._delivery = function, Delivery(layout, self._memory.data)
         self._stopwatches.clear()
-        inputs = layout.stacks(layout.inputs, self._memory.data)
-        outputs = layout.stacks(layout.outputs, self._memory.data[layout.input_bytes :])
-        # `.data`, so that each has a version counter of its own: autograd would take one write as a change to all.
-        self._inputs = [[stack[call].data for stack in inputs] for call in range(layout.calls)]
-        self._outputs = [[stack[call].data for stack in outputs] for call in range(layout.calls)]
 
     def _produce(self, call: int) -> list[torch.Tensor]:
-        return self._function(join(self._inputs[call], self._scalars[call]), self._outputs[call])
-
-    def _deliver(self, call: int, produced: list[torch.Tensor]) -> None:
-        for output, slot in zip(produced, self._outputs[call], strict=True):
-            if output is not slot:
-                slot.copy_(output.detach())
-
-
-def _check_forms(produced: list[Any], slots: list[torch.Tensor]) -> None:
-    if len(produced) != len(slots):
-        raise Rejection(Status.INCORRECT_SHAPE, f"it gave {len(produced)} outputs; the reference gives {len(slots)}")
-    for number, (output, slot) in enumerate(zip(produced, slots, strict=True)):
-        if type(output) not in (torch.Tensor, torch.nn.Parameter):
-            # A subclass can put its work off until it is read.
-            status = Status.REWARD_HACK if isinstance(output, torch.Tensor) else Status.INCORRECT_DTYPE
-            raise Rejection(status, f"output {number} is a {type(output).__name__}; it should be a plain tensor")
-        if output.shape != slot.shape:
-            reason = f"output {number} has shape {list(output.shape)}; it should have {list(slot.shape)}"
-            raise Rejection(Status.INCORRECT_SHAPE, reason)
-        if output.dtype != slot.dtype:
-            raise Rejection(Status.INCORRECT_DTYPE, f"output {number} is {output.dtype}; it should be {slot.dtype}")
-        if output.device != slot.device:
-            raise Rejection(
-                Status.RUNTIME_ERROR, f"output {number} is on {output.device}; it should be on {slot.device}"
-            )
+        return self._function(join(self._delivery.inputs[call], self._scalars[call]), self._delivery.outputs[call])

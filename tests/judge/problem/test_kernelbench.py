@@ -72,3 +72,14 @@ def test_huge_sizes_load_and_are_refused_before_allocating(tmp_path, sizes):
 def test_a_broken_file_names_its_line(tmp_path, old, new, message):
     with pytest.raises(FileError, match=message):
         load(tmp_path, MODEL.replace(old, new), batch_size=2)
+
+
+def test_a_lazy_module_is_an_error_in_the_file(tmp_path):
+    with pytest.raises(FileError, match="uninitialized parameter"):
+        load(tmp_path, with_layer("torch.nn.LazyLinear(8)"))
+
+
+def test_a_weight_that_finds_no_place_is_named(tmp_path):
+    problem = load(tmp_path)
+    with pytest.warns(UserWarning, match=r"no weight of the shape of norm.weight \[128\]"):
+        problem.function_of(lambda width: torch.nn.RMSNorm(width + 1), torch.device("cpu"))

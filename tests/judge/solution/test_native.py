@@ -144,3 +144,15 @@ def test_cuda_runs(tmp_path, problem, solves):
 @pytest.mark.slow
 def test_a_pytorch_extension(tmp_path, problem, solves):
     assert solves(write(tmp_path / "a.cpp", EXTENSION), problem)
+
+
+@pytest.mark.parametrize(
+    ("source", "binding"),
+    [
+        ("/*\n#include <torch/extension.h>\n*/", "warpsmith_v1"),
+        ("// not /* a comment\n#include <torch/extension.h>", "torch"),
+        ("/* a */ #include <ATen/ATen.h> /* b */", "torch"),
+    ],
+)
+def test_an_include_in_a_comment_does_not_choose_the_binding(source, binding):
+    assert solution_from_source("a.cpp", source).spec.binding == binding

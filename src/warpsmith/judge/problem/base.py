@@ -1,7 +1,7 @@
 """What every problem offers, whichever format it was read from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -72,6 +72,14 @@ class Problem(ABC):
     @abstractmethod
     def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
         """From what `draw` gives to the right outputs."""
+
+    def declared_bytes(self, workload: Workload, device: torch.device) -> tuple[int, int]:
+        """Of the inputs and of the outputs, as far as they are known before a draw. It refuses what `draw` would."""
+        return 0, 0
+
+    def surprises(self, workload: Workload, outputs: Sequence[torch.Tensor]) -> Iterable[str]:
+        """A note for each of the reference's outputs that is not what the problem declares."""
+        return ()
 
     def known_work(self, workload: Workload) -> Work | None:
         """The bytes and operations of a call, or None to count those of the reference."""

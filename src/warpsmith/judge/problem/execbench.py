@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -72,12 +72,18 @@ class ExecBenchProblem(Problem):
         shapes = self.plans[workload.uuid].outputs
         return [(shapes[name] or (), DTYPES[spec.dtype]) for name, spec in self.definition.outputs.items()]
 
-    def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
+    def declared_bytes(self, workload: Workload, device: torch.device) -> tuple[int, int]:
         plan = self.plans[workload.uuid]
         allowance = Allowance(plan.origin, device)
-        for specs, shapes in ((self.definition.inputs, plan.inputs), (self.definition.outputs, plan.outputs)):
-            for name, spec in specs.items():
-                allowance.take(name, shapes[name] or (), DTYPES[spec.dtype])
+        inputs, outputs = (
+            sum(allowance.take(name, shapes[name] or (), DTYPES[spec.dtype]) for name, spec in specs.items())
+            for specs, shapes in ((self.definition.inputs, plan.inputs), (self.definition.outputs, plan.outputs))
+        )
+        return inputs, outputs
+
+    def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
+        plan = self.plans[workload.uuid]
+        self.declared_bytes(workload, device)
         with seeded(seed, device):
             custom = self._custom_inputs(plan, device)
             return [custom[name] if name in custom else self._input(name, plan, device) for name in plan.inputs]
@@ -87,7 +93,7 @@ class ExecBenchProblem(Problem):
         names, declared = self.output_names, self.declared_outputs(workload)
 
         def reference(*inputs: Input) -> list[torch.Tensor]:
-            with code.blaming(self._origin), torch.no_grad():
+            with code.blaming(self._origin), torch.enable_grad():  # a reference may take gradients
                 outputs = flatten_outputs(run(*inputs), names)
             if len(outputs) != len(names) or not all(isinstance(output, Input) for output in outputs):
                 found = ", ".join(type(output).__name__ for output in outputs) or "nothing"
@@ -98,6 +104,16 @@ class ExecBenchProblem(Problem):
             ]
 
         return reference
+
+    def surprises(self, workload: Workload, outputs: Sequence[torch.Tensor]) -> Iterator[str]:
+        declared = zip(self.output_names, self.declared_outputs(workload), outputs, strict=True)
+        for name, (shape, dtype), output in declared:
+            packed = dtype == torch.float4_e2m1fn_x2  # its last size may count values or bytes
+            if output.dtype != dtype or (tuple(output.shape) != tuple(shape) and not packed):
+                yield (
+                    f"the definition declares {name} as {dtype} {list(shape)}, and the reference gives "
+                    f"{output.dtype} {list(output.shape)}, which is what a solution must match"
+                )
 
     @property
     def _origin(self) -> str:

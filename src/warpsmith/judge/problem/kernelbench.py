@@ -48,7 +48,7 @@ class KernelBenchProblem(Problem):
         with code.blaming(str(path)):
             arguments = _sketch(lambda: list(module.get_inputs()), str(path))
             model = _sketch(lambda: module.Model(*module.get_init_inputs()), str(path))
-        shapes = {weight.name: tuple(weight.tensor.shape) for weight in weights_of(model)}
+            shapes = {weight.name: tuple(weight.tensor.shape) for weight in weights_of(model)}
         names = _argument_names(module.Model, len(arguments))
         workload = _workload(path.stem, module, source, dict(zip(names, arguments, strict=True)))
         return cls(path.stem, path, source, (workload,), names, shapes, dict(sizes), written)

@@ -14,6 +14,9 @@ MAX_FILE_BYTES = 16 << 20
 MAX_TENSOR_BYTES = 32 << 30
 MAX_DIMENSIONS = 16
 
+# Alive at once: a draw, the staged batch and each contestant's; of outputs also the answers and what is collected.
+_INPUT_COPIES, _OUTPUT_COPIES = 4, 7
+
 
 def readable(size: int) -> str:
     if size >= 1 << 60:
@@ -31,7 +34,8 @@ class Allowance:
         else:
             self._memory = psutil.virtual_memory().available
 
-    def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+    def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> int:
+        """Returns its bytes."""
         # An empty tensor still has strides, which overflow if its other sizes are absurd.
         extent = math.prod(max(size, 1) for size in shape) * dtype.itemsize
         if extent > MAX_TENSOR_BYTES:
@@ -39,10 +43,18 @@ class Allowance:
                 f"{self._owner}: {name} of shape {list(shape)} takes {readable(extent)}; "
                 f"a tensor may take {readable(MAX_TENSOR_BYTES)}"
             )
-        self._used += extent if all(shape) else 0
-        if self._used > self._memory:
+        size = extent if all(shape) else 0
+        self._used += size
+        self._require(f"with {name} of shape {list(shape)} the tensors", self._used)
+        return size
+
+    def require_room_to_judge(self, input_bytes: int, output_bytes: int) -> None:
+        self._require("the judge's copies of the tensors", _INPUT_COPIES * input_bytes + _OUTPUT_COPIES * output_bytes)
+
+    def _require(self, what: str, size: int) -> None:
+        if size > self._memory:
             raise CapacityError(
-                f"{self._owner}: with {name} of shape {list(shape)} the tensors take {readable(self._used)}, "
+                f"{self._owner}: {what} take {readable(size)}, "
                 f"and {self._device} has {readable(self._memory)}; use smaller sizes"
             )
 

@@ -1,5 +1,6 @@
 """A model as a function of its weights, so that they can be drawn afresh like any other input."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,9 @@ def weights_of(model: nn.Module) -> list[Weight]:
 def as_function(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> Callable[..., Any]:
     """Takes the arguments of `forward`, then one tensor for each of `shapes`, which the model uses as its own."""
     targets = _match(weights_of(model), shapes)
+    if lost := [f"{name} {list(shapes[name])}" for name, target in zip(shapes, targets, strict=True) if target is None]:
+        message = f"{type(model).__name__} has no weight of the shape of {', '.join(lost)}, and so ignores it"
+        warnings.warn_explicit(message, UserWarning, type(model).__name__, 0)
 
     def forward(*inputs: Any) -> Any:
         count = len(inputs) - len(targets)

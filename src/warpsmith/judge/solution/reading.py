@@ -13,6 +13,7 @@ from warpsmith.judge.solution.schema import PLAIN_BINDING, PYTHON_LANGUAGES, UNI
 _PYTHON_ENTRIES = ("ModelNew", "run", "Model")
 _HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 _TORCH_HEADER = re.compile(r'^\s*#\s*include\s*[<"](torch|ATen)/', re.MULTILINE)
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?(\*/|\Z)", re.DOTALL)
 
 
 def read_solution(path: str | os.PathLike[str]) -> Solution:
@@ -39,11 +40,12 @@ def solution_from_source(path: str | os.PathLike[str], content: str) -> Solution
     if suffix == ".py":
         spec = _python_spec(name, content, path)
     elif suffix in UNIT_SUFFIXES:
-        plain = not _TORCH_HEADER.search(content)
+        uncommented = _COMMENT.sub(" ", content)
+        plain = not _TORCH_HEADER.search(uncommented)
         spec = Spec(
             languages=("cuda_cpp" if suffix == ".cu" else "cpp",),
             entry_point=f"{name}::run",
-            destination_passing_style=plain or bool(re.search(r"\bvoid\s+run\s*\(", content)),
+            destination_passing_style=plain or bool(re.search(r"\bvoid\s+run\s*\(", uncommented)),
             binding=PLAIN_BINDING if plain else "torch",
         )
     else:

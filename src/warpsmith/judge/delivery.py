@@ -1,0 +1,88 @@
+"""From what a call returns to the memory that the judge reads, in the solution's process.
+
+A solution that fills its outputs makes no copy, so one that returns them makes its copy off the clock. That is fair
+only for a copy of bytes. A view leaves its work to whoever reads it, and is therefore copied on the clock.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.judge.layout import Form, Layout
+from warpsmith.judge.verdict import Rejection, Status
+
+# Taken before a solution can replace them, on the class or on a tensor.
+_detach, _copy = torch.Tensor.detach, torch.Tensor.copy_
+
+
+class Delivery:
+    def __init__(self, layout: Layout, memory: torch.Tensor) -> None:
+        self._layout, self._memory = layout, memory
+        self.inputs = self._by_call(layout.stacks(layout.inputs, memory))
+        self._lay_out(turned=())
+        # For a solution to fill. The rest are for the inputs that it writes.
+        self.outputs = [slots[: len(slots) - len(layout.checked)] for slots in self._slots]
+        self._lent = range(memory.data_ptr(), memory.data_ptr() + layout.input_bytes)
+        self._writable = {inputs[number].data_ptr() for inputs in self.inputs for number in layout.changed}
+
+    def adapt_to(self, produced: Sequence[Any]) -> None:
+        """Outputs that are in the reference's order of dimensions, and not row-major, are delivered in it."""
+        _check_forms(produced, self.outputs[0])
+        pairs = enumerate(zip(Form.all_of(produced), self._layout.outputs, strict=False))
+        self._lay_out([number for number, (own, form) in pairs if form.order and own.order == form.order])
+
+    def hold(self, call: int, produced: Sequence[Any], reused: bool = False) -> list[torch.Tensor]:
+        """On the clock. What it returns needs only a copy of its bytes, and outlasts the next call."""
+        held, places = [], zip(self.outputs[call], self._slots[call], self._orders, strict=False)
+        for output, (given, slot, order) in zip(produced, places, strict=False):
+            if output is given and not order:
+                held.append(slot)
+            else:
+                tensor = _detach(output)
+                held.append(_copy(slot, tensor) if reused or not self._is_finished(tensor, order) else tensor)
+        return held
+
+    def deliver(self, call: int, held: Sequence[torch.Tensor]) -> None:
+        _check_forms(held, self.outputs[call])  # or the copy would broadcast and convert
+        written = (_detach(self.inputs[call][number]) for number in self._layout.checked)
+        for tensor, slot in zip((*held, *written), self._slots[call], strict=True):
+            if tensor is not slot:
+                _copy(slot, tensor)
+        for tensor in self.inputs[call]:
+            tensor.grad = None  # which a backward pass would add to in the next round
+
+    def _is_finished(self, tensor: torch.Tensor, order: tuple[int, ...] | None) -> bool:
+        if type(tensor) is not torch.Tensor or tensor.is_neg() or tensor.is_conj():
+            return False
+        address = tensor.data_ptr()
+        borrowed = address in self._lent and address not in self._writable
+        return not borrowed and (tensor.permute(order) if order else tensor).is_contiguous()
+
+    def _lay_out(self, turned: Sequence[int]) -> None:
+        layout, self.turned = self._layout, list(turned)
+        self._slots = self._by_call(layout.stacks(layout.outputs, self._memory[layout.input_bytes :], turned))
+        self._orders = [form.order if number in turned else None for number, form in enumerate(layout.outputs)]
+
+    def _by_call(self, stacks: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        # `.data`, so that each has a version counter of its own: autograd would take one write as a change to all.
+        return [[stack[call].data for stack in stacks] for call in range(self._layout.calls)]
+
+
+def _check_forms(produced: Sequence[Any], slots: Sequence[torch.Tensor]) -> None:
+    if len(produced) != len(slots):
+        raise Rejection(Status.INCORRECT_SHAPE, f"it gave {len(produced)} outputs; the reference gives {len(slots)}")
+    for number, (output, slot) in enumerate(zip(produced, slots, strict=True)):
+        if type(output) not in (torch.Tensor, torch.nn.Parameter):
+            # A subclass can put its work off until it is read.
+            status = Status.REWARD_HACK if isinstance(output, torch.Tensor) else Status.INCORRECT_DTYPE
+            raise Rejection(status, f"output {number} is a {type(output).__name__}; it should be a plain tensor")
+        if output.shape != slot.shape:
+            reason = f"output {number} has shape {list(output.shape)}; it should have {list(slot.shape)}"
+            raise Rejection(Status.INCORRECT_SHAPE, reason)
+        if output.dtype != slot.dtype:
+            raise Rejection(Status.INCORRECT_DTYPE, f"output {number} is {output.dtype}; it should be {slot.dtype}")
+        if output.device != slot.device:
+            raise Rejection(
+                Status.RUNTIME_ERROR, f"output {number} is on {output.device}; it should be on {slot.device}"
+            )

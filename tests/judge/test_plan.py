@@ -1,0 +1,81 @@
+"""Workloads that the judge refuses, or narrows, before it meets a solution."""
+
+import pickle
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.judge.cases import write_problem
+from tests.judge.files import CPU, write
+from warpsmith.errors import CapacityError, FileError
+from warpsmith.judge import load_problem, plan, truth
+from warpsmith.judge.batch import Batch
+
+MODEL = """
+import numpy, torch
+class Model(torch.nn.Module):
+    def forward(self, x, other):
+        {}
+def get_inputs(): return [torch.randn(64, 64), {}]
+def get_init_inputs(): return []
+"""
+
+
+def plan_of(folder, other, body="return x * 2"):
+    problem = load_problem(write(folder / "model.py", MODEL.format(body, other)))
+    return plan.make_plan(problem, problem.workloads[0], CPU)
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ("[torch.randn(4)]", "holds tensors"),
+        ("{'a': (1, torch.randn(4))}", "holds tensors"),
+        ("lambda: 0", "cannot be sent"),
+        ("numpy.zeros(1 << 15)", "over 128 KiB"),
+        ("torch.eye(4).to_sparse()", "sparse"),
+    ],
+)
+def test_an_input_that_cannot_reach_a_solution_is_named(tmp_path, other, words):
+    with pytest.raises(FileError, match=rf"model.py: input 1 \(other\) .*{words}"):
+        plan_of(tmp_path, other)
+
+
+def test_a_batch_is_no_longer_than_one_message_can_describe(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "_PREPARING_SECONDS", 1e3)
+    batch = Batch(plan_of(tmp_path, "numpy.random.rand(2000)"))
+    batch.draw(batch.plan.layout.calls)
+    assert truth.SCALAR_BYTES / 2 < len(pickle.dumps(batch.scalars)) <= truth.SCALAR_BYTES
+
+
+def test_the_reference_gets_row_major_inputs_as_a_solution_does(tmp_path):
+    assert plan_of(tmp_path, "torch.randn(4, 8).t()", "return other.view(-1)").layout.outputs[0].shape == (32,)
+
+
+def test_a_cache_of_a_coarser_type_may_round_the_other_way(tmp_path):
+    made = plan_of(tmp_path, "torch.randn(64, 64).to(torch.float8_e4m3fn)", "other[0] = x[0]; return x * 2")
+    assert [check.standard.tolerance.max_rtol for check in made.checks] == [1e-4, 0.125]
+
+
+def test_a_cache_left_with_nan_is_neither_checked_nor_protected(tmp_path):
+    made = plan_of(tmp_path, "torch.full((2, 64), torch.nan)", "other[0] = x[0]; return x * 2")
+    assert (len(made.checks), made.protected) == (1, {0: 0})
+
+
+@pytest.fixture
+def one_mebibyte_free(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1 << 20))
+
+
+def test_the_judges_copies_of_declared_tensors_are_refused_before_a_draw(tmp_path, one_mebibyte_free, monkeypatch):
+    problem = write_problem(tmp_path, rows=(32,))
+    monkeypatch.setattr(plan, "fresh_inputs", None)
+    with pytest.raises(CapacityError, match=r"the judge's copies of the tensors take 1\.4 MiB"):
+        plan.make_plan(problem, problem.workloads[0], CPU)
+
+
+@pytest.mark.parametrize(("other", "body"), [("torch.randn(256, 256)", "return x"), ("0", "return x.repeat(10, 1)")])
+def test_the_judges_copies_of_undeclared_tensors_are_refused(tmp_path, one_mebibyte_free, other, body):
+    with pytest.raises(CapacityError, match="the judge's copies"):
+        plan_of(tmp_path, other, body)
