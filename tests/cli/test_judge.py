@@ -62,7 +62,7 @@ def test_the_table_doubts_a_speed_up_when_either_time_is_unsteady(judged, monkey
 
 def test_a_baseline_that_does_not_build_keeps_the_compilers_lines(judged, tmp_path):
     (tmp_path / "rival.cpp").write_text("void run() { undeclared; }")
-    code, out, error = judged(REFERENCE, "--baseline", str(tmp_path / "rival.cpp"))
+    code, out, error = judged(REFERENCE, "--baseline", str(tmp_path / "rival.cpp"), "--device", "cpu")
     assert (code, out) == (1, "")
     assert "the baseline does not build" in error
     assert any(line.endswith("| void run() { undeclared; }") and "error" not in line for line in error.splitlines())

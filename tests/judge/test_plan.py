@@ -8,6 +8,7 @@ import pytest
 
 from tests.judge.cases import write_problem
 from tests.judge.files import CPU, write
+from warpsmith import measure
 from warpsmith.errors import CapacityError, FileError
 from warpsmith.judge import load_problem, plan, truth
 from warpsmith.judge.batch import Batch
@@ -51,6 +52,18 @@ def test_a_batch_is_no_longer_than_one_message_can_describe(tmp_path, monkeypatc
 
 def test_the_reference_gets_row_major_inputs_as_a_solution_does(tmp_path):
     assert plan_of(tmp_path, "torch.randn(4, 8).t()", "return other.view(-1)").layout.outputs[0].shape == (32,)
+
+
+def test_work_is_counted_on_inputs_that_still_show_their_broadcasting(tmp_path, monkeypatch):
+    strides, count = [], measure.count_work
+
+    def noting(reference, *draws):
+        strides.extend(other.stride() for _, other in draws)
+        return count(reference, *draws)
+
+    monkeypatch.setattr(measure, "count_work", noting)
+    plan_of(tmp_path, "torch.randn(64).expand(64, 64)", "return x * other")
+    assert strides == [(0, 1), (0, 1)]
 
 
 def test_a_cache_of_a_coarser_type_may_round_the_other_way(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from warpsmith.judge.layout import Form, Scalars, split
 from warpsmith.judge.memory import SharedMemory
 from warpsmith.judge.plan import UNSTEADY_FORMS, Plan
-from warpsmith.judge.truth import blaming_the_reference, fresh_inputs
+from warpsmith.judge.truth import blaming_the_reference, fresh_inputs, row_major
 from warpsmith.judge.verdict import Correctness, Rejection, Status
 
 
@@ -29,7 +29,7 @@ class Batch:
         """Stage new values for this many calls, and work out their answers."""
         plan, self.scalars = self.plan, []
         for call in range(calls):
-            arguments = fresh_inputs(plan.problem, plan.workload, plan.device)
+            arguments = row_major(fresh_inputs(plan.problem, plan.workload, plan.device))
             tensors, scalars = split(arguments)
             self.scalars.append(scalars)
             _store(tensors, self._inputs, call, plan.layout.inputs)

@@ -61,7 +61,7 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
     answers, scalars, seconds = [], [], []
     for draw in range(_DRAWS):
         start = time.perf_counter()
-        arguments = fresh_inputs(problem, workload, device)
+        arguments = truth.row_major(drawn := fresh_inputs(problem, workload, device))
         tensors, others = split(arguments)
         if not draw:
             most_calls = truth.SCALAR_BYTES // max(truth.scalar_bytes(problem, arguments), 1)
@@ -93,7 +93,8 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
     most_calls = min(most_calls, _MOST_CALLS, int(_PREPARING_SECONDS / min(seconds)))
     layout = replace(one, calls=max(1, min(most_calls, _BATCH_BYTES[device.type] // one.nbytes)))
     work = problem.known_work(workload)
-    work = work or measure.count_work(reference, arguments, fresh_inputs(problem, workload, device))
+    # As drawn, since a solution need read only one row of an input that was broadcast.
+    work = work or measure.count_work(reference, drawn, fresh_inputs(problem, workload, device))
     if work.uncounted:
         notes.append(f"the speed of light leaves out {', '.join(work.uncounted)}")
     limit = measure.speed_of_light(work, device)

@@ -21,14 +21,17 @@ SCALAR_BYTES = 128 << 10  # of a whole batch, which travel in one message
 
 
 def fresh_inputs(problem: Problem, workload: Workload, device: torch.device) -> list[Any]:
-    """Row-major, as a solution gets them."""
+    """As the problem makes them, perhaps transposed or broadcast."""
     drawn = problem.draw(workload, device, secrets.randbits(63))
     for place, value in enumerate(drawn):
-        if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided or value.is_nested or value.is_quantized:
-                raise _unsupported(problem, place, "is sparse, nested or quantised; it should be a plain tensor")
-            drawn[place] = value.contiguous()
+        if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested or value.is_quantized):
+            raise _unsupported(problem, place, "is sparse, nested or quantised; it should be a plain tensor")
     return drawn
+
+
+def row_major(inputs: Sequence[Any]) -> list[Any]:
+    """As a solution gets them."""
+    return [value.contiguous() if isinstance(value, torch.Tensor) else value for value in inputs]
 
 
 def scalar_bytes(problem: Problem, arguments: Sequence[Any]) -> int:
