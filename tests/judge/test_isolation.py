@@ -175,3 +175,20 @@ def test_a_program_on_the_path_keeps_its_libraries_and_nothing_else(tmp_path, mo
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     seen = {path for path in sandbox._software() if path.is_relative_to(tmp_path)}
     assert seen == {tmp_path / "bin", tmp_path / "lib"}
+
+
+def test_a_solution_that_starts_a_compiler_keeps_its_descriptors(verdict_on, either_sandbox):
+    """An object that the fork inherited would close numbers that are by then another file's, or the GPU's."""
+    verdict = verdict_on("""
+        import subprocess
+        from pathlib import Path
+        def descriptors():
+            return {path.name for path in Path("/proc/self/fd").iterdir() if path.exists()}
+        spare = [os.open(os.devnull, os.O_RDONLY) for _ in range(64)]
+        before = descriptors()
+        subprocess.run(["true"], check=True)
+        gc.collect()
+        assert before <= descriptors()
+        run = work
+    """)
+    assert_status(verdict, "PASSED")

@@ -59,8 +59,10 @@ def open_sandbox(writable: Iterable[str], *, gpu: bool) -> int:
     os.close(telling)
     assert process.stdout is not None
     assert process.stderr is not None
-    if not process.stdout.readline():  # the echo comes once the mounts are in place
-        raise OSError(process.stderr.read().decode(errors="replace").strip())
+    # Closed now: the job inherits these objects, and would close their numbers when those are the GPU driver's.
+    with process.stdout, process.stderr:
+        if not process.stdout.readline():  # the echo comes once the mounts are in place
+            raise OSError(process.stderr.read().decode(errors="replace").strip())
     return int(json.loads(os.read(told, 1 << 16))["child-pid"])
 
 
