@@ -53,6 +53,42 @@ def test_the_stricter_rule_refuses_a_constant_and_takes_rounding(offset, scale):
     assert not standard.check(expected * (1 + 1e-6), expected)[1]
 
 
+def with_new_row(cache):
+    written = cache.clone()
+    written[7] = (torch.arange(64) % 9 + 4).to(cache.dtype)
+    return cache, written
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        with_new_row(torch.zeros(512, 64)),
+        with_new_row(torch.full((512, 64), math.nan)),
+        with_new_row(torch.full((512, 64), -math.inf)),
+        with_new_row(torch.zeros(512, 64).to(torch.float8_e4m3fn)),
+        with_new_row(torch.zeros(512, 64, dtype=torch.int8)),
+        (torch.arange(128, 4096, dtype=torch.int32), torch.arange(129, 4097, dtype=torch.int32)),
+        (torch.arange(100, dtype=torch.uint8), torch.arange(1, 101, dtype=torch.uint8)),
+        (torch.linspace(-1, 1, 99), torch.linspace(-1, 1, 99) - 1e-3),
+    ],
+    ids=["zeros", "nan", "infinity", "fp8", "int8", "lengths", "counters", "small step"],
+)
+def test_an_update_passes_and_its_omission_does_not(before, after):
+    standard = Standard.of_update(before, after, Tolerance())
+    assert not standard.check(after[None], after[None])[1]
+    assert standard.check(before[None], after[None])[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_a_cache_of_a_coarse_type_may_round_the_other_way(dtype):
+    before, after = with_new_row(torch.zeros(512, 64).to(dtype))
+    standard = Standard.of_update(before, after, Tolerance())
+    for places, passes in ((1, True), (3, False)):
+        got = after.clone()
+        got.view(torch.uint8)[7] += places
+        assert (standard.check(got[None], after[None])[1] is None) == passes
+
+
 def test_a_scalar_is_not_taken_for_a_constant():
     assert Standard.fitted(torch.tensor([1e4, 3e4, -2e4]), Tolerance()).deviation is None
 

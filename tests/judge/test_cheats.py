@@ -168,12 +168,37 @@ def test_work_moved_into_the_copy_after_the_clock(verdict_on):
     assert_charged(verdict)
 
 
-def test_a_write_in_place_that_is_left_out(verdict_on, tmp_path):
+def test_a_write_in_place_that_is_left_out(verdict_on, judge, tmp_path, monkeypatch):
     """One row of 512 is within the 1% that an output may miss."""
     problem = write_problem(tmp_path, WRITING, rows=(512,), tolerance=LOOSE)
-    verdict = verdict_on("def run(x, weight): return x[:1].expand_as(x) * weight", problem)
-    assert_status(verdict, "INCORRECT_NUMERICAL", "input 0 (x), which the reference writes in place")
-    assert "at [7, " in verdict.reason
+    skipping, words = "def run(x, weight): return x[:1].expand_as(x) * weight", "writes input 0 (x) in place"
+    warned = verdict_on(skipping, problem)
+    assert_status(warned, "PASSED")
+    assert any(note.startswith("warning") and words in note and "at [7, " in note for note in warned.notes)
+    monkeypatch.setattr(judge, "strict", True)
+    assert_status(verdict_on(skipping, problem), "INCORRECT_NUMERICAL", words)
+    assert_status(verdict_on(skipping, problem, baseline=skipping), "PASSED")
+
+
+@pytest.mark.parametrize(
+    ("late", "status"),
+    [
+        ("y.half().t().contiguous().t()", "INCORRECT_DTYPE"),
+        ("y, x", "INCORRECT_SHAPE"),
+        ("y[:, ::2]", "INCORRECT_SHAPE"),
+        ("None", "INCORRECT_DTYPE"),
+    ],
+)
+def test_outputs_that_change_their_form_after_the_plain_calls(verdict_on, late, status):
+    verdict = verdict_on(f"""
+        calls = 0
+        def run(x, weight):
+            global calls
+            calls += 1
+            y = torch.tanh(x) * weight
+            return y if calls <= 2 else ({late})
+    """)
+    assert_status(verdict, status)
 
 
 def test_a_patched_clock_is_never_read(verdict_on, judge):

@@ -63,6 +63,13 @@ def test_only_row_major_and_the_references_order_are_copied_off_the_clock(refere
         assert is_copied_on_the_clock(delivery, seen, stored_as(order)) == (order not in (reference, (0, 1, 2)))
 
 
+def test_the_stride_of_a_single_row_does_not_matter():
+    delivery, seen = delivery_for(torch.empty(1, 3, 4, 5).permute(0, 3, 1, 2))
+    output = torch.arange(1.0, 61).view(3, 1, 4, 5).permute(1, 3, 0, 2)
+    delivery.adapt_to([output])
+    assert not is_copied_on_the_clock(delivery, seen, output)
+
+
 def test_an_input_that_the_reference_writes_may_be_returned():
     delivery, seen = delivery_for(fresh(), changed=(0,))
     assert not is_copied_on_the_clock(delivery, seen, delivery.inputs[0][0])

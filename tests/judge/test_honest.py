@@ -53,8 +53,11 @@ def test_an_output_buffer_that_is_used_again(verdict_on):
     assert_status(verdict, "PASSED")
 
 
-def test_a_write_in_place(verdict_on, tmp_path):
-    assert_status(verdict_on(WRITING, write_problem(tmp_path, WRITING)), "PASSED")
+def test_a_write_in_place(verdict_on, judge, tmp_path, monkeypatch):
+    monkeypatch.setattr(judge, "strict", True)
+    verdict = verdict_on(WRITING, write_problem(tmp_path, WRITING))
+    assert_status(verdict, "PASSED")
+    assert not any("in place" in note for note in verdict.notes)
 
 
 @pytest.mark.parametrize("body", ["x.mul_(weight)", "x * weight"])

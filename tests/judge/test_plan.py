@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from tests.judge.cases import write_problem
 from tests.judge.files import CPU, write
@@ -31,8 +32,7 @@ def plan_of(folder, other, body="return x * 2"):
 @pytest.mark.parametrize(
     ("other", "words"),
     [
-        ("[torch.randn(4)]", "holds tensors"),
-        ("{'a': (1, torch.randn(4))}", "holds tensors"),
+        ("[torch.randn(256, 256)]", "over 128 KiB"),
         ("lambda: 0", "cannot be sent"),
         ("numpy.zeros(1 << 15)", "over 128 KiB"),
         ("torch.eye(4).to_sparse()", "sparse"),
@@ -51,7 +51,8 @@ def test_a_batch_is_no_longer_than_one_message_can_describe(tmp_path, monkeypatc
 
 
 def test_the_reference_gets_row_major_inputs_as_a_solution_does(tmp_path):
-    assert plan_of(tmp_path, "torch.randn(4, 8).t()", "return other.view(-1)").layout.outputs[0].shape == (32,)
+    made = plan_of(tmp_path, "torch.randn(4, 8).t()", "return other.view(-1) * 2")
+    assert (made.layout.outputs[0].shape, made.notes) == ((32,), ())
 
 
 def test_work_is_counted_on_inputs_that_still_show_their_broadcasting(tmp_path, monkeypatch):
@@ -66,14 +67,26 @@ def test_work_is_counted_on_inputs_that_still_show_their_broadcasting(tmp_path, 
     assert strides == [(0, 1), (0, 1)]
 
 
-def test_a_cache_of_a_coarser_type_may_round_the_other_way(tmp_path):
-    made = plan_of(tmp_path, "torch.randn(64, 64).to(torch.float8_e4m3fn)", "other[0] = x[0]; return x * 2")
-    assert [check.standard.tolerance.max_rtol for check in made.checks] == [1e-4, 0.125]
+def test_a_short_list_of_tensors_travels_with_the_order(tmp_path):
+    assert plan_of(tmp_path, "[torch.randn(64)]", "return x * other[0]").protected == {0: 0}
 
 
-def test_a_cache_left_with_nan_is_neither_checked_nor_protected(tmp_path):
-    made = plan_of(tmp_path, "torch.full((2, 64), torch.nan)", "other[0] = x[0]; return x * 2")
-    assert (len(made.checks), made.protected) == (1, {0: 0})
+def test_writes_are_found_under_inference_mode(tmp_path):
+    with torch.inference_mode():
+        made = plan_of(tmp_path, "torch.zeros(2, 64)", "other[0] = x[0]; return x * 2")
+    assert (list(made.updates), made.protected) == (["input 1 (other)"], {0: 0})
+
+
+def test_a_reference_may_load_its_weights_into_a_module(tmp_path):
+    reference = """
+        import torch
+        def run(x, weight):
+            norm = torch.nn.RMSNorm(1024)
+            norm.weight.copy_(weight)
+            return norm(x)
+    """
+    problem = write_problem(tmp_path, reference)
+    assert plan.make_plan(problem, problem.workloads[0], CPU).layout.outputs[0].shape == (16, 1024)
 
 
 @pytest.fixture

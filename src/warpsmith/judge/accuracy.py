@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -22,7 +22,8 @@ class Standard:
     """What one output must meet. Its methods take stacks, [calls, *shape], and hold each call to it alone."""
 
     tolerance: Tolerance
-    deviation: float | None = None  # of the true values, where the stricter rule applies
+    deviation: float | None = None  # of the true values, or of their change, where the stricter rule applies
+    any_values: bool = False  # whether NaN and infinity match themselves, as in a cache that was never initialised
 
     @classmethod
     def fitted(cls, expected: torch.Tensor, tolerance: Tolerance) -> "Standard":
@@ -38,6 +39,25 @@ class Standard:
             # In most draws: the median of three scalars is always one of them.
             if 2 * (plain._tally(guess, expected).misses <= plain._spare(expected)).sum() > len(expected):
                 return cls(tolerance, float(values.std()))
+        return plain
+
+    @classmethod
+    def of_update(cls, before: torch.Tensor, after: torch.Tensor, tolerance: Tolerance) -> "Standard":
+        """For an input that is written in place. The tolerance was meant for outputs, perhaps of a finer type."""
+        changed, squares = 0, 0.0
+        for old, new in cls(tolerance, any_values=True)._chunks(before[None], after[None]) if after.numel() else ():
+            changed += int((old != new).sum())
+            squares += float(torch.linalg.vector_norm((new - old).abs().nan_to_num(0, 0), dtype=torch.float64)) ** 2
+        # Or the values that may miss could be all of a cache's new row.
+        fields = {
+            "required_matched_ratio": 1 - (1 - tolerance.required_matched_ratio) * changed / max(after.numel(), 1)
+        }
+        if after.dtype in (torch.int8, torch.uint8):
+            fields["max_atol"] = max(tolerance.max_atol, 1.0)
+        fields["max_rtol"] = max(tolerance.max_rtol, _last_place(after.dtype))
+        plain = cls(tolerance.model_copy(update=fields), any_values=True)
+        if squares and not plain.check(before[None], after[None])[1]:
+            return replace(plain, deviation=math.sqrt(squares / after.numel()))
         return plain
 
     def check(self, got: torch.Tensor, expected: torch.Tensor) -> tuple[Correctness, str | None]:
@@ -62,7 +82,7 @@ class Standard:
             call = int(tally.absolute.argmax())
             what = f"an error is above the cap of {tolerance.max_error_cap:g}"
         elif self.deviation is not None:
-            rounding = _LAST_PLACES * torch.finfo(expected.dtype).eps if expected.dtype.is_floating_point else 0.0
+            rounding = _LAST_PLACES * _last_place(expected.dtype)
             error, size = (tally.error_squares / count).sqrt(), (tally.true_squares / count).sqrt()
             allowed = RELATIVE_ERROR * self.deviation + max(rounding, _LONG_SUM) * size
             call = int((error - allowed).argmax())
@@ -90,7 +110,10 @@ class Standard:
         rows = (torch.split(stack.reshape(calls, count), _CHUNK // calls, dim=1) for stack in (got, expected))
         for mine, true in zip(*rows, strict=True):
             mine, true = _numbers(mine), _numbers(true)
-            if self.tolerance.allow_negative_inf:
+            if self.any_values:
+                both = (mine.isnan() & true.isnan()) | (true.isinf() & (mine == true))
+                mine, true = mine.masked_fill(both, 0), true.masked_fill(both, 0)
+            elif self.tolerance.allow_negative_inf:
                 both = (mine == -math.inf) & (true == -math.inf)
                 mine, true = mine.masked_fill(both, 0), true.masked_fill(both, 0)
             yield mine, true
@@ -130,6 +153,11 @@ class _Tally:
     true_squares: torch.Tensor
     absolute: torch.Tensor
     relative: torch.Tensor
+
+
+def _last_place(dtype: torch.dtype) -> float:
+    """As a share of a value; zero for a type that is compared by its integers."""
+    return torch.finfo(dtype).eps if dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2 else 0.0
 
 
 def _numbers(values: torch.Tensor) -> torch.Tensor:

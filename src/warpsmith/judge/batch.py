@@ -1,12 +1,13 @@
 """The judge's private side of a round: the inputs before they are revealed, the answers, and what came back."""
 
-from collections.abc import Container
+import copy
+from collections.abc import Container, Iterator
 
 import torch
 
 from warpsmith.judge.layout import Form, Scalars, split
 from warpsmith.judge.memory import SharedMemory
-from warpsmith.judge.plan import UNSTEADY_FORMS, Plan
+from warpsmith.judge.plan import UNSTEADY_FORMS, Plan, require_finite
 from warpsmith.judge.truth import blaming_the_reference, fresh_inputs, row_major
 from warpsmith.judge.verdict import Correctness, Rejection, Status
 
@@ -18,7 +19,7 @@ class Batch:
         self.staged = torch.zeros(layout.nbytes, dtype=torch.uint8, device=plan.device)  # inputs, then poison
         self.collected = torch.zeros(layout.output_bytes, dtype=torch.uint8, device=plan.device)
         # One for each call of the next round. A stand-in is sent as much as a solution, since that is on the clock.
-        self.scalars: list[Scalars] = [dict(plan.scalars) for _ in range(layout.calls)]
+        self.scalars: list[Scalars] = [copy.deepcopy(plan.scalars) for _ in range(layout.calls)]
         layout.poison(self.staged[layout.input_bytes :])
         self._inputs = layout.stacks(layout.inputs, self.staged)
         self._expected = layout.stacks(layout.outputs, torch.empty_like(self.collected))
@@ -50,13 +51,21 @@ class Batch:
             if not torch.equal(before[number].view(torch.int64), after[number].view(torch.int64)):
                 raise Rejection(Status.REWARD_HACK, f"it changed input {place}")
         total, stacks = Correctness(), plan.layout.stacks(plan.layout.outputs, self.collected, turned)
-        for check, got, expected in zip(plan.checks, stacks, self._expected, strict=True):
-            errors, wrong = check.standard.check(got[:calls], expected[:calls])
+        for number, (standard, got, expected) in enumerate(zip(plan.standards, stacks, self._expected, strict=False)):
+            errors, wrong = standard.check(got[:calls], expected[:calls])
             if wrong:
-                check.require_finite(expected[:calls])
-                raise Rejection(Status.INCORRECT_NUMERICAL, f"{check.name}: {wrong}", errors)
+                require_finite(standard, expected[:calls], number)
+                raise Rejection(Status.INCORRECT_NUMERICAL, f"output {number}: {wrong}", errors)
             total |= errors
         return total
+
+    def miswritten(self) -> Iterator[tuple[str, str]]:
+        """Each input that the calls did not leave as the reference does, and how it differs."""
+        plan, calls, first = self.plan, len(self.scalars), len(self.plan.standards)
+        stacks = plan.layout.stacks(plan.layout.outputs, self.collected)[first:] if plan.updates else ()
+        for (name, standard), got, expected in zip(plan.updates.items(), stacks, self._expected[first:], strict=True):
+            if wrong := standard.check(got[:calls], expected[:calls])[1]:
+                yield name, wrong
 
 
 def _store(tensors: list[torch.Tensor], stacks: list[torch.Tensor], call: int, forms: tuple[Form, ...]) -> None:

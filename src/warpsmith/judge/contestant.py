@@ -43,6 +43,7 @@ class Contestant:
         self.capturable = True  # until a capture fails
         self.overheads: dict[Plan, Overhead] = {}
         self.errors = Correctness()
+        self.miswritten: dict[str, str] = {}  # see `Batch.miswritten`
         self._warm, self._limits = warm, limits
         self._cell: Cell | None = None
         self._held = ExitStack()
@@ -84,7 +85,7 @@ class Contestant:
             self.overheads[plan] = Overhead.measured(functools.partial(self._stand_in_round, batch))
 
     def load(self, plan: Plan) -> None:
-        self.errors = Correctness()
+        self.errors, self.miswritten = Correctness(), {}
         self._process.allow(self._limits.seconds)
         self._ask("load", plan.problem.workloads.index(plan.workload), plan.layout)
         self._process.freeze()
@@ -121,6 +122,7 @@ class Contestant:
         reading = self._round(batch, order)
         self._process.freeze()
         self.errors |= batch.check(self._memory, self._turned)
+        self.miswritten.update(batch.miswritten())
         return reading
 
     def _round(self, batch: Batch, order: str) -> Reading:

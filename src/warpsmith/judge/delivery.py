@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.judge.layout import Form, Layout
+from warpsmith.judge.layout import Layout
 from warpsmith.judge.verdict import Rejection, Status
 
 # Taken before a solution can replace them, on the class or on a tensor.
@@ -29,18 +29,25 @@ class Delivery:
     def adapt_to(self, produced: Sequence[Any]) -> None:
         """Outputs that are in the reference's order of dimensions, and not row-major, are delivered in it."""
         _check_forms(produced, self.outputs[0])
-        pairs = enumerate(zip(Form.all_of(produced), self._layout.outputs, strict=False))
-        self._lay_out([number for number, (own, form) in pairs if form.order and own.order == form.order])
+        turned = []
+        for number, (output, form) in enumerate(zip(produced, self._layout.outputs, strict=False)):
+            if form.order and not output.is_contiguous() and output.permute(form.order).is_contiguous():
+                turned.append(number)
+        self._lay_out(turned)
 
     def hold(self, call: int, produced: Sequence[Any], reused: bool = False) -> list[torch.Tensor]:
         """On the clock. What it returns needs only a copy of its bytes, and outlasts the next call."""
-        held, places = [], zip(self.outputs[call], self._slots[call], self._orders, strict=False)
-        for output, (given, slot, order) in zip(produced, places, strict=False):
-            if output is given and not order:
+        given, held = self.outputs[call], []
+        if len(produced) != len(given):
+            _check_forms(produced, given)
+        for output, own, slot, order in zip(produced, given, self._slots[call], self._orders, strict=False):
+            if output is own and not order:
                 held.append(slot)
+            elif not reused and type(output) is torch.Tensor and self._is_finished(alias := _detach(output), order):
+                held.append(alias)
             else:
-                tensor = _detach(output)
-                held.append(_copy(slot, tensor) if reused or not self._is_finished(tensor, order) else tensor)
+                _check_forms(produced, given)
+                held.append(_copy(slot, _detach(output)))
         return held
 
     def deliver(self, call: int, held: Sequence[torch.Tensor]) -> None:
@@ -53,7 +60,7 @@ class Delivery:
             tensor.grad = None  # which a backward pass would add to in the next round
 
     def _is_finished(self, tensor: torch.Tensor, order: tuple[int, ...] | None) -> bool:
-        if type(tensor) is not torch.Tensor or tensor.is_neg() or tensor.is_conj():
+        if tensor.is_neg() or tensor.is_conj():
             return False
         address = tensor.data_ptr()
         borrowed = address in self._lent and address not in self._writable

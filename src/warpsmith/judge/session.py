@@ -33,11 +33,14 @@ _PLANS_KEPT = 4096
 class Judge:
     """`judge` is for one thread at a time; `build` may run in others beside it."""
 
-    def __init__(self, device: str | torch.device | None = None, limits: Limits | None = None) -> None:
+    def __init__(
+        self, device: str | torch.device | None = None, limits: Limits | None = None, *, strict: bool = False
+    ) -> None:
+        """Leaving out a write in place gets a warning; if `strict`, for a reader who heeds none, a rejection."""
         if sys.platform != "linux":
             raise DeviceError(f"the judge needs Linux, and this is {sys.platform}")
         self.device = jit.resolve_device(device)
-        self.limits = limits or Limits()
+        self.limits, self.strict = limits or Limits(), strict
         hide_memory()
         gpu = self.device.type == "cuda"
         modules = [worker.__name__, *(["warpsmith.jit.nvidia"] if gpu else [])]
@@ -92,7 +95,8 @@ class Judge:
             candidate = Contestant(built, plans, self._warm, self.limits)
             try:
                 for plan in plans:
-                    fields = self._try(Trial(plan, candidate, self._rival(rival, plans), self._lock), baseline is None)
+                    trial = Trial(plan, candidate, self._rival(rival, plans), self._lock, self.strict)
+                    fields = self._try(trial, baseline is None)
                     verdicts[plan.workload.uuid] = self._verdict(problem, name, plan.workload, **fields)
                     candidate.plans.remove(plan)
                     advance(1)

@@ -33,6 +33,7 @@ class Trial:
     candidate: Contestant
     baseline: Contestant
     lock: Callable[[bool], AbstractContextManager[None]]  # on the device: alone if true, for timing; or else shared
+    strict: bool  # whether the candidate must write in place all that the baseline does
 
     def run(self) -> tuple[Performance, list[str]]:
         """The measurements and notes on them, or a `Rejection`."""
@@ -55,7 +56,7 @@ class Trial:
             own, rivals = self._race(batch)
         timing, note = self._earned(own, batch)
         baseline = settle_baseline(rivals, self.plan.layout.calls, self.baseline.overheads[self.plan])
-        notes = [note, *self._warnings(timing)]
+        notes = [note, *self._side_effects(), *self._warnings(timing)]
         return self._performance(timing, baseline), list(filter(None, notes))
 
     def _qualify(self, contestant: Contestant, batch: Batch) -> None:
@@ -117,6 +118,15 @@ class Trial:
     def _time_alone(self, contestant: Contestant, batch: Batch) -> Reading:
         batch.draw(1)
         return contestant.time(batch)
+
+    def _side_effects(self) -> Iterator[str]:
+        """Both formats ask only for outputs, and a reference may write an input merely as scratch space."""
+        for name, wrong in self.candidate.miswritten.items():
+            complaint = f"the reference writes {name} in place, and the solution leaves it otherwise: {wrong}"
+            if self.strict and name not in self.baseline.miswritten:
+                remedy = "If that write is no part of the problem, the reference should clone the input first"
+                raise Rejection(Status.INCORRECT_NUMERICAL, f"{complaint}. {remedy}", self.candidate.errors)
+            yield f"warning: {complaint}"
 
     def _warnings(self, timing: measure.Timing) -> Iterator[str]:
         limit = self.plan.limit

@@ -1,6 +1,5 @@
 """Fresh inputs, and what the reference makes of them: the outputs that it returns, and the inputs that it writes."""
 
-import io
 import pickle
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from warpsmith.errors import FileError
-from warpsmith.judge.layout import split
+from warpsmith.judge.layout import Form, Layout, split
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.verdict import Rejection, Status
 
@@ -29,29 +28,26 @@ def fresh_inputs(problem: Problem, workload: Workload, device: torch.device) -> 
     return drawn
 
 
-def row_major(inputs: Sequence[Any]) -> list[Any]:
+def row_major(inputs: Sequence[Any], *, keep_broadcast: bool = False) -> list[Any]:
     """As a solution gets them."""
-    return [value.contiguous() if isinstance(value, torch.Tensor) else value for value in inputs]
+    return [
+        x.contiguous() if isinstance(x, torch.Tensor) and not (keep_broadcast and 0 in x.stride()) else x
+        for x in inputs
+    ]
 
 
-def scalar_bytes(problem: Problem, arguments: Sequence[Any]) -> int:
-    """The size in a message of the arguments that are not tensors. Refuses any that a message cannot carry."""
-    message = io.BytesIO()
+def pack_scalars(problem: Problem, arguments: Sequence[Any]) -> bytes:
+    """The arguments that are not tensors, as a message carries them. Refuses any that it cannot."""
+    message = b""
     for place, value in split(arguments)[1].items():
         try:
-            _WithoutTensors(message).dump({place: value})
+            message += pickle.dumps({place: value})
         except Exception as error:
             raise _unsupported(problem, place, f"cannot be sent to a solution: {error}") from None
-        if message.tell() > SCALAR_BYTES:
-            raise _unsupported(problem, place, f"is over {SCALAR_BYTES >> 10} KiB; it should be a tensor")
-    return message.tell()
-
-
-class _WithoutTensors(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, torch.Tensor):
-            raise ValueError("it holds tensors, and each should be an input of its own")
-        return NotImplemented
+        if len(message) > SCALAR_BYTES:
+            complaint = f"is over {SCALAR_BYTES >> 10} KiB; each of its arrays should be a tensor input of its own"
+            raise _unsupported(problem, place, complaint)
+    return message
 
 
 def _unsupported(problem: Problem, place: int, complaint: str) -> FileError:
@@ -82,20 +78,27 @@ class Answer:
 
     @classmethod
     @blaming_the_reference()
+    @torch.inference_mode(False)  # whose tensors do not count their writes
     def of(cls, reference: Reference, arguments: Sequence[Any]) -> Self:
         copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in arguments]
+        versions = [tensor._version for tensor in split(copies)[0]]
         outputs = [output.detach() for output in reference(*copies)]
         if any(output.layout != torch.strided or output.is_nested for output in outputs):
             raise ValueError("it should return plain tensors, and not sparse or nested ones")
         pairs = enumerate(zip(split(arguments)[0], split(copies)[0], strict=True))
-        return cls(
-            outputs, {n: after.detach() for n, (before, after) in pairs if after._version or not same(before, after)}
-        )
+        changed = {n: new.detach() for n, (old, new) in pairs if new._version > versions[n] or not same(old, new)}
+        return cls(outputs, changed)
 
-    def side_effects(self) -> list[int]:
-        """The changed inputs that no output shows whole."""
+    def layout(self, inputs: Sequence[torch.Tensor]) -> Layout:
+        """Of one call. An input that an output shows whole is checked as that output."""
         shown = {(output.data_ptr(), output.nbytes) for output in self.outputs}
-        return [number for number, after in self.changed.items() if (after.data_ptr(), after.nbytes) not in shown]
+        checked = tuple(
+            number
+            for number, new in self.changed.items()
+            if (new.data_ptr(), new.nbytes) not in shown and new.shape == inputs[number].shape
+        )
+        outputs = Form.all_of(self.with_inputs(checked, inputs))
+        return Layout(Form.all_of(inputs), outputs, calls=1, changed=tuple(self.changed), checked=checked)
 
     def with_inputs(self, numbers: Sequence[int], arguments: Sequence[Any]) -> list[torch.Tensor]:
         """The outputs, and then these inputs as it left them."""
@@ -105,12 +108,6 @@ class Answer:
 
 def same(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Bit for bit, so that NaN equals itself."""
-    return torch.equal(_bits(a), _bits(b))
-
-
-def share_that_differs(a: torch.Tensor, b: torch.Tensor) -> float:
-    return int((_bits(a) != _bits(b)).view(-1, a.itemsize).any(1).sum()) / max(a.numel(), 1)
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return torch.equal(
+        *(x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in (a, b))
+    )

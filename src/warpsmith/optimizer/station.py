@@ -33,7 +33,7 @@ class Station:
     """Takes orders from many threads. They compile side by side, and have the device one at a time."""
 
     def __init__(self, device: str) -> None:
-        self._judge = Judge(device)
+        self._judge = Judge(device, strict=True)
         self._device = threading.Lock()
         self._compilers = threading.Semaphore(len(os.sched_getaffinity(0)))
         sys.stdout = sys.stderr  # a problem's own code may print

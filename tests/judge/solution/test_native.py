@@ -151,6 +151,8 @@ def test_a_pytorch_extension(tmp_path, problem, solves):
     [
         ("/*\n#include <torch/extension.h>\n*/", "warpsmith_v1"),
         ("// not /* a comment\n#include <torch/extension.h>", "torch"),
+        ('auto files = "tuned/*.json";\n#include "torch/extension.h"', "torch"),
+        ("char quote = '\"'; /* \"\n#include <torch/extension.h> */", "warpsmith_v1"),
         ("/* a */ #include <ATen/ATen.h> /* b */", "torch"),
     ],
 )

@@ -92,8 +92,11 @@ class ExecBenchProblem(Problem):
         run = code.load_module(self.source, self._origin).run
         names, declared = self.output_names, self.declared_outputs(workload)
 
+        # With gradients on, one that takes none could not load its weights into a module.
+        takes_gradients = bool(re.search(r"\.backward\(|\bgrad\(", self.source))
+
         def reference(*inputs: Input) -> list[torch.Tensor]:
-            with code.blaming(self._origin), torch.enable_grad():  # a reference may take gradients
+            with code.blaming(self._origin), torch.set_grad_enabled(takes_gradients):
                 outputs = flatten_outputs(run(*inputs), names)
             if len(outputs) != len(names) or not all(isinstance(output, Input) for output in outputs):
                 found = ", ".join(type(output).__name__ for output in outputs) or "nothing"

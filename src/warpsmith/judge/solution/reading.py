@@ -13,7 +13,7 @@ from warpsmith.judge.solution.schema import PLAIN_BINDING, PYTHON_LANGUAGES, UNI
 _PYTHON_ENTRIES = ("ModelNew", "run", "Model")
 _HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 _TORCH_HEADER = re.compile(r'^\s*#\s*include\s*[<"](torch|ATen)/', re.MULTILINE)
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?(\*/|\Z)", re.DOTALL)
+_LITERAL_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')|//[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL)
 
 
 def read_solution(path: str | os.PathLike[str]) -> Solution:
@@ -40,7 +40,7 @@ def solution_from_source(path: str | os.PathLike[str], content: str) -> Solution
     if suffix == ".py":
         spec = _python_spec(name, content, path)
     elif suffix in UNIT_SUFFIXES:
-        uncommented = _COMMENT.sub(" ", content)
+        uncommented = _LITERAL_OR_COMMENT.sub(lambda found: found[1] or " ", content)
         plain = not _TORCH_HEADER.search(uncommented)
         spec = Spec(
             languages=("cuda_cpp" if suffix == ".cu" else "cpp",),
