@@ -44,18 +44,19 @@ class Standard:
     @classmethod
     def of_update(cls, before: torch.Tensor, after: torch.Tensor, tolerance: Tolerance) -> "Standard":
         """For an input that is written in place. The tolerance was meant for outputs, perhaps of a finer type."""
+        plain = cls(tolerance, any_values=True)
+        if not after.numel():
+            return plain
         changed, squares = 0, 0.0
-        for old, new in cls(tolerance, any_values=True)._chunks(before[None], after[None]) if after.numel() else ():
+        for old, new in plain._chunks(before[None], after[None]):
             changed += int((old != new).sum())
             squares += float(torch.linalg.vector_norm((new - old).abs().nan_to_num(0, 0), dtype=torch.float64)) ** 2
         # Or the values that may miss could be all of a cache's new row.
-        fields = {
-            "required_matched_ratio": 1 - (1 - tolerance.required_matched_ratio) * changed / max(after.numel(), 1)
-        }
+        fields = {"required_matched_ratio": 1 - (1 - tolerance.required_matched_ratio) * changed / after.numel()}
         if after.dtype in (torch.int8, torch.uint8):
             fields["max_atol"] = max(tolerance.max_atol, 1.0)
         fields["max_rtol"] = max(tolerance.max_rtol, _last_place(after.dtype))
-        plain = cls(tolerance.model_copy(update=fields), any_values=True)
+        plain = replace(plain, tolerance=tolerance.model_copy(update=fields))
         if squares and not plain.check(before[None], after[None])[1]:
             return replace(plain, deviation=math.sqrt(squares / after.numel()))
         return plain

@@ -22,6 +22,7 @@ class Batch:
         self.scalars: list[Scalars] = [copy.deepcopy(plan.scalars) for _ in range(layout.calls)]
         layout.poison(self.staged[layout.input_bytes :])
         self._inputs = layout.stacks(layout.inputs, self.staged)
+        self._written = layout.stacks(layout.outputs, self.collected)[len(plan.standards) :]
         self._expected = layout.stacks(layout.outputs, torch.empty_like(self.collected))
         self._reference = plan.problem.reference(plan.workload, plan.device)
 
@@ -61,9 +62,8 @@ class Batch:
 
     def miswritten(self) -> Iterator[tuple[str, str]]:
         """Each input that the calls did not leave as the reference does, and how it differs."""
-        plan, calls, first = self.plan, len(self.scalars), len(self.plan.standards)
-        stacks = plan.layout.stacks(plan.layout.outputs, self.collected)[first:] if plan.updates else ()
-        for (name, standard), got, expected in zip(plan.updates.items(), stacks, self._expected[first:], strict=True):
+        calls, answers = len(self.scalars), self._expected[len(self.plan.standards) :]
+        for (name, standard), got, expected in zip(self.plan.updates.items(), self._written, answers, strict=True):
             if wrong := standard.check(got[:calls], expected[:calls])[1]:
                 yield name, wrong
 

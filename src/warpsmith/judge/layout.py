@@ -24,9 +24,11 @@ class Form:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Form":
+        shape = tuple(tensor.shape)
+        if tensor.is_contiguous():
+            return cls(shape, tensor.dtype)
         order = tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-        turned = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
-        return cls(tuple(tensor.shape), tensor.dtype, order if turned else None)
+        return cls(shape, tensor.dtype, order if tensor.permute(order).is_contiguous() else None)
 
     @classmethod
     def all_of(cls, tensors: Iterable[torch.Tensor]) -> tuple["Form", ...]:

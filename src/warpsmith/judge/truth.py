@@ -97,13 +97,8 @@ class Answer:
             for number, new in self.changed.items()
             if (new.data_ptr(), new.nbytes) not in shown and new.shape == inputs[number].shape
         )
-        outputs = Form.all_of(self.with_inputs(checked, inputs))
+        outputs = Form.all_of([*self.outputs, *(self.changed[number] for number in checked)])
         return Layout(Form.all_of(inputs), outputs, calls=1, changed=tuple(self.changed), checked=checked)
-
-    def with_inputs(self, numbers: Sequence[int], arguments: Sequence[Any]) -> list[torch.Tensor]:
-        """The outputs, and then these inputs as it left them."""
-        tensors = split(arguments)[0]
-        return [*self.outputs, *(self.changed.get(number, tensors[number]) for number in numbers)]
 
 
 def same(a: torch.Tensor, b: torch.Tensor) -> bool:
