@@ -43,6 +43,22 @@ def test_an_input_that_cannot_reach_a_solution_is_named(tmp_path, other, words):
         plan_of(tmp_path, other)
 
 
+@pytest.mark.parametrize(
+    ("other", "capturable"),
+    [
+        ("0.5", True),
+        ("float('nan')", True),
+        ("('mean', [2, 3], None, torch.float16)", True),
+        ("numpy.arange(4)", True),
+        ("torch.rand(()).item()", False),
+        ("numpy.random.rand(4)", False),
+        ("[torch.randn(4)]", False),
+    ],
+)
+def test_only_scalars_that_never_change_may_be_fixed_in_a_graph(tmp_path, other, capturable):
+    assert plan_of(tmp_path, other).capturable is capturable
+
+
 def test_a_batch_is_no_longer_than_one_message_can_describe(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "_PREPARING_SECONDS", 1e3)
     batch = Batch(plan_of(tmp_path, "numpy.random.rand(2000)"))

@@ -51,7 +51,7 @@ class Contestant:
         self._turned: list[int] = []  # the outputs that it delivers in the reference's order of dimensions
 
     def captures(self, plan: Plan) -> bool:
-        return self.capturable and plan.capturable
+        return plan.device.type == "cuda" and self.capturable and plan.capturable
 
     def start(self) -> None:
         """Fork its process if it has none, and leave that to open the device."""

@@ -38,7 +38,7 @@ class Plan:
     updates: dict[str, Standard]  # one for each of the layout's checked inputs, by its name
     protected: dict[int, int]  # the tensors that the reference leaves unchanged -> their places among the arguments
     scalars: Scalars  # of one draw
-    capturable: bool  # on a GPU, with the same scalars in every draw: a graph would fix them
+    capturable: bool  # whether every draw has the same scalars, which a graph would fix
     limit: measure.Limit
     notes: tuple[str, ...]
 
@@ -87,7 +87,7 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
         notes.append(f"the speed of light leaves out {', '.join(work.uncounted)}")
     limit = measure.speed_of_light(work, device)
     limit = replace(limit, impossible_seconds=measure.impossible_seconds(work, device, layout.calls))
-    capturable = device.type == "cuda" and len(set(messages)) == 1
+    capturable = len(set(messages)) == 1
     return Plan(
         problem, workload, device, layout, standards, updates, protected, scalars, capturable, limit, tuple(notes)
     )

@@ -4,11 +4,11 @@ import pytest
 
 from tests.optimizer.library import sweep
 from warpsmith.errors import DeviceError
+from warpsmith.judge.plan import make_plan
 from warpsmith.optimizer.library.exercises import Attention, DecodeAttention, LatentAttention, Linear, Moe, base
 from warpsmith.optimizer.library.problem import in_tiles
 
-
-@pytest.mark.parametrize(
+every_kind = pytest.mark.parametrize(
     "exercise",
     [
         Linear(rows=(8, 4), width=32, format=("Q8_0", "F32"), norm=True),
@@ -22,11 +22,35 @@ from warpsmith.optimizer.library.problem import in_tiles
     ],
     ids=lambda exercise: exercise.kind,
 )
+
+
+@every_kind
 def test_an_exercise_passes_the_kernels_and_fails_an_error_of_a_tenth(place, exercise):
     problem = sweep.targets_of([exercise], place)[-1].problem
     run = in_tiles(problem.kernel, problem.case, {}, {})
     assert sweep.fault(problem, run, place) is None
     assert "off by more than" in sweep.fault(problem, lambda *inputs: [1.1 * y for y in run(*inputs)], place)
+
+
+@every_kind
+def test_an_exercise_may_be_timed_as_a_graph(place, exercise):
+    problem = sweep.targets_of([exercise], place)[-1].problem
+    assert all(make_plan(problem, workload, place).capturable for workload in problem.workloads)
+
+
+@pytest.mark.parametrize("kv_cache", ["auto", "fp8"])
+def test_decode_attention_writes_its_caches_as_the_optimizer_demands(place, kv_cache):
+    exercise = DecodeAttention(heads=4, kv_heads=2, width=128, keys=40, tokens=4, kv_cache=kv_cache)
+    problem = sweep.targets_of([exercise], place)[-1].problem
+    [workload] = problem.workloads
+    standards = make_plan(problem, workload, place).updates.values()
+    for seed in range(4):
+        before, ours, exact = (problem.draw(workload, place, seed) for _ in range(3))
+        in_tiles(problem.kernel, problem.case, {}, {})(*ours)
+        problem.reference(workload, place)(*exact)
+        for standard, unwritten, got, true in zip(standards, before[2:4], ours[2:4], exact[2:4], strict=True):
+            assert standard.check(got[None], true[None])[1] is None
+            assert standard.check(unwritten[None], true[None])[1]
 
 
 def test_no_two_steps_read_one_expert_and_every_draw_reads_as_many(place):
