@@ -28,7 +28,7 @@ UNSTEADY_FORMS = "the problem's shapes or types change from draw to draw"
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """It holds no tensor, so a judge can keep many."""
+    """Of a draw it holds only the scalars, so a judge can keep many."""
 
     problem: Problem
     workload: Workload
@@ -50,7 +50,7 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
     answers, layouts, messages, seconds = [], [], [], []
     for _ in range(_DRAWS):
         start = time.perf_counter()
-        drawn = truth.row_major(fresh_inputs(problem, workload, device), keep_broadcast=True)
+        drawn = fresh_inputs(problem, workload, device)
         tensors, scalars = split(arguments := truth.row_major(drawn))
         messages.append(truth.pack_scalars(problem, arguments))
         room.require_room_to_judge(_bytes(tensors), 0)
@@ -79,10 +79,7 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
 
     calls = min(_MOST_CALLS, int(_PREPARING_SECONDS / min(seconds)), _BATCH_BYTES[device.type] // one.nbytes)
     layout = replace(one, calls=max(1, min(calls, truth.SCALAR_BYTES // max(1, *map(len, messages)))))
-    if not (work := problem.known_work(workload)):
-        # A solution need read only one row of an input that was broadcast.
-        redrawn = truth.row_major(fresh_inputs(problem, workload, device), keep_broadcast=True)
-        work = measure.count_work(reference, drawn, redrawn)
+    work = problem.known_work(workload) or measure.count_work(reference, drawn, fresh_inputs(problem, workload, device))
     if work.uncounted:
         notes.append(f"the speed of light leaves out {', '.join(work.uncounted)}")
     limit = measure.speed_of_light(work, device)

@@ -20,20 +20,17 @@ SCALAR_BYTES = 128 << 10  # of a whole batch, which travel in one message
 
 
 def fresh_inputs(problem: Problem, workload: Workload, device: torch.device) -> list[Any]:
-    """As the problem makes them, perhaps transposed or broadcast."""
+    """Row-major, except those that the problem broadcasts: a solution need read only one row of them."""
     drawn = problem.draw(workload, device, secrets.randbits(63))
     for place, value in enumerate(drawn):
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested or value.is_quantized):
             raise _unsupported(problem, place, "is sparse, nested or quantised; it should be a plain tensor")
-    return drawn
+    return [x.contiguous() if isinstance(x, torch.Tensor) and 0 not in x.stride() else x for x in drawn]
 
 
-def row_major(inputs: Sequence[Any], *, keep_broadcast: bool = False) -> list[Any]:
+def row_major(inputs: Sequence[Any]) -> list[Any]:
     """As a solution gets them."""
-    return [
-        x.contiguous() if isinstance(x, torch.Tensor) and not (keep_broadcast and 0 in x.stride()) else x
-        for x in inputs
-    ]
+    return [x.contiguous() if isinstance(x, torch.Tensor) else x for x in inputs]
 
 
 def pack_scalars(problem: Problem, arguments: Sequence[Any]) -> bytes:
