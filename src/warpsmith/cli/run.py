@@ -152,7 +152,8 @@ class _Session:
             history = [*messages, {"role": "assistant", "content": "".join(said)}]
 
     def _begin(self, messages: list[dict[str, str]]) -> tuple[list[int], "Transcript"]:
-        from warpsmith.engine.transcript import Transcript, begin_answer
+        from warpsmith.engine.conversation import begin_answer
+        from warpsmith.engine.transcript import Transcript
 
         if self.tokenizer.has_chat_template:
             return begin_answer(self.tokenizer, messages)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Unpack
 import torch
 
 from warpsmith.checkpoint import Checkpoint, Tokenizer
+from warpsmith.engine.conversation import begin_answer
 from warpsmith.engine.pages import pages_for
 from warpsmith.engine.request import Completion, Options, Prompt, check_options, check_tokens
 from warpsmith.engine.runner import Runner
 from warpsmith.engine.sampler import Flight
 from warpsmith.engine.scheduler import Scheduler
 from warpsmith.engine.sequence import Sequence
-from warpsmith.engine.transcript import Transcript, begin_answer
+from warpsmith.engine.transcript import Transcript
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.ops.sample import Sampling
 

@@ -1,15 +1,12 @@
 """An answer's tokens as text, with its reasoning told apart in one way for every family."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from warpsmith.checkpoint import Tokenizer
-from warpsmith.checkpoint.chat import Message
-from warpsmith.dialects import Chat, Dialect, dialect_of
+from warpsmith.dialects import Chat, Dialect
 
-_OPENING, _CLOSING = "<think>\n", "\n</think>\n\n"  # as Qwen3 writes them
-_REASONING = re.compile(rf"\A{_OPENING}.*?({_CLOSING}|\Z)", re.DOTALL)
+OPENING, CLOSING = "<think>\n", "\n</think>\n\n"  # as Qwen3 writes them
 
 
 @dataclass(frozen=True)
@@ -43,27 +40,8 @@ class Transcript:
         yield from ((piece.text, piece.kind == "text") for piece in reader.feed("", last=True))
 
 
-def begin_answer(tokenizer: Tokenizer, messages: Sequence[Message]) -> tuple[list[int], Transcript]:
-    """A conversation's prompt, and how to read the answer to it."""
-    dialect = dialect_of(tokenizer.template_source)
-    if not dialect.thinks:
-        return tokenizer.chat(messages), Transcript(tokenizer)
-    if "</think>" not in dialect.markers and isinstance(messages, list | tuple):  # else the template deals with them
-        messages = [_without_reasoning(message) for message in messages]
-    prompt = tokenizer.render(messages)
-    marked = replace(tokenizer, shown=frozenset(dialect.markers))
-    return tokenizer.encode_chat(prompt), Transcript(marked, dialect, prompt)
-
-
 def _tagged(pieces: Iterable[tuple[str, bool]]) -> Iterator[str]:
     was_said = True
     for text, is_said in pieces:
-        yield text if is_said == was_said else (_CLOSING if is_said else _OPENING) + text
+        yield text if is_said == was_said else (CLOSING if is_said else OPENING) + text
         was_said = is_said
-
-
-def _without_reasoning(message: Message) -> Message:
-    """So that an answer's text can go back into the conversation. One that is malformed is left for the checks."""
-    if isinstance(message, Mapping) and message.get("role") == "assistant" and isinstance(message.get("content"), str):
-        return {**message, "content": _REASONING.sub("", message["content"])}
-    return message
