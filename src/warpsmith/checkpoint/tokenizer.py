@@ -8,6 +8,7 @@ from warpsmith.checkpoint.chat import ChatTemplate, Message
 from warpsmith.errors import ArgumentError
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CHARACTERS_A_TOKEN = 32  # real text has 3 to 5
 
 
 class TextStream:
@@ -66,10 +67,12 @@ class Tokenizer:
         """Of all its chat templates together."""
         return "".join(template.source for template in self.templates.values())
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
+    def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
         """With `special`, adds what the model expects around a text, such as its start token."""
         if not isinstance(text, str):
             raise ArgumentError(f"text is {text!r:.60}, but should be a string")
+        if context is not None and len(text) > context * _CHARACTERS_A_TOKEN:
+            raise ArgumentError(f"prompt is too long: it has {len(text)} characters, and the context holds {context}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -98,8 +101,8 @@ class Tokenizer:
         """The ids of a conversation, up to where the assistant's answer begins."""
         return self.encode_chat(self.render(messages, **variables))
 
-    def encode_chat(self, rendered: str) -> list[int]:
-        return self.start_chat(self.encode(rendered, special=False))
+    def encode_chat(self, rendered: str, context: int | None = None) -> list[int]:
+        return self.start_chat(self.encode(rendered, special=False, context=context))
 
     def start_chat(self, ids: list[int]) -> list[int]:
         return ids if tuple(ids[: len(self.chat_start)]) == self.chat_start else [*self.chat_start, *ids]
