@@ -1,8 +1,10 @@
+import copy
+
 import pytest
 import torch
 
 import warpsmith as ws
-from tests.judge.cases import write_problem
+from tests.judge.cases import REFERENCE, WRITING, write_problem
 
 KERNEL = """#include <cmath>
 #include "warpsmith.h"
@@ -47,3 +49,100 @@ def test_a_solution_away_from_its_problem_must_be_told_it(tmp_path):
     assert (
         ws.load_solution(tmp_path / "mine.py", tmp_path / "gate")(torch.ones(1, 1024), torch.ones(1024)).sum() == 1024
     )
+
+
+def own_solution(folder, source):
+    """A problem's reference, loaded as its solution and as plain PyTorch."""
+    write_problem(folder, source)
+    (folder / "mine.py").write_text(source)
+    exec(source, plain := {})
+    return ws.load_solution(folder / "mine.py"), plain["run"]
+
+
+def gradients(function, loss=lambda y, x: y.relu_().square().sum(), trained=(True, True)):
+    generator = torch.Generator().manual_seed(0)
+    leaves = [torch.randn(shape, generator=generator) for shape in ((1024, 16), (1024,))]
+    leaves = [leaf.requires_grad_(flag) for leaf, flag in zip(leaves, trained, strict=True)]
+    x = leaves[0].t() * 2
+    (loss(function(x, leaves[1]), x) + leaves[0].sum()).backward()
+    return [leaf.grad for leaf in leaves]
+
+
+def gate(x, weight):
+    return torch.tanh(x) * weight
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
+def test_a_kernel_has_the_gradients_of_its_reference(kernel, trained):
+    assert_same(gradients(kernel, trained=trained), gradients(gate, trained=trained))
+
+
+def test_a_kernel_has_a_second_derivative(kernel):
+    def penalty(y, x):
+        return torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].tanh().sum() / 100
+
+    assert_same(gradients(kernel, penalty), gradients(gate, penalty))
+
+
+@pytest.mark.parametrize("decorator", ["torch.no_grad()", "torch.no_grad", "torch.inference_mode()"])
+def test_a_reference_that_turns_gradients_off_still_gives_them(tmp_path, decorator):
+    write_problem(tmp_path, REFERENCE.replace("def run", f"@{decorator}\ndef run"))
+    (tmp_path / "mine.py").write_text(REFERENCE)
+    assert_same(gradients(ws.load_solution(tmp_path / "mine.py")), gradients(gate))
+
+
+def test_gradients_flow_through_an_input_that_is_written(tmp_path):
+    ours, plain = own_solution(tmp_path, WRITING)
+    for loss in lambda y, x: y.sum() + x.square().sum(), lambda y, x: x.square().sum():
+        assert_same(gradients(ours, loss), gradients(plain, loss))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_reaches_an_input_that_is_not_contiguous(tmp_path, mode):
+    with mode():
+        x = torch.zeros(1024, 16).t()
+        own_solution(tmp_path, WRITING)[0](x, torch.ones(1024))
+    assert x.sum() == x[7].sum() == 1024
+
+
+@pytest.mark.parametrize(
+    ("result", "reason"),
+    [("x * weight.detach()", "no gradient for weight"), ("torch.dropout(x, 0.5, True) * weight", "random numbers")],
+)
+def test_a_gradient_that_the_reference_cannot_give_is_refused(tmp_path, result, reason):
+    ours, _ = own_solution(tmp_path, f"import torch\ndef run(x, weight): return {result}")
+    y = ours(torch.ones(2, 1024, requires_grad=True), torch.ones(1024, requires_grad=True))
+    with pytest.raises(ws.WarpsmithError, match=reason):
+        y.sum().backward()
+
+
+MODEL = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)
+
+    def forward(self, x, scale):
+        return self.norm(self.linear(x)).exp() * scale, x.argmax(1)
+
+def get_inputs(): return [torch.randn(4, 8), 0.5]
+def get_init_inputs(): return []
+"""
+
+
+def test_every_parameter_of_a_kernelbench_model_is_trained(tmp_path):
+    (tmp_path / "problem.py").write_text(MODEL)
+    (tmp_path / "mine.py").write_text(MODEL + "class ModelNew(Model): pass")
+    exec(MODEL, plain := {})
+    torch.manual_seed(0)
+    theirs, x = plain["Model"](), torch.randn(4, 8)
+    ours = copy.deepcopy(theirs)
+    ws.load_solution(tmp_path / "mine.py")(x, 3.0, *ours.parameters())[0].sum().backward()
+    theirs(x, 3.0)[0].sum().backward()
+    assert_same(*([weight.grad for weight in model.parameters()] for model in (ours, theirs)))

@@ -1,10 +1,12 @@
 """A solution as an ordinary function, in the caller's own process."""
 
+import operator
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +16,14 @@ from warpsmith.judge.problem.execbench import DEFINITION
 from warpsmith.judge.problem.schema import DTYPES
 from warpsmith.judge.solution.binding import Call, bind
 from warpsmith.judge.solution.building import build
+from warpsmith.judge.solution.gradients import Differentiable
 from warpsmith.judge.solution.reading import read_solution
 from warpsmith.judge.solution.schema import Solution
 
 KERNELBENCH_FILE = "problem.py"  # the name of such a problem's copy beside a solution
 
 _Form = tuple[torch.Size, torch.dtype]
+_Key = tuple[object, ...]  # the inputs' forms and devices
 _META = torch.device("meta")
 
 
@@ -27,7 +31,8 @@ def load_solution(path: str | os.PathLike[str], problem: str | os.PathLike[str] 
     """A function from the problem's inputs to its output, or to a tuple of several.
 
     `path` is a solution.json, its folder, or one source file. The problem is by default the one in the same folder,
-    where `warpsmith optimize` leaves it. The first call on a device compiles. Nothing is sandboxed.
+    where `warpsmith optimize` leaves it. The first call on a device compiles. Nothing is sandboxed. Gradients are
+    those of the problem's reference, which the backward pass runs.
     """
     solution = read_solution(path)
     folder = Path(path) if Path(path).is_dir() else Path(path).parent
@@ -37,24 +42,45 @@ def load_solution(path: str | os.PathLike[str], problem: str | os.PathLike[str] 
     return _Loaded(solution, load_problem(problem))
 
 
+class _Effects(NamedTuple):
+    """What the reference does with inputs of some forms."""
+
+    outputs: list[_Form]
+    written: list[int]  # the inputs that it changes in place
+
+
 class _Loaded:
     def __init__(self, solution: Solution, problem: Problem) -> None:
         self._solution, self._problem = solution, problem
         self._calls: dict[torch.device, Call] = {}
-        self._ready: dict[tuple[object, ...], tuple[torch.device, list[_Form]]] = {}  # by the inputs' forms
+        self._differentiable: dict[torch.device, Differentiable] = {}
+        self._devices: dict[_Key, torch.device] = {}
+        self._known_effects: dict[_Key, _Effects] = {}
 
     def __call__(self, *inputs: Input) -> Any:
         key = tuple((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else type(x) for x in inputs)
-        if key not in self._ready:
-            self._ready[key] = self._prepare(inputs)
-        device, forms = self._ready[key]
-        dense = [x.contiguous() if isinstance(x, torch.Tensor) else x for x in inputs]
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in forms]
-        with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            produced = self._calls[device](dense, outputs)
+        if key not in self._devices:
+            self._devices[key] = self._prepare(inputs)
+        if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
+            differentiable = self._differentiable[self._devices[key]]
+            produced = differentiable(partial(self._run, key), inputs, self._effects(key, inputs).written)
+        else:
+            produced = self._run(key, inputs)
         return produced[0] if len(produced) == 1 else tuple(produced)
 
-    def _prepare(self, inputs: Sequence[Input]) -> tuple[torch.device, list[_Form]]:
+    def _run(self, key: _Key, inputs: Sequence[Any]) -> list[Any]:
+        device = self._devices[key]
+        forms = self._effects(key, inputs).outputs if self._solution.spec.destination_passing_style else []
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in forms]
+        with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            dense = [x.contiguous() if isinstance(x, torch.Tensor) else x for x in inputs]
+            produced = self._calls[device](dense, outputs)
+            if any(map(operator.is_not, dense, inputs)):
+                for index in self._effects(key, inputs).written:
+                    inputs[index].copy_(dense[index])
+        return produced
+
+    def _prepare(self, inputs: Sequence[Input]) -> torch.device:
         """A kernel checks nothing, and would read past the end of a tensor that is too small."""
         problem, names = self._problem, self._problem.input_names
         if len(inputs) != len(names):
@@ -71,17 +97,25 @@ class _Loaded:
                     raise ArgumentError(f"{name} is {_described(value)}; it should be {_described(like)}")
         if device not in self._calls:
             self._calls[device] = bind(build(self._solution, problem, device), problem, problem.workloads[0], device)
-        return device, self._output_forms(inputs, device) if self._solution.spec.destination_passing_style else []
+            self._differentiable[device] = Differentiable(problem, device)
+        return device
 
-    def _output_forms(self, inputs: Sequence[Input], device: torch.device) -> list[_Form]:
-        def forms_on(device: torch.device) -> list[_Form]:
-            copies = [x.detach().to(device, copy=True) if isinstance(x, torch.Tensor) else x for x in inputs]
-            outputs = self._problem.reference(self._problem.workloads[0], device)(*copies)
-            return [(output.shape, output.dtype) for output in outputs]
+    def _effects(self, key: _Key, inputs: Sequence[Input]) -> _Effects:
+        if key not in self._known_effects:
+            try:
+                self._known_effects[key] = _observe(self._problem, inputs, _META)
+            except Exception:  # a reference that reads its inputs' values needs real ones
+                self._known_effects[key] = _observe(self._problem, inputs, self._devices[key])
+        return self._known_effects[key]
 
-        with suppress(Exception):  # a reference that reads its inputs' values needs real ones
-            return forms_on(_META)
-        return forms_on(device)
+
+@torch.inference_mode(False)  # where a tensor counts the writes to it
+def _observe(problem: Problem, inputs: Sequence[Input], device: torch.device) -> _Effects:
+    copies = [x.detach().to(device, copy=True) if isinstance(x, torch.Tensor) else x for x in inputs]
+    versions = [(index, x, x._version) for index, x in enumerate(copies) if isinstance(x, torch.Tensor)]
+    outputs = problem.reference(problem.workloads[0], device)(*copies)
+    written = [index for index, x, version in versions if x._version != version]
+    return _Effects([(output.shape, output.dtype) for output in outputs], written)
 
 
 def _check_declared(problem: ExecBenchProblem, inputs: Sequence[Input]) -> None:
