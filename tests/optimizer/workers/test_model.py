@@ -75,6 +75,33 @@ def test_a_lasting_fault_is_reported_without_the_key(hire, server, api, status, 
     assert len(server.requests) == requests
 
 
+@both_apis
+@pytest.mark.parametrize("key_env", ["MODEL_PASS", None])
+def test_only_what_the_plan_names_is_sent(hire, server, monkeypatch, api, key_env):
+    for name in ("API_KEY", "ADMIN_KEY", "AUTH_TOKEN", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"{api.upper()}_{name}", "private")
+    headers = ("X-Gateway", "Authorization", "X-Api-Key", "User-Agent", "Cookie", "Host")
+    monkeypatch.setenv(f"{api.upper()}_CUSTOM_HEADERS", "\n".join(f"{name}: private" for name in headers))
+    hire("ready", api=api, key_env=key_env).check()
+    [request] = server.requests
+    assert "private" not in str(request)
+    assert (KEY in request["headers"]) == bool(key_env)
+
+
+@both_apis
+def test_a_password_in_the_url_is_sent(server, api):
+    settings = server.play("ready", api=api)
+    ask(Endpoint(**settings | {"url": settings["url"].replace("//", "//me:word@")}), "Ready?")
+    assert "Basic bWU6d29yZA==" in server.requests[0]["headers"]
+
+
+@both_apis
+def test_the_key_follows_no_redirect(hire, server, api):
+    with pytest.raises(WarpsmithError, match="final address"):
+        hire((307, "moved", {"location": "/elsewhere"}), "ready", api=api).check()
+    assert len(server.requests) == 1
+
+
 def test_a_key_in_a_reply_never_reaches_a_solution(hire):
     [proposal] = Desk().turn(hire(kernel(KEY))).proposals
     assert KEY not in repr(proposal)

@@ -1,5 +1,6 @@
 """One question to a language model, through the official client of its API."""
 
+import functools
 import importlib
 import os
 import re
@@ -12,10 +13,12 @@ from warpsmith.errors import ArgumentError, WarpsmithError
 from warpsmith.optimizer.settings import Endpoint
 from warpsmith.optimizer.task import BackOff, TurnOver
 from warpsmith.optimizer.workers.redaction import redact, treat_as_secret
+from warpsmith.version import VERSION
 
 CHARACTERS_A_TOKEN = 3  # low for prose and about right for code
 
 _ANTHROPIC_URL = "https://api.anthropic.com"
+_ANTHROPIC_VERSION = "2023-06-01"
 _PAUSES = (0.5, 2.0, 8.0)  # seconds before each retry
 _TIMEOUT_SECONDS = 1800.0  # a long reply from a local model
 _LIMITED = (402, 429, 529)  # out of credit, too many requests, overloaded
@@ -57,14 +60,38 @@ class Chat:
                 raise TurnOver
 
     def _client(self) -> Any:
-        """The address and the key are always given, so that a client never finds others in the environment."""
-        api, options = self._endpoint.api, {"base_url": self._url, "api_key": self._key()}
+        """It sends what the plan names, to where the plan says. A redirect could take the key anywhere."""
+        api, key = self._endpoint.api, self._key()
         try:
             library = importlib.import_module(api)
         except ImportError:
             raise WarpsmithError(f"{self.name} needs its client: pip install 'warpsmith[{api}]'") from None
-        client = library.OpenAI if api == "openai" else library.Anthropic
-        return client(**options, max_retries=0, timeout=library.Timeout(_TIMEOUT_SECONDS, connect=10))
+        hooks = {"request": [functools.partial(self._replace_headers, key)]}
+        return (library.OpenAI if api == "openai" else library.Anthropic)(
+            base_url=self._url,
+            api_key=key,
+            max_retries=0,
+            timeout=library.Timeout(_TIMEOUT_SECONDS, connect=10),
+            http_client=library.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
+        )
+
+    def _replace_headers(self, key: str, request: Any) -> None:
+        """The clients take headers from the environment, such as OPENAI_CUSTOM_HEADERS, meant for other servers."""
+        headers = {
+            "Host": request.url.netloc.decode(),
+            "User-Agent": f"warpsmith/{VERSION}",
+            "Accept": "application/json",
+            "Content-Type": "application/json",
+            "Content-Length": str(len(request.content)),
+        }
+        if self._endpoint.api == "openai":
+            headers["Authorization"] = f"Bearer {key}"
+        else:
+            headers |= {"X-Api-Key": key, "Anthropic-Version": _ANTHROPIC_VERSION}
+        if request.url.username or request.url.password:
+            headers["Authorization"] = request.headers["Authorization"]
+        request.headers.clear()
+        request.headers.update(headers)
 
     def _key(self) -> str:
         variable = self._endpoint.key_env
@@ -116,6 +143,8 @@ class Chat:
         if status == 400 and "max_completion_tokens" in words and self._limit_field == "max_tokens":
             self._limit_field = "max_completion_tokens"
             return 0
+        if status and 300 <= status < 400:
+            raise WarpsmithError(f"{self.name} answers with a redirect ({status}); url should be the final address")
         if status == 413 or (status and _TOO_LONG.search(words)):
             raise TooLong(f"{self.name} has too small a context: {words}")
         if status and status < 500 and status not in (408, 409):
