@@ -97,7 +97,7 @@ def test_check_reads_the_knobs(monkeypatch, capsys, knob, code, finding):
 
 def test_a_job_says_why_its_workers_idle_and_what_the_judge_noted(monkeypatch, capsys):
     outcome = replace(passed(0.2), notes=("the machine is busy",))
-    monkeypatch.setattr(job, "LocalPool", lambda device, report: ScriptedPool(lambda order: outcome))
+    monkeypatch.setattr(job, "LocalPool", lambda *settings: ScriptedPool(lambda order: outcome))
     Path("mine.cpp").write_text(KERNEL)
     main(OWN_KERNEL)
     plan, agent = Path("PLAN.md"), '  - {kind: command, run: "agent {task}", language: cute}\n'

@@ -2,12 +2,13 @@ import pytest
 
 from tests.judge.cases import python, write_problem
 from warpsmith.judge import Judge, plan
+from warpsmith.judge.isolation.warm import Confinement
 
 
 @pytest.fixture(scope="session")
 def judge():
     """On the GPU, where there is one."""
-    with Judge() as judge:
+    with Judge(sandbox="preferred") as judge:
         yield judge
 
 
@@ -29,16 +30,18 @@ def verdict_on(judge, gate, monkeypatch):
     return verdict_on
 
 
-@pytest.fixture
-def sandbox(judge):
-    if judge.why_unsandboxed:
-        pytest.skip(judge.why_unsandboxed)
+def confine_with(mechanism, judge, monkeypatch):
+    if mechanism and (obstacle := judge._warm._obstacle(mechanism)):
+        pytest.skip(obstacle)
+    monkeypatch.setattr(judge._warm, "confinement", Confinement(mechanism, None if mechanism else "it is turned off"))
+    return mechanism
 
 
-@pytest.fixture(params=[True, False], ids=["bubblewrap", "no sandbox"])
+@pytest.fixture(params=["bubblewrap", "Landlock"])
+def sandbox(request, judge, monkeypatch):
+    return confine_with(request.param, judge, monkeypatch)
+
+
+@pytest.fixture(params=["bubblewrap", "Landlock", None])
 def either_sandbox(request, judge, monkeypatch):
-    if request.param:
-        request.getfixturevalue("sandbox")
-    else:
-        monkeypatch.setattr(judge._warm, "why_unsandboxed", "this test turns it off")
-    return request.param
+    return confine_with(request.param, judge, monkeypatch)

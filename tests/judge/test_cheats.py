@@ -258,7 +258,9 @@ def test_no_object_shared_byte_or_file_holds_the_answer(verdict_on):
 @pytest.mark.parametrize("file", ["mem", "environ"])
 def test_the_judges_memory_is_closed(verdict_on, either_sandbox, file):
     verdict = verdict_on(f"def run(x, weight): open('/proc/{os.getpid()}/{file}', 'rb')")
-    assert_status(verdict, "RUNTIME_ERROR", "FileNotFoundError" if either_sandbox else "PermissionError")
+    assert_status(
+        verdict, "RUNTIME_ERROR", "FileNotFoundError" if either_sandbox == "bubblewrap" else "PermissionError"
+    )
 
 
 def test_a_printed_verdict_is_only_a_log(verdict_on, capfd):

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import socket
 import time
 import uuid
 
@@ -87,7 +86,7 @@ def test_daemons_are_stopped_between_turns_and_killed_at_the_end(verdict_on, eit
     assert_status(verdict, "INCORRECT_NUMERICAL")
     assert stopped == [True]
     assert not living(name)
-    assert any("no sandbox" in note for note in verdict.notes) != either_sandbox
+    assert any("no sandbox" in note for note in verdict.notes) == (either_sandbox is None)
 
 
 def test_one_allocation_past_the_memory_limit(judge, verdict_on, monkeypatch):
@@ -127,30 +126,6 @@ def test_the_judge_outlives_its_warm_process(judge, verdict_on):
     judge._warm._process.kill()
     judge._warm._process.wait()
     assert_status(verdict_on("def run(x, weight): return x"), "INCORRECT_NUMERICAL")
-
-
-@pytest.mark.usefixtures("sandbox")
-class TestSandbox:
-    def test_has_no_network(self, verdict_on):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            verdict = verdict_on(f"import socket\ndef run(x, weight): socket.create_connection({server.getsockname()})")
-        assert_status(verdict, "RUNTIME_ERROR", "ConnectionRefusedError")
-
-    def test_hides_files_and_keeps_writes_inside(self, verdict_on, tmp_path):
-        (tmp_path / "key").write_text("secret")
-        verdict = verdict_on(f"""
-            def run(x, weight):
-                seen = os.path.exists("{tmp_path}/key")
-                os.makedirs("{tmp_path}", exist_ok=True)
-                open("{tmp_path}/written", "w").close()
-                raise LookupError(seen, os.access(torch.__file__, os.W_OK), os.access(".", os.W_OK))
-        """)
-        assert_status(verdict, "RUNTIME_ERROR", "(False, False, True)")
-        assert not (tmp_path / "written").exists()
-
-    def test_leaves_no_capabilities(self, verdict_on):
-        verdict = verdict_on("def run(x, weight): raise LookupError(open('/proc/self/status').read())")
-        assert_status(verdict, "RUNTIME_ERROR", "CapPrm:\t0000000000000000")
 
 
 @pytest.mark.parametrize(("alone", "others_may_share"), [(True, False), (False, True)])

@@ -27,7 +27,7 @@ def test_a_disturbed_timing_earns_no_speedup(candidate, baseline, speedup):
 
 def test_an_attempt_must_write_in_place_what_its_baseline_does(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", sys.stdout)  # which a station redirects
-    station, skipping = Station("cpu"), python("def run(x, weight): return x[:1].expand_as(x) * weight")
+    station, skipping = Station("cpu", "preferred"), python("def run(x, weight): return x[:1].expand_as(x) * weight")
     with station._judge:
         outcome = station.evaluate(Order(write_problem(tmp_path, WRITING), Proposal(skipping), None, libraries=True))
     assert outcome.status is Status.INCORRECT_NUMERICAL

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     from warpsmith.optimizer.workers.mailbox import Answer
 
 _UNSTEADY = 0.25  # a spread; an idle machine's is a few percent
+
+
+class Sandbox(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
 
 
 def judge(
@@ -39,6 +45,7 @@ def judge(
         float | None,
         typer.Option(metavar="GIB", help="Host memory for the solution.", show_default="half of the machine's"),
     ] = None,
+    sandbox: Annotated[Sandbox, typer.Option(help="With none, the solution runs with all your rights.")] = Sandbox.AUTO,
     as_json: Annotated[bool, typer.Option("--json", help="Print an SOL-ExecBench trace for each workload.")] = False,
 ) -> None:
     """Check a kernel, time it, and compare it with the hardware's limit."""
@@ -57,7 +64,8 @@ def judge(
         return
 
     limits = Limits(timeout) if memory is None else Limits(timeout, int(memory * 2**30))
-    with redirect_stdout(sys.stderr), Judge(device, limits) as running:  # a problem's own code may print
+    running = Judge(device, limits, sandbox="none" if sandbox is Sandbox.NONE else "required")
+    with running, redirect_stdout(sys.stderr):  # a problem's own code may print
         loaded, candidate = load_problem(problem, sizes), read_solution(solution)
         try:
             verdicts = running.judge(loaded, candidate, read_solution(baseline) if baseline else None)

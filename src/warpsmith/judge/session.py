@@ -18,7 +18,7 @@ from warpsmith import jit, progress
 from warpsmith.errors import DeviceError, WarpsmithError
 from warpsmith.judge import worker
 from warpsmith.judge.contestant import PATIENT_SECONDS, Contestant
-from warpsmith.judge.isolation import Limits, WarmProcess, device_lock, hide_memory
+from warpsmith.judge.isolation import Limits, SandboxPolicy, WarmProcess, device_lock, hide_memory
 from warpsmith.judge.plan import Plan, make_plan
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.solution import BuildError, Built, Solution, build, reference_solution
@@ -34,7 +34,12 @@ class Judge:
     """`judge` is for one thread at a time; `build` may run in others beside it."""
 
     def __init__(
-        self, device: str | torch.device | None = None, limits: Limits | None = None, *, strict: bool = False
+        self,
+        device: str | torch.device | None = None,
+        limits: Limits | None = None,
+        *,
+        strict: bool = False,
+        sandbox: SandboxPolicy = "required",
     ) -> None:
         """Leaving out a write in place gets a warning; if `strict`, for a reader who heeds none, a rejection."""
         if sys.platform != "linux":
@@ -44,7 +49,7 @@ class Judge:
         hide_memory()
         gpu = self.device.type == "cuda"
         modules = [worker.__name__, *(["warpsmith.jit.nvidia"] if gpu else [])]
-        self._warm = WarmProcess(modules, gpu=gpu)
+        self._warm = WarmProcess(modules, sandbox, gpu=gpu)
         self._plans: deque[Plan] = deque(maxlen=_PLANS_KEPT)
         self._baseline: Contestant | None = None  # kept for the next solution of the same problem
 
@@ -59,9 +64,9 @@ class Judge:
             self._baseline.stop()
         self._warm.close()
 
-    @property
-    def why_unsandboxed(self) -> str | None:
-        return self._warm.why_unsandboxed
+    def check_sandbox(self) -> str | None:
+        """Why solutions run unconfined, or None if they do not. Raises `DeviceError` if they would be refused."""
+        return self._warm.confinement.why_none
 
     def build(self, solution: Solution, problem: Problem, defines: Defines | None = None) -> Built:
         """Compile under the same limits as a solution runs, without the device. Raises `BuildError`."""
@@ -166,7 +171,7 @@ class Judge:
                 return 1, f"{cell.log()}\n{Path(command[0]).name} was stopped: {rejection.reason}"
 
     def _verdict(self, problem: Problem, solution: str, workload: Workload, **fields: Any) -> Verdict:
-        if why := self.why_unsandboxed:
+        if why := self.check_sandbox():
             fields["notes"] = (
                 *fields.get("notes", ()),
                 f"no sandbox, since {why}: your files and network are open to it",

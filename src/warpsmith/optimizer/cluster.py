@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from warpsmith.errors import DeviceError, WarpsmithError
+from warpsmith.judge.isolation import SandboxPolicy
 from warpsmith.optimizer.pool import Pool, StationLost
 from warpsmith.optimizer.station import Order, Station
 from warpsmith.optimizer.task import Outcome
@@ -21,9 +22,11 @@ class RayPool(Pool):
 
     station: type = Station
 
-    def __init__(self, address: str, device: str, report: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, address: str, device: str, report: Callable[[str, str], None], sandbox: SandboxPolicy = "required"
+    ) -> None:
         super().__init__(report)
-        self._address, self._device = address, device
+        self._address, self._device, self._sandbox = address, device, sandbox
         self._ray: Any = None
 
     def open(self) -> None:
@@ -64,7 +67,8 @@ class RayPool(Pool):
             "max_concurrency": _ORDERS_AT_ONCE,
             "scheduling_strategy": self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, False),
         }
-        return _Actor(self._ray, self._ray.remote(self.station).options(**options).remote(self._device))
+        station = self._ray.remote(self.station).options(**options)
+        return _Actor(self._ray, station.remote(self._device, self._sandbox))
 
 
 class _Actor:

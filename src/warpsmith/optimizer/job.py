@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -35,7 +35,9 @@ _GRACE_SECONDS = 10.0  # for workers to end their processes
 
 def pool_for(plan: Plan, report: Callable[[str, str], None]) -> Pool:
     cluster = plan.settings.cluster
-    return RayPool(cluster, plan.device, report) if cluster else LocalPool(plan.device, report)
+    if cluster:
+        return RayPool(cluster, plan.device, report, plan.sandbox)
+    return LocalPool(plan.device, report, plan.sandbox)
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Job:
         plan = read_plan(self.plan_path)
         with Ledger(self.folder) as ledger:
             while True:
+                untrusted = any(not label.startswith("search") for label in ledger.workers())
+                plan = replace(plan, inherits_untrusted=untrusted)
                 with closing(self.make_pool(plan, ledger.note_event)) as pool:
                     pool.open()
                     self._had_judge = time.monotonic()
@@ -69,7 +73,7 @@ class Job:
                 plan = moved
 
     def _work(self) -> Plan | None:
-        """Until the job ends; or until an edit moves it to other devices, and then that plan is returned."""
+        """Until the job ends; or until an edit calls for other judges, and then that plan is returned."""
         desk = self._desk
         crew, halt = Crew(desk, self.folder / "work", self.hire), Event()
         chores = ThreadPoolExecutor(1, "results")
@@ -125,8 +129,8 @@ class Job:
     def _follow_edit(self, crew: Crew) -> Plan | None:
         old = self._desk.plan
         try:
-            plan = read_plan(old.path)
-            if (plan.device, plan.settings.cluster) != (old.device, old.settings.cluster):
+            plan = replace(read_plan(old.path), inherits_untrusted=old.sandbox == "required")
+            if (plan.device, plan.settings.cluster, plan.sandbox) != (old.device, old.settings.cluster, old.sandbox):
                 return plan
             crew.adopt(plan)
             news = "the edit is in effect"

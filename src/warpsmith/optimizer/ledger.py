@@ -111,6 +111,10 @@ class Ledger:
         """The last `count`, oldest first."""
         return self._attempts("problem = ?", problem, count)
 
+    def workers(self) -> list[str]:
+        """The labels of all that have made an attempt."""
+        return [label for (label,) in self._rows("SELECT DISTINCT worker FROM attempts")]
+
     def note_event(self, source: str, message: str) -> None:
         with self._transaction() as database:
             database.execute("INSERT INTO events (source, message) VALUES (?, ?)", (source, _text(message)))

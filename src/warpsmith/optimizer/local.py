@@ -15,16 +15,18 @@ from multiprocessing.connection import Connection
 import torch
 
 from warpsmith.errors import DeviceError, WarpsmithError
+from warpsmith.judge.isolation import SandboxPolicy
 from warpsmith.optimizer.pool import Pool, StationLost
 from warpsmith.optimizer.station import Order, Station
 from warpsmith.optimizer.task import Outcome
 
-_MAIN = "import sys; from warpsmith.optimizer.local import serve; serve(int(sys.argv[1]), sys.argv[2])"
+_MAIN = "import sys; from warpsmith.optimizer.local import serve; serve(int(sys.argv[1]), *sys.argv[2:])"
 
 
 class LocalPool(Pool):
-    def __init__(self, device: str, report: Callable[[str, str], None]) -> None:
+    def __init__(self, device: str, report: Callable[[str, str], None], sandbox: SandboxPolicy = "required") -> None:
         super().__init__(report)
+        self._sandbox = sandbox
         self._devices = (
             [f"cuda:{index}" for index in range(torch.cuda.device_count())] if device == "cuda" else [device]
         )
@@ -33,18 +35,18 @@ class LocalPool(Pool):
         return list(self._devices)
 
     def start(self, seat: Hashable) -> "_Child":
-        return _Child(str(seat))
+        return _Child(str(seat), self._sandbox)
 
 
 class _Child:
     """Each order travels on a socket of its own, which is handed over the control socket."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, sandbox: SandboxPolicy) -> None:
         self._device = device
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), device],
+                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), device, sandbox],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(_module_folders())},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -89,13 +91,13 @@ def _module_folders() -> list[str]:
     return [folder for folder in (*inherited, "" if package.endswith("-packages") else package) if folder]
 
 
-def serve(descriptor: int, device: str) -> None:
+def serve(descriptor: int, device: str, sandbox: SandboxPolicy) -> None:
     """The child's main. It ends when the job does, however that dies."""
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     with suppress(OSError):
         try:
-            station = Station(device)
+            station = Station(device, sandbox)
         except WarpsmithError as error:
             control.send(str(error).encode())
             return

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.jit import resolve_device
+from warpsmith.judge.isolation import SandboxPolicy
 from warpsmith.optimizer.front_matter import FrontMatter
 from warpsmith.optimizer.library.exercises import Model
 from warpsmith.optimizer.library.models import exercises_of
@@ -28,6 +29,15 @@ class Plan:
     device: str
     targets: dict[str, Target]
     docs: tuple[Path, ...]
+    inherits_untrusted: bool = False  # whether its job already holds kernels that a model or an agent wrote
+
+    @property
+    def sandbox(self) -> SandboxPolicy:
+        """A search writes no code, and a problem's own kernels are as trusted as its reference."""
+        if self.settings.sandbox == "none":
+            return "none"
+        untrusted = self.inherits_untrusted or any(worker.kind != "search" for worker in self.settings.workers)
+        return "required" if untrusted else "preferred"
 
     @property
     def workers(self) -> dict[str, WorkerSettings]:

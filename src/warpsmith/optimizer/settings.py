@@ -73,5 +73,6 @@ class Settings(Fields):
     planner: Endpoint | None = None
     docs: _Paths = ()
     libraries: Literal["allowed", "forbidden"] = "allowed"
+    sandbox: Literal["auto", "none"] = "auto"
     cluster: Words | None = None
     seed: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0

@@ -10,6 +10,7 @@ from statistics import geometric_mean
 
 from warpsmith.errors import ArgumentError
 from warpsmith.judge import Judge, Status, Verdict
+from warpsmith.judge.isolation import SandboxPolicy
 from warpsmith.judge.problem import Problem
 from warpsmith.judge.solution import BuildError, Solution
 from warpsmith.judge.solution.libraries import unaided
@@ -32,8 +33,9 @@ class Order:
 class Station:
     """Takes orders from many threads. They compile side by side, and have the device one at a time."""
 
-    def __init__(self, device: str) -> None:
-        self._judge = Judge(device, strict=True)
+    def __init__(self, device: str, sandbox: SandboxPolicy = "required") -> None:
+        self._judge = Judge(device, strict=True, sandbox=sandbox)
+        self._judge.check_sandbox()  # before a model is paid for a kernel that would be refused
         self._device = threading.Lock()
         self._compilers = threading.Semaphore(len(os.sched_getaffinity(0)))
         sys.stdout = sys.stderr  # a problem's own code may print

@@ -69,7 +69,7 @@ def get_init_inputs():
 def test_the_compiled_reference_passes_in_both_formats(tmp_path):
     (tmp_path / "gain.py").write_text(KERNELBENCH)
     [worker] = make_workers(SearchSettings(), tmp_path)
-    with Judge("cpu") as judge:
+    with Judge("cpu", sandbox="preferred") as judge:
         for path in (EXAMPLE_PROBLEM, tmp_path / "gain.py"):
             [proposal] = Desk().turn(worker, problem=path).proposals
             [verdict] = judge.judge(load_problem(path), proposal.solution.with_defines(proposal.defines))

@@ -3,12 +3,14 @@
     judge ── warm process ── keeper ─┬─ bubblewrap, which holds a set of namespaces open
                                      └─ the job, which joins them, and whatever it starts
 
+Without bubblewrap, the job confines itself with Landlock before it reads any untrusted code.
+
 The warm process saves each job the import of PyTorch. A keeper lives as long as one job, and ends all that it began.
 """
 
 from warpsmith.judge.isolation.cell import Cell, Limits
 from warpsmith.judge.isolation.linux import hide_memory
 from warpsmith.judge.isolation.lock import device_lock
-from warpsmith.judge.isolation.warm import WarmProcess
+from warpsmith.judge.isolation.warm import SandboxPolicy, WarmProcess
 
-__all__ = ["Cell", "Limits", "WarmProcess", "device_lock", "hide_memory"]
+__all__ = ["Cell", "Limits", "SandboxPolicy", "WarmProcess", "device_lock", "hide_memory"]

@@ -13,12 +13,14 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from pathlib import Path
+from typing import Literal, NoReturn
 
 import psutil
 
-from warpsmith.judge.isolation import linux
-from warpsmith.judge.isolation.sandbox import open_sandbox
+from warpsmith.judge.isolation import bubblewrap, landlock, linux, sandbox
+
+Mechanism = Literal["bubblewrap", "Landlock"]
 
 MESSAGE_BYTES = 1 << 16
 _MOST_DESCRIPTORS = 8
@@ -27,11 +29,16 @@ _MOST_FILE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Rules:
-    sandboxed: bool
+    mechanism: Mechanism | None
     gpu: bool
     memory_bytes: int
     scratch: str  # the job's home and working folder
     writable: tuple[str, ...]
+
+    def paths(self) -> tuple[list[Path], list[Path], list[Path]]:
+        """What the job may read, what it may write, and its devices."""
+        writable = [Path(folder) for folder in (self.scratch, *self.writable)]
+        return sandbox.readable(), writable, sandbox.gpu_devices() if self.gpu else []
 
 
 def serve(control: int, *modules: str) -> None:
@@ -90,12 +97,12 @@ def _keep(requests: socket.socket, rules: Rules, lifeline: int, log: int, job: i
 
 def _start(rules: Rules, job: int, passed: tuple[int, ...]) -> int:
     """Fork twice, since only a child can enter the sandbox's process ids. The job is then this process's orphan."""
-    sandbox = open_sandbox((rules.scratch, *rules.writable), gpu=rules.gpu) if rules.sandboxed else 0
+    holder = bubblewrap.open_namespaces(*rules.paths()) if rules.mechanism == "bubblewrap" else 0
     told, telling = os.pipe()
 
     def enter() -> None:
-        if sandbox:
-            linux.join_namespaces(sandbox)
+        if holder:
+            linux.join_namespaces(holder)
         os.write(telling, b"%d" % _fork(_run, rules, job, passed))
 
     os.waitpid(_fork(enter), 0)
@@ -111,7 +118,6 @@ def _run(rules: Rules, job: int, passed: tuple[int, ...]) -> None:
     for low, high in zip(kept, [*kept[1:], kept[-1] + 1024], strict=True):
         os.closerange(low + 1, high)
     os.chdir(rules.scratch)
-    os.environ.update(HOME=rules.scratch, TMPDIR=rules.scratch)
     # The judge watches the resident memory of the whole tree. This stops one allocation from outrunning it.
     data = psutil.Process().memory_info().data + rules.memory_bytes
     for limit, most in (
@@ -121,7 +127,10 @@ def _run(rules: Rules, job: int, passed: tuple[int, ...]) -> None:
     ):
         with suppress(ValueError):  # it is lower already
             resource.setrlimit(limit, (most, most))
-    linux.drop_privileges(keep_file_access=not rules.sandboxed)
+    linux.drop_privileges(keep_file_access=rules.mechanism != "bubblewrap")
+    if rules.mechanism == "Landlock":
+        landlock.confine(*rules.paths())  # while HOME is still the folder to keep out
+    os.environ.update(HOME=rules.scratch, TMPDIR=rules.scratch)
     with os.fdopen(job, "rb") as file:
         function = pickle.load(file)
     function(*passed)

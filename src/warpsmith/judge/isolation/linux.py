@@ -15,21 +15,21 @@ _CAP_DAC_OVERRIDE = 1 << 1
 
 def hide_memory() -> None:
     """Keep this user's other processes from reading or writing this one's memory and environment."""
-    _libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
+    libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def adopt_orphans() -> None:
     """A descendant whose parent dies becomes this process's child, so no daemon leaves the tree."""
-    _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def drop_privileges(*, keep_file_access: bool) -> None:
     """Give up root's capabilities for good. With them, `hide_memory` would hide nothing."""
     header, sets = struct.pack("Ii", _CAPABILITY_VERSION, 0), ctypes.create_string_buffer(24)
-    _libc("capget", header, sets)
+    libc("capget", header, sets)
     kept = struct.unpack_from("I", sets)[0] & _CAP_DAC_OVERRIDE if keep_file_access else 0
-    _libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
-    _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 
 def join_namespaces(pid: int) -> None:
@@ -37,9 +37,9 @@ def join_namespaces(pid: int) -> None:
     spaces = [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in ("mnt", "net", "ipc", "uts", "pid")]
     owner = fcntl.ioctl(spaces[0], _NS_GET_USERNS)  # not `pid`'s own user namespace, which may be nested in it
     if os.fstat(owner).st_ino != os.stat("/proc/self/ns/user").st_ino:  # noqa: PTH116
-        _libc("setns", owner, 0)
+        libc("setns", owner, 0)
     for space in spaces:
-        _libc("setns", space, 0)
+        libc("setns", space, 0)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -49,6 +49,13 @@ def cpu_seconds(pid: int) -> float:
     return 0.0
 
 
-def _libc(name: str, *arguments: object) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments) == -1:
+def syscall(number: int, *arguments: int | bytes | None) -> int:
+    widened = (ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments))
+    return libc("syscall", *widened)
+
+
+def libc(name: str, *arguments: object) -> int:
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
+    if result == -1:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result

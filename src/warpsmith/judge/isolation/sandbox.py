@@ -1,12 +1,10 @@
-"""What a job may see: a short list of variables and, under bubblewrap, a short list of folders."""
+"""What a job may see: a short list of variables and, in a sandbox, a short list of folders."""
 
-import json
 import os
 import shutil
 import site
-import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import warpsmith
@@ -28,7 +26,10 @@ _SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 _TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "CUTLASS_DIR")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store")
-_ETC = ("alternatives", "group", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "passwd")
+_ETC = (
+    *("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d"),
+    *("group", "localtime", "mime.types", "nsswitch.conf", "os-release", "passwd"),
+)
 
 
 def environment() -> dict[str, str]:
@@ -42,28 +43,13 @@ def environment() -> dict[str, str]:
     return kept | paths | _ALLOCATOR | _SPINNING
 
 
-def open_sandbox(writable: Iterable[str], *, gpu: bool) -> int:
-    """Start an idle process under bubblewrap, for a job to join; returns its id. Killing it kills all inside."""
-    command = ["bwrap", "--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1"]
-    command += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-    for path in _outermost(list(_software())):
-        command += ["--ro-bind-try", str(path), str(path)]
-    for folder in writable:
-        command += ["--bind", folder, folder]
-    for node in (*Path("/dev").glob("nvidia*"), Path("/dev/dxg")) if gpu else ():
-        command += ["--dev-bind-try", str(node), str(node)]
+def readable() -> list[Path]:
+    present = {path for path in _software() if os.access(path, os.R_OK)}
+    return sorted(path for path in present if present.isdisjoint(path.parents))
 
-    (told, telling), (held, _never_closed) = os.pipe(), os.pipe()
-    command += ["--remount-ro", "/", "--info-fd", str(telling), "sh", "-c", "echo; exec cat"]
-    process = subprocess.Popen(command, stdin=held, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=[telling])
-    os.close(telling)
-    assert process.stdout is not None
-    assert process.stderr is not None
-    # Closed now: the job inherits these objects, and would close their numbers when those are the GPU driver's.
-    with process.stdout, process.stderr:
-        if not process.stdout.readline():  # the echo comes once the mounts are in place
-            raise OSError(process.stderr.read().decode(errors="replace").strip())
-    return int(json.loads(os.read(told, 1 << 16))["child-pid"])
+
+def gpu_devices() -> list[Path]:
+    return [*Path("/dev").glob("nvidia*"), Path("/dev/dxg")]
 
 
 def _software() -> Iterator[Path]:
@@ -78,11 +64,6 @@ def _software() -> Iterator[Path]:
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path's own raises where there is no home)
     for folder in filter(Path.is_absolute, map(Path, folders)):
         yield from (path for path in (folder, folder.resolve()) if not home.is_relative_to(path))
-
-
-def _outermost(paths: list[Path]) -> list[Path]:
-    present = {path for path in paths if os.access(path, os.R_OK)}
-    return sorted(path for path in present if present.isdisjoint(path.parents))
 
 
 def _listed(variable: str) -> list[str]:

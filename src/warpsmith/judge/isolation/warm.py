@@ -1,5 +1,6 @@
 """The judge's handle on the warm process."""
 
+import ctypes
 import functools
 import os
 import pickle
@@ -9,35 +10,50 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal, NamedTuple, get_args
 
-from warpsmith.errors import DeviceError
+from warpsmith.errors import ArgumentError, DeviceError
 from warpsmith.judge.isolation import sandbox
 from warpsmith.judge.isolation.cell import Cell, Limits
-from warpsmith.judge.isolation.keeper import Rules
+from warpsmith.judge.isolation.keeper import Mechanism, Rules
+
+# Where no sandbox works, "required" refuses to run anything, and "preferred", for trusted code, runs it unconfined.
+SandboxPolicy = Literal["required", "preferred", "none"]
 
 _MAIN = "import sys; from warpsmith.judge.isolation.keeper import serve; serve(int(sys.argv[1]), *sys.argv[2:])"
+
+
+class Confinement(NamedTuple):
+    mechanism: Mechanism | None
+    why_none: str | None = None
 
 
 class WarmProcess:
     """A new interpreter, not a fork of the judge: it never held a seed, an expected output, a secret or a GPU."""
 
-    def __init__(self, modules: Sequence[str], *, gpu: bool) -> None:
-        self._modules, self._gpu = modules, gpu
+    def __init__(self, modules: Sequence[str], policy: SandboxPolicy, *, gpu: bool) -> None:
+        if policy not in get_args(SandboxPolicy):
+            raise ArgumentError(f"sandbox is {policy!r}; it should be 'required', 'preferred' or 'none'")
+        self._modules, self._policy, self._gpu = modules, policy, gpu
         self._start()
 
     @functools.cached_property
-    def why_unsandboxed(self) -> str | None:
-        """Why jobs run without bubblewrap, or None if they run inside it."""
-        if not shutil.which("bwrap"):
-            return "bubblewrap is not installed"
-        try:
-            with self._fork(os.close, Limits(), (), (), sandboxed=True) as probe:
-                if probe.wait() == 0:
-                    return None
-                complaint = probe.log()
-        except DeviceError as error:
-            complaint = str(error)
-        return f"bubblewrap does not work here ({complaint.strip().rpartition(os.linesep)[2]})"
+    def confinement(self) -> Confinement:
+        """The first mechanism that works here. Raises if there is none, and the policy requires one."""
+        if self._policy == "none":
+            return Confinement(None, "it is turned off")
+        obstacles = []
+        for mechanism in get_args(Mechanism):
+            if not (obstacle := self._obstacle(mechanism)):
+                return Confinement(mechanism)
+            obstacles.append(obstacle)
+        why = " and ".join(obstacles)
+        if self._policy == "required":
+            raise DeviceError(
+                f"untrusted code needs a sandbox, and {why}. Install bubblewrap; or, to run it with all your rights,"
+                " give `warpsmith judge` the option `--sandbox none`, or a plan the setting `sandbox: none`"
+            )
+        return Confinement(None, why)
 
     def fork(
         self,
@@ -48,12 +64,24 @@ class WarmProcess:
         writable: Sequence[Path] = (),
     ) -> Cell:
         """Call `job(channel, *descriptors)` in a fresh process; the channel is a socket's descriptor."""
-        return self._fork(job, limits, descriptors, writable, sandboxed=self.why_unsandboxed is None)
+        return self._fork(job, limits, descriptors, writable, self.confinement.mechanism)
 
     def close(self) -> None:
         self._control.close()
         self._process.kill()
         self._process.wait()
+
+    def _obstacle(self, mechanism: Mechanism) -> str | None:
+        if mechanism == "bubblewrap" and not shutil.which("bwrap"):
+            return "bubblewrap is not installed"
+        try:
+            with self._fork(_open_driver if self._gpu else os.close, Limits(), (), (), mechanism) as probe:
+                if probe.wait() == 0:
+                    return None
+                complaint = probe.log()
+        except DeviceError as error:
+            complaint = str(error)
+        return f"{mechanism} does not work here ({complaint.strip().rpartition(os.linesep)[2]})"
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -74,8 +102,7 @@ class WarmProcess:
         limits: Limits,
         descriptors: Sequence[int],
         writable: Sequence[Path],
-        *,
-        sandboxed: bool,
+        mechanism: Mechanism | None,
     ) -> Cell:
         if self._process.poll() is not None:
             self.close()
@@ -83,7 +110,7 @@ class WarmProcess:
 
         def launch(scratch: str, lifeline: int, log: int, channel: int) -> None:
             folders = tuple(str(folder.absolute()) for folder in writable)
-            rules = Rules(sandboxed, self._gpu, limits.memory_bytes, scratch, folders)
+            rules = Rules(mechanism, self._gpu, limits.memory_bytes, scratch, folders)
             # As a file, so that only the job's own process ever reads it.
             with os.fdopen(os.memfd_create("job"), "w+b") as file:
                 pickle.dump(job, file)
@@ -92,3 +119,8 @@ class WarmProcess:
                 socket.send_fds(self._control, [pickle.dumps(rules)], sent)
 
         return Cell(launch, limits)
+
+
+def _open_driver(channel: int) -> None:
+    if code := ctypes.CDLL("libcuda.so.1").cuInit(0):
+        raise OSError(f"CUDA fails to start inside it, with error {code}")
