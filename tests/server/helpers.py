@@ -1,7 +1,9 @@
 """A server on loopback in this process, with a real engine or one that recites a script."""
 
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -72,6 +74,18 @@ class Client:
             client.close()
 
 
+def connect(server):
+    return socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60)
+
+
+def opened(server, route, body, length=None):
+    """A connection that has sent a request."""
+    raw, connection = json.dumps(body).encode(), connect(server)
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(raw)}\r\n\r\n"
+    connection.sendall(head.encode() + raw)
+    return connection
+
+
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -85,7 +99,7 @@ def load(model, context=None, cache_tokens=4096):
 
 
 @contextmanager
-def serving(checkpoint, engine, *, api_key=None, most_requests=256):
+def serving(checkpoint, engine, *, api_keys=(), most_requests=256):
     def run():
         try:
             service.run()
@@ -93,8 +107,8 @@ def serving(checkpoint, engine, *, api_key=None, most_requests=256):
             client.error = error
 
     with bind("127.0.0.1", 0) as listener:
-        service = Service("tiny", checkpoint, engine, listener, api_key=api_key, most_requests=most_requests)
-        client = Client(service.url, api_key or "none")
+        service = Service("tiny", checkpoint, engine, listener, api_keys=api_keys, most_requests=most_requests)
+        client = Client(service.url, *api_keys[:1])
         client.service, client.engine, client.tokenizer, client.error = service, engine, checkpoint.tokenizer, None
         client.thread = threading.Thread(target=run, daemon=True)
         client.thread.start()

@@ -85,6 +85,13 @@ def test_a_crowd_is_answered_from_a_cache_too_small_for_it(folder):
         assert_each_is_what_it_would_be_alone(server, crowd(server, range(150)))
 
 
+def test_keys_may_repeat_and_clients_see_no_path(folder):
+    with command(folder, "--api-key", "one", "--api-key", "two", key="one") as server:
+        assert [model.id for model in server.openai.models.list()] == [folder.name]
+        assert server.chat(max_tokens=1).model == folder.name
+        assert server.http.get("/metrics", headers={"x-api-key": "two"}).is_success
+
+
 def test_sigterm_lets_an_answer_finish(folder):
     body = body_of("/v1/completions", "Hello", 400) | {"stream": True, "stream_options": {"include_usage": True}}
     with command(folder) as server:

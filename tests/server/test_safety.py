@@ -1,16 +1,20 @@
 """Bad requests, limits, keys, clients that leave, and an engine that fails."""
 
-import json
+import re
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anthropic
 import httpx
 import openai
 import pytest
+from safetensors.torch import load_file, save_file
 
-from tests.server.helpers import BODIES, CHAT_TOOLS, HELLO, held, load, serving, wait_for
+from tests.server.helpers import BODIES, CHAT_TOOLS, HELLO, held, load, opened, serving, wait_for
 from warpsmith.errors import DeviceError
+from warpsmith.ops.attention import PAGE_TOKENS
 from warpsmith.server.guard import BODY_BYTES
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
@@ -19,16 +23,6 @@ LONG = {"prompt": "Hello", "max_tokens": 30, "ignore_eos": True, "temperature": 
 
 def said(*content):
     return {"messages": [{"role": "user", "content": list(content)}]}
-
-
-def opened(server, route, body, length=None):
-    """A connection that has sent a request."""
-    raw = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60)
-    connection.sendall(
-        f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(raw)}\r\n\r\n".encode() + raw
-    )
-    return connection
 
 
 @pytest.mark.parametrize(
@@ -41,6 +35,10 @@ def opened(server, route, body, length=None):
         (CHAT, {"temperature": -1, "stream": True}, "temperature"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"seed": 2**70}, "seed"),
+        (CHAT, {"seed": 10**4000}, "seed"),
+        (CHAT, {"top_k": 10**4000}, "top_k"),
+        (CHAT, {"temperature": 10**400}, "temperature"),
+        (CHAT, {"cache_salt": ""}, "cache_salt"),
         (CHAT, {"presence_penalty": 3}, "presence_penalty"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
@@ -56,11 +54,13 @@ def opened(server, route, body, length=None):
         (COMPLETIONS, {"echo": True}, "echo"),
         (COMPLETIONS, {"prompt": ["a", "b"]}, "should be one prompt"),
         (COMPLETIONS, {"prompt": [5, 10**6], "stream": True}, "prompt[1]"),
+        (COMPLETIONS, {"prompt": [10**4000]}, "prompt[0]"),
         (COMPLETIONS, {"prompt": ""}, "prompt is empty"),
         (COMPLETIONS, {"prompt": [5] * 512}, "512 tokens"),
         (COMPLETIONS, {"prompt": "a" * 10**6}, "1000000 characters"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type is 'web_search'"),
+        (RESPONSES, {"input": [{"type": "function_call", "call_id": "", "name": "f", "arguments": {}}]}, "arguments"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
         (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id is missing"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
@@ -75,6 +75,7 @@ def test_a_400_names_what_is_wrong(server, route, fields, named):
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")
     assert named in error["message"]
+    assert len(error["message"]) < 400
     assert response.json().get("type") == ("error" if route == MESSAGES else None)
 
 
@@ -85,6 +86,12 @@ def test_no_body_or_value_is_an_internal_error(server, route):
     for name in (*BODIES[route], "stop", "tools", "tool_choice", "system", "top_k", "temperature", "logprobs"):
         for value in (-(10**400), "", [[]], [{"type": [], "role": {}}], {"type": None}):
             assert server.http.post(route, json=BODIES[route] | {name: value}).status_code in (200, 400), (name, value)
+
+
+def test_a_number_too_long_to_read_is_pointed_at(server):
+    response = server.http.post(CHAT, content=b'{"seed": 1' + b"0" * 5000 + b"}")
+    assert response.status_code == 400
+    assert "number out of range at line 1" in response.text
 
 
 def test_options_that_change_nothing_pass(server):
@@ -125,6 +132,20 @@ def test_a_web_page_cannot_use_an_unguarded_server(server, origin, status):
     assert server.http.post(CHAT, json=BODIES[CHAT], headers={"origin": origin}).status_code == status
 
 
+@pytest.mark.parametrize("host", ["rebound.example:80", "localhost.example", "127.0.0.1.example", "notlocalhost"])
+def test_a_foreign_host_cannot_use_an_unguarded_server(server, host):
+    responses = [server.http.post(route, json=body, headers={"host": host}) for route, body in BODIES.items()]
+    responses += [server.http.get(route, headers={"host": host}) for route in ("/v1/models", "/metrics")]
+    assert {response.status_code for response in responses} == {403}
+
+
+@pytest.mark.parametrize(
+    "host", ["LocalHost:1", "app.localhost", "[::1]:80", "host.docker.internal", socket.gethostname()]
+)
+def test_this_machines_names_pass(server, host):
+    assert server.http.get("/v1/models", headers={"host": host}).status_code == 200
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_pages(server, stream):
     before = server.metric("requests_total", status="499")
@@ -136,7 +157,7 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
 
 
 def test_a_key_guards_all_but_health(folder):
-    with serving(*load(folder), api_key="sesame") as server:
+    with serving(*load(folder), api_keys=["sesame"]) as server:
         assert server.chat(max_tokens=1).usage.completion_tokens == 1
         assert server.anthropic.messages.create(model="any", messages=HELLO, max_tokens=1).usage.output_tokens == 1
         for headers in ({}, {"authorization": "Bearer sesam"}, {"x-api-key": "é".encode()}):
@@ -144,6 +165,25 @@ def test_a_key_guards_all_but_health(folder):
             responses += [server.http.get(route, headers=headers) for route in ("/v1/models", "/metrics")]
             assert {response.status_code for response in responses} == {401}
         assert server.http.get("/health").status_code == 200
+        assert server.http.get("/v1/models", headers={"x-api-key": "sesame", "host": "proxy.example"}).is_success
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_keys_and_salts_share_no_cache_and_counts_are_whole_pages(folder, route):
+    text = "The PIN is 1234. " * 5
+    field = next(iter(BODIES[route]))
+    body = BODIES[route] | {field: said({"type": "text", "text": text})["messages"] if field == "messages" else text}
+
+    def cached(key, salt=None):
+        reply = server.http.post(route, json=body | {"cache_salt": salt}, headers={"x-api-key": key})
+        return int(re.search(r'"(?:cached|cache_read_input)_tokens":(\d+)', reply.text)[1])
+
+    with serving(*load(folder), api_keys=["one", "two"]) as server:
+        callers = [("one",), ("two",), ("one", "1:"), ("one", "salt"), ("two", "salt")]
+        assert [cached(*caller) for caller in callers] == [0] * 5
+        again = [cached(*caller) for caller in callers]
+        assert all(count > 0 and count % PAGE_TOKENS == 0 for count in again)
+        wait_for(lambda: server.metric("cached_tokens_total") == sum(again))
 
 
 def test_a_full_queue_gets_429_and_then_room(folder):
@@ -190,6 +230,31 @@ def test_a_request_that_breaks_a_step_fails_alone(server, monkeypatch, route, la
         assert server.http.post(route, json=BODIES[route] | {"seed": 13}).status_code == 500
         assert last_words in server.http.post(route, json=BODIES[route] | {"seed": 13, "stream": True}).text
     assert innocent.result().json()["choices"] == expected
+
+
+def test_each_client_hears_of_logits_that_are_not_finite(folder, tmp_path):
+    damaged = shutil.copytree(folder, tmp_path / "damaged")
+    checkpoint, _ = load(folder)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][checkpoint.tokenizer.encode("~", special=False)] = float("nan")
+    save_file(weights, damaged / "model.safetensors")
+    messages, cause = [{"role": "user", "content": "~"}], "damaged weights"
+    with serving(*load(damaged)) as server:
+        chat = partial(server.chat, messages)
+        completion = partial(server.openai.completions.create, model="any", prompt="~")
+        response = partial(server.openai.responses.create, model="any", input="~")
+        message = partial(server.anthropic.messages.create, model="any", messages=messages, max_tokens=4)
+        for ask in (chat, completion, response, message):
+            with pytest.raises((openai.InternalServerError, anthropic.InternalServerError), match=cause):
+                ask()
+        for ask in (chat, completion, message):
+            with pytest.raises((openai.APIError, anthropic.APIError), match=cause):
+                list(ask(stream=True))
+        *_, last = response(stream=True)
+        assert (last.type, last.response.status) == ("response.failed", "failed")
+        assert cause in last.response.error.message
+        wait_for(lambda: server.metric("requests_total", status="500") == 8)
+        assert server.chat(max_tokens=1, temperature=0).choices
 
 
 def test_an_engine_that_does_not_recover_ends_the_server(folder):

@@ -1,5 +1,7 @@
 """`warpsmith serve`: answer OpenAI's and Anthropic's clients over HTTP."""
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,7 +15,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="WARPSMITH_API_KEY", metavar="KEY", help="Refuse clients that lack this key.")
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Refuse clients that lack this key. May repeat. Default: WARPSMITH_API_KEY."),
     ] = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Running and waiting together. More get a 429.")] = 256,
     device: Device = None,
@@ -23,7 +26,8 @@ def serve(
     gpu_memory: GpuMemory = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients."""
-    if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
+    keys = api_key or os.environ.get("WARPSMITH_API_KEY", "").splitlines()  # Typer would split a key at its spaces
+    if not all(key and key.isascii() and key == key.strip() for key in keys):
         raise ArgumentError("--api-key should be ASCII, not empty, and have no space at either end")
 
     from warpsmith import jit
@@ -41,9 +45,15 @@ def serve(
         if checkpoint.tokenizer is None:
             raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
         engine = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
-        service = Service(model, checkpoint, engine, listener, api_key=api_key, most_requests=max_requests)
+        service = Service(_public_name(model), checkpoint, engine, listener, api_keys=keys, most_requests=max_requests)
         service.own_process()
-        if api_key is None and not service.is_local:
+        if not keys and not service.is_local:
             typer.secho("Anyone who can reach this address can use the model. --api-key guards it.", fg="red", err=True)
         typer.echo(f"Serving {model} with a context of {engine.context} tokens at {service.url}", err=True)
         service.run()
+
+
+def _public_name(model: str) -> str:
+    """A hub id whole, and of a path only its last part."""
+    path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 (links keep their own names)
+    return path.name if path.exists() else model

@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 
 from warpsmith.dialects import Json
 from warpsmith.server.exchange import Desk, Exchange, error_response, json_response
-from warpsmith.server.guard import check_caller
 from warpsmith.server.model import Model
 from warpsmith.server.request import HttpError
 from warpsmith.server.wire import ROUTES
@@ -31,12 +30,12 @@ def build_app(desk: Desk) -> FastAPI:
 
     @app.get("/v1/models")
     async def models(http: Request) -> Response:
-        check_caller(http, desk.api_key)
+        desk.guard.identify(http)
         return json_response(listing)
 
     @app.get("/metrics")
     async def metrics(http: Request) -> Response:
-        check_caller(http, desk.api_key)
+        desk.guard.identify(http)
         return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from warpsmith.dialects import Json
 from warpsmith.errors import ArgumentError
 from warpsmith.server.answer import Answer
-from warpsmith.server.guard import check_caller, read_body
+from warpsmith.server.guard import Guard, read_body
 from warpsmith.server.metrics import DISCONNECTED, Metrics
 from warpsmith.server.model import Model, Plan
 from warpsmith.server.request import HttpError
@@ -25,7 +26,10 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
+_END = {"type": "http.response.body"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
+_PLANNERS = 2  # each may take 100 MB, and competes with the streams for the interpreter's lock
+_WRITE_BYTES = 2**16  # at a time, so that a client which reads slowly is seen to read
 
 _log = logging.getLogger(__name__)
 
@@ -42,10 +46,19 @@ def error_response(http: Request, error: HttpError) -> Response:
 class Desk:
     """What all exchanges share. Only the event loop counts `open`."""
 
-    def __init__(self, model: Model, worker: Worker, api_key: str | None, most_requests: int) -> None:
-        self.model, self.worker, self.api_key, self.most_requests = model, worker, api_key, most_requests
+    def __init__(self, model: Model, worker: Worker, guard: Guard, most_requests: int) -> None:
+        self.model, self.worker, self.guard, self.most_requests = model, worker, guard, most_requests
         self.metrics = Metrics(worker)
+        self.planners = ThreadPoolExecutor(_PLANNERS, "plan")
         self.open = 0
+
+
+class _Prepared(NamedTuple):
+    """All that is kept of a body."""
+
+    plan: Plan
+    reply: Reply
+    stream: bool
 
 
 class Exchange(Response):
@@ -59,57 +72,60 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            check_caller(self._http, self._desk.api_key)
-            await self._admit(await read_body(self._http), send)
+            await self._admit(self._desk.guard.identify(self._http), send)
         except Exception as error:
             await error_response(self._http, self._failure(error))(scope, receive, send)
         finally:
             self._desk.metrics.requests.labels(scope["path"], self._status).inc()
 
-    async def _admit(self, raw: bytes, send: Send) -> None:
+    async def _admit(self, caller: int, send: Send) -> None:
+        """Before the body is read, so that the limit also bounds the memory of uploads."""
         desk = self._desk
         if desk.open >= desk.most_requests:
             message = f"the server has {desk.open} requests already, which is its limit; try again shortly"
             raise HttpError(429, message, code="rate_limit_exceeded")
         desk.open += 1
         try:
-            body, plan = await asyncio.to_thread(self._prepare, raw)
-            await _while_connected(self._answer(body, plan, send), self._http.receive)
+            await _while_connected(self._answer(await read_body(self._http), caller, send), self._http.receive)
         finally:
             desk.open -= 1
 
-    def _prepare(self, raw: bytes) -> tuple[Body, Plan]:
+    def _prepare(self, raw: bytes, caller: int) -> _Prepared:
         body = self._form.parse(raw)
-        return body, self._desk.model.plan(body.request())
+        request = body.request()
+        request.options["cache_salt"] = f"{caller}:{body.cache_salt or ''}"
+        plan = self._desk.model.plan(request)
+        return _Prepared(plan, body.reply(Answer(self._desk.model, plan)), body.stream)
 
-    async def _answer(self, body: Body, plan: Plan, send: Send) -> None:
-        reply = body.reply(Answer(self._desk.model, plan))
+    async def _answer(self, raw: bytes, caller: int, send: Send) -> None:
+        desk = self._desk
+        plan, reply, stream = await asyncio.wrap_future(desk.planners.submit(self._prepare, raw, caller))
+        del raw
         job = Job(plan.tokens, plan.options)
-        self._desk.worker.submit(job)
+        desk.worker.submit(job)
         try:
-            await (self._stream if body.stream else self._whole)(reply, job, send)
+            await (self._stream if stream else self._whole)(reply, job, send)
         finally:
-            self._desk.worker.cancel(job)
-            self._desk.metrics.count(reply.answer)
+            desk.worker.cancel(job)
+            desk.metrics.count(reply.answer)
 
     async def _whole(self, reply: Reply, job: Job, send: Send) -> None:
         while reply.answer.ending is None:
             await self._advance(reply, job, stream=False)
-        await json_response(reply.whole())(self._http.scope, self._http.receive, send)
+        response = json_response(reply.whole())
+        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+        await _write(send, bytes(response.body))
+        await send(_END)
 
     async def _stream(self, reply: Reply, job: Job, send: Send) -> None:
-        async def write(frames: str, *, more: bool = True) -> None:
-            if frames or not more:
-                await send({"type": "http.response.body", "body": frames.encode(), "more_body": more})
-
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            await write("".join(reply.started()))
+            await _write(send, "".join(reply.started()).encode())
             while reply.answer.ending is None:
-                await write(await self._advance(reply, job, stream=True))
+                await _write(send, (await self._advance(reply, job, stream=True)).encode())
         except Exception as error:  # too late for a status
-            await write("".join(reply.failed(self._failure(error))))
-        await write("", more=False)
+            await _write(send, "".join(reply.failed(self._failure(error))).encode())
+        await send(_END)
 
     async def _advance(self, reply: Reply, job: Job, *, stream: bool) -> str:
         """Wait for tokens, add them to the reply, and return their frames."""
@@ -133,6 +149,11 @@ class Exchange(Response):
             error = HttpError(500, "the server failed on this request; its log says why")
         self._status = error.status
         return error
+
+
+async def _write(send: Send, data: bytes) -> None:
+    for start in range(0, len(data), _WRITE_BYTES):
+        await send({"type": "http.response.body", "body": data[start : start + _WRITE_BYTES], "more_body": True})
 
 
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 import hmac
 import re
+import socket
+from collections.abc import Sequence
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -15,21 +17,36 @@ BODY_SECONDS = 60
 # Editors and desktop clients have schemes of their own. A sandboxed page says "null".
 _WEB_ORIGIN = re.compile(r"null|https?://.*")
 _LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+# Addresses, and names that no stranger can point at this machine.
+_LOCAL_HOST = r"([\d.]*|\[.*\]|(.*\.)?localhost\.?|host\.(docker|containers)\.internal|{own_name})(:\d*)?"
 
 
-def check_caller(http: Request, api_key: str | None) -> None:
-    headers = http.headers
-    if api_key is None:
-        # Loopback is no protection from a page that is open in the user's browser.
-        origin = headers.get("origin", "")
-        if _WEB_ORIGIN.fullmatch(origin) and not _LOCAL_ORIGIN.fullmatch(origin):
-            raise HttpError(403, "a web page may use this server only if it was started with --api-key")
-        return
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    if not any(hmac.compare_digest(key.encode("latin-1"), api_key.encode()) for key in offered):
+class Guard:
+    def __init__(self, api_keys: Sequence[str], *, loopback: bool) -> None:
+        self._keys = [key.encode() for key in api_keys]
+        hosts = _LOCAL_HOST.format(own_name=re.escape(socket.gethostname())) if loopback else ".*"
+        self._host = re.compile(hosts, re.IGNORECASE)
+
+    def identify(self, http: Request) -> int:
+        """The number of the caller's key, which is 0 for everyone if there are no keys."""
+        headers = http.headers
+        if not self._keys:
+            self._refuse_web_pages(headers.get("origin", ""), headers.get("host", ""))
+            return 0
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for offered in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            for number, key in enumerate(self._keys):
+                if hmac.compare_digest(offered.encode("latin-1"), key):
+                    return number
         message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
         raise HttpError(401, message, code="invalid_api_key")
+
+    def _refuse_web_pages(self, origin: str, host: str) -> None:
+        """Loopback is no protection from a page in the user's browser. After DNS rebinding only its host shows."""
+        if _WEB_ORIGIN.fullmatch(origin) and not _LOCAL_ORIGIN.fullmatch(origin):
+            raise HttpError(403, "a web page may use this server only if it was started with --api-key")
+        if not self._host.fullmatch(host):
+            raise HttpError(403, f"Host is {host!r:.100}; use localhost, or start the server with --api-key")
 
 
 async def read_body(http: Request) -> bytes:

@@ -5,7 +5,9 @@ import ipaddress
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -14,12 +16,14 @@ from warpsmith.checkpoint import Checkpoint
 from warpsmith.engine import Engine
 from warpsmith.errors import ArgumentError
 from warpsmith.server.app import build_app
+from warpsmith.server.connection import KEEP_ALIVE_SECONDS, Connection, Idle
 from warpsmith.server.exchange import Desk
+from warpsmith.server.guard import Guard
 from warpsmith.server.model import Model
 from warpsmith.server.worker import Worker
 
-_DRAIN_SECONDS = 600  # so that a client that never reads cannot keep the process alive
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
+_DRAIN_SECONDS = 600
+_SPARE_CONNECTIONS = 256  # idle ones, beyond one for each request that may be open
 # How long the engine's thread may wait for the interpreter's lock. Python's own 5 ms is several decode steps.
 _SWITCH_SECONDS = 0.0002
 
@@ -47,20 +51,23 @@ class Service:
         engine: Engine,
         listener: socket.socket,
         *,
-        api_key: str | None,
+        api_keys: Sequence[str],
         most_requests: int,
     ) -> None:
         """Warms the engine up and then listens. Connections wait until `run`."""
         engine._warm_up()
         self._listener, self._worker = listener, Worker(engine)
-        desk = Desk(Model(name, checkpoint, engine.context), self._worker, api_key, most_requests)
+        guard = Guard(api_keys, loopback=self.is_local)
+        self._desk = Desk(Model(name, checkpoint, engine.context), self._worker, guard, most_requests)
         config = uvicorn.Config(
-            build_app(desk),
+            build_app(self._desk),
+            http=partial(Connection, Idle(most_requests + _SPARE_CONNECTIONS)),  # type: ignore[arg-type]
+            loop="asyncio",
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         config.load()
@@ -89,7 +96,7 @@ class Service:
 
     def run(self) -> None:
         """Serve until `stop`."""
-        with ThreadPoolExecutor(1, "http") as thread:
+        with self._desk.planners, ThreadPoolExecutor(1, "http") as thread:
             serving = thread.submit(self._http.run, [self._listener])
             serving.add_done_callback(lambda _: self._worker.close())
             try:

@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 from warpsmith.engine import Completion, Engine
 from warpsmith.engine.request import Options
-from warpsmith.errors import DeviceError
+from warpsmith.errors import DeviceError, NumericalError
 from warpsmith.server.request import HttpError
+
+_TOKENS_AT_ONCE = 64
+_SEE_THE_LOG = "the engine failed on this request; the server's log says why"
 
 _log = logging.getLogger(__name__)
 
@@ -33,16 +36,20 @@ class Job:
         self.loop = asyncio.get_running_loop()
         self.completion: Completion | None = None  # only the engine's thread touches it
         self._arrived: list[Token] = []
-        self._error: HttpError | None = None
+        self._failure: str | None = None
         self._ready = asyncio.Event()
 
     async def tokens(self) -> list[Token]:
-        """All that have come since the last call. A slow reader gets more at a time, and holds nobody up."""
+        """The next of those that have come, and after the last any failure. A slow reader holds nobody up."""
+        if self._ready.is_set():
+            await asyncio.sleep(0)  # others go between the parts of a backlog
         await self._ready.wait()
-        if self._error is not None:
-            raise self._error
-        self._ready.clear()
-        tokens, self._arrived = self._arrived, []
+        tokens = self._arrived[:_TOKENS_AT_ONCE]
+        del self._arrived[:_TOKENS_AT_ONCE]
+        if self._failure is not None and not tokens:
+            raise HttpError(500, self._failure)
+        if self._failure is None and not self._arrived:
+            self._ready.clear()
         return tokens
 
     def deliver(self, token: Token) -> None:
@@ -50,7 +57,7 @@ class Job:
         self._ready.set()
 
     def fail(self, message: str) -> None:
-        self._error = HttpError(500, message)
+        self._failure = message
         self._ready.set()
 
 
@@ -100,9 +107,9 @@ class Worker:
     def _add(self, job: Job) -> None:
         try:
             job.completion = self._engine.add(job.prompt, **job.options)
-        except Exception as error:
+        except Exception:
             _log.exception("The engine refused a request that had passed its checks.")
-            job.loop.call_soon_threadsafe(job.fail, str(error))
+            job.loop.call_soon_threadsafe(job.fail, _SEE_THE_LOG)
         else:
             self._jobs[job.completion] = job
 
@@ -114,6 +121,9 @@ class Worker:
     def _step(self) -> None:
         batch = []
         for completion in self._engine.step():
+            if completion.finish_reason == "error":
+                self._fail(completion)
+                continue
             sequence, reason = completion._sequence, completion.finish_reason  # the public lists are whole copies
             index = len(sequence.tokens) - sequence.prompt_length - 1
             logprobs = None if sequence.alternatives is None else sequence.logprobs[index]
@@ -122,14 +132,24 @@ class Worker:
         if batch:
             batch[0][0].loop.call_soon_threadsafe(_deliver, batch)
 
+    def _fail(self, completion: Completion) -> None:
+        job = self._jobs.pop(completion)
+        try:
+            completion._check()
+        except NumericalError as error:
+            _log.error("A request failed: %s.", error)
+            job.loop.call_soon_threadsafe(job.fail, str(error))
+
     def _recover(self) -> None:
         """Blame the youngest request, since the steps before it went well. The engine recomputes the others."""
         job = next(reversed(self._jobs.values()))
         self._remove(job)
-        job.loop.call_soon_threadsafe(job.fail, "the engine failed on this request; the server's log says why")
+        job.loop.call_soon_threadsafe(job.fail, _SEE_THE_LOG)
         if not self._jobs:
             try:
                 self._engine.generate([[0]], max_tokens=1)
+            except NumericalError:  # the device works
+                pass
             except Exception:  # a fault on a GPU lasts as long as the process
                 self._broken = True
 

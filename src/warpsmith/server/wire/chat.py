@@ -10,13 +10,14 @@ from warpsmith.server.request import HttpError, Request
 from warpsmith.server.wire.choices import HARMLESS, ChoiceReply, StreamOptions
 from warpsmith.server.wire.fields import (
     Alternatives,
+    Arguments,
     Content,
     Count,
     Effort,
     Function,
+    Items,
     Part,
     Stops,
-    arguments_of,
     joined,
 )
 from warpsmith.server.wire.reply import Block, Body, Frames, Reply, logprobs_of
@@ -24,7 +25,7 @@ from warpsmith.server.wire.reply import Block, Body, Frames, Reply, logprobs_of
 
 class _Called(Part):
     name: str
-    arguments: str = ""
+    arguments: Arguments = Field(default={})
 
 
 class _ToolCall(Part):
@@ -37,14 +38,14 @@ class _Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[_ToolCall] = Field(default=[])
+    tool_calls: Items[_ToolCall] = Field(default=[])
     tool_call_id: str | None = None
     name: str | None = None
 
     def turn(self, index: int) -> Turn:
         if self.content is None and self.role != "assistant":
             raise HttpError(400, f"messages[{index}].content is missing", param=f"messages[{index}].content")
-        calls = [Call(call.id, call.function.name, arguments_of(call.function.arguments)) for call in self.tool_calls]
+        calls = [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         role = "system" if self.role == "developer" else self.role
         return Turn(role, joined(self.content or []), self.reasoning, calls, self.tool_call_id, self.name)
 
@@ -64,13 +65,13 @@ class ChatBody(Body):
         "verbosity": "medium",
     }
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Items[_Message], Field(min_length=1)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     stop: Stops = Field(default=[])
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: list[_Tool] = Field(default=[])
+    tools: Items[_Tool] = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -8,7 +8,7 @@ from warpsmith.dialects import Json
 from warpsmith.server.answer import Answer, Score
 from warpsmith.server.request import Request
 from warpsmith.server.wire.choices import HARMLESS, ChoiceReply, StreamOptions
-from warpsmith.server.wire.fields import Alternatives, Count, Stops
+from warpsmith.server.wire.fields import Alternatives, Count, Items, Stops
 from warpsmith.server.wire.reply import Block, Body, Frames, Reply
 
 
@@ -24,7 +24,7 @@ class CompletionBody(Body):
     harmless = HARMLESS
     neutral: ClassVar[Json] = {"n": 1, "best_of": 1, "echo": False, "suffix": "", "logit_bias": {}}
 
-    prompt: Annotated[str | list[int], BeforeValidator(_only_prompt)]
+    prompt: Annotated[str | Items[int], BeforeValidator(_only_prompt)]
     max_tokens: Count = 16
     stop: Stops = Field(default=[])
     logprobs: Alternatives | None = None

@@ -1,17 +1,30 @@
 """Check a JSON body, and name the field that is wrong."""
 
-import reprlib
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
 
 from warpsmith.dialects import Json, Tool
+from warpsmith.errors import shown
 from warpsmith.server.request import HttpError
+from warpsmith.server.wire.parser import Parser
 
 MOST_STOPS = 32
 LONGEST_STOP = 256
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # each error takes a kilobyte, and only one is reported
 
 
 class Part(BaseModel):
@@ -27,8 +40,15 @@ class Part(BaseModel):
     def _drop_idle_fields(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
-        kept = {key: value for key, value in fields.items() if value is not None and key not in cls.harmless}
-        return {key: value for key, value in kept.items() if value != cls.neutral.get(key)}
+        return cls._to_check({key: value for key, value in fields.items() if not cls._is_idle(key, value)})
+
+    @classmethod
+    def _is_idle(cls, key: str, value: object) -> bool:
+        return value is None or key in cls.harmless or value == cls.neutral.get(key)
+
+    @classmethod
+    def _to_check(cls, fields: Json) -> Json:
+        return fields
 
 
 class Settings(Part):
@@ -37,13 +57,18 @@ class Settings(Part):
     model_config = ConfigDict(extra="forbid")
 
     @classmethod
+    def _to_check(cls, fields: Json) -> Json:
+        """One unknown field is enough for the error."""
+        known = cls.model_fields
+        unknown = next((key for key in fields if key not in known), None)
+        return {key: value for key, value in fields.items() if key in known or key == unknown}
+
+    @classmethod
     def parse(cls, body: bytes) -> Self:
+        parser = Parser()
+        fields = parser.body(body)
         try:
-            fields = from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise HttpError(400, f"the body is not valid JSON: {error}") from None
-        try:
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context=parser)
         except ValidationError as error:
             raise _explain(error.errors(include_url=False)[0], fields) from None
 
@@ -56,14 +81,22 @@ def as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
+def _parse_arguments(text: object, info: ValidationInfo) -> object:
+    if not isinstance(text, str):
+        raise ValueError("should be a string of JSON")
+    assert isinstance(info.context, Parser)
+    return info.context.arguments(text)
+
+
 class Text(Part):
     type: Literal["text", "input_text", "output_text", "reasoning_text"]
     text: str
 
 
-Content = Annotated[list[Text], BeforeValidator(as_parts)]
+Arguments = Annotated[Json | str, PlainValidator(_parse_arguments)]
+Content = Annotated[Items[Text], BeforeValidator(as_parts)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
-Stops = Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(as_list)]
+Stops = Annotated[Items[Stop], Field(max_length=MOST_STOPS), BeforeValidator(as_list)]
 Count = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -84,18 +117,9 @@ def joined(parts: Sequence[Text]) -> str:
     return "\n".join(part.text for part in parts)
 
 
-def arguments_of(text: str) -> Json | str:
-    """Templates want an object. A model may have written something else, and its client sends that back."""
-    try:
-        value = from_json(text or "{}", allow_inf_nan=False)
-    except (ValueError, TypeError):
-        return text
-    return value if isinstance(value, dict) else text
-
-
 def _explain(error: ErrorDetails, fields: object) -> HttpError:
     name, kind, context = _name(error, fields), error["type"], error.get("ctx", {})
-    value = reprlib.repr(error["input"])
+    value = shown(error["input"])
     match kind:
         case "missing":
             message = f"{name} is missing"
@@ -123,5 +147,5 @@ def _name(error: ErrorDetails, fields: Any) -> str:
         elif isinstance(fields, dict):
             last = index == len(path) - 1
             if isinstance(fields.get(step), dict | list) or (last and (step in fields or error["type"] == "missing")):
-                name, fields = f"{name}.{step}", fields.get(step)
+                name, fields = f"{name}.{step!s:.100}", fields.get(step)
     return name.removeprefix(".")

@@ -12,15 +12,16 @@ from warpsmith.server.wire.fields import (
     Content,
     Count,
     Effort,
+    Items,
     Part,
     Settings,
     Stops,
     Text,
     ToolName,
-    arguments_of,
     as_parts,
     joined,
 )
+from warpsmith.server.wire.parser import arguments_of
 from warpsmith.server.wire.reply import Block, Body, Frames, Reply, frame
 
 _REASONS = {None: None, "end": "end_turn", "stop_string": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
@@ -59,7 +60,7 @@ _Block = Annotated[Text | _Thinking | _ToolUse | _ToolResult, Field(discriminato
 
 class _Message(Part):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], BeforeValidator(as_parts)]
+    content: Annotated[Items[_Block], BeforeValidator(as_parts)]
 
     def turns(self) -> list[Turn]:
         """Results travel inside the user's message here, and are turns of their own in a template."""
@@ -99,11 +100,11 @@ class MessagesBody(Body):
     harmless = ("cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed")
     neutral: ClassVar[Json] = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Items[_Message], Field(min_length=1)]
     max_tokens: Count
     system: Content = Field(default=[])
     stop_sequences: Stops = Field(default=[])
-    tools: list[_Tool] = Field(default=[])
+    tools: Items[_Tool] = Field(default=[])
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _ThinkingSettings | None = None
     output_config: _OutputSettings = _OutputSettings()

@@ -130,6 +130,7 @@ class Body(Settings):
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
     @abstractmethod
     def request(self) -> Request: ...

@@ -10,13 +10,14 @@ from warpsmith.server.request import HttpError, Request
 from warpsmith.server.wire.choices import HARMLESS
 from warpsmith.server.wire.fields import (
     Alternatives,
+    Arguments,
     Content,
     Count,
     Effort,
     Function,
+    Items,
     Part,
     Settings,
-    arguments_of,
     joined,
 )
 from warpsmith.server.wire.reply import Block, Body, Frames, Reply, frame, logprobs_of
@@ -40,7 +41,7 @@ class _Call(Part):
     type: Literal["function_call"]
     call_id: str
     name: str
-    arguments: str
+    arguments: Arguments
 
 
 class _Result(Part):
@@ -83,12 +84,12 @@ class ResponsesBody(Body):
     harmless = (*HARMLESS, "client_metadata", "stream_options", "max_tool_calls")  # the last counts hosted tools only
     neutral: ClassVar[Json] = {"background": False, "truncation": "disabled", "context_management": []}
 
-    input: Annotated[list[_Item], Field(min_length=1), BeforeValidator(_as_items)]
+    input: Annotated[Items[_Item], Field(min_length=1), BeforeValidator(_as_items)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    include: list[str] = Field(default=[])
+    include: Items[str] = Field(default=[])
     top_logprobs: Alternatives = 0
-    tools: list[_Tool] = Field(default=[])
+    tools: Items[_Tool] = Field(default=[])
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning: _ReasoningSettings = _ReasoningSettings()
@@ -130,7 +131,7 @@ class ResponsesBody(Body):
             if isinstance(item, _Reasoning):
                 assistant().reasoning += joined(item.content)
             elif isinstance(item, _Call):
-                assistant().calls.append(Call(item.call_id, item.name, arguments_of(item.arguments)))
+                assistant().calls.append(Call(item.call_id, item.name, item.arguments))
             elif isinstance(item, _Result):
                 turns.append(Turn("tool", joined(item.output), call_id=item.call_id))
             elif item.role == "assistant":
@@ -198,7 +199,10 @@ class _ResponsesReply(Reply):
 
     def failed(self, error: HttpError) -> Frames:
         failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        yield self._event("failed", response=self.whole() | failure)
+        response = self.whole() | failure
+        if self.blocks:
+            response["output"][-1]["status"] = "incomplete"
+        yield self._event("failed", response=response)
 
     def _event(self, name: str, /, **fields: object) -> str:
         self._sequence_number += 1
