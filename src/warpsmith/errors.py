@@ -1,5 +1,7 @@
 """Every error that Warpsmith raises on purpose."""
 
+import reprlib
+
 
 class WarpsmithError(Exception):
     """The base of them all. The message names the argument or file, what it was and what it should be."""
@@ -19,3 +21,15 @@ class CapacityError(WarpsmithError):
 
 class DeviceError(WarpsmithError):
     """The GPU, its driver or its compiler is missing or has failed."""
+
+
+class NumericalError(WarpsmithError):
+    """The model's logits for one request were NaN, infinite or all zero."""
+
+
+def shown(value: object) -> str:
+    """A short `repr` for a message. Python refuses to write an integer of thousands of digits."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a huge number"

@@ -191,3 +191,10 @@ def test_a_weight_that_is_not_finite_is_named(folder, tmp_path):
     edit_tensors(damaged, lambda tensors: tensors[KEY][0].fill_(torch.nan))
     with pytest.raises(FileError, match=f"cannot quantise {KEY}: weight holds NaN"):
         ws.load(damaged, device="cpu", quantize="Q8_0")
+
+
+@pytest.mark.parametrize(("tied", "format"), [(True, "Q8_0"), (False, "MXFP4")])
+def test_a_tied_embedding_is_kept_finer(tmp_path, tied, format):
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, tie_word_embeddings=tied))
+    formats = choose_packing(checkpoint, torch.device("cpu"), "MXFP4").formats
+    assert {name.role: format for name, format in formats.items()}["embedding"] == format

@@ -11,6 +11,12 @@ from warpsmith.checkpoint.spec import ActivationName, DeltaSpec, ModelSpec
 from warpsmith.errors import FileError
 
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
+_SAMPLING_RANGES = {  # the largest value, and whether 0 is one
+    "temperature": (1000, True),
+    "top_p": (1, True),
+    "min_p": (1, True),
+    "repetition_penalty": (1000, False),
+}
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _ACTIVATIONS: dict[str, ActivationName] = {
     "silu": "silu",
@@ -50,11 +56,15 @@ def read_spec(config: Settings) -> ModelSpec:
 
 def read_sampling(generation: Settings) -> dict[str, float]:
     """The sampling settings that the model's authors recommend; only those that they give."""
-    keys = ("temperature", "top_p", "min_p", "repetition_penalty")
-    sampling = {key: generation.number(key, zero=True) for key in keys if key in generation}
+    sampling: dict[str, float] = {}
+    for key, (most, allows_zero) in _SAMPLING_RANGES.items():
+        if key in generation:
+            sampling[key] = generation.number(key, zero=allows_zero)
+            if sampling[key] > most:
+                raise generation.error(key, f"at most {most}")
     if "top_k" in generation:  # some files turn it off with -1, others with 0
         sampling["top_k"] = max(generation.integer("top_k", least=-1), 0)
-    return sampling
+    return sampling if generation.flag("do_sample", True) else sampling | {"temperature": 0.0}
 
 
 def _language_model(config: Settings) -> Settings:

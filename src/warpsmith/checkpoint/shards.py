@@ -7,6 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from warpsmith.checkpoint.settings import Settings, refuse_lfs_pointer
+from warpsmith.checkpoint.unfinished import refuse_zero_tail
 from warpsmith.errors import FileError
 
 SINGLE_FILE = "model.safetensors"
@@ -35,6 +36,7 @@ def map_tensors(folder: Path) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for name in names:
         shard = _map_file(folder / name)
+        refuse_zero_tail(folder / name, shard)
         if repeated := shard.keys() & tensors.keys():
             raise FileError(f"{folder / name} holds {min(repeated)}, but so does an earlier shard")
         tensors |= shard
@@ -45,7 +47,7 @@ def _map_file(path: Path) -> dict[str, torch.Tensor]:
     try:
         try:
             with safe_open(path, framework="pt") as file:
-                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                return {name: file.get_tensor(name) for name in file.offset_keys()}
         except (SafetensorError, RuntimeError, OSError) as error:
             _refuse_incomplete(path)
             raise FileError(f"{path} is not a readable safetensors file: {error}") from error

@@ -137,7 +137,8 @@ class Decoder:
         cap, dtype = self.spec.logit_cap, self.dtype
         scale = self.spec.logit_scale / (cap or 1.0)
         logits = project(hidden, self.head, norm=self.final_norm, scale=scale, dtype=dtype, out_dtype=torch.float32)
-        return logits if cap is None else logits.tanh_().mul_(cap)
+        # Zero times infinity is NaN, so the cap cannot hide an overflow from the sampler.
+        return logits if cap is None else logits.tanh().mul_(cap).add_(logits, alpha=0)
 
     def new_cache(self, pages: int, slots: int = 0) -> Cache:
         """A slot holds one sequence's state in each recurrent layer."""

@@ -23,6 +23,7 @@ from warpsmith.formats import ELEMENTS
 from warpsmith.model.arena import Arena
 from warpsmith.model.decoder import Decoder, Layer, LowRankQuery, Sandwich
 from warpsmith.model.folding import Fold, folds
+from warpsmith.model.kv_scales import with_kv_scales
 from warpsmith.model.limits import check_for_kernels
 from warpsmith.model.loader import Loader
 from warpsmith.model.memory import delta_heads, weight_bytes
@@ -67,6 +68,8 @@ def load_decoder(
         loader = Loader(checkpoint.weights, shapes, packing, arena, advance, Offload(split, device) if split else None)
         embedding = loader.weight("embedding")
         layers = tuple(_layer(loader, spec, index, ropes, folded.get(index)) for index in range(len(spec.layers)))
+        if cache_dtype.itemsize == 1:
+            layers = tuple(map(with_kv_scales, layers))
         final_norm = loader.norm("final_norm", spec.norm_epsilon)
         head = embedding if spec.tied else loader.weight("head")
     if device.type == "cuda":

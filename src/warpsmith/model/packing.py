@@ -15,6 +15,9 @@ from warpsmith.model.memory import choose_dtype, fits_on_host, weight_bytes
 # For rows that the wanted format cannot divide into blocks: these have shorter ones, and lose the least.
 FALLBACKS = ("Q8_0", "FP8_BLOCK")
 
+# A tied embedding is the head too, and its rounding errors count twice: at 4 bits it can double the perplexity.
+TIED_FORMAT = "Q8_0"
+
 _log = logging.getLogger(__name__)
 
 
@@ -55,10 +58,11 @@ def _quantized(checkpoint: Checkpoint, stored: Mapping[WeightName, str], wanted:
     for name, shape in weight_shapes(checkpoint.spec).items():
         if not name.can_pack or name.role == "router":
             continue
-        format = next((format for format in (wanted, *FALLBACKS) if shape[-1] % width_multiple(format) == 0), None)
+        first = TIED_FORMAT if name.role == "embedding" and checkpoint.spec.tied else wanted
+        format = next((format for format in (first, *FALLBACKS) if shape[-1] % width_multiple(format) == 0), None)
         if name in stored and (format is None or packed_bytes(shape, stored[name]) <= packed_bytes(shape, format)):
             continue
-        if format != wanted:
+        if format not in (first, wanted):
             misfits[shape[-1], format] += 1
         if format:
             formats[name] = format

@@ -114,9 +114,9 @@ def test_both_halves_break_ties_alike(device, levels):
     layer, rule = random_layer(device, 2, (70, 6, 16, 8)), Routing(6)
     seeded = torch.Generator().manual_seed(levels)
     logits = (torch.randint(levels, (2, 70), generator=seeded) / levels - 0.5).to(device)
-    logits[1, ::3] = torch.nan
+    logits[1, ::3] = -torch.inf
     routes, y = plan.Routes.from_logits(logits, rule), torch.empty_like(layer.x)
     experts = Experts(*layer.gate_up.chunk(2, 1), layer.down)
     plan.Layer(jit.gpu_for(device), experts, routes, 2, (y.dtype, y.dtype)).launch(layer.x, routes.argument, (y, None))
-    ids, weights = routing.reference(logits.nan_to_num(-torch.inf), rule)
+    ids, weights = routing.reference(logits, rule)
     assert_rows_close(y, replace(layer, ids=ids, weights=weights).exact())

@@ -65,6 +65,7 @@ def _fields(config: Settings) -> dict[str, Any]:
         "embedding_scale": config.integer("hidden_size") ** 0.5,
         "logit_cap": config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None,
         "window_rope": _rope(config, full=False)[0],
+        "overflows_fp16": True,
     }
 
 

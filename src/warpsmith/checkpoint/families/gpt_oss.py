@@ -26,4 +26,6 @@ _DEFAULTS = {
     "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096},
 }
 
-FAMILIES = {"gpt_oss": Family(_layer, _DEFAULTS, fields=lambda config: {"activation": "swiglu_oai"})}
+FAMILIES = {
+    "gpt_oss": Family(_layer, _DEFAULTS, fields=lambda config: {"activation": "swiglu_oai", "overflows_fp16": True})
+}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from warpsmith.checkpoint.gguf.header import Entry, File, read_file, truncated
 from warpsmith.checkpoint.stored import Stored
+from warpsmith.checkpoint.unfinished import refuse_zero_tail
 from warpsmith.errors import FileError
 from warpsmith.formats import LAYOUTS
 
@@ -47,6 +48,7 @@ def map_tensors(first: File) -> dict[str, Stored]:
         for (_, end, name), (start, _, following) in itertools.pairwise(sorted(extents)):
             if start < end:
                 raise FileError(f"{path} has a damaged header: {name} and {following} overlap")
+        refuse_zero_tail(path, {name: tensors[name].data for *_, name in sorted(extents)})
     return tensors
 
 

@@ -97,6 +97,7 @@ def _prepare(
         (latent, latent.stride(0), 0),
         rope.table,
         norm.gain,
+        attention.rope_key_scale,
         batch.positions,
         None if batch.spans is None else batch.sequences,
         batch.page_table,

@@ -132,6 +132,7 @@ class LatentAttention:
     latent_norm: Norm
     key_up: Tensor  # [heads, rank, the values of a key that are not turned]
     value_up: Tensor  # [heads, value width, rank]
+    rope_key_scale: float = 1.0  # the cached RoPE key is divided by it, and the RoPE part of each query multiplied
 
     def __post_init__(self) -> None:
         device = self.rope.table.device

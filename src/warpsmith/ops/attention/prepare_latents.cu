@@ -19,10 +19,10 @@ struct Rows {
 };
 
 template <class From, class To>
-WS_DEVICE void turn(const From* from, const Pair* angles, To* to) {
+WS_DEVICE void turn(const From* from, const Pair* angles, float scale, To* to) {
   for (int pair = lane_index(); pair < kRotated / 2; pair += kWarp) {
     const int low = kInterleaved ? 2 * pair : pair, high = low + (kInterleaved ? 1 : kRotated / 2);
-    const float x = to_float(from[low]), y = to_float(from[high]);
+    const float x = scale * to_float(from[low]), y = scale * to_float(from[high]);
     const auto [cosine, sine] = angles[pair];
     to[low] = rounded<To>(x * cosine - y * sine);
     to[high] = rounded<To>(y * cosine + x * sine);
@@ -51,8 +51,8 @@ WS_DEVICE void normalise(const Input* from, const float* gain, Stored* to) {
 // for a padding row, whose position is outside the `context`.
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_latents(Rows<const Element> queries, Rows<const Input> latents, const Pair* rope, const float* gain,
-                    const int* positions, const int* sequences, const int* page_table, int64 page_table_stride,
-                    int context, Stored* cache, Rows<Element> turned, int* lengths) {
+                    float key_scale, const int* positions, const int* sequences, const int* page_table,
+                    int64 page_table_stride, int context, Stored* cache, Rows<Element> turned, int* lengths) {
   wait_for_inputs();
   const int64 token = blockIdx.x;
   const int task = blockIdx.y * kWarps + warp_index(), position = positions[token];
@@ -61,9 +61,9 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   if (padding || task >= kQueryHeads + 2) return;
 
   const Pair* angles = rope + int64{position} * (kRotated / 2);
-  if (task < kQueryHeads) return turn(queries.at(token, task), angles, turned.at(token, task));
+  if (task < kQueryHeads) return turn(queries.at(token, task), angles, key_scale, turned.at(token, task));
   const int64 page = page_table[(sequences ? sequences[token] : token) * page_table_stride + position / kPageTokens];
   Stored* row = cache + (page * kPageTokens + position % kPageTokens) * kWidth;
-  if (task == kQueryHeads) return turn(latents.at(token) + kRank, angles, row + kRank);
+  if (task == kQueryHeads) return turn(latents.at(token) + kRank, angles, 1.0f / key_scale, row + kRank);
   normalise(latents.at(token), gain, row);
 }

@@ -99,7 +99,8 @@ class Prologue {
   WS_DEVICE static int low(int i) { return neighbours(i) ? 2 * pair(i) : pair(i); }
   WS_DEVICE static int high(int i) { return low(i) + (neighbours(i) ? 1 : kRotated / 2); }
 
-  WS_DEVICE static float clip(float x) { return kClip > 0 ? fminf(fmaxf(x, -kClip), kClip) : x; }
+  // Compared, not fminf, so that NaN stays NaN.
+  WS_DEVICE static float clip(float x) { return kClip == 0 ? x : x > kClip ? kClip : x < -kClip ? -kClip : x; }
 
   // The run of the projection that is normalised together with this head.
   WS_DEVICE bool is_query() const { return head_ < kFirstKey; }

@@ -40,11 +40,11 @@ def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cac
     for rows, span, pages in _sequences(batch, rope):
         new = latent[rows, None].to(torch.float32, copy=True)
         new[..., :rank] = F.rms_norm(new[..., :rank], [rank], norm.gain, norm.epsilon)
-        _rotate(new[..., rank:], rope, span)
+        _rotate(new[..., rank:].div_(attention.rope_key_scale), rope, span)
         _append(cache[:, None], new, pages, span)
         heads = torch.unflatten(query[rows], 1, (attention.heads, -1))
         turned = heads[..., -rope.rotated :].to(torch.float32, copy=True)
-        _rotate(turned, rope, span)
+        _rotate(turned.mul_(attention.rope_key_scale), rope, span)
         absorbed = torch.einsum("thn,hrn->thr", heads[..., : -rope.rotated], attention.key_up)
         seen = cache[pages[: (span.stop - 1) // PAGE_TOKENS + 1]].flatten(0, 1)[None, : span.stop].float()
         mixed = causal_attention(torch.cat([absorbed, turned.to(query.dtype)], 2), seen, seen, attention.scale, None)

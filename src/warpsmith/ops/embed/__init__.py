@@ -13,10 +13,10 @@ THREADS = 128
 
 
 def embed(table: formats.Weight, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-    """scale * table[tokens] in float32, for int32 `tokens` that the caller has checked."""
+    """scale * table[tokens] in float32, for int32 `tokens` that the caller has checked. A padding row's may be -1."""
     gpu = jit.gpu_for(tokens.device) if isinstance(table, formats.Quantized) else kernels_for(tokens, table.dtype)
     if gpu is None:
-        return formats.rows_of(table, tokens).float() * scale
+        return formats.rows_of(table, tokens.clamp(min=0)).float() * scale
     height, width = table.shape
     reader, matrix = formats.describe(table)
     y = tokens.new_empty((len(tokens), width), dtype=torch.float32)

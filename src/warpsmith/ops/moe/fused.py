@@ -50,7 +50,7 @@ def feed_forward(
     else:
         count, hidden, inner = experts.down.shape
         shape = schedule.Shape(count, routing.top_k, hidden, inner)
-        if store is not None and gpu is not None and not schedule.reads_in_place(gpu, shape, tokens):
+        if store is not None and gpu is not None and not plan.reads_offloaded(gpu, shape, tokens):
             store.gather()
             store = None
         source, router_norm = (x, fused) if mixture.router_norm is None else (stream, mixture.router_norm)
@@ -60,7 +60,7 @@ def feed_forward(
             routes = Routes.from_logits(logits, routing)
         else:
             ids, weights = choose(logits, routing)
-            if gpu is None or library_is_faster(gpu, experts, ids):
+            if gpu is None or (store is None and library_is_faster(gpu, experts, ids)):
                 return finish(by_sorting(x, experts, ids, weights), residual, scale, torch.float32)
             routes = Routes.given(ids, weights)
 

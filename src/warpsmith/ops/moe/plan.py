@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from warpsmith import formats, jit
+from warpsmith.errors import ArgumentError
 from warpsmith.ops import staged
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import grouped, schedule
@@ -115,6 +116,11 @@ def _halves(
 _staged_layer = functools.cache(StagedLayer)
 
 
+def reads_offloaded(gpu: jit.Gpu, shape: Shape, tokens: int) -> bool:
+    """Whether a layer reads offloaded experts where they lie. The grouped and the staged kernels cannot."""
+    return schedule.reads_in_place(gpu, shape, tokens) and not grouped.suits(gpu, shape, tokens)
+
+
 class Layer:
     """A layer's launches for one token count, worked out in advance. It keeps no weight alive."""
 
@@ -136,6 +142,8 @@ class Layer:
         count, hidden, inner = experts.down.shape
         self._gpu, self._tokens, self._shape = gpu, tokens, Shape(count, routes.top_k, hidden, inner)
         self._grouped = None
+        if store is not None and not reads_offloaded(gpu, self._shape, tokens):
+            raise ArgumentError(f"the kernels for {tokens} tokens cannot read offloaded experts; gather them first")
         if grouped.suits(gpu, self._shape, tokens):
             self._grouped = grouped.GroupedLayer(gpu, experts, routes.top_k, routes.constants, tokens, dtypes)
             return
