@@ -172,7 +172,7 @@ def test_no_timed_prompt_comes_from_the_cache(monkeypatch):
 
     def noting(engine, prompts, **options):
         completions = generate(engine, prompts, **options)
-        reused.extend(done._cached_tokens for done in completions)
+        reused.extend(done._sequence.reused for done in completions)
         return completions
 
     monkeypatch.setattr(Engine, "generate", noting)

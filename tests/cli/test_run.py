@@ -50,10 +50,43 @@ def test_the_answer_alone_goes_to_stdout(folder, capsys):
     assert re.search(r"12 tokens, \d+\.\d tokens a second; cut short", err)
 
 
-def test_a_prompt_on_stdin(folder, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Two\nlines\n"))
+@pytest.mark.parametrize("data", [b"Two\nlines\n", "\ufeffTwo\r\nlines\r\n".encode()])
+def test_a_prompt_on_stdin(folder, capsys, monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
     assert run(folder) == 0
     assert capsys.readouterr().out == answer(folder, user("Two\nlines")) + "\n"
+
+
+def test_a_document_on_stdin_comes_before_the_prompt(folder, capsys, monkeypatch):
+    (folder / "document").write_text("A long story.\n")
+    with (folder / "document").open() as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        assert run(folder, "Summarise") == 0
+    assert capsys.readouterr().out == answer(folder, user("A long story.\n\nSummarise")) + "\n"
+
+
+def test_a_terminal_is_shown_the_control_characters_that_a_pipe_gets(folder, capsys, monkeypatch):
+    arguments = "Hello", "--max-tokens", "100", "--temperature", "9", "--seed", "1"
+    run(folder, *arguments)
+    piped = capsys.readouterr().out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    run(folder, *arguments)
+    controls = "[\0-\x08\x0b-\x1f\x7f-\x9f]"
+    assert re.search(controls, piped)
+    assert capsys.readouterr().out == re.sub(controls, lambda match: f"\\x{ord(match[0]):02x}", piped)
+
+
+def test_do_sample_false_means_greedy(folder, capsys):
+    edit_json(folder / "generation_config.json", do_sample=False, temperature=1.5)
+    assert run(folder, "Hello") == 0
+    assert capsys.readouterr().out == answer(folder, user("Hello")) + "\n"
+
+
+@pytest.mark.parametrize("setting", [{"top_p": 95}, {"min_p": 5}, {"repetition_penalty": 0}, {"temperature": -1}])
+def test_a_bad_sampling_default_is_blamed_on_its_file(folder, capsys, setting):
+    edit_json(folder / "generation_config.json", **setting)
+    assert run(folder, "Hello") == 2
+    assert "generation_config.json" in capsys.readouterr().err
 
 
 def test_sampling_defaults_to_the_checkpoint(folder, capsys):

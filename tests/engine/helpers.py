@@ -44,7 +44,7 @@ def chain_prefills(engine):
 def random_traffic(engine, generator, count, samplings, lengths, longest_prompt=95):
     """Add, abort and step at random. Most prompts start as an earlier request did, or go on from its answer."""
     requests, reported = {}, {}
-    while len(requests) < count or engine._live:
+    while len(requests) < count or not all(done.finish_reason for done in requests):
         roll = generator.random()
         if roll < 0.15 and len(requests) < count:
             histories = [prompt + done.token_ids for done, (prompt, _) in requests.items()] or prompts_of(40)
@@ -70,10 +70,8 @@ def random_traffic(engine, generator, count, samplings, lengths, longest_prompt=
 
 def assert_idle(engine):
     scheduler = engine._scheduler
-    assert not engine._live
-    assert not scheduler.running
-    assert not scheduler.waiting
     assert engine._usage() == (0, 0, 0, scheduler.pool.size)
+    assert not engine._live
     assert_accounted_for(engine)
 
 

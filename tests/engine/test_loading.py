@@ -71,7 +71,7 @@ def test_an_fp8_cache_takes_a_byte_a_value_and_barely_moves_the_logits(family, t
     prompt = list(range(40))
     assert 0 < row_errors(rounded.logits(prompt), exact.logits(prompt)).max() < torch.finfo(torch.float8_e4m3fn).eps
     first, again = (rounded.generate([prompt], max_tokens=4)[0] for _ in range(2))
-    assert (again.token_ids, again._cached_tokens > PAGE_TOKENS) == (first.token_ids, True)
+    assert (again.token_ids, again._sequence.reused > PAGE_TOKENS) == (first.token_ids, True)
 
 
 @pytest.mark.parametrize("kv_cache", ["q8_0", 8, ""])

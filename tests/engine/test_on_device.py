@@ -71,7 +71,7 @@ def test_random_traffic_in_a_tiny_pool_stays_greedy(smooth_folder, device, seed,
         chain_prefills(engine)
     samplings = [{}, {"logprobs": 3}, {"frequency_penalty": 1.5}, {"presence_penalty": -1, "logprobs": 0}]
     requests = random_traffic(engine, random.Random(seed), 9, samplings, lengths=(1, 4, 12))
-    assert any(done._cached_tokens % 32 for done in requests)
+    assert any(done._sequence.reused % 32 for done in requests)
     for done, (prompt, options) in requests.items():
         if done.token_ids:
             assert_right(smooth_folder, prompt, done, **options)
@@ -100,7 +100,7 @@ def test_a_short_turn_after_a_long_chat_runs_as_a_chain(smooth_folder, device, m
     for turn, done in zip(
         turns, engine.generate([chat + turn for turn in turns], max_tokens=2, logprobs=5), strict=True
     ):
-        assert done._cached_tokens == 440
+        assert done._sequence.reused == 440
         assert_right(smooth_folder, chat + turn, done)
 
 

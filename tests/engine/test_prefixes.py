@@ -4,6 +4,7 @@ from operator import eq
 
 import pytest
 
+from tests.checkpoints import write_checkpoint
 from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of
 from warpsmith.engine.prefixes import PrefixTree
 
@@ -11,7 +12,7 @@ OPTIONS = {"max_tokens": 6, "ignore_eos": True}
 
 
 def reused(engine, prompt):
-    return engine.generate([prompt], **OPTIONS)[0]._cached_tokens
+    return engine.generate([prompt], **OPTIONS)[0]._sequence.reused
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -39,7 +40,7 @@ def test_the_next_turn_computes_only_its_new_tokens(folder, ahead, monkeypatch):
     chunks, prefill, turn = [], engine._runner.prefill, question + first.token_ids + more
     monkeypatch.setattr(engine._runner, "prefill", lambda chunk: chunks.extend(chunk) or prefill(chunk))
     [second] = engine.generate([turn], **OPTIONS)
-    assert (first._cached_tokens, second._cached_tokens) == (0, 75)
+    assert (first._sequence.reused, second._sequence.reused) == (0, 75)
     assert [(span.start, span.count) for _, span in chunks] == [(75, 17)]
     assert second.token_ids == load_on_cpu(folder).generate([turn], **OPTIONS)[0].token_ids
     assert reused(engine, question) == 69
@@ -57,7 +58,7 @@ def test_running_requests_share_pages(folder):
     answers = [engine.add(system + question, **OPTIONS) for question in questions]
     engine.step(), engine.step()
     assert engine._usage() == (3, 0, 2 + 3, 7)
-    assert [done._cached_tokens for done in answers] == [0, 64, 64]
+    assert [done._sequence.reused for done in answers] == [0, 64, 64]
 
 
 def test_the_least_recently_used_goes_first_and_from_its_end(folder):
@@ -74,3 +75,11 @@ def test_idle_pages_are_bounded(folder):
     for prompt in prompts_of(*[40] * 12):
         reused(engine, prompt)
     assert pool.size - len(pool._blank) <= 4 + 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_salts_share_no_cache_and_counts_are_whole_pages(tmp_path, family):
+    engine, prompts = load_on_cpu(write_checkpoint(tmp_path, family)), prompts_of(100)
+    counts = [engine.generate(prompts, max_tokens=1, cache_salt=salt)[0]._cached_tokens for salt in [None, "", "a"] * 2]
+    assert counts[:3] == [0, 0, 0]
+    assert counts[3] == counts[4] == counts[5] in (64, 96)

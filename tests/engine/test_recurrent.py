@@ -55,7 +55,7 @@ def limit_slots(engine, size, most_idle=99):
 def reused(engine, alone, prompt):
     [done] = engine.generate([prompt], **OPTIONS)
     alone(done, prompt, **OPTIONS)
-    return done._cached_tokens
+    return done._sequence.reused
 
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
@@ -164,7 +164,7 @@ def test_turns_of_a_chat_through_the_kernels(tmp_path, device, launches, chained
     [first] = engine.generate([question], **options)
     turns = [question + first.token_ids + more, question[:-2] + more, other]
     answers = engine.generate(turns, **options)
-    assert [done._cached_tokens for done in answers] == [43, 32, 0]
+    assert [done._sequence.reused for done in answers] == [43, 32, 0]
     for prompt, done in zip([question, *turns], [first, *answers], strict=True):
         assert_right(folder, prompt, done)
     assert {"delta_step", "delta_chunks", "delta_scan"} <= set(launches)

@@ -30,7 +30,7 @@ def test_random_traffic_in_a_tiny_pool(terse_folder, seed, ahead):
         chain_prefills(engine)
     lengths, longest_prompt = ((1, 2, 15, 50), 95) if seed % 4 < 2 else ((2, 70), 30)  # short ones outgrow the pool
     requests = random_traffic(engine, generator, 14 if longest_prompt > 30 else 8, SAMPLINGS, lengths, longest_prompt)
-    assert any(done._cached_tokens for done in requests)
+    assert any(done._sequence.reused for done in requests)
 
     alone = load_on_cpu(terse_folder, context=96)
     for done, (prompt, options) in requests.items():

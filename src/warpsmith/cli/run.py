@@ -1,11 +1,13 @@
 """`warpsmith run`: answer one prompt, or hold a chat. Answers alone go to stdout, and reasoning to stderr."""
 
+import io
 import os
+import stat
 import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, cast
 
 import typer
 
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 
 _BASE_MODEL_TOKENS = 256  # a base model seldom stops by itself
 
+# A terminal obeys the C0 and C1 control characters, so it is shown them in Python's notation.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
+
 
 def _sampling(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Sampling (the defaults are the checkpoint's)")
@@ -27,7 +32,7 @@ def _sampling(text: str) -> Any:
 
 def run(
     model: Model,
-    prompt: Annotated[str | None, typer.Argument(help="Without it: stdin, or a chat on a terminal.")] = None,
+    prompt: Annotated[str | None, typer.Argument(help="It follows any text on stdin. With neither: a chat.")] = None,
     max_tokens: Annotated[
         int | None,
         typer.Option(help=f"The longest answer. Default: no limit; {_BASE_MODEL_TOKENS} for a base model."),
@@ -47,6 +52,8 @@ def run(
     """Answer a prompt, or chat. A model without a chat template continues the text."""
     if prompt is None and not sys.stdin.isatty():
         prompt = _read_stdin()
+    elif prompt is not None and _stdin_is_redirected() and (document := _read_stdin()).strip():
+        prompt = f"{document}\n\n{prompt}"
     if prompt is not None and not prompt.strip():
         raise ArgumentError("the prompt is empty; give some text, as an argument or on stdin")
 
@@ -97,7 +104,7 @@ class _Session:
     options: "Options"
 
     def ask(self, messages: list[dict[str, str]]) -> tuple["Completion", "Transcript"]:
-        prompt, transcript = self._begin(messages)
+        prompt, transcript = self._begin(messages, self.engine.context)
         return self.engine.add(prompt, **self.options), transcript
 
     def show(self, answer: "Completion", transcript: "Transcript", said: list[str]) -> None:
@@ -151,13 +158,13 @@ class _Session:
                 self.show(answer, transcript, said)
             history = [*messages, {"role": "assistant", "content": "".join(said)}]
 
-    def _begin(self, messages: list[dict[str, str]]) -> tuple[list[int], "Transcript"]:
+    def _begin(self, messages: list[dict[str, str]], context: int | None = None) -> tuple[list[int], "Transcript"]:
         from warpsmith.engine.conversation import begin_answer
         from warpsmith.engine.transcript import Transcript
 
         if self.tokenizer.has_chat_template:
-            return begin_answer(self.tokenizer, messages)
-        return self.tokenizer.encode(messages[-1]["content"]), Transcript(self.tokenizer)
+            return begin_answer(self.tokenizer, messages, context)
+        return self.tokenizer.encode(messages[-1]["content"], context=context), Transcript(self.tokenizer)
 
     def _fit(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
         """Drop the oldest turns until there is room for an answer."""
@@ -171,11 +178,20 @@ class _Session:
         return kept
 
 
+def _stdin_is_redirected() -> bool:
+    """From a pipe or a file. What else a service or a remote shell leaves there may never end."""
+    try:
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (OSError, AttributeError):  # it is closed
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
 def _read_stdin() -> str:
     try:
-        return sys.stdin.read().removesuffix("\n")
+        return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read().removesuffix("\n")
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"stdin is not text: {error}") from error
+        raise ArgumentError(f"stdin is not text in UTF-8: {error}") from error
 
 
 def _read_line() -> str | None:
@@ -191,9 +207,18 @@ def _read_line() -> str | None:
 
 
 def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    _print(_harmless(text, sys.stdout), sys.stdout)
 
 
 def _note(text: str, *, end: bool = True) -> None:
-    typer.secho(text, dim=True, err=True, nl=end)
+    text = _harmless(text, sys.stderr)
+    _print((typer.style(text, dim=True) if sys.stderr.isatty() else text) + "\n" * end, sys.stderr)
+
+
+def _harmless(text: str, stream: TextIO) -> str:
+    return text.replace("\r\n", "\n").translate(_CONTROLS) if stream.isatty() else text
+
+
+def _print(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)

@@ -16,7 +16,7 @@ from warpsmith.engine import capacity
 from warpsmith.engine.capacity import gigabytes
 from warpsmith.engine.pages import pages_for
 from warpsmith.engine.runner import BUCKETS
-from warpsmith.errors import ArgumentError, CapacityError
+from warpsmith.errors import ArgumentError, CapacityError, shown
 from warpsmith.model import Packing, Split, folded_bytes, page_bytes, state_bytes, weight_bytes
 from warpsmith.model.memory import fits_on_host, rope_bytes
 from warpsmith.ops.attention import PAGE_TOKENS
@@ -60,7 +60,7 @@ def check_gpu_memory(value: object) -> int | None:
         size = int(value)
     if size < _LEAST_SIZE:
         raise ArgumentError(
-            f"gpu_memory is {value!r}; it should be a size of at least 1 MB, such as '16GB' or '14.5GiB', or in bytes"
+            f"gpu_memory is {shown(value)}; it should be a size of at least 1 MB, such as '16GB' or '14.5GiB', or in bytes"
         )
     return size
 

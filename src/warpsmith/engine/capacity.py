@@ -7,7 +7,7 @@ import torch
 
 from warpsmith.engine.pages import pages_for
 from warpsmith.engine.runner import BUCKETS
-from warpsmith.errors import ArgumentError, CapacityError
+from warpsmith.errors import ArgumentError, CapacityError, shown
 from warpsmith.ops.attention import PAGE_TOKENS
 
 # Of the memory that is left, the share that a cache of no stated size takes.
@@ -43,7 +43,7 @@ def plan(
 ) -> Capacity:
     """Fill in what the caller left out. `longest` is the model's own context; the last four are bytes."""
     if context is not None and context > longest:
-        raise ArgumentError(f"context is {context}; it should be at most the model's own, {longest}")
+        raise ArgumentError(f"context is {shown(context)}; it should be at most the model's own, {longest}")
     if context is not None and cache_tokens is not None and cache_tokens < context:
         raise ArgumentError(f"cache_tokens is {cache_tokens}; it should be at least the context, {context}")
 

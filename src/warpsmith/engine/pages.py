@@ -34,21 +34,21 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def match(self, tokens: list[int]) -> int:
+    def match(self, tokens: list[int], salt: str | None = None) -> int:
         """The length of the longest prefix of `tokens` that is cached."""
-        return self._tree.match(tokens)[1]
+        return self._tree.match(tokens, salt)[1]
 
-    def already_held(self, tokens: list[int]) -> int:
+    def already_held(self, tokens: list[int], salt: str | None = None) -> int:
         """How many pages `reuse` would share with other sequences, and so not take from the free ones."""
-        found, length = self._tree.match(tokens)
+        found, length = self._tree.match(tokens, salt)
         return sum(self._holders[page] > 0 for page in found[: length // PAGE_TOKENS])
 
-    def reuse(self, pages: list[int], tokens: list[int]) -> int:
+    def reuse(self, pages: list[int], tokens: list[int], salt: str | None = None) -> int:
         """Start the empty `pages` with the longest prefix of `tokens` that is cached, and return its length.
 
         Whole pages are shared. One that matches in part is copied, since the rest of it will be written.
         """
-        found, length = self._tree.match(tokens)
+        found, length = self._tree.match(tokens, salt)
         if length < _LEAST_PREFIX:
             return 0
         pages.extend(map(self._hold, found[: length // PAGE_TOKENS]))
@@ -67,9 +67,9 @@ class PagePool:
                 self._tree.remove(page)
             pages.append(self._hold(page))
 
-    def share(self, pages: list[int], tokens: list[int]) -> None:
+    def share(self, pages: list[int], tokens: list[int], salt: str | None = None) -> None:
         """Offer the `tokens` that `pages` start with for reuse. A page that has an older twin is exchanged for it."""
-        for index, page in enumerate(self._tree.insert(tokens, pages)):
+        for index, page in enumerate(self._tree.insert(tokens, pages, salt)):
             if page != pages[index]:
                 self._drop(pages[index])
                 pages[index] = self._hold(page)

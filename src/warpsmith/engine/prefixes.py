@@ -2,7 +2,7 @@
 
 Keys and values depend on every token before them, so a page is known by its whole path from the root. Tokens are
 compared and never hashed. Siblings are kept sorted, which puts the one that agrees longest with any tokens next to
-where those would go.
+where those would go. Each cache salt has a tree of its own.
 """
 
 from bisect import bisect_left
@@ -18,6 +18,7 @@ _TOKENS = attrgetter("tokens")
 @dataclass(eq=False, slots=True)
 class Node:
     page: int
+    salt: str | None
     tokens: list[int]  # only a leaf has fewer than a page holds
     siblings: list["Node"] = field(repr=False)
     children: list["Node"] = field(default_factory=list, repr=False)
@@ -25,15 +26,15 @@ class Node:
 
 class PrefixTree:
     def __init__(self) -> None:
-        self._roots: list[Node] = []
+        self._roots: dict[str | None, list[Node]] = {}
         self._nodes: dict[int, Node] = {}
 
     def __contains__(self, page: int) -> bool:
         return page in self._nodes
 
-    def match(self, tokens: list[int]) -> tuple[list[int], int]:
+    def match(self, tokens: list[int], salt: str | None = None) -> tuple[list[int], int]:
         """The pages that hold the longest known prefix of `tokens`, and its length. It may end inside the last."""
-        pages, length, siblings = [], 0, self._roots
+        pages, length, siblings = [], 0, self._roots.get(salt, [])
         for piece in _pieces(tokens):
             node, agreed = _closest(siblings, piece)
             if node is None:
@@ -45,13 +46,13 @@ class PrefixTree:
             siblings = node.children
         return pages, length
 
-    def insert(self, tokens: list[int], pages: list[int]) -> list[int]:
+    def insert(self, tokens: list[int], pages: list[int], salt: str | None = None) -> list[int]:
         """Record that `pages` hold `tokens`. Returns the pages that stand for them: older ones, if there are such."""
-        path, siblings = [], self._roots
+        path, siblings = [], self._roots.setdefault(salt, []) if tokens and pages else []
         for piece, page in zip(_pieces(tokens), pages, strict=False):
             node, agreed = _closest(siblings, piece)
             if node is None or agreed < len(piece):
-                node = self._nodes[page] = Node(page, piece, siblings)
+                node = self._nodes[page] = Node(page, salt, piece, siblings)
                 siblings.insert(bisect_left(siblings, piece, key=_TOKENS), node)
             path.append(node.page)
             siblings = node.children
@@ -61,6 +62,8 @@ class PrefixTree:
         node = self._nodes.pop(page)
         assert not node.children, "only a leaf may go"
         del node.siblings[bisect_left(node.siblings, node.tokens, key=_TOKENS)]
+        if not self._roots[node.salt]:
+            del self._roots[node.salt]
 
 
 def _pieces(tokens: list[int]) -> Iterator[list[int]]:

@@ -4,13 +4,14 @@ import reprlib
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
 from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
-from warpsmith.errors import ArgumentError
+from warpsmith.errors import ArgumentError, NumericalError, shown
+from warpsmith.ops.attention import PAGE_TOKENS
 from warpsmith.ops.sample import MOST_ALTERNATIVES, Sampling
 
 Prompt = str | Iterable[int]
@@ -30,10 +31,24 @@ class Options(TypedDict, total=False):
     frequency_penalty: float  # 0; the same
     seed: int | None  # None, which draws a new one for each prompt
     logprobs: int | None  # None; or how many alternatives to list beside each token's log-probability
+    cache_salt: str | None  # None; a request reuses only what requests with the same salt have cached
+
+
+class Checked(NamedTuple):
+    """`Options`, with their defaults."""
+
+    max_tokens: int | None
+    ignore_eos: bool
+    logprobs: int | None
+    cache_salt: str | None
+    sampling: Sampling
 
 
 class Completion:
-    """The answer to one prompt. It grows with `Engine.step` until it has a `finish_reason`."""
+    """The answer to one prompt. It grows with `Engine.step` until it has a `finish_reason`.
+
+    If that is "error", reading its tokens, text or log-probabilities raises `NumericalError`.
+    """
 
     def __init__(self, sequence: Sequence, decode: Callable[[list[int]], str] | None) -> None:
         self._sequence = sequence
@@ -42,23 +57,26 @@ class Completion:
     @property
     def token_ids(self) -> list[int]:
         """The new tokens, with the end token if one came."""
+        self._check()
         return self._sequence.answer
 
     @property
     def text(self) -> str:
         """The new text, without the end token. It is empty if the checkpoint has no tokenizer."""
+        self._check()
         if self._decode is None:
             return ""
         return self._decode(self.token_ids[: -1 if self.finish_reason == "stop" else None])
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """Why it ended: an end token ("stop"), `max_tokens` or the context ("length"), or "abort"."""
+        """Why it ended: an end token ("stop"), `max_tokens` or the context ("length"), "abort" or "error"."""
         return self._sequence.finish_reason
 
     @property
     def logprobs(self) -> list[Logprobs] | None:
         """If they were asked for, each new token's log-probability and a list of (token id, log-probability)."""
+        self._check()
         sequence = self._sequence
         if sequence.alternatives is None:
             return None
@@ -66,10 +84,20 @@ class Completion:
 
     @property
     def _cached_tokens(self) -> int:
-        """The tokens of the prompt that came from the cache."""
-        return self._sequence.reused or 0
+        """The tokens of the prompt that came from the cache, in whole pages: an exact count would confirm a guess."""
+        return (self._sequence.reused or 0) // PAGE_TOKENS * PAGE_TOKENS
+
+    def _check(self) -> None:
+        if self._sequence.failed:
+            raise NumericalError(
+                f"the model's logits after token {len(self._sequence.tokens):,} are NaN, infinite or all zero. The "
+                "likely causes are damaged weights (download them again), a bad conversion or quantisation, and an "
+                "overflow in FP16 (use a BF16 checkpoint)"
+            )
 
     def __repr__(self) -> str:
+        if self._sequence.failed:
+            return "Completion(finish_reason='error')"
         ids = reprlib.repr(self.token_ids)
         return f"Completion(text={self.text!r}, token_ids={ids}, finish_reason={self.finish_reason!r})"
 
@@ -78,7 +106,7 @@ def check_count(name: str, value: object) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ArgumentError(f"{name} is {value!r}; it should be a positive integer or None")
+        raise ArgumentError(f"{name} is {shown(value)}; it should be a positive integer or None")
     return int(value)
 
 
@@ -87,19 +115,18 @@ def check_tokens(name: str, tokens: object, vocabulary: int) -> list[int]:
     if isinstance(tokens, torch.Tensor | np.ndarray):
         tokens = tokens.tolist()
     if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
-        raise ArgumentError(f"{name} is {reprlib.repr(tokens)}; it should be a list of token ids")
+        raise ArgumentError(f"{name} is {shown(tokens)}; it should be a list of token ids")
     ids = list(tokens)
     if not ids:
         raise ArgumentError(f"{name} is empty; it should have at least one token")
     for index, token in enumerate(ids):
         if not (type(token) is int or isinstance(token, np.integer)) or not 0 <= token < vocabulary:
             wanted = f"a token id from 0 to {vocabulary - 1}"
-            raise ArgumentError(f"{name}[{index}] is {reprlib.repr(token)}; it should be {wanted}")
+            raise ArgumentError(f"{name}[{index}] is {shown(token)}; it should be {wanted}")
     return list(map(int, ids))
 
 
-def check_options(options: Options) -> tuple[int | None, bool, int | None, Sampling]:
-    """`max_tokens`, `ignore_eos`, `logprobs` and the sampling settings, with their defaults."""
+def check_options(options: Options) -> Checked:
     known = Options.__annotations__.keys()
     if unknown := options.keys() - known:
         raise ArgumentError(f"{min(unknown)} is not an option; the options are {', '.join(known)}")
@@ -107,12 +134,17 @@ def check_options(options: Options) -> tuple[int | None, bool, int | None, Sampl
     max_tokens = check_count("max_tokens", settings.pop("max_tokens", 64))
     ignore_eos = settings.pop("ignore_eos", False)
     if not isinstance(ignore_eos, bool):
-        raise ArgumentError(f"ignore_eos is {ignore_eos!r}; it should be True or False")
+        raise ArgumentError(f"ignore_eos is {shown(ignore_eos)}; it should be True or False")
     logprobs = settings.pop("logprobs", None)
     if logprobs is not None and (
         isinstance(logprobs, bool) or not isinstance(logprobs, Integral) or not 0 <= int(logprobs) <= MOST_ALTERNATIVES
     ):
-        raise ArgumentError(f"logprobs is {logprobs!r}; it should be None or an integer from 0 to {MOST_ALTERNATIVES}")
+        raise ArgumentError(
+            f"logprobs is {shown(logprobs)}; it should be None or an integer from 0 to {MOST_ALTERNATIVES}"
+        )
+    salt = settings.pop("cache_salt", None)
+    if not isinstance(salt, str | None):
+        raise ArgumentError(f"cache_salt is {shown(salt)}; it should be a string or None")
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbits(64)
-    return max_tokens, ignore_eos, None if logprobs is None else int(logprobs), Sampling(**settings)
+    return Checked(max_tokens, ignore_eos, None if logprobs is None else int(logprobs), salt, Sampling(**settings))

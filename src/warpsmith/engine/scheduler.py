@@ -1,6 +1,6 @@
 """Decide what runs next and give it pages and slots. Nothing here touches a tensor."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from warpsmith.engine.pages import PagePool, pages_for
@@ -20,7 +20,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, most_running: int, chunk_tokens: int, states: StatePool | None = None) -> None:
         self.pool = pool
         self.states = states  # for a model with recurrent layers
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that anyone can leave at once
         self.running: list[Sequence] = []  # only the last can be part of the way through its prompt
         self.most_running = most_running
         self.chunk_tokens = chunk_tokens
@@ -47,17 +47,18 @@ class Scheduler:
     def share(self, chunk: Chunk) -> None:
         """Let later prompts reuse the whole pages and the snapshots that `chunk`, which has been launched, makes."""
         for sequence, span in chunk:
-            self.pool.share(sequence.pages, sequence.tokens[: span.stop - span.stop % PAGE_TOKENS])
+            self.pool.share(sequence.pages, sequence.tokens[: span.stop - span.stop % PAGE_TOKENS], sequence.salt)
             while self.states and sequence.snapshots:
                 length, slot = sequence.snapshots.popitem()
-                self.states.release(slot, sequence.tokens[:length])
+                self.states.release(slot, sequence.tokens[:length], sequence.salt)
 
     def decode(self) -> list[Sequence]:
         """Schedule one more token for each sequence that is ready, and that there are pages for."""
         self.owes_decode = False
         while not self._can_grow():
-            self.waiting.appendleft(self.running.pop())
-            self.release(self.waiting[0])
+            self.waiting[youngest := self.running.pop()] = None
+            self.waiting.move_to_end(youngest, last=False)
+            self.release(youngest)
         batch = self._ready()
         for sequence in batch:
             sequence.cached += 1
@@ -74,20 +75,24 @@ class Scheduler:
         )
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        if sequence in self.waiting:
+            del self.waiting[sequence]
+        else:
+            self.running.remove(sequence)
         self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Take back what `sequence` holds, and keep what it has cached for later prompts."""
         if self.states and sequence.slot is not None:
-            self.states.release(sequence.slot, sequence.tokens[: sequence.cached])
-        self.pool.share(sequence.pages, sequence.tokens[: sequence.cached])
+            self.states.release(sequence.slot, sequence.tokens[: sequence.cached], sequence.salt)
+        self.pool.share(sequence.pages, sequence.tokens[: sequence.cached], sequence.salt)
         self.pool.release(sequence.pages)
         sequence.cached, sequence.slot = 0, None
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Forget the cache, whatever state this was left in, and let `sequences` wait to be recomputed."""
-        self.pool, self.running, self.waiting = PagePool(self.pool.size, self.pool.most_idle), [], deque(sequences)
+        self.pool, self.running = PagePool(self.pool.size, self.pool.most_idle), []
+        self.waiting = OrderedDict.fromkeys(sequences)
         self.states = self.states and StatePool(self.states.size, self.states.most_idle)
         for sequence in self.waiting:
             sequence.pages, sequence.cached, sequence.slot, sequence.snapshots = [], 0, None, {}
@@ -96,11 +101,11 @@ class Scheduler:
         return [sequence for sequence in self.running if sequence.missing <= 1]
 
     def _admit(self) -> Sequence:
-        sequence = self.waiting.popleft()
-        shared = self.pool.match(sequence.tokens[:-1]) if self.states else 0
-        sequence.cached = self.pool.reuse(sequence.pages, self._reusable(sequence))
+        sequence = self.waiting.popitem(last=False)[0]
+        shared = self.pool.match(sequence.tokens[:-1], sequence.salt) if self.states else 0
+        sequence.cached = self.pool.reuse(sequence.pages, self._reusable(sequence), sequence.salt)
         if self.states:
-            sequence.slot = self.states.resume(sequence.tokens[: sequence.cached])
+            sequence.slot = self.states.resume(sequence.tokens[: sequence.cached], sequence.salt)
             sequence.snapshot_lengths = snapshot_lengths(sequence.cached, shared, sequence.prompt_length)
         if sequence.reused is None:
             sequence.reused = sequence.cached
@@ -110,8 +115,8 @@ class Scheduler:
 
     def _reusable(self, sequence: Sequence) -> list[int]:
         """The most that `sequence` may take from the cache."""
-        tokens = sequence.tokens[:-1]  # the last must run, for its logits
-        return tokens[: self.states.match(tokens[: self.pool.match(tokens)])] if self.states else tokens
+        tokens, salt = sequence.tokens[:-1], sequence.salt  # the last must run, for its logits
+        return tokens[: self.states.match(tokens[: self.pool.match(tokens, salt)], salt)] if self.states else tokens
 
     def _plan_snapshots(self, sequence: Sequence, span: Span) -> None:
         for length in sequence.snapshot_lengths:
@@ -122,9 +127,9 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.most_running or (self.states and not self.states.free):
             return False
         # With a page to spare for each, a newcomer is not evicted as soon as it has been prefilled.
-        sequence = self.waiting[0]
+        sequence = next(iter(self.waiting))
         short = pages_for(len(sequence.tokens) + 1) + len(self.running) - self.pool.free
-        return short <= 0 or short <= self.pool.already_held(self._reusable(sequence))
+        return short <= 0 or short <= self.pool.already_held(self._reusable(sequence), sequence.salt)
 
     def _can_grow(self) -> bool:
         full = sum(sequence.cached >= len(sequence.pages) * PAGE_TOKENS for sequence in self.running)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from warpsmith.ops.sample import Sampling
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 Logprobs = tuple[float, list[tuple[int, float]]]  # a token's own, and the likeliest tokens with theirs
 
 
@@ -19,9 +19,12 @@ class Sequence:
     end_tokens: frozenset[int]
     sampling: Sampling
     alternatives: int | None = None  # how many to list beside each log-probability; None wants none of it
+    salt: str | None = None  # it shares the cache only with sequences that have the same
     logprobs: list[Logprobs] = field(default_factory=list)
     watched: bool = True  # whether its tokens are read as they come, and not only at the end
+    added: bool = False  # whether it came from `add`, so that `step` reports it
     aborted: bool = False
+    failed: bool = False  # whether its logits were NaN, infinite or all zero
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # the positions that `pages` hold once all scheduled work has run
     reused: int | None = None  # the tokens of the prompt that were found in the cache when it first ran
@@ -44,7 +47,7 @@ class Sequence:
             return "stop"
         if len(self.tokens) >= self.limit:
             return "length"
-        return "abort" if self.aborted else None
+        return "error" if self.failed else "abort" if self.aborted else None
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
         if logprobs is not None:  # first, and over any that an interrupt left without its token

@@ -33,15 +33,17 @@ class StatePool:
         self.most_idle = most_idle  # beyond which one is evicted even if blank slots are left
         self.copies: list[tuple[int, int]] = []  # (from, to): the device must make them, in order, before other work
         self._blank = list(reversed(range(size)))
-        self._idle: OrderedDict[bytes, int] = OrderedDict()  # by their tokens, least recently used first
+        self._idle: OrderedDict[tuple[str | None, bytes], int] = (
+            OrderedDict()
+        )  # by salt and tokens, least recently used first
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def match(self, tokens: list[int]) -> int:
+    def match(self, tokens: list[int], salt: str | None = None) -> int:
         """The length of the longest prefix of `tokens` that has a snapshot."""
-        found = filter(_key(tokens).startswith, self._idle)
+        found = filter(_key(tokens).startswith, (key for owner, key in self._idle if owner == salt))
         return max(map(len, found), default=0) // array(_TOKEN_TYPE).itemsize
 
     def take(self) -> int:
@@ -50,19 +52,19 @@ class StatePool:
             return self._blank.pop()
         return self._idle.popitem(last=False)[1]
 
-    def resume(self, tokens: list[int]) -> int:
+    def resume(self, tokens: list[int], salt: str | None = None) -> int:
         """A slot with the state after `tokens`, which have a snapshot or are none."""
         if not tokens:
             return self.take()
-        self._idle.move_to_end(key := _key(tokens))
+        self._idle.move_to_end(key := (salt, _key(tokens)))
         snapshot, slot = self._idle[key], self.take()
         if slot != snapshot:  # they are equal if no other was free
             self.copies.append((snapshot, slot))
         return slot
 
-    def release(self, slot: int, tokens: list[int]) -> None:
+    def release(self, slot: int, tokens: list[int], salt: str | None = None) -> None:
         """Keep `slot` as the snapshot after `tokens`, unless they are none or have one."""
-        key = _key(tokens)
+        key = salt, _key(tokens)
         if not tokens or self._idle.setdefault(key, slot) != slot:
             self._blank.append(slot)
         if tokens:

@@ -40,6 +40,7 @@ def test_the_kernel_is_the_reference(device, experts, top_k, biased, options):
 
     expected_ids, expected_weights = reference(logits, Routing(top_k, selection_bias=bias, **options))
     assert all(len(set(row)) == top_k and 0 <= min(row) <= max(row) < experts for row in ids.tolist())
+    assert weights[[1, 3]].isnan().all()
     torch.testing.assert_close(ids.cpu(), expected_ids)
     torch.testing.assert_close(weights.cpu(), expected_weights, rtol=1e-5, atol=1e-7, equal_nan=True)
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.sample import Ranking, Rows, Sampling, rank, reference, sample
+from warpsmith.ops.sample import NO_TOKEN, Ranking, Rows, Sampling, rank, reference, sample
 from warpsmith.ops.sample.settings import Settings
 
 CPU = torch.device("cpu")
@@ -124,20 +124,20 @@ def test_equal_scores_pass_a_filter_together(device):
 
 
 def check_extremes(device):
-    logits = torch.zeros(4, 1003)
+    logits = torch.zeros(3, 1003)
     logits[0, [900, 133, 260]] = 1
-    logits[1, :5] = torch.tensor([math.nan, -1, -0.0, 0.0, -math.inf])
-    logits[2, 1002] = math.inf
-    logits[3, :] = math.nan
-    logits[3, 77] = -1e30
-    assert draw(logits, [Sampling()] * 4, device) == [133, 2, 1002, 77]
+    logits[1, :4] = torch.tensor([-3e38, -1, -0.0, 0.0])
+    logits[2, 1002] = 3e38
+    assert draw(logits, [Sampling()] * 3, device) == [133, 2, 1002]
 
     samplings = [Sampling(**mix) for mix in MIXES]
+    assert set(draw(torch.zeros(len(MIXES), 1003), samplings, device)) == {NO_TOKEN}
     for value in (math.nan, -math.inf, math.inf):
-        logits = torch.full((len(MIXES), 1003), value)
-        assert all(0 <= token < 1003 for token in draw(logits, samplings, device))
-        logits[:, 500] = 3
-        assert (set(draw(logits, samplings, device)) == {500}) == (value != math.inf)
+        logits = normal(len(MIXES), 1003)
+        sound = draw(logits, samplings, device)
+        logits[1::2, 1002] = value
+        expected = [NO_TOKEN if row % 2 else token for row, token in enumerate(sound)]
+        assert draw(logits, samplings, device) == expected
 
 
 def test_ties_and_non_finite_logits_in_the_reference():
@@ -183,6 +183,7 @@ def test_a_vanishing_temperature_is_greedy():
     [
         ("temperature", -1),
         ("temperature", math.nan),
+        pytest.param("seed", 10**5000, id="huge seed"),
         ("temperature", "hot"),
         ("top_k", 2.5),
         ("top_k", True),

@@ -111,11 +111,12 @@ struct Token {
     return expert;
   }
 
-  // The weight of the expert that `choose` gave this lane.
+  // The weight of the expert that `choose` gave this lane. It is NaN if any expert's logit or bias is, since the
+  // choice then means nothing.
   WS_DEVICE float weigh(int chosen) const {
     const bool counts = lane_index() < kTopK;
     const float own = counts ? logit(chosen) : -infinity();
-    const float scale = kExpertsScaled ? kScale * bias[chosen] : kScale;
+    const float scale = has_nan() ? as_float(0x7fffffff) : kExpertsScaled ? kScale * bias[chosen] : kScale;
     if constexpr (!kRenormalize) return scale * score(own, over_all());
     constexpr float kTiny = 1e-20f;  // DeepSeek's guard against sigmoids that are all zero
     const float share = kScoring == Scoring::softmax ? fast_exp(own - warp_max(own)) : sigmoid(own);
@@ -139,6 +140,17 @@ struct Token {
       keys[i] = held(i) < kExperts ? sort_key(kBiased ? scores[i] : logit(expert)) : 0;
     }
     if constexpr (kTopGroups < kGroups) keep_best_groups(scores, keys);
+  }
+
+  WS_DEVICE bool has_nan() const {
+    uint32 found = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int expert = smaller(held(i), kExperts - 1);
+      const float value = logit(expert) + (kBiased ? bias[expert] : 0.0f);
+      found |= value != value;
+    }
+    return warp_max(found);
   }
 
   WS_DEVICE float logit(int expert) const { return factor * to_float(logits[expert]); }

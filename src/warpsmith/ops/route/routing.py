@@ -92,7 +92,8 @@ def reference(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, tor
             weights = weights / (weights.sum(1, keepdim=True) + TINY)
     if routing.expert_scales is not None:
         weights = weights * routing.expert_scales[ids]
-    return ids.int().contiguous(), weights * routing.scale
+    undefined = (logits if routing.selection_bias is None else logits + routing.selection_bias).isnan()
+    return ids.int().contiguous(), weights * torch.where(undefined.any(1, keepdim=True), torch.nan, routing.scale)
 
 
 def _best_first(values: torch.Tensor) -> torch.Tensor:

@@ -9,9 +9,9 @@ from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.checks import check_tensor
 from warpsmith.ops.sample import reference
-from warpsmith.ops.sample.settings import GROUP_TOKENS, MOST_ALTERNATIVES, Ranking, Rows, Sampling
+from warpsmith.ops.sample.settings import GROUP_TOKENS, MOST_ALTERNATIVES, NO_TOKEN, Ranking, Rows, Sampling
 
-__all__ = ["MOST_ALTERNATIVES", "Ranking", "Rows", "Sampling", "rank", "sample"]
+__all__ = ["MOST_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "rank", "sample"]
 
 _SCORE_WARPS = 8
 _SUMMARY_WORDS = 4  # Summary in race.cuh
@@ -21,7 +21,8 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
     """Draw from float32 `logits` [rows, vocabulary], and move `rows` on to the tokens drawn, in place.
 
     `counts`, int32 and shaped as `logits`, is how often each token has been drawn. Only rows with a presence or a
-    frequency penalty read it and keep it up.
+    frequency penalty read it and keep it up. A row whose logits are NaN, infinite or all zero draws `NO_TOKEN`, and
+    becomes padding.
     """
     count, vocabulary = logits.shape
     groups = -(-vocabulary // GROUP_TOKENS)
@@ -38,10 +39,11 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
         score, pick, pick_warps = _plan(gpu, vocabulary, groups)
         keys = logits.new_empty((count, groups, GROUP_TOKENS), dtype=torch.int32)
         summaries = logits.new_empty((count, groups, _SUMMARY_WORDS), dtype=torch.int32)
+        summary = summaries, logits.new_empty((count, groups), dtype=torch.int32)
         tokens, positions, settings, seen = rows
         grid = (-(-groups // _SCORE_WARPS), count)
-        score.launch(grid, 32 * _SCORE_WARPS, logits.contiguous(), positions, settings, seen, counts, keys, summaries)
-        pick.launch(count, 32 * pick_warps, keys, summaries, settings, tokens, positions, seen, counts)
+        score.launch(grid, 32 * _SCORE_WARPS, logits.contiguous(), positions, settings, seen, counts, keys, *summary)
+        pick.launch(count, 32 * pick_warps, keys, *summary, settings, tokens, positions, seen, counts)
 
 
 def rank(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:

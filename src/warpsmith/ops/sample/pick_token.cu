@@ -136,6 +136,7 @@ struct Row {
 
 extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* keys,  // [rows, groups, lanes]
                                                                   const Summary* all_summaries,  // [rows, groups]
+                                                                  const uint32* magnitudes,      // [rows, groups]
                                                                   const Settings* all_settings,  // [rows]
                                                                   int* tokens,                   // [rows]
                                                                   int* positions,  // [rows]; negative for a padding row
@@ -149,13 +150,18 @@ extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* k
   if (position < 0) return;
 
   const Summary* summaries = all_summaries + row * kGroups;
-  uint32 top = 0;
+  uint32 top = 0, largest = 0;
   Runner winner = {};
   for (int group = threadIdx.x; group < kGroups; group += kThreads) {
     const Summary summary = summaries[group];
     tops[group] = summary.top;
     top = larger(top, summary.top);
+    largest = larger(largest, magnitudes[row * kGroups + group]);
     winner.challenge(summary.winner);
+  }
+  if (!is_usable(block_max(largest))) {  // it becomes a padding row, which a step that is already queued skips
+    if (threadIdx.x == 0) tokens[row] = kNoToken, positions[row] = -1;
+    return;
   }
   int token = block_winner(winner).token;
   if (settings.filtered()) {

@@ -28,6 +28,12 @@ constexpr int kLaneTokens = 4;
 constexpr int kGroupTokens = kLaneTokens * kWarp;
 WS_DEVICE int token_of(int group, int slot) { return group * kGroupTokens + slot * kWarp + lane_index(); }
 
+// What a row draws if its logits are NaN, infinite or all zero. Their bits, less the sign, sort as the magnitudes do,
+// with NaN above infinity, so the row's largest tells all three.
+constexpr int kNoToken = -1;
+WS_DEVICE uint32 magnitude(float logit) { return as_bits(logit) & 0x7fffffffu; }
+WS_DEVICE bool is_usable(uint32 largest) { return largest > 0 && largest < magnitude(infinity()); }
+
 // Scores are kept finite, NaN counting as the lowest, so that no difference of two is NaN.
 constexpr float kLargest = 0x1.fffffep127f;
 WS_DEVICE float bounded(float score) { return fminf(fmaxf(score, -kLargest), kLargest); }

@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp) rank_tokens(const fl
   const float log_mass = fast_log2(warp_sum(mass)) / kLog2E;
   const auto logprob = [&](float score) { return bounded(score - from_sort_key(top) - log_mass); };
 
-  if (lane_index() == 0) logprobs[0] = logprob(bounded(logits[drawn[row]]));
+  if (lane_index() == 0) logprobs[0] = logprob(bounded(logits[larger(drawn[row], 0)]));
   for (int place = 0; place < kAlternatives; ++place) {
     const Runner best = best_left();
     const int group = best.token / kGroupTokens;

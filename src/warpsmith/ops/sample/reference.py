@@ -2,7 +2,7 @@
 
 import torch
 
-from warpsmith.ops.sample.settings import Ranking, Rows, Settings
+from warpsmith.ops.sample.settings import NO_TOKEN, Ranking, Rows, Settings
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -10,6 +10,9 @@ _LARGEST = torch.finfo(torch.float32).max
 def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
     for row, (position, packed) in enumerate(zip(rows.positions.tolist(), rows.settings.tolist(), strict=True)):
         if position < 0:
+            continue
+        if not 0 < logits[row].abs().max() <= _LARGEST:
+            rows.tokens[row], rows.positions[row] = NO_TOKEN, -1
             continue
         settings = Settings.unpack(packed)
         scores = score(logits[row], rows.seen[row], counts[row], settings)
@@ -28,7 +31,7 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
 def rank(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:
     scores = logits.nan_to_num(-_LARGEST)
     likeliest = scores.argsort(dim=1, descending=True, stable=True)[:, : ranking.tokens.shape[1]]
-    listed = torch.cat([drawn[:, None], likeliest], 1)
+    listed = torch.cat([drawn[:, None].clamp(min=0), likeliest], 1)
     ranking.logprobs.copy_(scores.double().log_softmax(1).gather(1, listed).clamp(min=-_LARGEST))
     ranking.tokens.copy_(likeliest)
 

@@ -1,5 +1,5 @@
 // The wide half of sampling. A warp owns one group of a row's tokens: it applies the penalties and the
-// temperature, races the group, and leaves a summary. The row is then 16 bytes a group, which is all that
+// temperature, races the group, and leaves a summary. The row is then 20 bytes a group, which is all that
 // `pick_token` reads unless a filter is on, and which tells it what to skip if one is.
 #include "race.cuh"
 
@@ -16,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
                  const Words* seen,             // [rows, groups]: a bit a token
                  const int* counts,             // [rows, vocabulary]: read only in rows that are counted
                  Words* keys,                   // [rows, groups, lanes]
-                 Summary* summaries) {          // [rows, groups]
+                 Summary* summaries,            // [rows, groups]
+                 uint32* magnitudes) {          // [rows, groups]: of the largest logit
   const int64 row = blockIdx.y;
   const int group = blockIdx.x * kWarps + warp_index();
   const int64 place = row * kGroups + group;
@@ -33,13 +34,14 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   const uint64 race = split_mix(settings.seed, positions[row]);
 
   Words own = {};
-  uint32 top = 0;
+  uint32 top = 0, largest = 0;
   Runner winner = {};
 #pragma unroll
   for (int slot = 0; slot < kLaneTokens; ++slot) {
     const int token = token_of(group, slot);
     if (token >= kVocabulary) continue;
     float score = logit[slot];
+    largest = larger(largest, magnitude(score));
     if (repeated.word[slot] >> lane_index() & 1) {
       score = score < 0.0f ? score * settings.penalty : score / settings.penalty;
     }
@@ -53,6 +55,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     own.word[slot] = key;
   }
   winner = warp_winner(winner);
+  largest = warp_max(largest);
 
   float mass = 0.0f;
   if (settings.filtered()) {
@@ -62,5 +65,5 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     for (const uint32 key : own.word) mass += key ? relative_mass(key, top) : 0.0f;
     mass = warp_sum(mass);
   }
-  if (lane_index() == 0) summaries[place] = {top, mass, winner};
+  if (lane_index() == 0) summaries[place] = {top, mass, winner}, magnitudes[place] = largest;
 }
