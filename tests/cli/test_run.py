@@ -164,14 +164,14 @@ def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
 
 def test_ctrl_c_stops_an_answer_and_not_the_chat(folder, capsys, monkeypatch):
     type_in(monkeypatch, "One", "Two")
-    steps, step = iter(range(100)), Engine.step
+    steps, step = iter(range(100)), Engine._step
 
     def interrupted(engine):
         if next(steps) == 3:
             raise KeyboardInterrupt
         return step(engine)
 
-    monkeypatch.setattr(Engine, "step", interrupted)
+    monkeypatch.setattr(Engine, "_step", interrupted)
     assert run(folder) == 0
     assert capsys.readouterr().err.count("tokens a second") == 1
 

@@ -60,7 +60,8 @@ def check_gpu_memory(value: object) -> int | None:
         size = int(value)
     if size < _LEAST_SIZE:
         raise ArgumentError(
-            f"gpu_memory is {shown(value)}; it should be a size of at least 1 MB, such as '16GB' or '14.5GiB', or in bytes"
+            f"gpu_memory is {shown(value)}; it should be a size of at least 1 MB, "
+            "such as '16GB' or '14.5GiB', or in bytes"
         )
     return size
 

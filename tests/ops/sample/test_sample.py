@@ -183,7 +183,6 @@ def test_a_vanishing_temperature_is_greedy():
     [
         ("temperature", -1),
         ("temperature", math.nan),
-        pytest.param("seed", 10**5000, id="huge seed"),
         ("temperature", "hot"),
         ("top_k", 2.5),
         ("top_k", True),
@@ -199,6 +198,11 @@ def test_a_vanishing_temperature_is_greedy():
 def test_bad_settings_are_named(name, value):
     with pytest.raises(ArgumentError, match=f"{name} is {value!r}; it should be"):
         Sampling(**{name: value})
+
+
+def test_a_seed_too_long_to_print_is_named():
+    with pytest.raises(ArgumentError, match="seed is a huge number"):
+        Sampling(seed=10**5000)
 
 
 def test_logits_must_match_the_rows():
