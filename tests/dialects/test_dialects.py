@@ -13,6 +13,7 @@ from warpsmith.server.answer import Stops
 
 TYPES = {"city": "string", "days": "integer", "metric": "boolean", "tags": "array", "code": ["string", "null"]}
 TOOLS = [Tool("weather", None, {"properties": {name: {"type": kind} for name, kind in TYPES.items()}})]
+OFFERED = [*TOOLS, *(Tool(name, None, {}) for name in ("time", "get-time", "f", "function"))]
 DIALECTS = {
     "plain": dialect_of("{{ messages }}"),
     "granite": dialect_of("respond with <|tool_call|>"),
@@ -26,9 +27,9 @@ DIALECTS = {
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
-def parse(family, pieces, prompt="", tools=TOOLS, **chat):
+def parse(family, pieces, prompt="", tools=OFFERED, cut=False, **chat):
     _, reader, lead = DIALECTS[family].start(prompt, Chat([], tools, **chat))
-    found = [piece for text in (lead, *pieces) for piece in reader.feed(text)] + reader.feed("", last=True)
+    found = [piece for text in (lead, *pieces) for piece in reader.feed(text)] + reader.finish(cut=cut)
     merged = []
     for kind, text in found:
         if merged and merged[-1][0] == kind != "call":
@@ -66,7 +67,7 @@ EXAMPLES = [
         '<tool_call>{"name": "f", "arguments": {"a": "}\\"</tool_call>"}}',
         call('{"a": "}\\"</tool_call>"}', "f"),
     ),
-    ("qwen", '<tool_call>\n{"name": "weather", "arguments": {"city": "Os', call('{"city": "Os')),
+    ("qwen", '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo}}\n</tool_call>', call(OSLO)),
     ("qwen", "<tool_call>is a tag</tool_call>", [("text", "<tool_call>is a tag</tool_call>")]),
     ("xml", "Look.\n\n" + xml(city="Oslo") + "\n" + xml(), [("text", "Look."), *call(OSLO), *call("{}")]),
     ("xml", xml(city=12, days=12, metric=True), call('{"city": "12", "days": 12, "metric": true}')),
@@ -74,7 +75,7 @@ EXAMPLES = [
     ("xml", xml(code=None, other="NaN", city=""), call('{"code": null, "other": "NaN", "city": ""}')),
     ("xml", xml(city='\n  "a" <b>\n'), call('{"city": "\\n  \\"a\\" <b>\\n"}')),
     ("xml", "<function=weather>\n<parameter=city>\nOslo\n</function>\n</tool_call>", call(OSLO)),
-    ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOs", call('{"city": "Os')),
+    ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOslo", call(OSLO)),
     (
         "harmony",
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
@@ -94,7 +95,7 @@ EXAMPLES = [
     ),
     ("r1", deepseek(fenced("weather", '{"city": "```"}')) + "Done", [*call('{"city": "```"}'), ("text", "Done")]),
     ("r1", deepseek(fenced("weather", "")), call("{}")),
-    ("r1", f"{DS_CALLS}{DS_CALL}function{DS_SEPARATOR}weather\n```json\n{OSLO[:-4]}", call('{"city": "Os')),
+    ("r1", f"{DS_CALLS}{DS_CALL}function{DS_SEPARATOR}weather\n```json\n{OSLO[:-1]}", call(OSLO)),
     ("v3.1", "Look." + deepseek(*[f"weather{DS_SEPARATOR}{OSLO}"] * 2), [("text", "Look."), *call(OSLO) * 2]),
     ("v3.1", deepseek(f"function{DS_SEPARATOR}{OSLO}"), call(OSLO, "function")),
     ("v3.1", f"{DS_CALL}weather{DS_SEPARATOR}{DS_END}", call("{}")),
@@ -122,8 +123,8 @@ EXAMPLES = [
         '<|tool_call>call:weather{ <|"|>a:b<|"|>: Oslo , "c": "d,e",}<tool_call|>',
         call('{"a:b": "Oslo", "c": "d,e"}'),
     ),
-    ("gemma", '<|tool_call>call:weather{city:<|"|>Os', call('{"city": "Os')),
-    ("gemma", "<|tool_call>call:weather{days:12<tool_call|>So", [*call('{"days": '), ("text", "So")]),
+    ("gemma", '<|tool_call>call:weather{city:<|"|>Oslo}<tool_call|>', call(OSLO)),
+    ("gemma", "<|tool_call>call:weather{days:12<tool_call|>So", [*call('{"days": 12}'), ("text", "So")]),
 ]
 
 
@@ -189,7 +190,7 @@ def test_gemmas_nested_values_become_json_and_no_part_of_them_does(arguments, da
     text = f"<|tool_call>call:weather{gemma(arguments)}"
     [_, (_, written)] = parse("gemma", cut_up(data, text))
     assert json.loads(written) == arguments
-    [_, (_, part)] = parse("gemma", text[: data.draw(st.integers(text.index("{") + 1, len(text) - 1))])
+    [_, (_, part)] = parse("gemma", text[: data.draw(st.integers(text.index("{") + 1, len(text) - 1))], cut=True)
     with pytest.raises(json.JSONDecodeError):
         json.loads(part)
 
@@ -220,12 +221,12 @@ def test_arguments_stream_before_the_call_ends(family, text):
 
 def test_a_prompt_can_open_the_reasoning():
     assert parse("qwen", "Hm.\n</think>\n\nYes", "assistant\n<think>\n") == [("reasoning", "Hm."), ("text", "Yes")]
-    forced = DIALECTS["qwen"].start("<think>\n", Chat([], TOOLS, must_call=True))
+    forced = DIALECTS["qwen"].start("<think>\n", Chat([], OFFERED, must_call=True))
     assert forced.suffix == '\n</think>\n\n<tool_call>\n{"name": "'
     opened = "<tool_response|><|channel>thought\n"
     assert parse("gemma", "Hm.<channel|>Yes", opened) == [("reasoning", "Hm."), ("text", "Yes")]
     assert parse("gemma", "Yes", opened + "<channel|>") == parse("v3.1", "Yes", "</think>") == [("text", "Yes")]
-    assert DIALECTS["gemma"].start(opened, Chat([], TOOLS, must_call=True)).suffix == "<channel|><|tool_call>call:"
+    assert DIALECTS["gemma"].start(opened, Chat([], OFFERED, must_call=True)).suffix == "<channel|><|tool_call>call:"
 
 
 def test_without_tools_a_call_is_text():

@@ -91,15 +91,16 @@ def model(request, plain, tmp_path_factory):
 
 def recite(monkeypatch, script):
     """Every answer is `script`, as far as it fits. Returns a list that gains each prompt."""
-    queue, prompts = Engine._queue, []
+    request, prompts = Engine._request, []
 
-    def scripted(engine, completion):
+    def scripted(engine, *arguments):
+        completion = request(engine, *arguments)
         sequence, tokenizer = completion._sequence, engine._tokenizer
         prompts.append(b"".join(tokenizer.vocabulary.spell(token, True) for token in sequence.tokens).decode())
         sequence.tokens += tokenizer.encode(script)[: sequence.limit - sequence.prompt_length]
-        return queue(engine, completion)
+        return completion
 
-    monkeypatch.setattr(Engine, "_queue", scripted)
+    monkeypatch.setattr(Engine, "_request", scripted)
     return prompts
 
 

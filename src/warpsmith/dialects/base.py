@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from warpsmith.dialects.conversation import Chat, Json, Turn
+from warpsmith.dialects.prose import Offered
 from warpsmith.dialects.reader import Reader
+from warpsmith.dialects.schema import Schema
 
 
 class Start(NamedTuple):
@@ -39,6 +41,16 @@ class Dialect(ABC):
         if chat.effort:
             variables |= {"enable_thinking": chat.effort != "none", "reasoning_effort": chat.effort}
         return variables
+
+
+def offered_in(chat: Chat) -> Offered:
+    """The tools that the answer may call."""
+    return {tool.name: Schema(tool.parameters) for tool in chat.tools if chat.named_tool in (None, tool.name)}
+
+
+def only_choice(offered: Offered) -> str | None:
+    """The name that a forced call must have. A model that is left to write it may make one up."""
+    return next(iter(offered)) if len(offered) == 1 else None
 
 
 def with_system_first(turns: Sequence[Turn]) -> list[Turn]:

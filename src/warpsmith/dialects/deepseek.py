@@ -7,8 +7,9 @@ from typing import ClassVar
 
 from warpsmith.dialects.base import message, with_system_first
 from warpsmith.dialects.conversation import Call, Chat, Json, Tool, Turn
-from warpsmith.dialects.json_calls import read_value
-from warpsmith.dialects.reader import Reader, Reading
+from warpsmith.dialects.json_calls import read_body
+from warpsmith.dialects.prose import FENCE, Offered
+from warpsmith.dialects.reader import TAG, Reader, Reading
 from warpsmith.dialects.tagged import END_THINK, Tagged
 
 
@@ -19,7 +20,6 @@ def _token(words: str) -> str:
 
 CALLS, _END_CALLS = _token("tool calls begin"), _token("tool calls end")
 _CALL, _SEPARATOR, _END_CALL = _token("tool call begin"), _token("tool sep"), _token("tool call end")
-_FENCE = "```"
 
 
 @dataclass(frozen=True)
@@ -39,28 +39,21 @@ class DeepSeekV31(Tagged):
     def begin_call(self, name: str | None) -> str:
         return CALLS + self.before_name + (name + self.after_name if name else "")
 
-    def read_calls(self, reader: Reader, opener: str, tools: Sequence[Tool]) -> Reading[bool]:
-        if opener == CALLS and not (yield from reader.take(_CALL)):
+    def read_calls(self, reader: Reader, offered: Offered) -> Reading[bool]:
+        yield from reader.take(CALLS)
+        if not (yield from reader.take(_CALL)):
             return False
-        name, end = yield from reader.gather((_SEPARATOR, _END_CALL, "\n"))
-        if end != _SEPARATOR:
+        name, _ = yield from reader.gather((TAG, "\n"))
+        if not (yield from reader.take(_SEPARATOR)):
             return False
-        yield from reader.skip_space()
-        if name == "function" and (yield from reader.peek()) != "{":  # the call's type, unless a tool has that name
-            name, end = yield from reader.gather(("\n", _END_CALL))
-        if end is None or not name.strip():
-            return False
-        reader.emit("call", name.strip())
-        if (yield from reader.take(_FENCE)):
-            yield from reader.take("json")
-        yield from reader.skip_space()
-        if (first := (yield from reader.peek())) == "{":
-            yield from read_value(reader, reader.sink("arguments"))
-        elif first:
-            reader.emit("arguments", "{}")
-        for ending in (_FENCE, _END_CALL, _END_CALLS):
-            yield from reader.take(ending)
-        return True
+        if name == "function" and not (yield from reader.comes("{", TAG)):  # the call's type, or else a tool's name
+            name, end = yield from reader.gather((TAG, "\n", "{", FENCE))
+            if end is None:
+                return False
+        called = yield from read_body(reader, name.strip(), offered, (_END_CALL, _END_CALLS, _CALL))
+        while (yield from reader.take(f"{FENCE}{_END_CALL}", _END_CALL, _END_CALLS)):
+            pass
+        return called
 
     def messages(self, chat: Chat) -> list[Json]:
         """Calls are written into the content. The templates differ in how they want them, and some garble them."""
@@ -96,8 +89,8 @@ class DeepSeekV3(DeepSeekV31):
 
     closing = Tagged.closing
     before_name = f"{_CALL}function{_SEPARATOR}"
-    after_name = f"\n{_FENCE}json\n"
-    after_arguments = f"\n{_FENCE}{_END_CALL}"
+    after_name = f"\n{FENCE}json\n"
+    after_arguments = f"\n{FENCE}{_END_CALL}"
     between = "\n"
 
 

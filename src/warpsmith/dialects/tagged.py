@@ -1,17 +1,28 @@
 """Families that mark reasoning and calls with tags in ordinary text: Qwen, Granite, DeepSeek, and any with neither."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 from warpsmith.dialects import json_calls, xml_calls
-from warpsmith.dialects.base import Dialect, Start, message, with_object_arguments, with_system_first
-from warpsmith.dialects.conversation import Chat, Json, Tool
+from warpsmith.dialects.base import (
+    Dialect,
+    Start,
+    message,
+    offered_in,
+    only_choice,
+    with_object_arguments,
+    with_system_first,
+)
+from warpsmith.dialects.conversation import Chat, Json, Turn
+from warpsmith.dialects.prose import Calls, Offered, read_reasoning, read_text
 from warpsmith.dialects.reader import Reader, Reading
+from warpsmith.dialects.xml_calls import CALL, END_CALL, FUNCTION
 
 THINK, END_THINK = "<think>", "</think>"
-_CALL, _END_CALL, _GRANITE_CALL = "<tool_call>", "</tool_call>", "<|tool_call|>"
+_GRANITE_CALL = "<|tool_call|>"
+_LOOK_BACK = 32  # characters: an opening tag, and the space after it
 
 
 @dataclass(frozen=True)
@@ -26,66 +37,65 @@ class Tagged(Dialect):
 
     def start(self, prompt: str, chat: Chat) -> Start:
         thinking = self.thinks and prompt.rstrip().endswith(THINK)
-        if not (chat.must_call or chat.begun):
-            return Start("", Reader(lambda reader: self._read(reader, chat.tools, thinking)))
-        lead = self.begin_call(chat.named_tool) if chat.must_call else ""
-        closing = self.closing if thinking else ""
-        return Start(closing + (lead or chat.begun), Reader(lambda reader: self._read(reader, chat.tools, False)), lead)
+        offered = offered_in(chat)
+        lead = self.begin_call(only_choice(offered)) if chat.must_call else ""
+        written = lead or chat.begun
+        calls = Calls(self.openers if offered else (), partial(self.read_calls, offered=offered), weak=(FUNCTION,))
+        reader = Reader(lambda reader: self._read(reader, calls, thinking and not written, chat.begun), self.markers)
+        return Start((self.closing if thinking and written else "") + written, reader, lead)
 
     def begin_call(self, name: str | None) -> str:
         """A call up to its name, or with one, up to its arguments."""
         return ""
 
-    def read_calls(self, reader: Reader, opener: str, tools: Sequence[Tool]) -> Reading[bool]:
-        """From just after `opener`. Returns whether there was a call; if there was none, nothing has been emitted."""
-        if opener == xml_calls.OPENER or (yield from reader.take(xml_calls.OPENER)):
-            called = yield from xml_calls.read_call(reader, {tool.name: tool.parameters for tool in tools})
+    def read_calls(self, reader: Reader, offered: Offered) -> Reading[bool]:
+        """From an opener. Returns whether there was a call; if there was none, nothing has been emitted."""
+        yield from reader.skip_space()
+        spelled = reader.since(max(0, reader.position - _LOOK_BACK)).rstrip().endswith(CALL)
+        wrapped = bool((yield from reader.take(CALL, _GRANITE_CALL)))
+        if spelled and not wrapped:  # the outer tag was text, and so is what it holds
+            offered = {}
+        if (yield from reader.comes(FUNCTION)):
+            called = yield from xml_calls.read_call(reader, offered, wrapped=wrapped)
         else:
-            called = yield from json_calls.read_calls(reader)
-        if called:
-            yield from reader.take(_END_CALL)
+            called = yield from json_calls.read_calls(reader, offered, (END_CALL, *self.openers))
+        while (yield from reader.take(END_CALL)):
+            pass
         return called
 
-    def _read(self, reader: Reader, tools: Sequence[Tool], thinking: bool) -> Reading[None]:
+    def _read(self, reader: Reader, calls: Calls, thinking: bool, begun: str) -> Reading[None]:
         if self.thinks and ((yield from reader.take(THINK)) or thinking):
-            yield from reader.skip_space()
-            yield from reader.until((END_THINK,), reader.sink("reasoning"), trim=True)
-            yield from reader.skip_space()
-        openers = self.openers if tools else ()
-        while opener := (yield from reader.until(openers, reader.sink("text"), trim=bool(openers))):
-            start = reader.position
-            if (yield from self.read_calls(reader, opener, tools)):
-                yield from reader.skip_space()
-            else:  # it only looked like a call, so it is part of the answer
-                reader.position = start
-                reader.emit("text", opener)
+            yield from read_reasoning(reader, calls, END_THINK)
+        yield from read_text(reader, calls, begun=begun)
 
 
 class QwenJson(Tagged):
     has_tools = True
-    markers = (*Tagged.markers, _CALL, _END_CALL)
-    openers: ClassVar[tuple[str, ...]] = (_CALL,)
+    markers = (*Tagged.markers, CALL, END_CALL)
+    openers: ClassVar[tuple[str, ...]] = (CALL,)
 
     def begin_call(self, name: str | None) -> str:
-        return f"{_CALL}\n{_begin_json(name)}"
+        return f"{CALL}\n{_begin_json(name)}"
 
 
 class QwenXml(QwenJson):
-    openers = (_CALL, xml_calls.OPENER)  # these models sometimes leave out the outer tag
+    openers = (CALL, FUNCTION)  # these models sometimes leave out the outer tag
 
     def begin_call(self, name: str | None) -> str:
-        return f"{_CALL}\n{xml_calls.OPENER}{f'{name}>' if name else ''}"
+        return f"{CALL}\n{FUNCTION}{f'{name}>' if name else ''}"
 
     def messages(self, chat: Chat) -> list[Json]:
-        """Qwen3.5's template rejects a system turn that is not the first, and agents send such turns."""
+        """Qwen3.5's template rejects a system turn that is not the first, and a conversation with no user turn."""
         turns = with_system_first(chat.turns) if self.thinks else chat.turns
+        if self.thinks and not any(turn.role == "user" for turn in turns):
+            turns.insert(sum(turn.role == "system" for turn in turns), Turn("user"))
         return [message(with_object_arguments(turn)) for turn in turns]
 
 
 class Granite(Tagged):
     has_tools = True
-    markers = (*Tagged.markers, _GRANITE_CALL)
-    openers = (_GRANITE_CALL, _CALL)  # version 3.1 is asked for the first, and often writes the second
+    markers = (*QwenJson.markers, _GRANITE_CALL)
+    openers = (_GRANITE_CALL, CALL)  # version 3.1 is asked for the first, and often writes the second
 
     def begin_call(self, name: str | None) -> str:
         return f"{_GRANITE_CALL}[{_begin_json(name)}"

@@ -1,90 +1,179 @@
 """Qwen's other form: <function=NAME> <parameter=KEY> value </parameter> </function>, turned into JSON.
 
-Values carry no quotes, so only the tool's schema says whether 12 is a number or a string.
+Values carry no quotes, so only the tool's schema says whether 12 is a number or a string. Nor is anything escaped, so
+only what follows a tag says whether it is part of a value.
 """
 
-import json
-from collections.abc import Mapping, Sequence
+import re
 
 from pydantic_core import from_json
 
-from warpsmith.dialects.conversation import Json
-from warpsmith.dialects.reader import Reader, Reading
+from warpsmith.dialects.json_calls import read_body
+from warpsmith.dialects.literals import escaping, parse, scalar, to_json
+from warpsmith.dialects.prose import Offered, announce
+from warpsmith.dialects.reader import TAG, Reader, Reading, Sink, discard
+from warpsmith.dialects.schema import Schema, Types, type_of
 
-OPENER = "<function="
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 
-# The template sets each value between two line breaks. A model sometimes forgets to close the last one.
-_VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n</function>")
-# The template writes scalars as Python does.
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
-_TYPE_NAMES = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-}
+_BRACKETS = {"[": "array", "(": "array", "{": "object"}
+_LITERAL = re.compile(r"""[\[{][\s\[{]*(['"]|True|False|None).*[]}]""", re.DOTALL)  # and not "[INFO] Started"
 
 
-def read_call(reader: Reader, schemas: Mapping[str, Json]) -> Reading[bool]:
-    """From just after the opener. Returns whether there was a call; if there was none, nothing has been emitted."""
-    name, end = yield from reader.gather((">", "\n"))
-    if end != ">" or not name:
+def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[bool]:
+    """From FUNCTION, which is `wrapped` if CALL came first. With no call, nothing is emitted."""
+    if (name := (yield from _tag(reader, FUNCTION))) is None:
         return False
-    reader.emit("call", name)
-    reader.emit("arguments", "{")
-    properties, separator = schemas.get(name, {}).get("properties"), ""
-    while (yield from reader.take("<parameter=")):
-        key, end = yield from reader.gather((">",))
-        reader.emit("arguments", f"{separator}{to_json(key)}: ")
-        separator = ", "
+    if wrapped and (yield from reader.comes("{")):
+        called = yield from read_body(reader, name, offered, (_END_FUNCTION, END_CALL))
+        yield from reader.take(_END_FUNCTION)
+        return called
+    if not (yield from reader.comes(_PARAMETER, _END_FUNCTION, END_CALL)):
+        if not (wrapped and (yield from _nothing_follows(reader))):
+            return False
+    sink, schema = announce(reader, name, offered), offered.get(name, Schema({}))
+    sink("{")
+    seen: set[str] = set()
+    while (key := (yield from _tag(reader, _PARAMETER))) is not None:
+        sink(f"{', ' if seen else ''}{to_json(key)}: ")
+        seen.add(key)
+        if not (yield from _Value(reader, schema, seen).read(sink, schema.types(key))):
+            return name in offered
+        yield from reader.take(_END_PARAMETER)
+    closed = False
+    while (yield from reader.take(_END_FUNCTION)):
+        closed = True
+    if closed or (yield from reader.comes(END_CALL)) or not (yield from reader.at_cut()):
+        sink("}")
+    return name in offered
+
+
+def _tag(reader: Reader, opener: str) -> Reading[str | None]:
+    """The name in a tag, if that comes. Only the first line is read of one that is never closed."""
+    if not (yield from reader.take(opener)):
+        return None
+    name, end = yield from reader.gather((">", "\n", TAG))
+    reader.position += end == ">"
+    return name.strip(" \t\r\"'") if end in (">", "\n") else None
+
+
+def _nothing_follows(reader: Reader) -> Reading[bool]:
+    """But for the start of a tag, if the text was cut in it. That is passed over."""
+    start = reader.position
+    if (yield from reader.take(TAG)):
+        yield from reader.upto((">", " ", "\n", TAG), discard)
+        if (yield from reader.at_cut()):
+            return True
+        reader.position = start
+    return (yield from reader.at_end())
+
+
+class _Value:
+    """One parameter's. The template sets it between two line breaks, which are not part of it."""
+
+    def __init__(self, reader: Reader, schema: Schema, seen: set[str]) -> None:
+        self._reader, self._schema, self._seen = reader, schema, seen
+        self._quoted = 0  # parameter tags that it has opened
+
+    def read(self, sink: Sink, types: Types) -> Reading[bool]:
+        """As JSON. Returns whether it is whole; if not it stays open, so that no client takes a part for all."""
+        if types == {"string"}:
+            sink('"')
+            whole = yield from self._text(escaping(sink))
+            sink('"' if whole else "")
+        else:
+            parts: list[str] = []
+            whole = yield from self._text(parts.append)
+            sink(_typed("".join(parts), types) if whole else "")
+        return whole
+
+    def _text(self, sink: Sink) -> Reading[bool]:
+        reader = self._reader
         if (yield from reader.peek()) == "\n":
             reader.position += 1
-        end = yield from _value(reader, _types(properties.get(key) if isinstance(properties, dict) else None))
-        if end is None:
-            return True  # the object stays open, so that no client takes half a value for the whole
-        if end == "\n</function>":
-            reader.position -= len(end)
-    if (yield from reader.take("</function>")) or (yield from reader.take("</tool_call>")):
-        reader.emit("arguments", "}")
-    return True
+        while stop := (yield from reader.upto(("\n", TAG), sink)):
+            start = reader.position
+            reader.position += stop == "\n"
+            following = yield from reader.peek()
+            if not following:
+                break
+            if following.startswith(TAG):
+                if (yield from self._ends(own_line=stop == "\n")):
+                    reader.position = start
+                    return True
+                if (yield from reader.at_cut()):
+                    break
+            sink(reader.since(start))
+        yield from reader.skip_space()
+        return not (yield from reader.at_cut())
+
+    def _ends(self, *, own_line: bool) -> Reading[bool]:
+        """From a tag. If that does not end the value, passes over what has proved to be part of it."""
+        reader, start = self._reader, self._reader.position
+        if (yield from reader.comes(_END_PARAMETER, _END_FUNCTION, END_CALL)):
+            return (yield from self._closes())
+        if (key := (yield from _tag(reader, _PARAMETER))) is not None:
+            if self._is_next(key) and (own_line or (yield from reader.peek()) == "\n"):
+                return True
+            self._quoted += 1
+            return False
+        reader.position = start
+        yield from reader.take(CALL)
+        if (yield from _begins_a_call(reader)):  # an example, unless the answer ends with it
+            marker = yield from reader.upto((_END_FUNCTION, FUNCTION), discard)
+            if marker == _END_FUNCTION:
+                yield from reader.take(_END_FUNCTION)
+                yield from reader.take(END_CALL)
+            if not (yield from reader.at_end()) or (yield from reader.at_cut()):
+                return False
+            if own_line:
+                return True
+        reader.position = start + 1
+        return False
+
+    def _is_next(self, key: str) -> bool:
+        parameters = self._schema.parameters
+        return key not in self._seen and (key in parameters or not parameters)
+
+    def _closes(self) -> Reading[bool]:
+        """From a closing tag. It is the value's own unless another, that nothing opened, is still to come."""
+        reader = self._reader
+        parameter = yield from reader.take(_END_PARAMETER)
+        after = reader.position
+        if parameter and (key := (yield from _tag(reader, _PARAMETER))) is not None:
+            if not self._quoted or self._is_next(key):
+                return True
+            reader.position, self._quoted = after, self._quoted - 1
+            return False
+        reader.position = after
+        function = yield from reader.take(_END_FUNCTION)
+        call = yield from reader.take(END_CALL)
+        complete = parameter and (function or call)  # then what follows is more likely prose, which may name tags
+        signs = (f"\n{_END_PARAMETER}", *(() if complete else (_END_PARAMETER, f"\n{_PARAMETER}")))
+        while (marker := (yield from reader.upto((*signs, FUNCTION), discard))) == FUNCTION:
+            if (yield from _begins_a_call(reader)):
+                return True
+        if marker is None:
+            return bool(complete or (function and call)) or not (yield from reader.at_cut())
+        self._quoted = max(0, self._quoted - bool(parameter))
+        return False
 
 
-def _value(reader: Reader, types: set[str]) -> Reading[str | None]:
-    if types == {"string"}:
-        return (yield from read_string(reader, _VALUE_ENDS))
-    text, end = yield from reader.gather(_VALUE_ENDS)
-    reader.emit("arguments", typed(text, types))
-    return end
+def _begins_a_call(reader: Reader) -> Reading[bool]:
+    return (yield from _tag(reader, FUNCTION)) is not None and bool(
+        (yield from reader.comes(_PARAMETER, _END_FUNCTION))
+    )
 
 
-def read_string(reader: Reader, ends: Sequence[str]) -> Reading[str | None]:
-    """Stream the text up to one of `ends` as a JSON string, which stays open if none comes."""
-    reader.emit("arguments", '"')
-    end = yield from reader.until(ends, lambda text: reader.emit("arguments", to_json(text)[1:-1]))
-    reader.emit("arguments", '"' if end else "")
-    return end
-
-
-def typed(text: str, types: set[str]) -> str:
-    """An unquoted value as JSON. It is a string if it can be nothing else that `types` allows."""
-    written = _PYTHON.get(text.strip(), text.strip())
+def _typed(text: str, types: Types) -> str:
+    """A value as JSON. It is a string if it can be nothing else that `types` allows."""
+    written = scalar(text) or text.strip()
     try:
-        value = from_json(written, allow_inf_nan=False)
+        kind = type_of(from_json(written, allow_inf_nan=False))
     except ValueError:
+        if _BRACKETS.get(written[:1]) in types and ("string" not in types or _LITERAL.fullmatch(written)):
+            return parse(written) or to_json(text)
         return to_json(text)
-    return written if "string" not in types or types & _TYPE_NAMES.get(type(value), set()) else to_json(text)
-
-
-def _types(schema: object) -> set[str]:
-    """The types that a schema, or a list of alternatives, allows. Empty if it does not say."""
-    if isinstance(schema, dict):
-        schema = [schema.get(key) for key in ("type", "anyOf", "oneOf")]
-    if isinstance(schema, list):
-        return {name for alternative in schema for name in _types(alternative)}
-    return {schema} if isinstance(schema, str) else set()
-
-
-def to_json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return written if "string" not in types or (kind in types and kind != "string") else to_json(text)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from warpsmith.dialects import Piece
 from warpsmith.dialects.reader import find_first
+from warpsmith.engine.transcript import control_tokens
 from warpsmith.server.model import Model, Plan
 from warpsmith.server.worker import Token
 
@@ -35,7 +36,7 @@ class Stops:
 
     def push(self, text: str) -> str:
         text = self._held + text
-        at, self.found = find_first(text, 0, self._stops)
+        at, self.found = find_first(text, self._stops)
         self._held = "" if self.found else text[at:]
         return text[:at]
 
@@ -57,17 +58,17 @@ class Answer:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._calls = 0
         self._reasoning = False
+        self._controls: dict[int, str] = {}
+        if plan.reader:
+            self._controls = control_tokens(model.tokenizer, plan.reader.markers)
+            plan.reader.reserve(self._controls.values())
 
     def push(self, token: Token) -> list[Piece]:
         """Call it until there is an `ending`."""
         self.tokens += 1
         self.cached_tokens = token.cached_tokens
         last = token.finish_reason is not None
-        text = self._decoder.decode(b"" if token.finish_reason == "stop" else self._spell(token), last)
-        if self.tokens == 1:
-            text = self._plan.lead + text
-        reader = self._plan.reader
-        pieces = self._cut(reader.feed(text, last=last) if reader else [Piece("text", text)])
+        pieces = self._cut(self._read(token))
         if pieces:
             self._reasoning = pieces[-1].kind == "reasoning"
         self.reasoning_tokens += self._reasoning
@@ -76,11 +77,24 @@ class Answer:
             self.ending = "length" if token.finish_reason == "length" else "calls" if self._calls else "end"
         return [piece for piece in pieces if piece.text]
 
+    def _read(self, token: Token) -> list[Piece]:
+        reader, reason = self._plan.reader, token.finish_reason
+        spelling = b"" if reason == "stop" else self._spell(token)
+        control = "" if reason == "stop" else self._controls.get(token.id, "")
+        text = self._decoder.decode(b"" if control else spelling, bool(reason or control))
+        if reader is None:
+            return [Piece("text", text)]
+        pieces = reader.feed(self._plan.lead, markup=True) if self.tokens == 1 else []
+        pieces += reader.feed(text)
+        if control:
+            pieces += reader.feed(control, markup=True)
+        return pieces + reader.finish(cut=reason != "stop") if reason else pieces
+
     def _spell(self, token: Token) -> bytes:
         if self.scores is not None and token.logprobs is not None:
             logprob, top = token.logprobs
             self.scores.append(self._score(token.id, logprob, [self._score(*other) for other in top]))
-        spelling = self._model.visible(token.id, markers=self._plan.reader is not None)
+        spelling = self._model.spell(token.id, False)
         if self.tokens == 1 and self._plan.fresh and not self._model.tokenizer.decode([token.id]).startswith(" "):
             return spelling.removeprefix(b" ")  # SentencePiece puts one in front of every text
         return spelling
