@@ -1,12 +1,33 @@
-"""Calls as DeepSeek and Gemma 4 write them."""
+"""The families, and calls as DeepSeek and Gemma 4 write them."""
 
 import json
+
+from warpsmith.dialects import dialect_of
 
 DS_CALLS, DS_CALL, DS_SEPARATOR, DS_END, DS_ENDS = DS_TOKENS = [
     f"<\uff5ctool\u2581{name}\uff5c>"
     for name in ("calls\u2581begin", "call\u2581begin", "sep", "call\u2581end", "calls\u2581end")
 ]
 QUOTE = '<|"|>'
+DIALECTS = {
+    "plain": dialect_of("{{ messages }}"),
+    "granite": dialect_of("respond with <|tool_call|>"),
+    "qwen": dialect_of("<tool_call> </think>"),
+    "xml": dialect_of("<tool_call> <function= <parameter= </think>"),
+    "harmony": dialect_of("<|channel|>"),
+    "r1": dialect_of(f"{DS_CALLS} ```json </think>"),
+    "v3.1": dialect_of(f"{DS_CALLS} </think>"),
+    "gemma": dialect_of("<|channel>thought <|tool_call>"),
+}
+
+
+def merged(pieces):
+    found = []
+    for kind, text in pieces:
+        if found and found[-1][0] == kind != "call":
+            text = found.pop()[1] + text
+        found.append((kind, text))
+    return found
 
 
 def deepseek(*calls, between=""):

@@ -7,35 +7,30 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.dialects.forms import DS_CALL, DS_CALLS, DS_END, DS_SEPARATOR, QUOTE, deepseek, fenced, gemma
+from tests.dialects.forms import (
+    DIALECTS,
+    DS_CALL,
+    DS_CALLS,
+    DS_END,
+    DS_SEPARATOR,
+    QUOTE,
+    deepseek,
+    fenced,
+    gemma,
+    merged,
+)
 from warpsmith.dialects import Call, Chat, Tool, Turn, dialect_of
 from warpsmith.server.answer import Stops
 
 TYPES = {"city": "string", "days": "integer", "metric": "boolean", "tags": "array", "code": ["string", "null"]}
 TOOLS = [Tool("weather", None, {"properties": {name: {"type": kind} for name, kind in TYPES.items()}})]
 OFFERED = [*TOOLS, *(Tool(name, None, {}) for name in ("time", "get-time", "f", "function"))]
-DIALECTS = {
-    "plain": dialect_of("{{ messages }}"),
-    "granite": dialect_of("respond with <|tool_call|>"),
-    "qwen": dialect_of("<tool_call> </think>"),
-    "xml": dialect_of("<tool_call> <function= <parameter= </think>"),
-    "harmony": dialect_of("<|channel|>"),
-    "r1": dialect_of(f"{DS_CALLS} ```json </think>"),
-    "v3.1": dialect_of(f"{DS_CALLS} </think>"),
-    "gemma": dialect_of("<|channel>thought <|tool_call>"),
-}
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 def parse(family, pieces, prompt="", tools=OFFERED, cut=False, **chat):
     _, reader, lead = DIALECTS[family].start(prompt, Chat([], tools, **chat))
-    found = [piece for text in (lead, *pieces) for piece in reader.feed(text)] + reader.finish(cut=cut)
-    merged = []
-    for kind, text in found:
-        if merged and merged[-1][0] == kind != "call":
-            text = merged.pop()[1] + text
-        merged.append((kind, text))
-    return merged
+    return merged([piece for text in (lead, *pieces) for piece in reader.feed(text)] + reader.finish(cut=cut))
 
 
 def call(arguments, name="weather"):
