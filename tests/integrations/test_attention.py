@@ -59,6 +59,17 @@ def test_logits_with_padding_and_with_packed_sequences(family):
     assert_same(models, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]]), use_cache=False)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("use_cache", [False, True])
+@torch.no_grad()
+def test_sequences_from_the_flattening_collator_do_not_see_each_other(family, use_cache):
+    (ours, eager), sequences = pair(family), TOKENS[0].split([3, 6])
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    packed = ours(**collate([{"input_ids": tokens} for tokens in sequences]), use_cache=use_cache).logits
+    alone = torch.cat([eager(tokens[None]).logits for tokens in sequences], 1)
+    torch.testing.assert_close(packed, alone, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", MODELS)
 def test_generation(family, cache):
@@ -71,7 +82,7 @@ def test_a_later_chunk_in_a_static_cache_with_no_mask(family):
     for model in pair(family):
         cache = transformers.StaticCache(model.config, max_cache_len=20)
         with torch.no_grad():
-            logits.append([model(chunk, past_key_values=cache).logits for chunk in TOKENS.split([2, 4, 3], 1)])
+            logits.append([model(chunk, cache=cache).logits for chunk in TOKENS.split([2, 4, 3], 1)])
     torch.testing.assert_close(*logits, atol=1e-3, rtol=1e-3)
 
 
@@ -92,8 +103,10 @@ def test_an_encoder():
     ("family", "changes", "inputs", "reason"),
     [
         ("gemma2", {}, {}, "softcap"),
+        ("deepseek_v4", {"n_routed_experts": 4, "head_dim": 64}, {}, "edits its mask"),
         ("mistral", {}, {"attention_mask": BETWEEN}, "between tokens"),
         ("mistral", {}, {"attention_mask": torch.zeros(3, 1, 9, 9)}, "given whole"),
+        ("mistral", {}, {"attention_mask": LEFT, "cu_seq_lens_q": torch.tensor([0, 27])}, "cu_seq_lens_q together"),
         ("mistral", {"attention_dropout": 0.1}, {}, "dropout"),
         ("mistral", {"is_causal": False}, {}, "sliding_window_bidirectional_overlay"),
     ],
@@ -101,6 +114,15 @@ def test_an_encoder():
 def test_what_it_cannot_compute_is_refused(family, changes, inputs, reason):
     with pytest.raises(WarpsmithError, match=reason):
         pair(family, **changes)[0].train()(TOKENS, **inputs)
+
+
+def test_a_new_option_of_a_familys_eager_attention_is_refused(monkeypatch):
+    def eager(module, query, key, value, attention_mask, novelty=None, **options): ...
+
+    model = pair("mistral")[0]
+    monkeypatch.setattr(transformers.models.mistral.modeling_mistral, "eager_attention_forward", eager)
+    with pytest.raises(WarpsmithError, match="MistralAttention's novelty"):
+        model(TOKENS, novelty=2.0)
 
 
 def test_a_backward_pass_is_refused():

@@ -1,8 +1,11 @@
 import copy
+import inspect
 
 import pytest
 import torch
 import transformers
+from transformers.integrations.moe import use_experts_implementation
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import warpsmith.integrations.transformers
 from warpsmith import WarpsmithError
@@ -119,9 +122,12 @@ def test_another_activation_is_refused(name):
         build("mixtral", "warpsmith", hidden_act=name)(TOKENS)
 
 
-def standalone(family, name, implementation):
+def standalone(family, name, implementation, **changes):
+    config = configure(
+        family, num_local_experts=4, n_routed_experts=4, experts_implementation=implementation, **changes
+    )
+    family = family.removesuffix("_text")
     module = getattr(transformers.models, family)
-    config = configure(family, num_local_experts=4, n_routed_experts=4, experts_implementation=implementation)
     return randomize(getattr(getattr(module, f"modeling_{family}"), name)(config))
 
 
@@ -140,6 +146,71 @@ def test_transposed_weights_that_are_not_interleaved():
         standalone("openai_privacy_filter", "OpenAIPrivacyFilterExperts", kind) for kind in ("warpsmith", "eager")
     )
     assert_close(ours(*layer_inputs()), theirs(*layer_inputs()))
+
+
+def normed(implementation):
+    return standalone("muse_spark_text", "MuseSparkExperts", implementation, moe_hidden_size=64)
+
+
+def test_a_norm_after_each_expert_with_its_gradients_and_an_absent_expert():
+    def run(module):
+        x, ids, weights = layer_inputs()
+        ids[0, 1] = 4
+        result = module(x.requires_grad_(), ids, weights.requires_grad_())
+        return result, torch.autograd.grad(result.square().mean(), [x, weights, *module.parameters()])
+
+    torch.testing.assert_close(run(normed("warpsmith")), run(normed("eager")))
+
+
+@torch.no_grad()
+def test_a_norm_after_each_expert_on_the_kernels(device):
+    x, ids, weights = layer_inputs()
+    result = normed("warpsmith").to(device, torch.bfloat16)(x.to(device).bfloat16(), ids.to(device), weights.to(device))
+    assert_close(result, normed("eager")(x, ids, weights), 0.01)
+
+
+def new_family(change):
+    """Mixtral's experts, with a `forward` that does more than any flag says."""
+
+    @use_experts_implementation
+    class NewExperts(MixtralExperts):
+        def forward(self, x, ids, weights):
+            return change(lambda x: inspect.unwrap(MixtralExperts.forward)(self, x, ids, weights), x)
+
+    return randomize(NewExperts(configure("mixtral", experts_implementation="warpsmith")))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda experts, x: 1.05 * experts(x), id="scale"),
+        pytest.param(lambda experts, x: experts(x.clamp(-7, 7)), id="clamp"),
+        pytest.param(lambda experts, x: experts(torch.rms_norm(x, [64])), id="norm"),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_what_no_flag_mentions_is_refused_even_in_a_warm_up_on_zeros(change, dtype):
+    experts, (x, ids, weights) = new_family(change).to(dtype), layer_inputs()
+    for _ in range(2):
+        with pytest.raises(WarpsmithError, match="NewExperts: our result differs from its own forward's by"):
+            experts(torch.zeros_like(x, dtype=dtype), ids, weights)
+
+
+def test_the_comparison_runs_once_and_draws_no_random_numbers():
+    calls = []
+    experts = new_family(lambda experts, x: calls.append(x) or experts(x))
+    state = torch.get_rng_state()
+    for _ in range(3):
+        experts(*layer_inputs())
+    assert len(calls) == 1
+    assert torch.get_rng_state().equal(state)
+
+
+def test_a_parameter_that_would_never_be_trained_is_refused():
+    experts = new_family(lambda run, x: experts.gain * run(x))
+    experts.gain = torch.nn.Parameter(torch.ones(64))
+    with pytest.raises(WarpsmithError, match="leave out its gain"):
+        experts(*layer_inputs())
 
 
 @pytest.mark.parametrize(
@@ -207,7 +278,7 @@ def test_transposed_weights_never_go_stale(change, tmp_path):
 def test_every_gradient_matches_eager(family, checkpointed):
     def gradients(model):
         if checkpointed:
-            model.train().gradient_checkpointing_enable()
+            model.train().activation_checkpointing_enable()
         model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 

@@ -1,7 +1,8 @@
 """transformers' attention masks as the bounds that `attention` takes. No mask is ever made in memory."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ class Mask(NamedTuple):
     """What a model hands to its layers in place of a mask."""
 
     causal: bool
+    keys: int | None = None  # how many it was made for
     window: int | None = None
     kv_starts: Tensor | None = None
     kv_lengths: Tensor | None = None
@@ -25,6 +27,10 @@ class Mask(NamedTuple):
     def ndim(self) -> int:
         """transformers leaves a mask of four dimensions as it is."""
         return 4
+
+    @property
+    def dtype(self) -> NoReturn:
+        raise unsupported("a model that edits its mask as a tensor")
 
 
 def describe(
@@ -41,7 +47,7 @@ def describe(
     """A mask function. Keys start at the position `kv_offset`, and a static cache has more than it has filled."""
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of a model that it may compile
         return attention_mask
-    mask = _pattern(mask_function, Mask(causal=False))
+    mask = _pattern(mask_function, Mask(causal=False, keys=kv_length))
     stop = q_offset + q_length - kv_offset if mask.causal else kv_length
     if attention_mask is None and isinstance(stop, int) and stop == kv_length:
         return mask
@@ -78,18 +84,22 @@ def _pattern(function: Any, mask: Mask) -> Mask:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _closure_pattern(function: Any, mask: Mask) -> Mask:
     """Dynamo cannot look into a closure."""
-    maker = function.__qualname__.partition(".")[0]
-    if maker not in ("and_masks", "sliding_window_overlay", "packed_sequence_mask_function"):
-        raise unsupported(f"a mask made by {maker}")
-    held = function.__closure__[0].cell_contents
-    if maker == "sliding_window_overlay":
-        return mask._replace(window=min(held, mask.window or held))
-    if maker == "packed_sequence_mask_function":
-        firsts = torch.nn.functional.pad(held.diff(dim=1) != 0, (1, 0), value=True).flatten()
-        return mask._replace(packed_starts=torch.nn.functional.pad(firsts, (0, 1), value=True).nonzero()[:, 0].int())
-    for part in held:
-        mask = _pattern(part, mask)
-    return mask
+    maker = getattr(function, "__qualname__", type(function).__name__).partition(".")[0]
+    match maker, inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}:
+        case "and_masks", {"mask_functions": parts}:
+            for part in parts:
+                mask = _pattern(part, mask)
+            return mask
+        case "sliding_window_overlay", {"sliding_window": window}:
+            return mask._replace(window=min(window, mask.window or window))
+        case "packed_sequence_mask_function", {"packed_sequence_mask": sequences}:
+            firsts = torch.nn.functional.pad(sequences.diff(dim=1) != 0, (1, 0), value=True).flatten()
+            starts = torch.nn.functional.pad(firsts, (0, 1), value=True).nonzero()[:, 0]
+            return mask._replace(packed_starts=starts.int())
+        case "remap_positions_for_packed_sequence", {"mask_function": inner}:
+            # Positions rise by one within a packed sequence, and our patterns depend only on their differences.
+            return _pattern(inner, mask)
+    raise unsupported(f"a mask made by {maker}")
 
 
 def _with_padding_first(mask: Mask, real: Tensor, stops: Tensor, q_length: int) -> Mask:

@@ -18,8 +18,8 @@ from vllm.platforms import current_platform
 
 from warpsmith.errors import WarpsmithError
 from warpsmith.ops.moe import moe
-from warpsmith.ops.moe.schedule import MOST_PAIRS
-from warpsmith.ops.route.routing import MOST_EXPERTS, MOST_SLOTS
+from warpsmith.ops.moe.schedule import MAX_PAIRS
+from warpsmith.ops.route.routing import MAX_EXPERTS, MAX_SLOTS
 
 _logger = init_logger("vllm.warpsmith")  # vLLM prints only what is logged under its own name
 
@@ -49,7 +49,7 @@ class WarpsmithExperts(TritonExperts):  # type: ignore[misc]
         x, ids, weights = call["hidden_states"], call["topk_ids"], call["topk_weights"]
         activation = _ACTIVATIONS.get(call["activation"].value)
         if (
-            ids.numel() > MOST_PAIRS  # beyond one launch of ours, sorting the tokens first is faster
+            ids.numel() > MAX_PAIRS  # beyond one launch of ours, sorting the tokens first is faster
             or ids.dtype not in (torch.int32, torch.int64)
             or activation is None
             or self.gemm1_clamp_limit is not None
@@ -100,6 +100,6 @@ def _obstacle(config: Any) -> str | None:
         return "its activation has a clamp of its own"
     if config.hidden_dim % 8 or config.intermediate_size_per_partition % 8:
         return "its widths on one GPU are not multiples of 8"
-    if not 0 < config.num_local_experts <= MOST_EXPERTS or config.experts_per_token > MOST_SLOTS:
+    if not 0 < config.num_local_experts <= MAX_EXPERTS or config.experts_per_token > MAX_SLOTS:
         return f"it takes {config.experts_per_token} experts a token and has {config.num_local_experts} on one GPU"
     return None
