@@ -65,7 +65,8 @@ def write(family, name, arguments, damage=None):
     if family == "harmony":
         kind = "json" if damage == "joined" else " <|constrain|>json"
         idle = f"<|channel|>commentary to=assistant{NEXT}" if damage == "idle header" else ""
-        return f"{idle}<|channel|>commentary to=functions.{name}{kind}{'' if damage == 'no message' else '<|message|>'}{body}"
+        message = "" if damage == "no message" else "<|message|>"
+        return f"{idle}<|channel|>commentary to=functions.{name}{kind}{message}{body}"
     if family == "gemma":
         if damage == "parentheses":
             body = "(" + ", ".join(f"{key}={gemma(value)}" for key, value in arguments.items()) + ")"

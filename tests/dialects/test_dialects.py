@@ -121,6 +121,46 @@ EXAMPLES = [
     ("gemma", '<|tool_call>call:weather{city:<|"|>Oslo}<tool_call|>', call(OSLO)),
     ("gemma", "<|tool_call>call:weather{days:12<tool_call|>So", [*call('{"days": 12}'), ("text", "So")]),
 ]
+NEXT = "<|end|><|start|>assistant"
+TO_WEATHER = "<|channel|>commentary to=functions.weather"
+JSON_CALL = f"<tool_call>\n{NAMED}\n</tool_call>"
+EXAMPLES += [
+    ("qwen", f"<think>Go.\n{JSON_CALL}", [("reasoning", "Go."), *call(OSLO)]),
+    ("qwen", f"<think>{JSON_CALL} Or not.", [("reasoning", f"{JSON_CALL} Or not.")]),
+    ("qwen", f"```py\nx\n{JSON_CALL}", [("text", "```py\nx"), *call(OSLO)]),
+    ("qwen", f"<tool_call>\n```json\n{NAMED}\n```\n</tool_call>", call(OSLO)),
+    ("qwen", '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>', call(OSLO)),
+    ("xml", xml(city="Oslo", days=1).replace("</parameter>\n", ""), call('{"city": "Oslo", "days": 1}')),
+    ("xml", xml(city="Oslo").replace("</function>\n", "") + xml(), [*call(OSLO), *call("{}")]),
+    ("xml", xml(city="Oslo").replace("</parameter>", "</function>"), call(OSLO)),
+    ("xml", xml(city="a</parameter>b").replace("\n</parameter>", ""), call('{"city": "a</parameter>b"}')),
+    ("xml", xml(city="a\n</parameter>\nb", days=1), call('{"city": "a\\n</parameter>\\nb", "days": 1}')),
+    ("xml", xml(city=xml(days=1)), call(json.dumps({"city": xml(days=1)}))),
+    ("xml", xml(city="a") + "\nSee </parameter>.", [*call('{"city": "a"}'), ("text", "See </parameter>.")]),
+    ("xml", xml(tags="('a', True, None)"), call('{"tags": ["a", true, null]}')),
+    ("xml", f"<tool_call>\n<function=weather>\n{OSLO}\n</function>\n</tool_call>", call(OSLO)),
+    ("harmony", "Hello.", [("text", "Hello.")]),
+    ("harmony", "<|channel|>final Hello.", [("text", "Hello.")]),
+    ("harmony", f"<|channel|>analysis Hm.{NEXT}{TO_WEATHER}json<|message|>{OSLO}", [("reasoning", "Hm."), *call(OSLO)]),
+    ("harmony", f"{TO_WEATHER}<|message|><|call|>", call("{}")),
+    ("harmony", TO_WEATHER, call("{}")),
+    ("harmony", "<|channel|>analysis to=python code<|message|>1 + 1<|call|>", [("reasoning", "1 + 1")]),
+    ("harmony", "<|channel|>commentary to=browser.open<|message|>{}", [("reasoning", "{}")]),
+    ("gemma", "<|tool_call>call:acme:files.weather(city='Oslo')<tool_call|><tool_call|>", call(OSLO)),
+]
+EXAMPLES += [
+    (family, text, [("text", text)])
+    for family, text in [
+        ("xml", "Write <function=weather> to open a call."),
+        ("xml", "Write `<function=weather></function>`, as one does."),
+        ("xml", f"So:\n~~~xml\n{xml(city='```')}\n~~~"),
+        ("xml", xml().replace("weather", "Ann")),
+        ("qwen", f"So:\n````\n```\n{JSON_CALL}\n````\nDone."),
+        ("granite", '<|tool_call|>[{"name": "Ann", "arguments": {}}]'),
+        ("r1", f"So:\n```\n{deepseek(fenced('weather', OSLO))}\n```"),
+        ("gemma", "<|tool_call>call:Ann{}<tool_call|>"),
+    ]
+]
 
 
 @pytest.mark.parametrize(("family", "text", "expected"), EXAMPLES)
@@ -224,6 +264,36 @@ def test_a_prompt_can_open_the_reasoning():
     assert DIALECTS["gemma"].start(opened, Chat([], OFFERED, must_call=True)).suffix == "<channel|><|tool_call>call:"
 
 
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"$ref": "#/$defs/Release"}, "3.10", "3.10"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": [1, 2]}, "1", 1),
+        ({"const": "true"}, "true", "true"),
+        ({"allOf": [{"$ref": "#/$defs/Release"}, {"description": "A release."}]}, "3", "3"),
+        ({"anyOf": [{"$ref": "#/$defs/Release"}, {"type": "null"}]}, "3.10", "3.10"),
+        ({"anyOf": [{"$ref": "#/$defs/Release"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "array"]}, "[INFO] Started [1]", "[INFO] Started [1]"),
+        ({"type": "object"}, "{'a': False}", {"a": False}),
+        ({"$ref": "#/properties/city"}, "1", 1),
+        ({"$ref": "#/nowhere/0", "type": 7}, "a", "a"),
+    ],
+)
+def test_the_schema_gives_a_value_its_type(schema, written, value):
+    tool = Tool("weather", None, {"properties": {"city": schema}, "$defs": {"Release": {"type": "string"}}})
+    assert parse("xml", xml(city=written), tools=[tool]) == call(json.dumps({"city": value}))
+
+
+@pytest.mark.parametrize("family", [family for family, dialect in DIALECTS.items() if dialect.has_tools])
+def test_a_forced_call_to_the_only_tool_is_named_for_the_model(family):
+    assert "weather" in DIALECTS[family].start("", Chat([], TOOLS, must_call=True)).suffix
+
+
+def test_a_header_that_is_cut_in_its_role_says_nothing():
+    assert parse("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assi") == [("reasoning", "Hm.")]
+
+
 def test_without_tools_a_call_is_text():
     assert parse("qwen", f"<tool_call>{NAMED}", tools=[]) == [("text", f"<tool_call>{NAMED}")]
 
@@ -268,6 +338,10 @@ def test_harmony_gets_each_call_followed_by_its_result():
     assert first["thinking"] == "Hm.\n\nLook."
     variables = DIALECTS["harmony"].variables(Chat([], TOOLS, effort="max"))
     assert (variables["reasoning_effort"], variables["tools"][0]["function"]["description"]) == ("high", "")
+
+
+def test_qwen35_gets_a_user_turn_where_there_is_none():
+    assert [message["role"] for message in DIALECTS["xml"].messages(Chat(HISTORY[-1:]))] == ["system", "user"]
 
 
 def test_qwen35_gets_one_system_turn_and_only_objects_as_arguments():

@@ -11,6 +11,7 @@ from tests.checkpoints import edit_json, write_checkpoint
 from tests.dialects.forms import DS_CALLS, DS_SEPARATOR, DS_TOKENS, QUOTE, deepseek, fenced
 from tests.ggufs import convert
 from tests.server.helpers import CHAT_TOOLS, HELLO, Reciter, load, serving
+from warpsmith.checkpoint import Tokenizer
 from warpsmith.cli import main
 from warpsmith.engine import Engine
 from warpsmith.errors import ArgumentError
@@ -134,6 +135,24 @@ def test_chat_and_stream_put_reasoning_between_think_tags(model, monkeypatch):
     for wrong in ("Hello", ["Hello"], None):
         with pytest.raises(ArgumentError, match=r"^messages"):
             engine.chat(wrong)
+
+
+def test_a_marker_in_ordinary_tokens_is_not_obeyed(model, monkeypatch):
+    family, path = model
+    checkpoint, engine = load(path)
+    encode, spelled = Tokenizer.encode, " ".join(family.special)
+
+    def splitting(tokenizer, text, **options):  # a token ends at each NUL
+        return [token for part in text.split("\0") for token in encode(tokenizer, part, **options)]
+
+    monkeypatch.setattr(Tokenizer, "encode", splitting)
+    script = family.reasoning.replace("Hm.", "\0".join(spelled)) + family.answer + "\0".join(spelled) + family.end
+    with serving(checkpoint, Reciter(checkpoint, engine)) as server:
+        server.engine.script = script
+        message = server.chat(tools=CHAT_TOOLS).choices[0].message
+    assert (message.reasoning_content, message.content, message.tool_calls) == (spelled, f"Hé{spelled}", None)
+    recite(monkeypatch, script)
+    assert engine.chat(HELLO, max_tokens=None).text == f"<think>\n{spelled}\n</think>\n\nHé{spelled}"
 
 
 def test_run_prints_reasoning_on_stderr(model, monkeypatch, capsys):

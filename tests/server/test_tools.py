@@ -133,6 +133,24 @@ def test_a_call_that_is_cut_short_says_so(server):
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
+def test_only_the_model_finishes_a_call(server):
+    server.engine.script = CALL.format("Oslo").partition("Oslo")[0] + "Oslo"
+    length = len(server.tokenizer.encode(server.engine.script))
+    for limit, reason, arguments in ((length, "length", '{"city": "Oslo'), (None, "tool_calls", '{"city": "Oslo"}')):
+        [choice] = server.chat(tools=CHAT_TOOLS, max_tokens=limit).choices
+        assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == (reason, arguments)
+
+
+def test_a_call_to_a_tool_that_was_not_offered_is_text(server):
+    server.engine.script = CALL.format("Oslo").replace("get_weather", "Ann")
+    [choice] = server.chat(tools=CHAT_TOOLS).choices
+    assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == (
+        "stop",
+        server.engine.script,
+        None,
+    )
+
+
 def test_stop_strings_span_tokens_and_spare_the_reasoning(server):
     server.engine.script = "<think>é🙂!</think>café é🙂 é🙂! more"
     asked = {"model": "any", "messages": HELLO, "max_tokens": 99, "stop_sequences": ["never", "é🙂!"]}

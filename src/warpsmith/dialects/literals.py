@@ -45,7 +45,7 @@ def parse(text: str) -> str | None:
 
 
 def read_value(reader: Reader, sink: Sink, tags: Markers = (), *, keyed: bool = False) -> Reading[bool]:
-    """Returns whether the value is whole. With `keyed`, the outermost brackets hold an object even if they are round."""
+    """Returns whether the value is whole. With `keyed`, the outermost brackets hold an object even if round."""
     nest: list[tuple[str, str]] = []  # the closer that each open bracket has in the text, and in JSON
     while True:
         if opener := (yield from reader.take(*_CLOSERS)):

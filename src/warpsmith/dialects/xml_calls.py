@@ -30,9 +30,9 @@ def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[boo
         called = yield from read_body(reader, name, offered, (_END_FUNCTION, END_CALL))
         yield from reader.take(_END_FUNCTION)
         return called
-    if not (yield from reader.comes(_PARAMETER, _END_FUNCTION, END_CALL)):
-        if not (wrapped and (yield from _nothing_follows(reader))):
-            return False
+    continued = yield from reader.comes(_PARAMETER, _END_FUNCTION, END_CALL)
+    if not (continued or (wrapped and (yield from _nothing_follows(reader)))):
+        return False
     sink, schema = announce(reader, name, offered), offered.get(name, Schema({}))
     sink("{")
     seen: set[str] = set()
@@ -42,12 +42,18 @@ def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[boo
         if not (yield from _Value(reader, schema, seen).read(sink, schema.types(key))):
             return name in offered
         yield from reader.take(_END_PARAMETER)
-    closed = False
-    while (yield from reader.take(_END_FUNCTION)):
-        closed = True
+    closed = yield from _take_all(reader, _END_FUNCTION)
     if closed or (yield from reader.comes(END_CALL)) or not (yield from reader.at_cut()):
         sink("}")
     return name in offered
+
+
+def _take_all(reader: Reader, closer: str) -> Reading[bool]:
+    """Models repeat closers. Returns whether there was one."""
+    start = reader.position
+    while (yield from reader.take(closer)):
+        pass
+    return reader.position > start
 
 
 def _tag(reader: Reader, opener: str) -> Reading[str | None]:
@@ -113,7 +119,7 @@ class _Value:
         """From a tag. If that does not end the value, passes over what has proved to be part of it."""
         reader, start = self._reader, self._reader.position
         if (yield from reader.comes(_END_PARAMETER, _END_FUNCTION, END_CALL)):
-            return (yield from self._closes())
+            return (yield from self._closes(own_line=own_line))
         if (key := (yield from _tag(reader, _PARAMETER))) is not None:
             if self._is_next(key) and (own_line or (yield from reader.peek()) == "\n"):
                 return True
@@ -137,7 +143,7 @@ class _Value:
         parameters = self._schema.parameters
         return key not in self._seen and (key in parameters or not parameters)
 
-    def _closes(self) -> Reading[bool]:
+    def _closes(self, *, own_line: bool) -> Reading[bool]:
         """From a closing tag. It is the value's own unless another, that nothing opened, is still to come."""
         reader = self._reader
         parameter = yield from reader.take(_END_PARAMETER)
@@ -148,10 +154,12 @@ class _Value:
             reader.position, self._quoted = after, self._quoted - 1
             return False
         reader.position = after
-        function = yield from reader.take(_END_FUNCTION)
+        function = yield from _take_all(reader, _END_FUNCTION)
         call = yield from reader.take(END_CALL)
         complete = parameter and (function or call)  # then what follows is more likely prose, which may name tags
         signs = (f"\n{_END_PARAMETER}", *(() if complete else (_END_PARAMETER, f"\n{_PARAMETER}")))
+        if not (complete or (function and call) or (parameter and own_line)):
+            signs += (f"\n{_END_FUNCTION}",)
         while (marker := (yield from reader.upto((*signs, FUNCTION), discard))) == FUNCTION:
             if (yield from _begins_a_call(reader)):
                 return True
