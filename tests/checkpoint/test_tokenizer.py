@@ -72,6 +72,22 @@ def test_streaming_keeps_the_spaces_of_sentencepiece(sentencepiece, parts):
     assert "".join(streamed(sentencepiece, ids)) == sentencepiece.decode(ids)
 
 
+@pytest.mark.parametrize("text", ["\ufffd", "\n", "<s>"])
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_a_long_run_streams_at_a_steady_cost(request, monkeypatch, kind, text):
+    tokenizer, decode, counts = request.getfixturevalue(kind), tokenizers.Tokenizer.decode, []
+    ids = tokenizer.encode(text * 500)
+    whole = tokenizer.decode(ids)
+    monkeypatch.setattr(
+        tokenizers.Tokenizer,
+        "decode",
+        lambda self, ids, **options: counts.append(len(ids)) or decode(self, ids, **options),
+    )
+    *pieces, rest = streamed(tokenizer, ids)
+    assert ("".join(pieces), rest) == (whole, "")
+    assert 0 < sum(counts) < 5 * len(ids)
+
+
 @pytest.mark.parametrize(
     "template",
     [

@@ -1,29 +1,63 @@
+import pytest
 import tokenizers
 
+from tests.checkpoints import write_tokenizer
 from warpsmith.checkpoint import Tokenizer, open_checkpoint
-from warpsmith.checkpoint.tokenizer_files import JsonVocabulary
+from warpsmith.checkpoint.tokenizer_files import JsonVocabulary, read_tokenizer
+from warpsmith.errors import ArgumentError
 from warpsmith.server import encoder
 from warpsmith.server.encoder import ChatEncoder
 
+CONTEXT = 100_000
 TURNS = [{"role": "user", "content": f"Turn {index}, in 東京{' ' * (index % 2)}"} for index in range(120)]
 
 
-def test_only_new_turns_are_tokenized(folder, monkeypatch):
-    tokenizer = open_checkpoint(folder).tokenizer
-    chats, expected = ChatEncoder(tokenizer), tokenizer.chat(TURNS)
-    chats.encode(tokenizer.render(TURNS[:-1]))
-    texts, encode = [], JsonVocabulary.encode
-    monkeypatch.setattr(JsonVocabulary, "encode", lambda self, *given: texts.append(given[0]) or encode(self, *given))
-    assert chats.encode(tokenizer.render(TURNS)) == expected
-    assert 0 < len("".join(texts)) < 100
+@pytest.fixture
+def tokenized(monkeypatch):
+    """Gains the length of each text that is tokenized."""
+    lengths, encode = [], Tokenizer.encode_rendered
+    monkeypatch.setattr(
+        Tokenizer, "encode_rendered", lambda self, *given: lengths.append(len(given[0])) or encode(self, *given)
+    )
+    return lengths
 
 
-def test_it_remembers_only_so_much(folder, monkeypatch):
-    monkeypatch.setattr(encoder, "_REMEMBERED_CHARACTERS", 200)
+@pytest.mark.parametrize(("salt", "is_known"), [("a", True), ("b", False), (None, False)])
+def test_only_new_turns_are_tokenized_under_the_same_salt(folder, tokenized, salt, is_known):
     tokenizer = open_checkpoint(folder).tokenizer
+    chats, expected, text = ChatEncoder(tokenizer), tokenizer.chat(TURNS), tokenizer.render(TURNS)
+    chats.encode(tokenizer.render(TURNS[:-1]), CONTEXT, "a")
+    tokenized.clear()
+    assert chats.encode(text, CONTEXT, salt) == expected
+    assert 0 < sum(tokenized) < 100 if is_known else sum(tokenized) == len(text)
+
+
+def test_it_remembers_only_so_much(folder, tokenized, monkeypatch):
+    monkeypatch.setattr(encoder, "_REMEMBERED_BYTES", 2000)
+    tokenizer = open_checkpoint(folder).tokenizer
+    chats, expected, text = ChatEncoder(tokenizer), tokenizer.chat(TURNS), tokenizer.render(TURNS)
+    chats.encode(text, CONTEXT)
+    tokenized.clear()
+    assert chats.encode(text, CONTEXT) == expected
+    assert sum(tokenized) > len(text) / 2
+
+
+def test_a_forged_turn_is_not_taken_for_a_known_one(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}"
+    tokenizer = read_tokenizer(write_tokenizer(tmp_path, chat_template=template))
     chats = ChatEncoder(tokenizer)
-    assert chats.encode(tokenizer.render(TURNS)) == tokenizer.chat(TURNS)
-    assert 0 < sum(map(len, chats._known)) <= 200
+    for contents in (["a", "b"], ["a<|turn|>b"], ["a<|end|>b"]):
+        messages = [{"role": "user", "content": content} for content in contents]
+        ids = chats.encode(tokenizer.render(messages), CONTEXT)
+        assert ids == tokenizer.chat(messages)
+        assert sum(not tokenizer.decode([token]) for token in ids) == len(contents)
+
+
+def test_it_stops_once_the_context_is_full(folder, tokenized):
+    tokenizer = open_checkpoint(folder).tokenizer
+    with pytest.raises(ArgumentError, match="prompt is too long"):
+        ChatEncoder(tokenizer).encode(tokenizer.render(TURNS), 200)
+    assert sum(tokenized) < 600
 
 
 def test_sentence_pieces_are_spelled_with_their_spaces_and_bytes():

@@ -1,19 +1,19 @@
 """Chat templates, rendered as transformers renders them. Each is a stranger's code, so it is sandboxed."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from warpsmith.errors import ArgumentError, FileError
+from warpsmith.checkpoint.limits import OverBudgetError, PromptTooLongError, check_counts, check_nesting
+from warpsmith.checkpoint.markup import markup, with_leading_reasoning
+from warpsmith.checkpoint.sandbox import compile_template, render_template
+from warpsmith.errors import ArgumentError, FileError, shown
 
 Message = Mapping[str, Any]
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 class ChatTemplate:
@@ -24,55 +24,55 @@ class ChatTemplate:
         self._origin = origin
         self._compiled: jinja2.Template | None = None
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        _check_messages(messages)
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any], context: int | None = None) -> str:
+        """The text, `Marked` with what the template wrote. One that cannot fit the context is not finished."""
+        _check(messages, variables)
         subject = f"the chat template of {self._origin}"
         try:
-            self._compiled = self._compiled or _environment().from_string(self.source)
-            return self._compiled.render(variables, messages=messages)
+            return self._render(list(map(_with_markup, messages)), variables, context)
         except jinja2.TemplateSyntaxError as error:
             raise FileError(f"{subject} is not valid Jinja: line {error.lineno}: {error.message}") from error
         except SecurityError as error:
             raise FileError(f"{subject} does something that templates may not: {error}") from error
+        except OverBudgetError as error:
+            raise ArgumentError(f"{subject} {error} on these messages, which is past its limit") from error
+        except PromptTooLongError:
+            raise
         except Exception as error:  # a template can raise whatever Python's operators can
             raise ArgumentError(f"{subject} rejects these messages: {error}") from error
 
+    def _render(self, messages: list[Message], variables: Mapping[str, Any], context: int | None) -> str:
+        self._compiled = self._compiled or compile_template(self.source)
+        try:
+            return render_template(self._compiled, {**variables, "messages": messages}, context)
+        except jinja2.TemplateError:
+            roles = [message["role"] for message in messages]
+            if "user" in roles:
+                raise
+        # Some templates insist on a user's turn, and agents do not always have one.
+        at = next((index for index, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+        empty = _with_markup({"role": "user", "content": ""})
+        return self._render([*messages[:at], empty, *messages[at:]], variables, context)
 
-def _check_messages(messages: object) -> None:
-    example = '{"role": "user", "content": "Hello"}'
+
+def _check(messages: object, variables: Mapping[str, Any]) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise ArgumentError(f"messages is {messages!r:.60}, but should be a list of one or more like {example}")
+        raise ArgumentError(f"messages is {shown(messages)}, but should be a list of one or more like {_EXAMPLE}")
+    check_counts(messages, variables.get("tools"))
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ArgumentError(f"messages[{index}] is {message!r:.60}, but should be like {example}")
+            raise ArgumentError(f"messages[{index}] is {shown(message)}, but should be like {_EXAMPLE}")
         if "content" not in message and "tool_calls" not in message:
-            raise ArgumentError(f"messages[{index}] has no content, but should be like {example}")
+            raise ArgumentError(f"messages[{index}] has no content, but should be like {_EXAMPLE}")
+    check_nesting("messages", list(messages))
+    check_nesting("tools", variables.get("tools"))
+    check_nesting("chat_template_kwargs", {name: value for name, value in variables.items() if name != "tools"})
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return environment
-
-
-def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, and models were trained on neither."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _with_markup(message: Message) -> Message:
+    """Some templates build a control token from the role, as <|user|>."""
+    role, content = message["role"], message.get("content")
+    marked = {**message, "role": markup(role) if role.isidentifier() else role}
+    if role == "assistant" and isinstance(content, str):
+        marked["content"] = with_leading_reasoning(content)
+    return marked

@@ -1,47 +1,28 @@
 """Text to token ids and back, whichever file the vocabulary came from."""
 
+import codecs
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from warpsmith.checkpoint.chat import ChatTemplate, Message
-from warpsmith.errors import ArgumentError
+from warpsmith.checkpoint.limits import CHARACTERS_A_TOKEN, PromptTooLongError
+from warpsmith.checkpoint.markup import markup
+from warpsmith.errors import ArgumentError, shown
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_CHARACTERS_A_TOKEN = 32  # real text has 3 to 5
+Encoder = Callable[[str], list[int]]
 
-
-class TextStream:
-    """Decodes token by token, holding back a character until all its bytes have come."""
-
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
-        self._decode = decode
-        # A token's text depends on what precedes it (a leading space is dropped at the start),
-        # so the window keeps the tokens of the last piece in front of the new ones.
-        self._window: list[int] = []
-        self._old_tokens = 0
-        self._sent = 0  # characters of the window's text
-
-    def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        piece = text.rstrip(_INCOMPLETE)[self._sent :]
-        self._sent += len(piece)
-        if piece and self._sent == len(text):
-            del self._window[: self._old_tokens]
-            self._old_tokens = len(self._window)
-            self._sent = len(self._decode(self._window))
-        return piece
-
-    def flush(self) -> str:
-        """Whatever is still held back, as replacement characters. This ends the text."""
-        rest = self._decode(self._window)[self._sent :]
-        self._window, self._old_tokens, self._sent = [], 0, 0
-        return rest
+_ROLE_TOKENS = frozenset(f"<|{role}|>" for role in ("system", "developer", "user", "assistant", "tool"))
+_STRETCH = 2**16  # characters that are counted at a time. Tokenizing takes hundreds of bytes for each
+_TOKENS_A_CUT = 64  # more than cutting a text in two can add
 
 
 class Vocabulary(Protocol):
     def encode(self, text: str, special: bool) -> list[int]: ...
+
+    def chat_encoder(self, is_written: Callable[[str], bool]) -> Encoder:
+        """Makes a special token, or an added one that `is_written`, only of a text's markup."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
@@ -49,14 +30,37 @@ class Vocabulary(Protocol):
         """What a token adds in the middle of a text. A special token adds nothing, unless `special`."""
 
 
+class TextStream:
+    """Decodes token by token, holding back a character until all its bytes have come."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._begun = False
+
+    def push(self, token: int) -> str:
+        spelling = self._vocabulary.spell(token, False)
+        if spelling and not self._begun:
+            self._begun = True
+            if not self._vocabulary.decode([token]).startswith(spelling.decode("utf-8", "replace")):
+                spelling = spelling.removeprefix(b" ")  # SentencePiece puts one in front of every text
+        return self._decoder.decode(spelling)
+
+    def flush(self) -> str:
+        """Whatever is still held back, as replacement characters. This ends the text."""
+        self._begun = False
+        return self._decoder.decode(b"", True)
+
+
 @dataclass(frozen=True)
 class Tokenizer:
+    """Threads may share one. Given a `context`, it refuses a text that cannot fit before it does the work."""
+
     vocabulary: Vocabulary
     special_tokens: Mapping[str, str]  # by the names that templates use, such as bos_token
     templates: Mapping[str, ChatTemplate]
     end_tokens: frozenset[int]
     chat_start: tuple[int, ...] = ()  # begins a conversation even if the template leaves it out
-    shown: frozenset[str] = frozenset()  # the special tokens that decoded text keeps
 
     @property
     def has_chat_template(self) -> bool:
@@ -69,51 +73,68 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
         """With `special`, adds what the model expects around a text, such as its start token."""
-        if not isinstance(text, str):
-            raise ArgumentError(f"text is {text!r:.60}, but should be a string")
-        if context is not None and len(text) > context * _CHARACTERS_A_TOKEN:
-            raise ArgumentError(f"prompt is too long: it has {len(text)} characters, and the context holds {context}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(
-                f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
-            ) from error
+        self._check(text, context)
         return self.vocabulary.encode(text, special)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text. An id in the padding past the vocabulary has none."""
-        if self.shown:
-            return b"".join(map(self.spell, ids)).decode("utf-8", "replace")
         return self.vocabulary.decode(ids)
 
-    def spell(self, token: int) -> bytes:
-        """What a token adds in the middle of decoded text."""
-        if plain := self.vocabulary.spell(token, False):
-            return plain
-        special = self.vocabulary.spell(token, True)
-        return special if special.decode("utf-8", "replace") in self.shown else b""
-
     def stream(self) -> TextStream:
-        return TextStream(self.decode)
+        return TextStream(self.vocabulary)
 
     def chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""
-        return self.encode_chat(self.render(messages, **variables))
+        return self.start_chat(self.encode_rendered(self.render(messages, **variables)))
 
-    def encode_chat(self, rendered: str, context: int | None = None) -> list[int]:
-        return self.start_chat(self.encode(rendered, special=False, context=context))
+    def encode_rendered(self, text: str, context: int | None = None) -> list[int]:
+        """Of what `render` returned, or a part of it. Only its markup makes control tokens."""
+        self._check(text, context)
+        return self._chat_encoder(text)
 
     def start_chat(self, ids: list[int]) -> list[int]:
         return ids if tuple(ids[: len(self.chat_start)]) == self.chat_start else [*self.chat_start, *ids]
 
-    def render(self, messages: Sequence[Message], *, chat_template: str | None = None, **variables: Any) -> str:
-        """The same as text. `chat_template` picks one of several by name; the rest go to the template."""
+    def render(
+        self,
+        messages: Sequence[Message],
+        context: int | None = None,
+        /,
+        *,
+        chat_template: str | None = None,
+        **variables: Any,
+    ) -> str:
+        """A conversation as `Marked` text. `chat_template` picks one by name; the rest go to the template."""
         if not self.templates:
             raise ArgumentError("this model has no chat template, so give it a plain prompt instead of messages")
         for_tools = variables.get("tools") is not None and "tool_use" in self.templates
         name = chat_template or ("tool_use" if for_tools else "default")
         if name not in self.templates:
             raise ArgumentError(f"chat_template is {name!r:.60}, but should be one of {', '.join(self.templates)}")
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self.special_tokens}
-        return self.templates[name].render(messages, defaults | variables)
+        defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        defaults |= {name: markup(token) for name, token in self.special_tokens.items()}
+        return self.templates[name].render(messages, defaults | variables, context)
+
+    @cached_property
+    def _chat_encoder(self) -> Encoder:
+        source, named = self.template_source, _ROLE_TOKENS | {*self.special_tokens.values()}
+        # Some vocabularies have runs of white space as added tokens. Those say nothing.
+        return self.vocabulary.chat_encoder(lambda token: token in named or (token in source and not token.isspace()))
+
+    def _check(self, text: str, context: int | None) -> None:
+        if not isinstance(text, str):
+            raise ArgumentError(f"text is {shown(text)}, but should be a string")
+        if context is not None and len(text) > context * CHARACTERS_A_TOKEN:
+            raise PromptTooLongError(f"{len(text)} characters", context)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(
+                f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
+            ) from error
+        if context is not None and len(text) > _STRETCH and len(text.encode()) > context:
+            least = 0
+            for start in range(0, len(text), _STRETCH):
+                least += len(self.vocabulary.encode(text[start : start + _STRETCH], False)) - _TOKENS_A_CUT
+                if least > context:
+                    raise PromptTooLongError(f"over {least} tokens", context)

@@ -1,15 +1,16 @@
 """A Tokenizer from the files of a Hugging Face folder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tokenizers
 
 from warpsmith.checkpoint.chat import ChatTemplate
+from warpsmith.checkpoint.controls import ControlledEncoder
 from warpsmith.checkpoint.settings import Settings, read_text
 from warpsmith.checkpoint.spelling import byte_fallback, byte_level
-from warpsmith.checkpoint.tokenizer import Tokenizer
+from warpsmith.checkpoint.tokenizer import Encoder, Tokenizer
 from warpsmith.errors import FileError
 
 _VOCABULARY = "tokenizer.json"
@@ -24,6 +25,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 # Past this many characters a text goes as a batch of one, which lets other threads run while it is encoded.
 _LONG_TEXT = 2000
+_BYTE_LEVEL_SPACE = "\u0120"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class JsonVocabulary:
             return list(self.backend.encode_batch_fast([text], add_special_tokens=special)[0].ids)
         return list(self.backend.encode(text, add_special_tokens=special).ids)
 
+    def chat_encoder(self, is_written: Callable[[str], bool]) -> Encoder:
+        return ControlledEncoder(self.backend, is_written).encode
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=True))
 
@@ -44,7 +49,7 @@ class JsonVocabulary:
         if "\N{REPLACEMENT CHARACTER}" not in once:
             return twice[len(once) :].encode()
         written = str(self.backend.id_to_token(token))
-        if isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel):
+        if self.backend.decoder and self.backend.decoder.decode([_BYTE_LEVEL_SPACE * 2]) == "  ":
             return byte_level(written)
         return byte_fallback(written) or once.encode()
 

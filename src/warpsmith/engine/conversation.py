@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from warpsmith.checkpoint import Tokenizer
 from warpsmith.checkpoint.chat import Message
+from warpsmith.checkpoint.limits import check_counts
 from warpsmith.dialects import dialect_of
 from warpsmith.engine.transcript import CLOSING, OPENING, Transcript
 
@@ -17,13 +17,13 @@ def begin_answer(
 ) -> tuple[list[int], Transcript]:
     """A conversation's prompt, and how to read the answer to it."""
     dialect = dialect_of(tokenizer.template_source)
-    if not dialect.thinks:
-        return tokenizer.encode_chat(tokenizer.render(messages), context), Transcript(tokenizer)
-    if "</think>" not in dialect.markers and isinstance(messages, list | tuple):  # else the template deals with them
+    # A template that knows the tags deals with old reasoning itself.
+    if dialect.thinks and "</think>" not in dialect.markers and isinstance(messages, list | tuple):
+        check_counts(messages, None)
         messages = [_without_reasoning(message) for message in messages]
-    prompt = tokenizer.render(messages)
-    marked = replace(tokenizer, shown=frozenset(dialect.markers))
-    return tokenizer.encode_chat(prompt, context), Transcript(marked, dialect, prompt)
+    prompt = tokenizer.render(messages, context)
+    ids = tokenizer.start_chat(tokenizer.encode_rendered(prompt, context))
+    return ids, Transcript(tokenizer, dialect, prompt) if dialect.thinks else Transcript(tokenizer)
 
 
 def _without_reasoning(message: Message) -> Message:

@@ -1,13 +1,18 @@
 """Tokenize a conversation without doing its earlier turns again, which would delay every answer of a long chat."""
 
+import hashlib
+import itertools
 import re
 import threading
 from array import array
 from collections import OrderedDict
 
 from warpsmith.checkpoint import Tokenizer
+from warpsmith.checkpoint.limits import PromptTooLongError
+from warpsmith.checkpoint.markup import is_markup, shadow_of, sliced
 
-_REMEMBERED_CHARACTERS = 2**22
+_REMEMBERED_BYTES = 2**23
+_ENTRY_BYTES = 256  # beside its ids
 
 
 class ChatEncoder:
@@ -15,17 +20,22 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._known: OrderedDict[str, array[int]] = OrderedDict()  # the least recently used first
-        self._characters = 0
+        self._known: OrderedDict[bytes, array[int]] = OrderedDict()  # the least recently used first
+        self._bytes = 0
         self._lock = threading.Lock()
-        end = tokenizer.special_tokens.get("eos_token", "")
+        self._end = end = tokenizer.special_tokens.get("eos_token", "")
         # Not after a space, which some special tokens swallow.
         self._cut = re.compile(rf"(?<=\S)(?={re.escape(end)})") if end and self._is_boundary(end) else None
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, context: int, salt: str | None = None) -> list[int]:
+        """Of a rendered conversation. A known turn is quicker, so one is known only to requests with the same salt."""
+        ends = (match.start() for match in self._cut.finditer(text)) if self._cut else ()
+        cuts = [0, *(at for at in ends if is_markup(text, self._end, at)), len(text)]
         ids: list[int] = []
-        for part in self._cut.split(text) if self._cut else [text]:
-            ids += self._part(part)
+        for start, end in itertools.pairwise(cuts):
+            if len(ids) > context:
+                raise PromptTooLongError(f"over {len(ids)} tokens", context)
+            ids += self._part(sliced(text, slice(start, end)), context, salt)
         return self._tokenizer.start_chat(ids)
 
     def _is_boundary(self, end: str) -> bool:
@@ -35,15 +45,23 @@ class ChatEncoder:
         rest = f"{end} two{end}three"
         return len(encode(end)) == 1 and encode("One." + rest) == encode("One.") + encode(rest)
 
-    def _part(self, text: str) -> "array[int]":
+    def _part(self, text: str, context: int, salt: str | None) -> "array[int]":
+        digest = hashlib.sha256(ascii(salt).encode())
+        for each in (text, shadow_of(text)):
+            digest.update(each.encode("utf-8", "surrogatepass"))
+        key = digest.digest()
         with self._lock:
-            if text in self._known:
-                self._known.move_to_end(text)
-                return self._known[text]
-        ids = array("i", self._tokenizer.encode(text, special=False))
+            if key in self._known:
+                self._known.move_to_end(key)
+                return self._known[key]
+        ids = array("i", self._tokenizer.encode_rendered(text, context))
         with self._lock:
-            if self._known.setdefault(text, ids) is ids:
-                self._characters += len(text)
-            while self._characters > _REMEMBERED_CHARACTERS:
-                self._characters -= len(self._known.popitem(last=False)[0])
+            if self._known.setdefault(key, ids) is ids:
+                self._bytes += _size(ids)
+            while self._bytes > _REMEMBERED_BYTES:
+                self._bytes -= _size(self._known.popitem(last=False)[1])
         return ids
+
+
+def _size(ids: "array[int]") -> int:
+    return len(ids) * ids.itemsize + _ENTRY_BYTES

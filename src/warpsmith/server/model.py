@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from warpsmith.checkpoint import Checkpoint
+from warpsmith.checkpoint.limits import PromptTooLongError, check_counts, check_nesting
 from warpsmith.dialects import Chat, Json, Reader, Turn, dialect_of
 from warpsmith.engine.request import Options, check_options, check_tokens
 from warpsmith.errors import ArgumentError
 from warpsmith.server.encoder import ChatEncoder
 from warpsmith.server.request import HttpError, Request
+from warpsmith.server.writer import Writer
 
-# Real text has 3 to 5 characters a token. A text with more than this for each of the context's is not even tokenized.
-_CHARACTERS_A_TOKEN = 32
 _RESERVED_VARIABLES = {"self", "messages", "tools", "chat_template", "add_generation_prompt"}
 
 
@@ -39,34 +39,37 @@ class Model:
         self._defaults: Json = {"max_tokens": None, "temperature": 1.0, **checkpoint.sampling}
         self._dialect = dialect_of(tokenizer.template_source)
         self._encoder = ChatEncoder(tokenizer)
-        self._marked = functools.cache(replace(tokenizer, shown=frozenset(self._dialect.markers)).spell)
+        self._writer = Writer(self._dialect)
         self.spell = functools.cache(tokenizer.vocabulary.spell)
-
-    def visible(self, token: int, *, markers: bool) -> bytes:
-        """What a token adds to an answer. Of the special tokens, only the dialect's markers can add anything."""
-        return self._marked(token) if markers else self.spell(token, False)
 
     def plan(self, request: Request) -> Plan:
         """Slow for a long prompt, and safe to call from any thread."""
         options = cast(Options, self._defaults | request.options)
         check_options(options)
         prompt = request.prompt
-        if isinstance(prompt, Chat):
-            return self._plan_chat(prompt, options, request.stops)
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(self._bounded(prompt))
-        return Plan(self._fitting(prompt), options, request.stops)
+        try:
+            if isinstance(prompt, Chat):
+                return self._plan_chat(prompt, options, request.stops)
+            if isinstance(prompt, str):
+                prompt = self.tokenizer.encode(prompt, context=self.context)
+            return Plan(self._fitting(prompt), options, request.stops)
+        except PromptTooLongError as error:
+            raise HttpError(400, str(error), code="context_length_exceeded") from None
 
     def _plan_chat(self, chat: Chat, options: Options, stops: list[str]) -> Plan:
         self._check(chat)
         turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
-        messages = self._dialect.messages(replace(chat, turns=turns))
-        text = self.tokenizer.render(messages, **self._dialect.variables(chat) | chat.variables)
+        messages = self._writer.messages(replace(chat, turns=turns))
+        text = self.tokenizer.render(messages, self.context, **self._dialect.variables(chat) | chat.variables)
         suffix, reader, lead = self._dialect.start(text, chat)
-        tokens = self._fitting(self._encoder.encode(self._bounded(text + suffix)))
+        text = self._writer.continued(text, suffix, chat)
+        tokens = self._fitting(self._encoder.encode(text, self.context, options.get("cache_salt")))
         return Plan(tokens, options, stops, reader, lead, fresh=not suffix, one_call=chat.one_call)
 
     def _check(self, chat: Chat) -> None:
+        check_counts(chat.turns, chat.tools)
+        check_nesting("tools", [tool.parameters for tool in chat.tools])
+        check_nesting("messages", [call.arguments for turn in chat.turns for call in turn.calls])
         if reserved := chat.variables.keys() & _RESERVED_VARIABLES:
             raise ArgumentError(f"chat_template_kwargs has {min(reserved)}, which the server sets itself")
         if chat.tools and not self._dialect.has_tools:
@@ -79,20 +82,10 @@ class Model:
         if chat.must_call and chat.begun:
             raise HttpError(400, "tool_choice cannot force a call in an answer that has begun", param="tool_choice")
 
-    def _bounded(self, text: str) -> str:
-        if len(text) > self.context * _CHARACTERS_A_TOKEN:
-            raise self._too_long(f"{len(text)} characters")
-        return text
-
     def _fitting(self, tokens: list[int]) -> list[int]:
         if len(tokens) >= self.context:
-            raise self._too_long(f"{len(tokens)} tokens")
+            raise PromptTooLongError(f"{len(tokens)} tokens", self.context)
         return check_tokens("prompt", tokens, self._vocabulary)
-
-    def _too_long(self, size: str) -> HttpError:
-        """Agents look for these first words, or for the code, and then shorten their history."""
-        message = f"prompt is too long: it has {size}, and the context holds {self.context} tokens with the answer"
-        return HttpError(400, message, code="context_length_exceeded")
 
 
 def _with_results_in_order(turns: list[Turn]) -> list[Turn]:

@@ -64,6 +64,10 @@ class BytePairs:
     def spell(self, token: str) -> bytes:
         return byte_level(token)
 
+    def characters(self, token: str) -> list[int]:
+        """A token's text, with nothing joined."""
+        return [self._ids[character] for character in token if character in self._ids]
+
     def _merge_word(self, word: str) -> list[int]:
         ids = self._ids
         if self._whole and word in ids:
@@ -83,6 +87,9 @@ class SentencePieces:
 
     def spell(self, token: str) -> bytes:
         return byte_fallback(token) or utf8(token.replace(_SPACE, " "))
+
+    def characters(self, token: str) -> list[int]:
+        return [each for character in token for each in self._tokens(character)]
 
     def _symbols(self, text: str) -> list[str]:
         return merge(text, lambda left, right: self._ranks.get(left + right))

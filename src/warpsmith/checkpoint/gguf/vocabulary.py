@@ -1,16 +1,18 @@
 """A Tokenizer from GGUF metadata, which gives the ids that llama.cpp gives."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from warpsmith.checkpoint.chat import ChatTemplate
 from warpsmith.checkpoint.gguf.merging import BytePairs, PiecePairs, SentencePieces
 from warpsmith.checkpoint.gguf.words import WORDS
+from warpsmith.checkpoint.markup import is_markup
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spelling import utf8
-from warpsmith.checkpoint.tokenizer import Tokenizer
+from warpsmith.checkpoint.tokenizer import Encoder, Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
@@ -36,12 +38,14 @@ class GgufVocabulary:
     around: tuple[list[int], list[int]]
 
     def encode(self, text: str, special: bool) -> list[int]:
-        fragments: list[str | int] = [text] if text else []
-        for token in self.literals:
-            if (literal := self.tokens[token]) in text:
-                fragments = [part for fragment in fragments for part in _cut(fragment, literal, token)]
-        ids = [token for part in fragments for token in (self.model.encode(part) if isinstance(part, str) else [part])]
+        ids = self._encode(text, frozenset())
         return [*self.around[0], *ids, *self.around[1]] if special else ids
+
+    def chat_encoder(self, is_written: Callable[[str], bool]) -> Encoder:
+        controls = {
+            token for token in self.literals if self.kinds[token] != USER_DEFINED or is_written(self.tokens[token])
+        }
+        return partial(self._encode, controls=controls)
 
     def decode(self, ids: Sequence[int]) -> str:
         spelled = b"".join(self.spell(token, False) for token in ids)
@@ -52,6 +56,29 @@ class GgufVocabulary:
         if kind == USER_DEFINED or (special and kind in (UNKNOWN, CONTROL)):
             return utf8(self.tokens[token])
         return self.model.spell(self.tokens[token]) if kind in (NORMAL, BYTE) else b""
+
+    def _encode(self, text: str, controls: Set[int]) -> list[int]:
+        fragments: list[slice | int] = [slice(0, len(text))] if text else []
+        for token in self.literals:
+            if (literal := self.tokens[token]) in text:
+                cut = partial(_cut, text, literal, token, token in controls)
+                fragments = [part for each in fragments for part in ([each] if isinstance(each, int) else cut(each))]
+        return [
+            token
+            for part in fragments
+            for token in ([part] if isinstance(part, int) else self._merged(text[part], controls))
+        ]
+
+    def _merged(self, text: str, controls: Set[int]) -> list[int]:
+        """Merges can lead to a control token too."""
+        ids = self.model.encode(text)
+        if controls.isdisjoint(ids):
+            return ids
+        return [
+            each
+            for token in ids
+            for each in (self.model.characters(self.tokens[token]) if token in controls else [token])
+        ]
 
 
 def read_tokenizer(metadata: Settings) -> Tokenizer | None:
@@ -106,15 +133,18 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
     )
 
 
-def _cut(fragment: str | int, literal: str, token: int) -> Iterator[str | int]:
-    if isinstance(fragment, int):
-        yield fragment
-        return
-    for index, part in enumerate(fragment.split(literal)):
-        if index:
-            yield token
-        if part:
-            yield part
+def _cut(text: str, literal: str, token: int, is_control: bool, fragment: slice) -> Iterator[slice | int]:
+    start = at = fragment.start
+    while (at := text.find(literal, at, fragment.stop)) >= 0:
+        if is_control and not is_markup(text, literal, at):
+            at += 1
+            continue
+        if start < at:
+            yield slice(start, at)
+        yield token
+        start = at = at + len(literal)
+    if start < fragment.stop:
+        yield slice(start, fragment.stop)
 
 
 def _list(settings: Settings, key: str, item: type, default: list[Any] | None = None) -> list[Any]:

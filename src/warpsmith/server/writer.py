@@ -1,0 +1,57 @@
+"""The markers that a dialect writes into a prompt are markup, like the template's. A client's never are."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+from warpsmith.checkpoint.markup import joined, markup, with_leading_reasoning, with_markers
+from warpsmith.dialects import Call, Chat, Dialect, Json, Tool, Turn
+
+_SAMPLE = Chat([Turn("assistant", calls=[Call("id", "name", {})])], [Tool("name", None, {})])
+
+
+class Writer:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        contents = "".join(message["content"] for message in dialect.messages(_SAMPLE))
+        secret = secrets.token_hex(8)
+        # Some dialects write calls into a turn's content. The client's copies of those markers go by aliases meanwhile.
+        self._aliases = {marker: f"<{secret}{at}>" for at, marker in enumerate(dialect.markers) if marker in contents}
+
+    def messages(self, chat: Chat) -> list[Json]:
+        if not self._aliases:
+            return self._dialect.messages(chat)
+        hidden = replace(chat, turns=_mapped(self._hide, chat.turns), tools=_mapped(self._hide, chat.tools))
+        return [_mapped(self._reveal, message) for message in self._dialect.messages(hidden)]
+
+    def continued(self, prompt: str, suffix: str, chat: Chat) -> str:
+        """With the start of the answer: what the dialect writes, and then what the client has begun."""
+        if not suffix:
+            return prompt
+        own = with_markers(suffix.removesuffix(chat.begun), self._dialect.markers)
+        return joined([prompt, own, with_leading_reasoning(chat.begun)])
+
+    def _hide(self, text: str) -> str:
+        for marker, alias in self._aliases.items():
+            text = text.replace(marker, alias)
+        return text
+
+    def _reveal(self, text: str, done: int = 0) -> str:
+        if done == len(self._aliases):
+            return text
+        marker, alias = list(self._aliases.items())[done]
+        return joined(
+            [self._reveal(part.replace(alias, marker), done + 1) for part in text.split(marker)], markup(marker)
+        )
+
+
+def _mapped(change: Callable[[str], str], value: Any) -> Any:
+    """With every string in it changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [_mapped(change, item) for item in value]
+    if isinstance(value, dict):
+        return {change(key): _mapped(change, item) for key, item in value.items()}
+    return type(value)(**_mapped(change, vars(value))) if is_dataclass(value) else value
