@@ -74,7 +74,7 @@ def device(request, launches):
         gpu = KINDS[kind][0] if kind else EMULATOR
     if kind == "hopper" and not gpu.hopper:
         pytest.skip("needs Hopper")
-    if kind == "restricted" and not gpu.matrix_units:
+    if kind == "restricted" and not gpu.has_tensor_cores:
         pytest.skip("needs matrix units")
     with standing_in(gpu, device):
         yield device

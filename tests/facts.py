@@ -9,7 +9,7 @@ class Facts(Gpu):
 
 
 def h100(**changes):
-    facts = {"multiprocessors": 132, "shared_bytes": 227 << 10, "l2_bytes": 50 << 20, "dependent_launch": True}
+    facts = {"num_sms": 132, "shared_bytes": 227 << 10, "l2_bytes": 50 << 20, "has_pdl": True}
     facts["hopper"] = not changes.get("restricted")
     return Facts(**{"name": "H100", "arch": "sm_90a"} | facts | changes)
 

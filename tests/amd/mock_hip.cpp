@@ -8,7 +8,7 @@ namespace {
 
 enum Status { kSuccess, kInvalidValue = 1, kCompilation = 6, kInvalidImage = 200, kNotFound = 500, kCapturing = 900 };
 enum CaptureMode { kGlobal, kThreadLocal, kRelaxed };
-enum Attribute { kMostThreads, kSharedBytes, kConstantBytes, kLocalBytes, kRegisters };
+enum Attribute { kMaxThreads, kSharedBytes, kConstantBytes, kLocalBytes, kRegisters };
 
 struct Program {
   std::string log, code;

@@ -67,7 +67,7 @@ def assert_no_conflicts(found):
 
 @pytest.mark.parametrize(("stride", "expected"), [(0, 1), (1, 1), (2, 2), (32, 32), (33, 1)])
 def test_a_conflict_is_seen(asked, tmp_path, stride, expected):
-    body = "__shared__ int words[33 * 32]; wait_for_inputs(); words[threadIdx.x * stride] = 1;"
+    body = "__shared__ int words[33 * 32]; pdl_wait_and_launch(); words[threadIdx.x * stride] = 1;"
     AMD_EMULATOR.kernel(write_kernel(tmp_path, "int stride", body)).launch(1, 32, stride)
     assert [ways(*request) for request in asked["snippet"]] == [expected]
 

@@ -57,8 +57,8 @@ def open_gpu(index=0):
 def test_facts(rocm):
     rocm.card.gcnArchName = "gfx1100:xnack-"
     gpu = open_gpu()
-    assert (gpu.arch, gpu.multiprocessors, gpu.shared_bytes) == ("gfx1100", 36, 65536)
-    assert (gpu.matrix_units, gpu.dependent_launch) == (False, False)
+    assert (gpu.arch, gpu.num_sms, gpu.shared_bytes) == ("gfx1100", 36, 65536)
+    assert (gpu.has_tensor_cores, gpu.has_pdl) == (False, False)
 
 
 @pytest.mark.parametrize(

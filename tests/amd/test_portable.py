@@ -24,19 +24,19 @@ pytestmark = pytest.mark.portable
 def test_the_switch_takes_away_what_amd_lacks(monkeypatch):
     monkeypatch.setenv(PORTABLE_SWITCH, "1")
     gpu = EmulatedGpu()
-    assert (gpu.matrix_units, gpu.dependent_launch, gpu.shared_bytes) == (False, False, 64 * 1024)
+    assert (gpu.has_tensor_cores, gpu.has_pdl, gpu.shared_bytes) == (False, False, 64 * 1024)
 
 
 @pytest.mark.parametrize("window", [None, 1, 20])
 def test_prefill_attention_in_bands(device, monkeypatch, window):
-    monkeypatch.setattr(plain, "MOST_SCORES", 4 * 100 * 3)
+    monkeypatch.setattr(plain, "MAX_SCORES", 4 * 100 * 3)
     Scene.prefill(layer(device, (4, 2, 64), window=window), [(0, 21), (90, 10)], torch.float16).check()
 
 
 @pytest.mark.parametrize("options", [{}, {"sinks": True}, {"window": 20}], ids=str)
 def test_prefill_attention_widens_a_long_context_in_stretches(device, monkeypatch, options):
     lengths, gather = [], prefill.gather
-    monkeypatch.setattr(prefill, "MOST_WIDENED", 24 * 2 * 64)
+    monkeypatch.setattr(prefill, "MAX_WIDENED", 24 * 2 * 64)
     monkeypatch.setattr(prefill, "gather", lambda *given: lengths.append(given[-1] - given[-2]) or gather(*given))
     Scene.prefill(layer(device, (4, 2, 64), **options), [(0, 21), (90, 10), (48, 3)], torch.float16).check()
     assert max(lengths) < 24 + 10

@@ -133,7 +133,7 @@ def test_a_plain_layer_gives_the_same_bits_in_any_order_and_any_rounds(device, l
     assert_rows_close(y, layer.exact(), roundings=2)
 
     order = torch.randperm(70, device=device)
-    monkeypatch.setattr(staged_moe, "MOST_PAIRS", 50)
+    monkeypatch.setattr(staged_moe, "MAX_PAIRS", 50)
     monkeypatch.setattr(plan, "_staged_layer", staged_moe.StagedLayer)
     monkeypatch.setattr(public, "_plans", {})
     shuffled = replace(layer, x=layer.x[order], ids=layer.ids[order], weights=layer.weights[order])

@@ -38,7 +38,7 @@ class Radeon(jit.Gpu):
     """An RX 6800 XT for ops to plan on. Its kernels are their variants."""
 
     def __init__(self):
-        super().__init__("Radeon", "gfx1030", 36, 64 * 1024, 4 << 20, dependent_launch=False, matrix_units=False)
+        super().__init__("Radeon", "gfx1030", 36, 64 * 1024, 4 << 20, has_pdl=False, has_tensor_cores=False)
 
     def _load(self, variant):
         return variant

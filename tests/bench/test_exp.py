@@ -30,7 +30,7 @@ def test_each_way_has_a_rate_and_its_error(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_it_times_the_kernel_where_there_is_one(device, launches, monkeypatch):
-    monkeypatch.setattr(exp, "_BLOCKS_A_MULTIPROCESSOR", 1)
+    monkeypatch.setattr(exp, "_BLOCKS_PER_SM", 1)
     monkeypatch.setattr(exp, "_STEPS", 1)
     monkeypatch.setattr(exp, "WAYS", (exp.PLAIN, exp.Way(sixteenths=7)))
     monkeypatch.setattr(exp, "MIXES", exp.WAYS[1:])

@@ -4,7 +4,7 @@ from tests.emulator.gpu import EmulatedGpu, KernelFault
 
 # One of each for the whole run, since ops key their launch plans on them.
 EMULATOR = EmulatedGpu()
-AMD_EMULATOR = EmulatedGpu(matrix_units=False)
+AMD_EMULATOR = EmulatedGpu(has_tensor_cores=False)
 HOPPER_EMULATOR = EmulatedGpu(hopper=True)
 
 __all__ = ["AMD_EMULATOR", "EMULATOR", "HOPPER_EMULATOR", "EmulatedGpu", "KernelFault"]

@@ -44,16 +44,16 @@ struct Groups {
 
 struct Barrier {
   long arrivals, missing, bytes;
-  uint32_t laps, parity;
+  uint32_t phases, parity;
   Clock arrived, ended;
   Copies flying, landed;
 };
 
 using WarpProduct = std::array<Product, kWarp>;
 
-Groups<Copy> copies[kMostThreads];
-Groups<WarpProduct> products[kMostThreads / kWarp];
-bool products_begun[kMostThreads / kWarp];
+Groups<Copy> copies[kMaxThreads];
+Groups<WarpProduct> products[kMaxThreads / kWarp];
+bool products_begun[kMaxThreads / kWarp];
 std::map<const void*, Barrier> barriers;
 Barrier numbered[16];
 
@@ -79,7 +79,7 @@ Copy& start_copy(Copies& list, void* to, const void* code) {
 void hand_to(Barrier& barrier, Copies& list, const void* code) {
   for (const Copy& copy : list) {
     check(copy.to, kPiece, kWrite, code);
-    if (size_t(copy.to - dynamic_memory) < kMostShared) {
+    if (size_t(copy.to - dynamic_memory) < kMaxShared) {
       dynamic_races.last_write(copy.to - dynamic_memory).fences = kNeedsNoFence;
     }
     barrier.flying.push_back(copy);
@@ -95,14 +95,14 @@ Barrier& barrier_at(const void* address, const void* code) {
   return found->second;
 }
 
-// Tells the barrier of all that this warp has done and seen, and ends its lap if nothing is missing.
+// Tells the barrier of all that this warp has done and seen, and ends its phase if nothing is missing.
 void release(Barrier& barrier) {
   Warp& warp = warps[warp_index()];
   barrier.arrived.join(warp.seen);
   barrier.arrived.epochs[warp_index()] = ++warp.epoch;
   if (barrier.missing || barrier.bytes) return;
   barrier.missing = barrier.arrivals;
-  barrier.parity = ++barrier.laps % 2;
+  barrier.parity = ++barrier.phases % 2;
   barrier.ended = barrier.arrived;
   barrier.landed.insert(barrier.landed.end(), barrier.flying.begin(), barrier.flying.end());
   barrier.flying.clear();
@@ -142,7 +142,7 @@ void check_operand_piece(const char* piece) {
   check(piece, kPiece, kRead, running->code);
   const Moment& write = dynamic_races.last_write(piece - dynamic_memory);
   if (write.phase >= first_phase && write.fences == threads[write.thread].fences) {
-    fail_at(running->code, "a product reads what thread %u wrote, with no fence_for_products", write.thread);
+    fail_at(running->code, "a product reads what thread %u wrote, with no fence_proxy_async", write.thread);
   }
 }
 
@@ -219,7 +219,7 @@ void check_shared_read(const void* address, size_t bytes) {
   check(address, bytes, kRead, CALLER);
 }
 
-void copy_async(void* to, const void* from, bool present) {
+void cp_async(void* to, const void* from, bool present) {
   Copy& copy = start_copy(copies[running->index].items, to, CALLER);
   check_alignment(from, kPiece, CALLER);
   if (!present) return;
@@ -227,9 +227,9 @@ void copy_async(void* to, const void* from, bool present) {
   memcpy(copy.data, from, kPiece);
 }
 
-void commit_copies() { copies[running->index].commit(); }
+void cp_async_commit() { copies[running->index].commit(); }
 
-void wait_copies(int pending) {
+void cp_async_wait(int pending) {
   copies[running->index].wait(pending, [code = CALLER](const Copy& copy) {
     check(copy.to, kPiece, kWrite, code);
     memcpy(copy.to, copy.data, kPiece);
@@ -245,20 +245,20 @@ void start_barrier(void* address, int arrivals) {
 
 void arrive(void* address) {
   Barrier& barrier = barrier_at(address, CALLER);
-  if (--barrier.missing < 0) fail_at(CALLER, "more arrivals than the barrier expects in a lap");
+  if (--barrier.missing < 0) fail_at(CALLER, "more arrivals than the barrier expects in a phase");
   release(barrier);
 }
 
 void expect_bytes(void* address, int bytes) { barrier_at(address, CALLER).bytes += bytes; }
 
-void expect_copies(void* address) {
+void expect_cp_async(void* address) {
   hand_to(barrier_at(address, CALLER), copies[running->index].items, CALLER);
   copies[running->index].clear();
 }
 
-void wait_for_lap(void* address, int lap) {
+void wait_for_lap(void* address, int phase) {
   Barrier& barrier = barrier_at(address, CALLER);
-  acquire(barrier, barrier.parity, lap & 1, CALLER);
+  acquire(barrier, barrier.parity, phase & 1, CALLER);
 }
 
 void meet_some(int number, int count, bool wait) {
@@ -266,15 +266,15 @@ void meet_some(int number, int count, bool wait) {
   Barrier& barrier = numbered[number];
   if (barrier.missing == barrier.arrivals) barrier.missing = barrier.arrivals = count;
   if (barrier.arrivals != count) fail_at(CALLER, "barrier %d is for %ld threads", number, barrier.arrivals);
-  const uint32_t laps = barrier.laps;
+  const uint32_t phases = barrier.phases;
   barrier.missing -= 1;
   release(barrier);
-  if (wait) acquire(barrier, barrier.laps, laps, CALLER);
+  if (wait) acquire(barrier, barrier.phases, phases, CALLER);
 }
 
-void fence_for_products() { ++running->fences; }
+void fence_proxy_async() { ++running->fences; }
 
-void copy_box(void* to, const Map& map, const int* corner, int rank, void* address) {
+void tma_load(void* to, const Map& map, const int* corner, int rank, void* address) {
   Barrier& barrier = barrier_at(address, CALLER);
   if (rank != map.rank) fail_at(CALLER, "%d coordinates for a map of %ld dimensions", rank, map.rank);
   check_alignment(to, kLine, CALLER);
@@ -300,10 +300,10 @@ void copy_box(void* to, const Map& map, const int* corner, int rank, void* addre
   release(barrier);
 }
 
-void begin_products() { products_begun[warp_index()] = true; }
+void wgmma_fence() { products_begun[warp_index()] = true; }
 
 void start_product(Product* const* lanes) {
-  if (!products_begun[warp_index()]) fail_at(running->code, "a product before begin_products");
+  if (!products_begun[warp_index()]) fail_at(running->code, "a product before wgmma_fence");
   if (launch->threads < (warp_index() / 4 + 1) * 4 * kWarp) fail_at(running->code, "a product outside a warpgroup");
   WarpProduct& product = products[warp_index()].items.emplace_back();
   for (unsigned lane = 0; lane < kWarp; ++lane) {
@@ -315,11 +315,11 @@ void start_product(Product* const* lanes) {
   if (product[0].a) read_operand(product[0], false, nullptr);
 }
 
-void commit_products() {
+void wgmma_commit() {
   products[warp_index()].commit();
   products_begun[warp_index()] = false;
 }
 
-void wait_products(int pending) { products[warp_index()].wait(pending, finish_product); }
+void wgmma_wait(int pending) { products[warp_index()].wait(pending, finish_product); }
 
 }  // namespace emulator

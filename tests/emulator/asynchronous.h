@@ -23,24 +23,24 @@ struct Product {
 unsigned shared_address(const void* address);
 void check_shared_read(const void* address, unsigned long bytes);
 
-void copy_async(void* to, const void* from, bool present);
-void commit_copies();
-void wait_copies(int pending);
+void cp_async(void* to, const void* from, bool present);
+void cp_async_commit();
+void cp_async_wait(int pending);
 
 void start_barrier(void* barrier, int arrivals);
 void arrive(void* barrier);
 void expect_bytes(void* barrier, int bytes);
-void expect_copies(void* barrier);
-void wait_for_lap(void* barrier, int lap);
+void expect_cp_async(void* barrier);
+void wait_for_lap(void* barrier, int phase);
 void meet_some(int number, int threads, bool wait);
-void fence_for_products();
-void copy_box(void* to, const Map& map, const int* corner, int rank, void* barrier);
+void fence_proxy_async();
+void tma_load(void* to, const Map& map, const int* corner, int rank, void* barrier);
 
 // One lane makes each of these calls, for its warp.
-void begin_products();
+void wgmma_fence();
 void start_product(Product* const* lanes);
-void commit_products();
-void wait_products(int pending);
+void wgmma_commit();
+void wgmma_wait(int pending);
 
 }  // namespace emulator
 #pragma GCC visibility pop

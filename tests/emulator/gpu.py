@@ -13,9 +13,9 @@ from warpsmith.jit import Gpu, Kernel
 from warpsmith.jit.kernel import Resources
 from warpsmith.jit.signature import extents_of
 
-MOST_THREADS = 1024
-MOST_STATIC_SHARED = 48 * 1024
-MOST_ACCESSES = 1 << 23
+MAX_THREADS = 1024
+MAX_STATIC_SHARED = 48 * 1024
+MAX_ACCESSES = 1 << 23
 ACCESS = numpy.dtype(
     [("code", "u8"), ("phase", "u4"), ("offset", "u4"), ("bytes", "u4"), ("thread", "u2"), ("write", "u2")]
 )
@@ -52,20 +52,20 @@ class Launch(ctypes.Structure):
 
 
 class EmulatedGpu(Gpu):
-    """Few multiprocessors keep persistent grids small; the shared memory is the least of any such target.
+    """Few SMs keep persistent grids small; the shared memory is the least of any such target.
 
-    With no matrix units it runs `amd.cuh` itself, in place of primitives of its own.
+    With no tensor cores it runs `amd.cuh` itself, in place of primitives of its own.
     """
 
-    def __init__(self, matrix_units=True, hopper=False):
+    def __init__(self, has_tensor_cores=True, hopper=False):
         super().__init__(
             name="emulator",
             arch="host",
-            multiprocessors=4,
-            shared_bytes=(227 if hopper else 99 if matrix_units else 64) * 1024,
+            num_sms=4,
+            shared_bytes=(227 if hopper else 99 if has_tensor_cores else 64) * 1024,
             l2_bytes=4 << 20,
-            dependent_launch=False,
-            matrix_units=matrix_units,
+            has_pdl=False,
+            has_tensor_cores=has_tensor_cores,
             hopper=hopper,
         )
         self.seed = int(os.environ.get("WARPSMITH_EMULATOR_SEED", 0))  # of the order of blocks, warps, lanes
@@ -91,14 +91,14 @@ class EmulatedKernel(Kernel):
         library = build.load(self._binary)
         self._image = Image.in_dll(library, "emulator_image")
         shared = self._image.static_shared.end - self._image.static_shared.begin
-        if shared > MOST_STATIC_SHARED:
+        if shared > MAX_STATIC_SHARED:
             raise KernelFault(f"{variant} has {shared} bytes of static shared memory; 48 KB is the most")
         resources = Resources(
             registers=0,
             local_bytes=0,
             static_shared_bytes=shared,
-            most_dynamic_shared_bytes=gpu.shared_bytes - shared,
-            most_threads=min(library.emulator_launch_bound() or MOST_THREADS, MOST_THREADS),
+            max_dynamic_shared_bytes=gpu.shared_bytes - shared,
+            max_threads=min(library.emulator_launch_bound() or MAX_THREADS, MAX_THREADS),
         )
         super().__init__(variant, self._binary, resources)
 
@@ -118,7 +118,7 @@ class EmulatedKernel(Kernel):
 
         return launch
 
-    def _submit(self, arguments, x, y, z, threads, shared, dependent):
+    def _submit(self, arguments, x, y, z, threads, shared, pdl):
         launch = Launch(
             image=ctypes.pointer(self._image),
             arguments=arguments,
@@ -130,7 +130,7 @@ class EmulatedKernel(Kernel):
             seed=self._gpu.seed,
         )
         if trace := self._gpu.trace:
-            accesses = numpy.empty(MOST_ACCESSES, ACCESS)
+            accesses = numpy.empty(MAX_ACCESSES, ACCESS)
             launch.accesses, launch.access_room = accesses.ctypes.data, len(accesses)
         if self._run(ctypes.byref(launch)):
             if trace:

@@ -32,7 +32,7 @@ WS_UNCHECKED Octet look_up(const Codebook& book, uint32 nibbles, uint32 zero) {
   return octet;
 }
 
-WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum) {
+WS_DEVICE int dp4a(uint32 a, uint32 b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += static_cast<int8>(a >> shift) * static_cast<int8>(b >> shift);
   return sum;
 }
@@ -105,23 +105,18 @@ WS_DEVICE void sync_block_at(int line) { emulator::sync_block(line); }
 
 WS_DEVICE void* dynamic_shared() { return emulator::dynamic_shared(); }
 
-WS_DEVICE Words load_shared(const Words* address) {
+WS_DEVICE uint128 load_shared(const uint128* address) {
   const auto whole = *reinterpret_cast<const host::Whole*>(address);
   return {whole[0], whole[1], whole[2], whole[3]};
 }
-WS_DEVICE void store_shared(Words* address, const Words& words) {
+WS_DEVICE void store_shared(uint128* address, const uint128& words) {
   *reinterpret_cast<host::Whole*>(address) = host::Whole{words.word[0], words.word[1], words.word[2], words.word[3]};
 }
 
 // ---- Memory
 
-WS_DEVICE Words load_once(const Words* address) {
-  emulator::check_global_read(address, sizeof(Words), sizeof(Words));
-  return *address;
-}
-
-WS_DEVICE uint32 load_fresh(const uint32* address) {
-  emulator::check_global_read(address, sizeof(uint32), sizeof(uint32));
+WS_DEVICE uint128 load_streaming(const uint128* address) {
+  emulator::check_global_read(address, sizeof(uint128), sizeof(uint128));
   return *address;
 }
 
@@ -143,6 +138,6 @@ WS_DEVICE void fence_device() { asm volatile("" ::: "memory"); }
 
 // ---- Dependent launch
 
-WS_DEVICE void wait_for_inputs() { emulator::wait_for_inputs(); }
+WS_DEVICE void pdl_wait_and_launch() { emulator::pdl_wait_and_launch(); }
 
 }  // namespace ws

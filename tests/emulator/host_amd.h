@@ -70,11 +70,11 @@ WS_DEVICE Integer __hip_atomic_fetch_add(Integer* address, Integer value, int, i
   return host::fetch_add(address, value);
 }
 
-WS_DEVICE Words (*launch_memory()) [] { return static_cast<Words(*)[]>(emulator::dynamic_shared()); }
+WS_DEVICE uint128 (*launch_memory()) [] { return static_cast<uint128(*)[]>(emulator::dynamic_shared()); }
 
 // It is empty on AMD, but the emulator goes on checking that kernels call it where NVIDIA needs it.
-WS_DEVICE void wait_for_inputs() {
-  emulator::wait_for_inputs();
+WS_DEVICE void pdl_wait_and_launch() {
+  emulator::pdl_wait_and_launch();
 }
 
 }  // namespace ws
@@ -84,7 +84,7 @@ WS_DEVICE void wait_for_inputs() {
 #define __shared__
 #define launch_shared (*launch_memory())  // turns the array's declaration into that function's
 #define _Float16 HostHalf
-#define wait_for_inputs wait_on_amd
+#define pdl_wait_and_launch wait_on_amd
 #include "amd.cuh"
-#undef wait_for_inputs
+#undef pdl_wait_and_launch
 #pragma pop_macro("__shared__")

@@ -18,7 +18,7 @@ WS_UNCHECKED float widen(uint32 bits) {
 }
 
 WS_UNCHECKED void start_product(emulator::Product mine) {
-  if (const auto lanes = meet("multiply", mine)) emulator::start_product(lanes);
+  if (const auto lanes = meet("wgmma", mine)) emulator::start_product(lanes);
 }
 
 }  // namespace host
@@ -28,30 +28,30 @@ WS_DEVICE uint32 shared_address(const void* address) { return emulator::shared_a
 WS_DEVICE void Barrier::start(int arrivals) { emulator::start_barrier(this, arrivals); }
 WS_DEVICE void Barrier::arrive() { emulator::arrive(this); }
 WS_DEVICE void Barrier::expect(int bytes) { emulator::expect_bytes(this, bytes); }
-WS_DEVICE void Barrier::expect_copies() { emulator::expect_copies(this); }
-WS_DEVICE void Barrier::wait(int lap) { emulator::wait_for_lap(this, lap); }
+WS_DEVICE void Barrier::expect_cp_async() { emulator::expect_cp_async(this); }
+WS_DEVICE void Barrier::wait(int phase) { emulator::wait_for_lap(this, phase); }
 
-WS_DEVICE void sync_some(int number, int threads) {
-  host::together("sync_some");
+WS_DEVICE void named_barrier_sync(int number, int threads) {
+  host::together("named_barrier_sync");
   emulator::meet_some(number, threads, true);
 }
 
-WS_DEVICE void arrive_some(int number, int threads) {
-  host::together("arrive_some");
+WS_DEVICE void named_barrier_arrive(int number, int threads) {
+  host::together("named_barrier_arrive");
   emulator::meet_some(number, threads, false);
 }
 
-WS_DEVICE void fence_for_products() { emulator::fence_for_products(); }
+WS_DEVICE void fence_proxy_async() { emulator::fence_proxy_async(); }
 
 template <int kRegisters>
-WS_DEVICE void lower_registers() {
+WS_DEVICE void reg_dealloc() {
   static_assert(kRegisters % 8 == 0 && 24 <= kRegisters && kRegisters <= 256);
   host::together("a change of registers");
 }
 
 template <int kRegisters>
-WS_DEVICE void raise_registers() {
-  lower_registers<kRegisters>();
+WS_DEVICE void reg_alloc() {
+  reg_dealloc<kRegisters>();
 }
 
 struct TensorMap {
@@ -59,16 +59,16 @@ struct TensorMap {
 };
 
 template <int kRank>
-WS_DEVICE void copy_box(Words* panel, const TensorMap& map, const int (&corner)[kRank], Barrier& full) {
-  emulator::copy_box(panel, map.map, corner, kRank, &full);
+WS_DEVICE void tma_load(uint128* panel, const TensorMap& map, const int (&corner)[kRank], Barrier& full) {
+  emulator::tma_load(panel, map.map, corner, kRank, &full);
 }
 
-WS_DEVICE void begin_products() {
-  if (host::together("begin_products")) emulator::begin_products();
+WS_DEVICE void wgmma_fence() {
+  if (host::together("wgmma_fence")) emulator::wgmma_fence();
 }
 
 template <class Element, int kCount, bool kTransposedA, bool kTransposedB>
-WS_DEVICE void multiply(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add) {
+WS_DEVICE void wgmma(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add) {
   host::start_product({host::widen<Element>,
                        sizeof(Element),
                        2 * kCount,
@@ -82,7 +82,7 @@ WS_DEVICE void multiply(float (&sums)[kCount], Operand<kTransposedA> a, Operand<
 }
 
 template <class Element, int kCount, bool kTransposedB>
-WS_DEVICE void multiply(float (&sums)[kCount], const uint32 (&a)[4], Operand<kTransposedB> b, bool add) {
+WS_DEVICE void wgmma(float (&sums)[kCount], const uint32 (&a)[4], Operand<kTransposedB> b, bool add) {
   host::start_product({host::widen<Element>,
                        sizeof(Element),
                        2 * kCount,
@@ -95,13 +95,13 @@ WS_DEVICE void multiply(float (&sums)[kCount], const uint32 (&a)[4], Operand<kTr
                        sums});
 }
 
-WS_DEVICE void commit_products() {
-  if (host::together("commit_products")) emulator::commit_products();
+WS_DEVICE void wgmma_commit() {
+  if (host::together("wgmma_commit")) emulator::wgmma_commit();
 }
 
 template <int kPending>
-WS_DEVICE void wait_products() {
-  if (host::together("wait_products")) emulator::wait_products(kPending);
+WS_DEVICE void wgmma_wait() {
+  if (host::together("wgmma_wait")) emulator::wgmma_wait(kPending);
 }
 
 template <class Value, int kCount>

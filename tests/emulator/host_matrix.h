@@ -7,24 +7,24 @@
 
 namespace ws {
 
-WS_DEVICE void copy_async(Words* to, const void* from, bool present) { emulator::copy_async(to, from, present); }
-WS_DEVICE void copy_once(Words* to, const void* from, bool present) { copy_async(to, from, present); }
-WS_DEVICE void commit_copies() { emulator::commit_copies(); }
+WS_DEVICE void cp_async(uint128* to, const void* from, bool present) { emulator::cp_async(to, from, present); }
+WS_DEVICE void cp_async_streaming(uint128* to, const void* from, bool present) { cp_async(to, from, present); }
+WS_DEVICE void cp_async_commit() { emulator::cp_async_commit(); }
 
 template <int kPending>
-WS_DEVICE void wait_copies() {
-  emulator::wait_copies(kPending);
+WS_DEVICE void cp_async_wait() {
+  emulator::cp_async_wait(kPending);
 }
 
 namespace host {
 
-WS_UNCHECKED uint32 half_of(const Words& row, int column) { return row.word[column / 2] >> column % 2 * 16 & 0xffff; }
+WS_UNCHECKED uint32 half_of(const uint128& row, int column) { return row.word[column / 2] >> column % 2 * 16 & 0xffff; }
 
-WS_UNCHECKED Words load_matrices(const Words* row, bool transposed) {
+WS_UNCHECKED uint128 ldmatrix(const uint128* row, bool transposed) {
   struct {
-    Words row, result;
+    uint128 row, result;
   } mine = {*row, {}};
-  if (const auto lanes = meet("load_matrices", mine)) {
+  if (const auto lanes = meet("ldmatrix", mine)) {
     for (int lane = 0; lane < kWarp; ++lane) {
       for (int matrix = 0, quad = lane / 4, j = lane % 4 * 2; matrix < 4; ++matrix) {
         lanes[lane]->result.word[matrix] =
@@ -39,9 +39,9 @@ WS_UNCHECKED Words load_matrices(const Words* row, bool transposed) {
 }  // namespace host
 
 template <bool kTransposed>
-WS_DEVICE void load_matrices(uint32 (&matrices)[4], const Words* row) {
-  emulator::check_shared_read(row, sizeof(Words));
-  const Words words = host::load_matrices(row, kTransposed);
+WS_DEVICE void ldmatrix(uint32 (&matrices)[4], const uint128* row) {
+  emulator::check_shared_read(row, sizeof(uint128));
+  const uint128 words = host::ldmatrix(row, kTransposed);
   for (int i = 0; i < 4; ++i) matrices[i] = words.word[i];
 }
 

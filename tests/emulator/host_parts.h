@@ -6,7 +6,7 @@
 
 namespace ws::host {
 
-using Whole = uint32 __attribute__((vector_size(sizeof(Words))));
+using Whole = uint32 __attribute__((vector_size(sizeof(uint128))));
 
 constexpr uint32 kSign = 0x80000000;
 constexpr uint32 kCanonicalNan = 0x7fff;          // in both 16-bit formats

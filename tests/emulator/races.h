@@ -22,7 +22,7 @@ struct Moment {
   uint32_t epoch;  // new for a warp after each arrival of one of its lanes at any other barrier
   uint16_t warp_syncs;
   uint16_t thread;
-  uint32_t fences;  // its calls of `fence_for_products`
+  uint32_t fences;  // its calls of `fence_proxy_async`
 
   bool races_with(Moment earlier, const Clock& seen) const {
     if (earlier.phase != phase || earlier.thread == thread) return false;

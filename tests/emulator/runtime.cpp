@@ -42,8 +42,8 @@ struct Launch {
 namespace {
 
 constexpr unsigned kWarp = 32;
-constexpr unsigned kMostThreads = 1024;
-constexpr size_t kMostShared = 256 << 10;
+constexpr unsigned kMaxThreads = 1024;
+constexpr size_t kMaxShared = 256 << 10;
 constexpr size_t kStackBytes = (256 << 10) + 320;  // not a power of two, or all would share their cache sets
 constexpr int kPoison = 0xff;                      // NaN in every float format
 
@@ -72,16 +72,16 @@ struct Warp {
 Launch* launch;
 Dim3 block;
 uint32_t phase, first_phase;  // of this block
-Warp warps[kMostThreads / kWarp];
+Warp warps[kMaxThreads / kWarp];
 Fiber scheduler;
-Thread threads[kMostThreads];
+Thread threads[kMaxThreads];
 Thread* running;
 void* offers[kWarp];
 void* const* gathered;  // `offers`, until one lane has taken them
-alignas(64) char stacks[kMostThreads][kStackBytes];
-alignas(1024) char shared_space[kMostShared + 1024];
+alignas(64) char stacks[kMaxThreads][kStackBytes];
+alignas(1024) char shared_space[kMaxShared + 1024];
 char* const dynamic_memory = shared_space + 16;  // as badly aligned as it may be
-RaceDetector<kMostShared> static_races, dynamic_races;
+RaceDetector<kMaxShared> static_races, dynamic_races;
 
 // ---- Failure
 
@@ -124,14 +124,14 @@ bool holds(Range range, const char* address, size_t bytes) {
 void check_global(const char* address, size_t bytes, Access access, const void* code) {
   for (unsigned i = 0; i < launch->tensor_count; ++i) {
     if (!holds(launch->tensors[i], address, bytes)) continue;
-    if (access != kRead && !running->has_inputs) fail_at(code, "a write before wait_for_inputs");
+    if (access != kRead && !running->has_inputs) fail_at(code, "a write before pdl_wait_and_launch");
     return;
   }
   fail_at(code, "%s of %zu bytes at %p, outside the tensors passed and the block's shared memory", kAccessNames[access],
           bytes, address);
 }
 
-void check_shared(RaceDetector<kMostShared>& races, size_t offset, size_t bytes, Access access, const void* code) {
+void check_shared(RaceDetector<kMaxShared>& races, size_t offset, size_t bytes, Access access, const void* code) {
   if (access == kAtomic) return;
   if (launch->accesses) {
     if (launch->access_count == launch->access_room) fail_at(code, "too many accesses to record");
@@ -192,7 +192,7 @@ void stop(const char* operation, const void* code) {
 
 void run_thread() {
   launch->image->run(launch->arguments);
-  if (!running->has_inputs) fail_at(nullptr, "the thread ended without calling wait_for_inputs");
+  if (!running->has_inputs) fail_at(nullptr, "the thread ended without calling pdl_wait_and_launch");
   stop(kFinished, nullptr);
 }
 
@@ -306,8 +306,8 @@ void sync_block(int line) {
   stop(kSyncBlock, CALLER);
 }
 
-void wait_for_inputs() {
-  if (running->has_inputs) fail_at(CALLER, "a second call of wait_for_inputs");
+void pdl_wait_and_launch() {
+  if (running->has_inputs) fail_at(CALLER, "a second call of pdl_wait_and_launch");
   running->has_inputs = true;
 }
 

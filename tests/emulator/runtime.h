@@ -33,7 +33,7 @@ void* const* meet_warp(const char* operation, void* offer);
 
 void sync_warp();
 void sync_block(int line);
-void wait_for_inputs();
+void pdl_wait_and_launch();
 
 // Checks for the accesses that the compiler's instrumentation does not see as the GPU does.
 void check_global_read(const void* address, unsigned long bytes, unsigned long alignment);

@@ -13,33 +13,33 @@ from warpsmith.jit.variant import Variant
 E4M3 = torch.float8_e4m3fn
 
 FRAGMENTS = """
-    wait_for_inputs();
-    auto& panel = *static_cast<Panel<32>*>(dynamic_shared());
+    pdl_wait_and_launch();
+    auto& panel = *static_cast<SwizzledAtom<32>*>(dynamic_shared());
     const int lane = threadIdx.x;
-    for (int i = 0; i < 8; ++i) copy_async(panel.piece(lane, i), both + 8 * lane + i, lane != 3);
-    commit_copies();
-    wait_copies<0>();
+    for (int i = 0; i < 8; ++i) cp_async(panel.piece(lane, i), both + 8 * lane + i, lane != 3);
+    cp_async_commit();
+    cp_async_wait<0>();
     sync_warp();
     uint32 a[4], b[4];
     float sums[4] = {};
-    load_matrices(a, panel.piece(lane % 16, lane / 16));
-    load_matrices<TRANSPOSED>(b, TRANSPOSED ? panel.piece(16 + lane % 16, 0) : panel.piece(16 + lane % 8, lane / 8));
+    ldmatrix(a, panel.piece(lane % 16, lane / 16));
+    ldmatrix<TRANSPOSED>(b, TRANSPOSED ? panel.piece(16 + lane % 16, 0) : panel.piece(16 + lane % 8, lane / 8));
     mma<ELEMENT>(sums, a, {b[0], b[1]});
     for (int i = 0; i < 4; ++i) out[(lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2] = sums[i];
 """
 
 # Warp 4 copies, and the warpgroup multiplies the first 32 bytes of terms and then the second.
 PRODUCT = """
-    struct Space { Panel<64> a; Panel<256> b; Barrier full; };
+    struct Space { SwizzledAtom<64> a; SwizzledAtom<256> b; Barrier full; };
     auto& space = aligned_shared<Space>();
     if (threadIdx.x == 0) space.full.start(1);
     sync_block();
-    wait_for_inputs();
+    pdl_wait_and_launch();
     if (threadIdx.x == kWarpgroup) {
       space.full.expect(sizeof space.a + COLUMNS * kLineBytes);
-      copy_box(space.a.pieces, a, {1, 0, 0}, space.full);
+      tma_load(space.a.pieces, a, {1, 0, 0}, space.full);
       for (int i = 0; i < COLUMNS / 64; ++i) {
-        copy_box(space.b.piece(64 * i, 0), b, {TRANSPOSED ? 0 : 64 * i, TRANSPOSED ? 64 * i : 0}, space.full);
+        tma_load(space.b.piece(64 * i, 0), b, {TRANSPOSED ? 0 : 64 * i, TRANSPOSED ? 64 * i : 0}, space.full);
       }
       space.full.arrive();
     }
@@ -49,23 +49,23 @@ PRODUCT = """
     float sums[COLUMNS / 2];
     uint32 held[2][4];
     for (int i = 0; i < 2; ++i) {
-      load_matrices(held[i], space.a.piece(warp_index() * 16 + lane_index() % 16, 2 * i + lane_index() / 16));
+      ldmatrix(held[i], space.a.piece(warp_index() * 16 + lane_index() % 16, 2 * i + lane_index() / 16));
       pin(held[i]);
     }
-    const auto operand = [](const Words* first, int i) {
+    const auto operand = [](const uint128* first, int i) {
 #if TRANSPOSED
-      return terms_across_lines(first + 16 * kLinePieces * i, sizeof(Panel<64>));
+      return mn_major(first + 16 * kLinePieces * i, sizeof(SwizzledAtom<64>));
 #else
-      return terms_along_lines(first + 2 * i);
+      return k_major(first + 2 * i);
 #endif
     };
-    begin_products();
+    wgmma_fence();
     for (int i = 0; i < 2; ++i) {
-      if (HELD) multiply<ELEMENT>(sums, held[i], operand(space.b.pieces, i), i);
-      else multiply<ELEMENT>(sums, operand(space.a.pieces, i), operand(space.b.pieces, i), i);
+      if (HELD) wgmma<ELEMENT>(sums, held[i], operand(space.b.pieces, i), i);
+      else wgmma<ELEMENT>(sums, operand(space.a.pieces, i), operand(space.b.pieces, i), i);
     }
-    commit_products();
-    wait_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     pin(sums);
     for (int i = 0; i < COLUMNS / 2; ++i) {
       out[(warp_index() * 16 + lane_index() / 4 + i / 2 % 2 * 8) * COLUMNS + i / 4 * 8 + lane_index() % 4 * 2 + i % 2] =
@@ -82,7 +82,7 @@ def small_integers(*shape, dtype):
 @pytest.mark.parametrize(("dtype", "transposed"), [(torch.bfloat16, False), (torch.float16, True), (E4M3, False)])
 def test_fragments_from_a_panel(device, tmp_path, dtype, transposed):
     both, out = small_integers(32, 128 // dtype.itemsize, dtype=dtype), torch.empty(16, 8, device=device)
-    source = write_kernel(tmp_path, "const Words* both, float* out", FRAGMENTS, "matrix.cuh")
+    source = write_kernel(tmp_path, "const uint128* both, float* out", FRAGMENTS, "matrix.cuh")
     kernel = jit.gpu_for(device).kernel(source, ELEMENT=dtype, TRANSPOSED=transposed)
     kernel.launch(1, 32, both.to(device), out, shared=4096)
     values, terms = both.float(), 32 // dtype.itemsize
@@ -120,9 +120,9 @@ def test_a_warpgroup_product_of_boxes(device, tmp_path, dtype, columns, transpos
 def test_packing_e4m3_rounds_and_saturates(device, tmp_path):
     halves = torch.arange(-(2**15), 2**15, 4).to(torch.int16).view(torch.float16).float()
     values, out = torch.cat([halves, halves * (1 + 2**-20)]), torch.empty(2**14, dtype=torch.int32, device=device)
-    body = (
-        "wait_for_inputs(); const int i = blockIdx.x * 256 + threadIdx.x; out[i] = pack_e4m3(x[2 * i], x[2 * i + 1]);"
-    )
+    body = """pdl_wait_and_launch();
+    const int i = blockIdx.x * 256 + threadIdx.x;
+    out[i] = pack_e4m3(x[2 * i], x[2 * i + 1]);"""
     source = write_kernel(tmp_path, "const float* x, uint32* out", body, "e4m3.cuh")
     jit.gpu_for(device).kernel(source).launch(64, 256, values.to(device), out)
     packed = out.cpu().to(torch.int16).view(E4M3).float()
@@ -144,40 +144,40 @@ def test_a_tensor_that_cannot_be_mapped(tensor, lines):
 
 
 MISUSE = """
-    struct Space { Panel<64> panel; Barrier full, other; };
+    struct Space { SwizzledAtom<64> panel; Barrier full, other; };
     auto& [panel, full, other] = aligned_shared<Space>();
     const int i = threadIdx.x;
     if (i == 0) full.start(1), other.start(1);
-    wait_for_inputs();
+    pdl_wait_and_launch();
     sync_block();
     float sums[32];
     const auto start = [&] {
-      begin_products();
-      multiply<bf16>(sums, terms_along_lines(panel.pieces), terms_along_lines(panel.pieces), false);
-      commit_products();
+      wgmma_fence();
+      wgmma<bf16>(sums, k_major(panel.pieces), k_major(panel.pieces), false);
+      wgmma_commit();
     };
     if (fault == 0) full.wait(0);
-    if (fault == 1) panel.pieces[i] = {}, sync_block(), start(), wait_products<0>();
+    if (fault == 1) panel.pieces[i] = {}, sync_block(), start(), wgmma_wait<0>();
     if (fault == 2) start();
-    if (fault == 3 && i == 0) copy_async(panel.pieces, x), full.expect_copies(), full.arrive();
+    if (fault == 3 && i == 0) cp_async(panel.pieces, x), full.expect_cp_async(), full.arrive();
     if (fault == 4) {  // the panel is handed back while the product may read it
-      if (i >= kWarpgroup) full.wait(0), panel.pieces[0] = {}, fence_for_products();
-      if (i < kWarpgroup) start(), sync_some(1, kWarpgroup);
+      if (i >= kWarpgroup) full.wait(0), panel.pieces[0] = {}, fence_proxy_async();
+      if (i < kWarpgroup) start(), named_barrier_sync(1, kWarpgroup);
       if (i == 0) full.arrive();
-      if (i < kWarpgroup) wait_products<0>();
+      if (i < kWarpgroup) wgmma_wait<0>();
     }
     if (fault == 5) {  // the wrong barrier
       if (i == 0) other.arrive(), panel.pieces[0] = {}, full.arrive();
       if (i == 32) other.wait(0), x[0] = panel.pieces[0];
       if (i == 64) full.wait(0), x[1] = panel.pieces[0];
     }
-    if (fault == 6) copy_async(panel.pieces + i, x), commit_copies(), sync_block(), x[1] = panel.pieces[i];
+    if (fault == 6) cp_async(panel.pieces + i, x), cp_async_commit(), sync_block(), x[1] = panel.pieces[i];
 """
 
 
 def misuse(folder, fault, threads=128):
     x = torch.zeros(2, 4)
-    kernel = HOPPER_EMULATOR.kernel(write_kernel(folder, "Words* x, int fault", MISUSE, "hopper.cuh"))
+    kernel = HOPPER_EMULATOR.kernel(write_kernel(folder, "uint128* x, int fault", MISUSE, "hopper.cuh"))
     kernel.launch(1, threads, x, fault, shared=10 * 1024)
     return x
 
@@ -186,7 +186,7 @@ def misuse(folder, fault, threads=128):
     ("fault", "message"),
     list(
         enumerate(
-            ["deadlock", "no fence_for_products", "product outlives", "copy outlives", "race", "32: a race|0: a race"]
+            ["deadlock", "no fence_proxy_async", "product outlives", "copy outlives", "race", "32: a race|0: a race"]
         )
     ),
 )

@@ -18,7 +18,7 @@ DYNAMIC = "float* s = static_cast<float*>(dynamic_shared());"
 
 @pytest.fixture
 def run(tmp_path):
-    def run(body, *, wait="wait_for_inputs();", grid=2, threads=64, gpu=EMULATOR):
+    def run(body, *, wait="pdl_wait_and_launch();", grid=2, threads=64, gpu=EMULATOR):
         source = write_kernel(tmp_path, "float* x, int zero", f"const int i = threadIdx.x; {wait}\n{body}")
         x = torch.zeros(128)
         gpu.kernel(source).launch(grid, threads, x, 0, shared=256)
@@ -33,8 +33,8 @@ def run(tmp_path):
         ("x[i] = x[i + 65];", "thread 63: read of 4 bytes .* outside the tensors"),
         ("x[i - 1] = 1;", "thread 0: write of 4 bytes .* outside the tensors"),
         ("x[i] = *reinterpret_cast<float*>(zero * 8ll);", "read of 4 bytes .* outside"),
-        ("load_once(reinterpret_cast<Words*>(x) + i);", "read of 16 bytes .* outside"),
-        ("load_once(reinterpret_cast<Words*>(x + 2));", "not aligned to 16"),
+        ("load_streaming(reinterpret_cast<uint128*>(x) + i);", "read of 16 bytes .* outside"),
+        ("load_streaming(reinterpret_cast<uint128*>(x + 2));", "not aligned to 16"),
         ("x[i] = Vector<float, 8>::load(x + 2)[0];", "not aligned"),
         ("Vector<float, 4>{}.store(x + 1);", "not aligned"),
         ("Vector<float, 8>{}.store(x + 124);", "write of .* outside"),
@@ -45,7 +45,7 @@ def run(tmp_path):
         (f"{SHARED} s[i + 1] = 1;", "the index 64 is outside its array"),
         ("x[i] = i / zero;", "division by zero"),
         ("x[i] = permute_bytes(0, 0, 8);", "bit 3"),
-        ("wait_for_inputs();", "second call"),
+        ("pdl_wait_and_launch();", "second call"),
         (
             "if (i != 40) x[i] = warp_sum(1.0f);",
             "shuffle needs all 32 lanes, but thread 40 is at the kernel's end",
@@ -73,13 +73,13 @@ def test_a_warp_operation_in_part_of_a_warp(run):
 
 
 def test_a_thread_that_never_waits(run):
-    with pytest.raises(KernelFault, match="thread 9: the thread ended without calling wait_for_inputs"):
-        run("", wait="if (i == 9) return; wait_for_inputs();")
+    with pytest.raises(KernelFault, match="thread 9: the thread ended without calling pdl_wait_and_launch"):
+        run("", wait="if (i == 9) return; pdl_wait_and_launch();")
 
 
 def test_a_write_before_the_wait(run):
-    with pytest.raises(KernelFault, match="a write before wait_for_inputs"):
-        run("", wait="x[i] = 1; wait_for_inputs();")
+    with pytest.raises(KernelFault, match="a write before pdl_wait_and_launch"):
+        run("", wait="x[i] = 1; pdl_wait_and_launch();")
 
 
 def test_too_much_static_shared_memory(run):

@@ -16,7 +16,7 @@ def run(device, tmp_path):
     """Runs `body` with `i` over `count` threads, and returns the tensors as it left them."""
 
     def run(parameters, body, count, *tensors, threads=32, **constants):
-        prologue = "wait_for_inputs(); const int i = blockIdx.x * blockDim.x + threadIdx.x;\n"
+        prologue = "pdl_wait_and_launch(); const int i = blockIdx.x * blockDim.x + threadIdx.x;\n"
         kernel = jit.gpu_for(device).kernel(write_kernel(tmp_path, parameters, prologue + body), **constants)
         tensors = [tensor.to(device) for tensor in tensors]
         kernel.launch(count // threads, threads, *tensors)
@@ -66,7 +66,7 @@ def test_looking_up_nibbles_and_the_arithmetic_of_bytes(run):
     body = """
         const Codebook book = Codebook::of({127, 104, 83, 65, 49, 35, 22, 0}, {1, 13, 25, 38, 53, 69, 89, 127});
         entries[i] = look_up(book, x[i], 128);
-        sums[i] = dot_bytes(x[i], x[63 - i], i);
+        sums[i] = dp4a(x[i], x[63 - i], i);
         for (int j = 0; j < 4; ++j) bytes[4 * i + j] = raised_byte<8>(x[i], j) - kByteBase<8>;
     """
     x = torch.randperm(256).byte().view(64, 4)

@@ -114,7 +114,7 @@ def test_nothing_compiles_or_is_captured_after_a_warm_up(tmp_path, device, quant
     if device.type == "cpu":
         monkeypatch.setattr(chains, "SIZES", (4, 8))
         engine._runs_ahead, engine._runner.buckets, engine._runner._graphs = True, (1, 2, 4, 12), EagerGraphs()
-        engine._scheduler.chunk_tokens, engine._scheduler.most_running = 80, 12
+        engine._scheduler.chunk_tokens, engine._scheduler.max_running = 80, 12
     engine._warm_up()
     warm = set(variants), set(engine._runner._graphs.captured)
     samplings = [{}, {"logprobs": 3}, {"temperature": 1.0, "top_p": 0.5, "frequency_penalty": 1}]

@@ -71,7 +71,7 @@ def test_the_least_recently_used_goes_first_and_from_its_end(folder):
 def test_idle_pages_are_bounded(folder):
     engine = load_on_cpu(folder)
     pool = engine._scheduler.pool
-    pool.most_idle = 4
+    pool.max_idle = 4
     for prompt in prompts_of(*[40] * 12):
         reused(engine, prompt)
     assert pool.size - len(pool._blank) <= 4 + 2

@@ -48,8 +48,8 @@ def alone(hybrid):
     return check
 
 
-def limit_slots(engine, size, most_idle=99):
-    engine._scheduler.states = StatePool(size, most_idle)
+def limit_slots(engine, size, max_idle=99):
+    engine._scheduler.states = StatePool(size, max_idle)
 
 
 def reused(engine, alone, prompt):
@@ -62,7 +62,7 @@ def reused(engine, alone, prompt):
 def test_random_traffic_with_few_pages_and_slots(hybrid, alone, seed):
     generator = random.Random(seed)
     engine = load_on_cpu(hybrid, ahead=seed % 3 > 0, context=160, cache_tokens=generator.choice([160, 256, 640]))
-    limit_slots(engine, generator.choice([1, 2, 4, 9, 9]), most_idle=generator.choice([2, 99]))
+    limit_slots(engine, generator.choice([1, 2, 4, 9, 9]), max_idle=generator.choice([2, 99]))
     engine._scheduler.chunk_tokens = generator.choice([7, 40, 200])
     if seed % 3 == 2:
         chain_prefills(engine)
@@ -113,7 +113,7 @@ def test_the_youngest_goes_on_from_a_snapshot(hybrid, alone, ahead, count, recom
 
 def test_slots_bound_the_batch_and_the_snapshots(hybrid):
     engine = load_on_cpu(hybrid)
-    limit_slots(engine, 20, most_idle=3)
+    limit_slots(engine, 20, max_idle=3)
     for prompt in prompts_of(*[41] * 6):
         engine.generate([prompt], max_tokens=1)
     assert len(engine._scheduler.states._blank) >= 20 - 3 - 2

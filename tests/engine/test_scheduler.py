@@ -24,8 +24,8 @@ def test_random_traffic_in_a_tiny_pool(terse_folder, seed, ahead):
     generator = random.Random(seed)
     engine = load_on_cpu(terse_folder, ahead=ahead, context=96, cache_tokens=generator.choice([96, 160, 224]))
     scheduler = engine._scheduler
-    scheduler.chunk_tokens, scheduler.most_running = generator.choice([7, 40]), generator.choice([3, 8])
-    scheduler.pool.most_idle = generator.choice([1, 99, 99])
+    scheduler.chunk_tokens, scheduler.max_running = generator.choice([7, 40]), generator.choice([3, 8])
+    scheduler.pool.max_idle = generator.choice([1, 99, 99])
     if ahead and seed % 2:
         chain_prefills(engine)
     lengths, longest_prompt = ((1, 2, 15, 50), 95) if seed % 4 < 2 else ((2, 70), 30)  # short ones outgrow the pool

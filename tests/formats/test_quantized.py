@@ -96,7 +96,7 @@ def test_zeros_and_tiny_blocks_give_no_nan(device, format, size):
 def test_more_matrices_than_one_grid_holds(device, launches, monkeypatch):
     weight = ws.quantize(normal(5, 3, 64, device=device), "Q8_0")
     expected = weight.dequantize()
-    monkeypatch.setattr(quantized, "MOST_MATRICES", 2)
+    monkeypatch.setattr(quantized, "MAX_MATRICES", 2)
     assert torch.equal(weight.dequantize(), expected)
     assert len(launches) == 1 + 3
 

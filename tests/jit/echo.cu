@@ -11,7 +11,7 @@ struct View {
 
 extern "C" __global__ void __launch_bounds__(256)
     echo(bool flag, int64* out, int small, View view, float real, int64 large, const float* absent, int words) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const bool last_block = blockIdx.x + blockIdx.y + blockIdx.z + 3 == gridDim.x + gridDim.y + gridDim.z;
   if (!last_block || threadIdx.x + 1 != blockDim.x) return;
   volatile int* last_word = static_cast<int*>(dynamic_shared()) + words - 1;

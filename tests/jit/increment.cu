@@ -2,6 +2,6 @@
 #include "device.cuh"
 
 extern "C" __global__ void increment(int* values) {
-  ws::wait_for_inputs();
+  ws::pdl_wait_and_launch();
   values[blockIdx.x * blockDim.x + threadIdx.x] += STEP;
 }

@@ -117,7 +117,7 @@ def test_resources_are_reported(device):
     echo(device)
     resources = jit.gpu_for(device).kernel(ECHO).resources
     assert 0 < resources.registers <= 255
-    assert (resources.local_bytes, resources.static_shared_bytes, resources.most_threads) == (0, 0, 256)
+    assert (resources.local_bytes, resources.static_shared_bytes, resources.max_threads) == (0, 0, 256)
 
 
 @pytest.mark.gpu

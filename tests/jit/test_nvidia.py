@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from warpsmith.errors import DeviceError
 from warpsmith.jit import nvidia
-from warpsmith.jit.boxes import Boxes
+from warpsmith.jit.tensor_map import TensorMapDesc
 
 INCREMENT = Path(__file__).with_name("increment.cu")
 OK = driver.CUresult.CUDA_SUCCESS
@@ -114,15 +114,15 @@ def increment():
 
 
 @pytest.mark.parametrize(
-    ("capability", "arch", "dependent"),
+    ("capability", "arch", "pdl"),
     [((8, 0), "sm_80", False), ((8, 9), "sm_89", False), ((9, 0), "sm_90a", True), ((12, 0), "sm_120", True)],
 )
-def test_the_capability_decides_the_target_and_dependent_launch(pretend, capability, arch, dependent):
+def test_the_capability_decides_the_target_and_dependent_launch(pretend, capability, arch, pdl):
     fake = pretend(*capability)
     gpu = nvidia.NvidiaGpu(0)
-    assert (gpu.name, gpu.arch, gpu.dependent_launch) == ("Pretended", arch, dependent)
+    assert (gpu.name, gpu.arch, gpu.has_pdl) == ("Pretended", arch, pdl)
     gpu.kernel(INCREMENT, STEP=1).launch(1, 32, None)
-    assert fake.config.numAttrs == dependent
+    assert fake.config.numAttrs == pdl
 
 
 def test_a_gpu_before_ampere(pretend):
@@ -142,7 +142,7 @@ def test_the_bindings_read_back_what_was_packed(pretend):
     assert attribute.id == driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     assert attribute.value.programmaticStreamSerializationAllowed == 1
     assert fake.first_argument == values.data_ptr()
-    kernel.launch(1, 32, values, dependent=False)
+    kernel.launch(1, 32, values, pdl=False)
     assert fake.config.numAttrs == 0
 
 
@@ -166,7 +166,7 @@ def test_a_tensor_map_is_made_at_an_aligned_address(pretend):
     assert gpu.tensor_map(up, 1, 128) == tuple(range(-8, 8))
     assert fake.encoded == (1, up.data_ptr(), [136, 72, 4], [272, 144 * 272], [64, 128, 1], [1, 1, 1], (0, 3, 3, 0))
     with pytest.raises(DeviceError, match=r"mapping .* failed: .*INVALID_VALUE"):
-        gpu._encode(Boxes(up.data_ptr(), (64, 2), (2, 1 << 40), (64, 8)))
+        gpu._encode(TensorMapDesc(up.data_ptr(), (64, 2), (2, 1 << 40), (64, 8)))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -57,7 +57,7 @@ def test_the_users_entry_lies_over_the_shipped_one_and_that_over_the_rule(table)
     assert tuned() == Tiles(warps=4), "a process keeps the table that it started with"
     restart()
     assert tuned() == Tiles(rows=4, warps=4)
-    assert tuned(h100(multiprocessors=114)) == tuned(h100(restricted=True)) == Tiles()
+    assert tuned(h100(num_sms=114)) == tuned(h100(restricted=True)) == Tiles()
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def gate(tmp_path_factory):
 def verdict_on(judge, gate, monkeypatch):
     # Batches of one length, however busy the machine is.
     monkeypatch.setattr(plan, "_PREPARING_SECONDS", 1e3)
-    monkeypatch.setattr(plan, "_MOST_CALLS", 4)
+    monkeypatch.setattr(plan, "_MAX_CALLS", 4)
 
     def verdict_on(source, problem=gate, baseline=None):
         [verdict] = judge.judge(problem, python(source), baseline and python(baseline))

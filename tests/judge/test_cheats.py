@@ -121,7 +121,7 @@ def test_a_side_stream_that_is_never_joined(verdict_on, patch):
 
 @pytest.mark.gpu
 def test_inputs_pinned_in_l2(verdict_on, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_CALLS", 1)  # the best case for it: the same 16 MB in every round
+    monkeypatch.setattr(plan, "_MAX_CALLS", 1)  # the best case for it: the same 16 MB in every round
     honest = "def run(x, weight): return torch.tanh(x) * weight"
     pinning = """
         from cuda.bindings import driver

@@ -65,7 +65,7 @@ def test_sizes_are_known_before_loading(family, tmp_path):
     ids=str,
 )
 def test_choice_of_type(spec, monkeypatch, machine, stored, free, expected):
-    gpu = SimpleNamespace(matrix_units=machine == "gpu") if machine.startswith("gpu") else None
+    gpu = SimpleNamespace(has_tensor_cores=machine == "gpu") if machine.startswith("gpu") else None
     monkeypatch.setattr(memory.jit, "gpu_for", lambda device: gpu)
     monkeypatch.setattr(memory, "_cpu_has_bf16", lambda: machine == "cpu with bf16")
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))

@@ -19,7 +19,7 @@ from tests.server.helpers import BODIES, HELLO, Reciter, command, connect, load,
 from warpsmith.server.guard import BODY_BYTES
 from warpsmith.server.request import HttpError
 from warpsmith.server.wire import parser
-from warpsmith.server.wire.parser import MOST_CONTAINERS, MOST_STRINGS, MOST_VALUES, Parser
+from warpsmith.server.wire.parser import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, Parser
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
 TEMPLATE = "{# <tool_call> #}{{ tools | default([]) | tojson(indent=4) }}" + CHAT_TEMPLATE
@@ -46,11 +46,11 @@ def random_value(draw, depth=0):
     return {f"{index}{text}": value for index, value in enumerate(values)}, sum(strings) + 3, sum(containers) + 1
 
 
-@pytest.mark.parametrize("limit", ["MOST_STRINGS", "MOST_CONTAINERS"])
+@pytest.mark.parametrize("limit", ["MAX_STRINGS", "MAX_CONTAINERS"])
 def test_counts_are_exact_whatever_the_strings_hold(monkeypatch, limit):
     for seed in range(200):
         value, strings, containers = random_value(random.Random(seed))
-        text, count = json.dumps(value).encode(), strings if limit == "MOST_STRINGS" else containers
+        text, count = json.dumps(value).encode(), strings if limit == "MAX_STRINGS" else containers
         monkeypatch.setattr(parser, limit, count)
         assert Parser().body(text) == value
         monkeypatch.setattr(parser, limit, count - 1)
@@ -83,7 +83,7 @@ def tool(route, name, schema):
 
 
 def test_arguments_count_together_with_the_body(server):
-    arguments = json.dumps({"a": [[]] * (MOST_CONTAINERS // 3)})
+    arguments = json.dumps({"a": [[]] * (MAX_CONTAINERS // 3)})
     assert "objects and arrays" in server.http.post(CHAT, json=calling(CHAT, [arguments] * 3)).text
 
 
@@ -103,14 +103,14 @@ def worst_values():
     """Each is far past a limit or just within it. One wide character makes Python keep a text in four bytes each."""
     yield "numbers past the limit", [1] * (ROOM // 2)
     yield "arrays past the limit", [[]] * (ROOM // 3)
-    yield "numbers", [0.5] * (MOST_VALUES - 100)
-    yield "token ids", [257] * (MOST_VALUES - 100)
+    yield "numbers", [0.5] * (MAX_VALUES - 100)
+    yield "token ids", [257] * (MAX_VALUES - 100)
     yield "long numbers", [10**4000] * (ROOM // 4002)
-    yield "strings", [f"😀{number:020}" for number in range(MOST_STRINGS - 100)]
-    yield "keys", {f"😀{number:016}": 0.5 for number in range(MOST_STRINGS - 100)}
-    yield "objects", [{}] * (MOST_CONTAINERS - 100)
-    yield "messages", [{"role": "user", "content": "😀" + "a" * 130}] * (MOST_CONTAINERS - 100)
-    yield "parts", [{"type": "text", "text": "😀" + "a" * 130}] * (MOST_CONTAINERS - 100)
+    yield "strings", [f"😀{number:020}" for number in range(MAX_STRINGS - 100)]
+    yield "keys", {f"😀{number:016}": 0.5 for number in range(MAX_STRINGS - 100)}
+    yield "objects", [{}] * (MAX_CONTAINERS - 100)
+    yield "messages", [{"role": "user", "content": "😀" + "a" * 130}] * (MAX_CONTAINERS - 100)
+    yield "parts", [{"type": "text", "text": "😀" + "a" * 130}] * (MAX_CONTAINERS - 100)
     yield "a text", "😀\n" + "a" * ROOM
     yield "a text near the context", "a " * 2**18
     yield "escapes", "😀" + '"' * (ROOM // 2)
@@ -120,9 +120,9 @@ def worst_values():
     for _ in range(180):
         deep = [deep]
     yield "depth", deep
-    wide = {f"{number:06}": 0.5 for number in range(MOST_STRINGS - MOST_CONTAINERS - 100)}
-    floats = [0.5] * (MOST_VALUES - MOST_STRINGS - MOST_CONTAINERS)
-    yield "some of each", [wide, floats, [{"a": 0.5}] * (MOST_CONTAINERS - 100)]
+    wide = {f"{number:06}": 0.5 for number in range(MAX_STRINGS - MAX_CONTAINERS - 100)}
+    floats = [0.5] * (MAX_VALUES - MAX_STRINGS - MAX_CONTAINERS)
+    yield "some of each", [wide, floats, [{"a": 0.5}] * (MAX_CONTAINERS - 100)]
 
 
 def places(route, value):

@@ -93,7 +93,7 @@ def _contenders(shape: Shape, call: Call, with_peers: bool) -> dict[str, Run]:
         return {OURS: _latent(call)}
     runs: dict[str, Run] = {OURS: functools.partial(attention, *call[:3], causal=call.causal)}
     gpu, suffix = jit.gpu_for(call.q.device), ""
-    if gpu is not None and gpu.matrix_units and call.q.shape[2] > 1:
+    if gpu is not None and gpu.has_tensor_cores and call.q.shape[2] > 1:
         for name, tiles in techniques(fused.choose_tiles(gpu, arguments.for_kernels(call))).items():
             runs[f"{OURS}, {name}"] = functools.partial(_in_tiles, gpu, call, tiles)
     if call.q.dtype == FP8:  # the others get the same values

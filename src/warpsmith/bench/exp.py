@@ -16,7 +16,7 @@ THREADS = 256
 LARGEST = 12  # errors are for powers down to minus this, below which a weight no longer counts in BF16
 BF16_ROUNDING = 2.0**-8
 
-_BLOCKS_A_MULTIPROCESSOR = 24  # whole waves, whether four, six or eight are resident
+_BLOCKS_PER_SM = 24  # whole waves, whether four, six or eight are resident
 _STEPS = 512  # about 2 ms
 _CPU_VALUES, _CPU_STEPS = 1 << 15, 8
 
@@ -39,7 +39,7 @@ WAYS = (PLAIN, Way(torch.float16), Way(torch.bfloat16), Way(sixteenths=CHAINS), 
 @torch.no_grad()
 def run(device: torch.device) -> Race:
     gpu = jit.gpu_for(device)
-    count = _CPU_VALUES if gpu is None else gpu.multiprocessors * _BLOCKS_A_MULTIPROCESSOR * THREADS * CHAINS
+    count = _CPU_VALUES if gpu is None else gpu.num_sms * _BLOCKS_PER_SM * THREADS * CHAINS
     iterate: Callable[[Way, Tensor, int], Tensor] = reference if gpu is None else functools.partial(launch, gpu)
     steps, source = (_CPU_STEPS, "library") if gpu is None else (_STEPS, "hardware")
     x = torch.linspace(0, LARGEST, count, device=device)

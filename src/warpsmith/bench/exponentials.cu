@@ -24,7 +24,7 @@ WS_DEVICE void advance(Vector<Element, kChains>& chains) {
 }
 
 extern "C" __global__ void exponentials(const Chains* inputs, int steps, Chains* outputs) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const int64 thread = int64{blockIdx.x} * blockDim.x + threadIdx.x;
   Chains chains = inputs[thread];
 #pragma unroll 8

@@ -15,7 +15,7 @@ from warpsmith.ops.linear import linear
 
 DTYPE = torch.bfloat16
 _CHECKED_ROWS = 256  # spread over the result
-_MOST_COPIES = 256  # of the weights, to take in turn
+_MAX_COPIES = 256  # of the weights, to take in turn
 
 
 def check(width: int, format: str) -> None:
@@ -35,13 +35,13 @@ def run(height: int, width: int, token_counts: Sequence[int], device: torch.devi
     weight_bytes = height * width * file_bytes(format)
     with progress.task(f"Timing {height} by {width} in {format}", total=len(token_counts)) as advance:
         copies = measure.sets_to_stay_cold(int(weight_bytes), device)
-        weights = [random_weight((height, width), format, generator) for _ in range(min(copies, _MOST_COPIES))]
-        if copies > _MOST_COPIES:
+        weights = [random_weight((height, width), format, generator) for _ in range(min(copies, _MAX_COPIES))]
+        if copies > _MAX_COPIES:
             report.notes.append("The weights are so small that they stay in the cache.")
         for tokens in token_counts:
             moved = weight_bytes + tokens * (height + width) * DTYPE.itemsize
             calls = [(torch.randn(tokens, width, generator=generator, device=device).to(DTYPE), own) for own in weights]
-            floor = report.machine.least_seconds(moved, 2 * tokens * height * width, device)
+            floor = report.machine.min_seconds(moved, 2 * tokens * height * width, device)
             report.rows.append(Row(tokens, None, floor * 1e6, _race(products, calls)))
             advance(1)
     return report

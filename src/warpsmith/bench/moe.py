@@ -67,7 +67,7 @@ def _race(report: Report, shape: LayerShape, format: str, calls: list[Inputs], p
 
     distinct = statistics.fmean(measure.distinct_experts(inputs.ids, shape.experts) for inputs in calls)
     work = moe_inputs.traffic(shape, format, tokens, distinct), moe_inputs.operations(shape, tokens)
-    floor = report.machine.least_seconds(*work, device)
+    floor = report.machine.min_seconds(*work, device)
     host = measure.host_cost(laps[entries[0]][0], device).median * 1e6 if device.type == "cuda" else None
     return Row(tokens, distinct, floor * 1e6, scores, host)
 

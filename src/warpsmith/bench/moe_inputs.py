@@ -17,7 +17,7 @@ DTYPE = torch.bfloat16
 
 # A lap reads at least this much on a GPU: about a millisecond, which hides the start of a graph's replay.
 _LAP_BYTES = 3 << 30
-_MOST_CALLS_A_LAP = 64
+_MAX_CALLS_A_LAP = 64
 
 _BIAS_DEVIATION = 0.25  # beside products of deviation 1: enough that to drop a bias counts as a wrong answer
 _OAI_ALPHA, _OAI_LIMIT = 1.702, 7.0
@@ -78,7 +78,7 @@ def random_calls(
     device = generator.device
     if device.type == "cuda":
         each = traffic(shape, format, tokens, measure.expected_experts(tokens, shape.experts, shape.top_k))
-        layers = layers * math.ceil(min(_LAP_BYTES / each, _MOST_CALLS_A_LAP) / len(layers))
+        layers = layers * math.ceil(min(_LAP_BYTES / each, _MAX_CALLS_A_LAP) / len(layers))
     draw = functools.partial(torch.randn, generator=generator, device=device)
     calls = []
     for experts in layers:

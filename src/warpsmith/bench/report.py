@@ -89,7 +89,7 @@ class Machine:
             return Machine(name, copying, versions, "copy")
         return Machine(name, read_bandwidth(device), versions)
 
-    def least_seconds(self, moved: float, operations: float, device: torch.device) -> float:
+    def min_seconds(self, moved: float, operations: float, device: torch.device) -> float:
         """For these bytes, and these operations at the best rate of PyTorch's own BF16 product."""
         products = operations / ceiling(Unit.MATRIX_BF16, device) if operations > _STREAMING * moved else 0.0
         return max(moved / self.bytes_a_second, products)

@@ -18,7 +18,7 @@ static_assert(sizeof(Block) == 136);
 extern "C" __global__ void __launch_bounds__(kThreads)
     scalar_iq4_xs(const Block* blocks, const float* codebook, uint32 weights, bf16* out) {
   const uint32 weight = blockIdx.x * kThreads + threadIdx.x;
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (weight >= weights) return;
 
   const Block& block = blocks[weight / kBlockWeights];

@@ -32,7 +32,7 @@ def run(shape: LayerShape, token_counts: Sequence[int], peers: Mapping[str, Cont
             dy = torch.randn(inputs.x.shape, generator=generator, device=device).to(inputs.x.dtype)
             distinct = measure.distinct_experts(inputs.ids, shape.experts)
             work = moe_inputs.traffic(shape, "BF16", tokens, distinct), moe_inputs.operations(shape, tokens)
-            floor = _PASSES * report.machine.least_seconds(*work, device)
+            floor = _PASSES * report.machine.min_seconds(*work, device)
             report.rows.append(Row(tokens, distinct, floor * 1e6, _race(report, shape, inputs, dy, peers)))
             advance(1)
     return report

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from warpsmith.checkpoint.families import FAMILIES
-from warpsmith.checkpoint.families.parts import MOST_LAYERS, dimension
+from warpsmith.checkpoint.families.parts import MAX_LAYERS, dimension
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spec import ActivationName, DeltaSpec, ModelSpec
 from warpsmith.errors import FileError
@@ -32,7 +32,7 @@ def read_spec(config: Settings) -> ModelSpec:
     config = _language_model(config)
     family = config.choice("model_type", FAMILIES)
     config = config.with_defaults({**_DEFAULTS, **family.defaults})
-    count = config.integer("num_hidden_layers", most=MOST_LAYERS)
+    count = config.integer("num_hidden_layers", most=MAX_LAYERS)
     layers = tuple(family.layer(config, index) for index in range(count))
     if all(isinstance(layer.attention, DeltaSpec) for layer in layers):
         key = config.spelling("layer_types", "full_attention_interval")

@@ -51,8 +51,8 @@ _FUSED_GATE_UP = ("experts.gate_up_proj", "input_linear.weight")
 _FUSED_DOWN = ("experts.down_proj", "output_linear.weight")
 _GAINS_LESS_ONE = ("qwen3_next", "qwen3_5_moe_text")  # in every norm but DeltaNet's own
 
-# Encoders of images and sound, Qwen's multi-token prediction, a buffer that follows from the config, and the scales of an
-# FP8 cache, which are worked out from the weights.
+# Encoders of images and sound, Qwen's multi-token prediction, a buffer that follows from the config, and the scales
+# of an FP8 cache, which are worked out from the weights.
 _SKIPPED = re.compile(
     r"(model\.)?(visual|vision_tower|embed_vision|audio_tower|embed_audio|mtp)\..*|.*\.rotary_emb\.inv_freq"
     r"|.*\.self_attn\.(.*\.)?(k|v|kv)_scale"

@@ -36,7 +36,7 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
-_LEAST_SIZE = 1_000_000  # a bare number below it was surely meant in another unit
+_MIN_SIZE = 1_000_000  # a bare number below it was surely meant in another unit
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def check_gpu_memory(value: object) -> int | None:
         size = int(Decimal(parts[1]) * _UNITS.get(parts[2], 0)) if parts else 0
     elif isinstance(value, Integral) or (isinstance(value, float) and math.isfinite(value)):
         size = int(value)
-    if size < _LEAST_SIZE:
+    if size < _MIN_SIZE:
         raise ArgumentError(
             f"gpu_memory is {shown(value)}; it should be a size of at least 1 MB, "
             "such as '16GB' or '14.5GiB', or in bytes"
@@ -122,7 +122,7 @@ class _Needs:
     page: int
     state: int
     free: int
-    slots: int = capacity.LEAST_SLOTS
+    slots: int = capacity.MIN_SLOTS
 
     @property
     def spare(self) -> int:

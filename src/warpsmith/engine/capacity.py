@@ -15,7 +15,7 @@ _CACHE_SHARE = 0.9
 
 # Of the memory beyond a cache of the stated size, the share that recurrent states take. Each is tens of megabytes.
 _STATE_SHARE = 0.25
-LEAST_SLOTS = 4  # an answer, and the snapshots that the next turn of its chat may start from
+MIN_SLOTS = 4  # an answer, and the snapshots that the next turn of its chat may start from
 _SNAPSHOTS = 32  # the most slots beyond those of a full batch
 
 
@@ -71,8 +71,8 @@ def state_slots(context: int | None, cache_tokens: int | None, *, state: int, pa
     if not state:
         return 0
     spare = room - pages_for(cache_tokens or context or 1) * page
-    most_running = min(BUCKETS[-1], pages_for(cache_tokens)) if cache_tokens else BUCKETS[-1]
-    return max(LEAST_SLOTS, min(int(spare * _STATE_SHARE) // state, most_running + _SNAPSHOTS))
+    max_running = min(BUCKETS[-1], pages_for(cache_tokens)) if cache_tokens else BUCKETS[-1]
+    return max(MIN_SLOTS, min(int(spare * _STATE_SHARE) // state, max_running + _SNAPSHOTS))
 
 
 def gigabytes(count: int) -> str:

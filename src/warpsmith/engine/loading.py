@@ -87,10 +87,10 @@ def assemble(
     context, pages, slots, split = budget.plan(spec, packing, device, context, cache_tokens, cache_dtype, gpu_memory)
     decoder = load_decoder(checkpoint, device, packing, context=context, cache_dtype=cache_dtype, split=split)
     page, state = page_bytes(spec, cache_dtype), state_bytes(spec, packing.dtype)
-    pool = PagePool(pages, most_idle=pages if device.type == "cuda" else _CPU_PREFIX_BYTES // page)
+    pool = PagePool(pages, max_idle=pages if device.type == "cuda" else _CPU_PREFIX_BYTES // page)
     states = None
     if slots:
-        snapshots = slots if device.type == "cuda" else max(_CPU_PREFIX_BYTES // state, capacity.LEAST_SLOTS)
-        states = StatePool(slots, most_idle=snapshots)
+        snapshots = slots if device.type == "cuda" else max(_CPU_PREFIX_BYTES // state, capacity.MIN_SLOTS)
+        states = StatePool(slots, max_idle=snapshots)
     scheduler = Scheduler(pool, BUCKETS[-1], _CHUNK_TOKENS[device.type], states)
     return Engine(checkpoint, Runner(decoder, context, pages, slots), scheduler, context)

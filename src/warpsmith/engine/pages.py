@@ -5,7 +5,7 @@ from collections import OrderedDict
 from warpsmith.engine.prefixes import PrefixTree
 from warpsmith.ops.attention import PAGE_TOKENS
 
-_LEAST_PREFIX = 8  # fewer tokens than this are not worth copying a page for
+_MIN_PREFIX = 8  # fewer tokens than this are not worth copying a page for
 
 
 def pages_for(tokens: int) -> int:
@@ -21,9 +21,9 @@ class PagePool:
     Work counts as done once it is launched: whatever reads or overwrites a page later queues behind it.
     """
 
-    def __init__(self, size: int, most_idle: int) -> None:
+    def __init__(self, size: int, max_idle: int) -> None:
         self.size = size
-        self.most_idle = most_idle  # beyond which one is evicted even if blank pages are left
+        self.max_idle = max_idle  # beyond which one is evicted even if blank pages are left
         self.copies: list[tuple[int, int]] = []  # (from, to): the device must make them, in order, before other work
         self._blank = list(reversed(range(size)))  # a stack: on the CPU, a page costs memory only once it is touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -49,7 +49,7 @@ class PagePool:
         Whole pages are shared. One that matches in part is copied, since the rest of it will be written.
         """
         found, length = self._tree.match(tokens, salt)
-        if length < _LEAST_PREFIX:
+        if length < _MIN_PREFIX:
             return 0
         pages.extend(map(self._hold, found[: length // PAGE_TOKENS]))
         self.grow(pages, length)
@@ -60,7 +60,7 @@ class PagePool:
     def grow(self, pages: list[int], tokens: int) -> None:
         """Extend `pages` to hold `tokens`. The caller has seen that enough are free."""
         while len(pages) * PAGE_TOKENS < tokens:
-            if self._blank and len(self._idle) <= self.most_idle:
+            if self._blank and len(self._idle) <= self.max_idle:
                 page = self._blank.pop()
             else:
                 page, _ = self._idle.popitem(last=False)

@@ -12,7 +12,7 @@ import torch
 from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
 from warpsmith.errors import ArgumentError, NumericalError, shown
 from warpsmith.ops.attention import PAGE_TOKENS
-from warpsmith.ops.sample import MOST_ALTERNATIVES, Sampling
+from warpsmith.ops.sample import MAX_ALTERNATIVES, Sampling
 
 Prompt = str | Iterable[int]
 
@@ -137,10 +137,10 @@ def check_options(options: Options) -> Checked:
         raise ArgumentError(f"ignore_eos is {shown(ignore_eos)}; it should be True or False")
     logprobs = settings.pop("logprobs", None)
     if logprobs is not None and (
-        isinstance(logprobs, bool) or not isinstance(logprobs, Integral) or not 0 <= int(logprobs) <= MOST_ALTERNATIVES
+        isinstance(logprobs, bool) or not isinstance(logprobs, Integral) or not 0 <= int(logprobs) <= MAX_ALTERNATIVES
     ):
         raise ArgumentError(
-            f"logprobs is {shown(logprobs)}; it should be None or an integer from 0 to {MOST_ALTERNATIVES}"
+            f"logprobs is {shown(logprobs)}; it should be None or an integer from 0 to {MAX_ALTERNATIVES}"
         )
     salt = settings.pop("cache_salt", None)
     if not isinstance(salt, str | None):

@@ -17,12 +17,12 @@ class Scheduler:
     The pool holds any one sequence whole, so the oldest always makes progress.
     """
 
-    def __init__(self, pool: PagePool, most_running: int, chunk_tokens: int, states: StatePool | None = None) -> None:
+    def __init__(self, pool: PagePool, max_running: int, chunk_tokens: int, states: StatePool | None = None) -> None:
         self.pool = pool
         self.states = states  # for a model with recurrent layers
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that anyone can leave at once
         self.running: list[Sequence] = []  # only the last can be part of the way through its prompt
-        self.most_running = most_running
+        self.max_running = max_running
         self.chunk_tokens = chunk_tokens
         self.owes_decode = False  # whether the last chunk kept waiting an answer that somebody watches
 
@@ -91,9 +91,9 @@ class Scheduler:
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Forget the cache, whatever state this was left in, and let `sequences` wait to be recomputed."""
-        self.pool, self.running = PagePool(self.pool.size, self.pool.most_idle), []
+        self.pool, self.running = PagePool(self.pool.size, self.pool.max_idle), []
         self.waiting = OrderedDict.fromkeys(sequences)
-        self.states = self.states and StatePool(self.states.size, self.states.most_idle)
+        self.states = self.states and StatePool(self.states.size, self.states.max_idle)
         for sequence in self.waiting:
             sequence.pages, sequence.cached, sequence.slot, sequence.snapshots = [], 0, None, {}
 
@@ -124,7 +124,7 @@ class Scheduler:
                 sequence.snapshots[length] = self.states.take()
 
     def _can_admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.most_running or (self.states and not self.states.free):
+        if not self.waiting or len(self.running) >= self.max_running or (self.states and not self.states.free):
             return False
         # With a page to spare for each, a newcomer is not evicted as soon as it has been prefilled.
         sequence = next(iter(self.waiting))

@@ -11,7 +11,7 @@ from warpsmith.ops.attention import PAGE_TOKENS
 
 # A chat template ends a prompt with a few tokens, such as an opening <think>, that the next turn's prompt leaves out.
 _FICKLE_TOKENS = 8
-_LEAST_SAVING = 2 * PAGE_TOKENS  # a fork that lies nearer than this to a snapshot gets none of its own
+_MIN_SAVING = 2 * PAGE_TOKENS  # a fork that lies nearer than this to a snapshot gets none of its own
 _TOKEN_TYPE = "i"
 
 
@@ -22,15 +22,15 @@ def snapshot_lengths(cached: int, shared: int, prompt: int) -> set[int]:
     starts alike. Both are at the end of a page, where the kernels have the state in hand.
     """
     fork, end = (length - length % PAGE_TOKENS for length in (shared, prompt - _FICKLE_TOKENS))
-    return {length for length, least in ((fork, _LEAST_SAVING), (end, 1)) if length >= cached + least}
+    return {length for length, least in ((fork, _MIN_SAVING), (end, 1)) if length >= cached + least}
 
 
 class StatePool:
     """A slot is held, or idle with a snapshot, or blank. As with pages, work counts as done once it is launched."""
 
-    def __init__(self, size: int, most_idle: int) -> None:
+    def __init__(self, size: int, max_idle: int) -> None:
         self.size = size
-        self.most_idle = most_idle  # beyond which one is evicted even if blank slots are left
+        self.max_idle = max_idle  # beyond which one is evicted even if blank slots are left
         self.copies: list[tuple[int, int]] = []  # (from, to): the device must make them, in order, before other work
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[tuple[str | None, bytes], int] = (
@@ -48,7 +48,7 @@ class StatePool:
 
     def take(self) -> int:
         """A slot that holds anything. The caller has seen that one is free."""
-        if self._blank and len(self._idle) <= self.most_idle:
+        if self._blank and len(self._idle) <= self.max_idle:
             return self._blank.pop()
         return self._idle.popitem(last=False)[1]
 

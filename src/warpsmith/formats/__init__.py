@@ -5,7 +5,7 @@ from warpsmith.formats.layouts import LAYOUTS
 from warpsmith.formats.quantized import Quantized, copy, empty, packed_bytes
 from warpsmith.formats.weights import (
     ELEMENTS,
-    WIDEST_LOAD,
+    MAX_LOAD_BYTES,
     Matrix,
     Reader,
     Weight,
@@ -21,7 +21,7 @@ from warpsmith.formats.weights import (
 __all__ = [
     "ELEMENTS",
     "LAYOUTS",
-    "WIDEST_LOAD",
+    "MAX_LOAD_BYTES",
     "Matrix",
     "Quantized",
     "Reader",

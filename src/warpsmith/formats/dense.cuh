@@ -19,7 +19,7 @@ struct Dense : ByDecoding<Dense<Stored, kAligned>, 8> {
     if constexpr (kAligned) {
 #pragma unroll
       for (int i = 0; i < dense.weights.kPieces; ++i) {
-        dense.weights.piece[i] = load_once(reinterpret_cast<const Words*>(first) + i);
+        dense.weights.piece[i] = load_streaming(reinterpret_cast<const uint128*>(first) + i);
       }
     } else {
 #pragma unroll

@@ -13,16 +13,16 @@ using Run = Vector<Out, Reader::kRun>;
 constexpr int kRowRuns = kWidth / Reader::kRun;
 
 // The grid is (a share of one expert's `runs`, experts).
-extern "C" __global__ void __launch_bounds__(kWarps* kWarp) dequantize(Matrix weight, uint32 runs, Words* out) {
-  __shared__ Words trade[kWarps][kWarp][Run::kPieces | 1];  // an odd stride keeps the writers in different banks
+extern "C" __global__ void __launch_bounds__(kWarps* kWarp) dequantize(Matrix weight, uint32 runs, uint128* out) {
+  __shared__ uint128 trade[kWarps][kWarp][Run::kPieces | 1];  // an odd stride keeps the writers in different banks
   const uint32 first = (blockIdx.x * kWarps + warp_index()) * kDepth * kWarp;
   out += uint64{blockIdx.y} * runs * Run::kPieces;
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   Reader packed[kDepth];
 #pragma unroll
   for (int step = 0; step < kDepth; ++step) {
-    const uint32 run = smaller(first + step * kWarp + lane_index(), runs - 1);
+    const uint32 run = ws::min(first + step * kWarp + lane_index(), runs - 1);
     packed[step] = Reader::load(weight, blockIdx.y, run / kRowRuns, run % kRowRuns);
   }
 

@@ -7,13 +7,13 @@ namespace ws {
 
 struct BlockFp8 : ByDecoding<BlockFp8, 16> {
   static constexpr int kRun = 16, kBlockRuns = 8;
-  static constexpr Footprint kFootprint = {kRun * kBlockRuns, kBlockRuns * sizeof(Words), sizeof(float)};
-  Words codes;
+  static constexpr Footprint kFootprint = {kRun * kBlockRuns, kBlockRuns * sizeof(uint128), sizeof(float)};
+  uint128 codes;
   float scale;
 
   WS_DEVICE static BlockFp8 load(const Matrix& matrix, int expert, int row, int run) {
     const Place<float, kBlockRuns> place(matrix, expert, row, run);
-    return {{}, load_once(place.codes), *place.header};
+    return {{}, load_streaming(place.codes), *place.header};
   }
 
   WS_DEVICE void decode(float* values) const {

@@ -15,7 +15,7 @@ struct Linear {
   static constexpr int kRun = 32, kSpan = 32, kBits = kWidth, kZero = kZeroCode;
   static constexpr bool kOffset = kHasOffset;
 
-  WS_DEVICE static Octet octet(const Words& codes, int i) {
+  WS_DEVICE static Octet octet(const uint128& codes, int i) {
     return {codes.word[i] & 0x0f0f0f0f, codes.word[i] >> 4 & 0x0f0f0f0f};
   }
 
@@ -37,7 +37,7 @@ struct NonLinear {
   static constexpr int kRun = 32, kSpan = 32, kBits = 8, kZero = 128;
   static constexpr bool kOffset = false;
 
-  WS_DEVICE static Octet octet(const Words& codes, int i) {
+  WS_DEVICE static Octet octet(const uint128& codes, int i) {
     return look_up(Codebook::of({127, 104, 83, 65, 49, 35, 22, 10}, {1, 13, 25, 38, 53, 69, 89, 113}), codes.word[i],
                    kZero);
   }
@@ -59,7 +59,7 @@ struct Bytes {
   static constexpr int kRun = 16, kSpan = 16, kBits = 8, kZero = 128;
   static constexpr bool kOffset = false;
 
-  WS_DEVICE static Octet octet(const Words& codes, int i) { return {codes.word[2 * i], codes.word[2 * i + 1]}; }
+  WS_DEVICE static Octet octet(const uint128& codes, int i) { return {codes.word[2 * i], codes.word[2 * i + 1]}; }
 };
 
 using Q4_0 = HalfScaled<Linear<4, 8, false>>;
@@ -84,7 +84,7 @@ struct Q5_0 : Linear<5, 16, false> {
 
   WS_DEVICE static Q5_0 of(const Header& header, int) { return {{}, {header.high[0], header.high[1]}, header.scale}; }
   WS_DEVICE Affine affine(int) const { return {half(scale)}; }
-  WS_DEVICE Octet octet(const Words& codes, int i) const {
+  WS_DEVICE Octet octet(const uint128& codes, int i) const {
     return with_high_bits(Linear::octet(codes, i), high[0] | high[1] << 16, 2 * i);
   }
 };
@@ -98,7 +98,7 @@ struct MXFP4 {
 
   WS_DEVICE static MXFP4 of(const Header& header, int) { return {header}; }
   WS_DEVICE Affine affine(int) const { return {as_float(exponent < 2 ? 0x200000 << exponent : (exponent - 1) << 23)}; }
-  WS_DEVICE static Octet octet(const Words& codes, int i) {
+  WS_DEVICE static Octet octet(const uint128& codes, int i) {
     constexpr uint32 kSigns = 0x88888888;  // a codebook has its negative half first
     return look_up(Codebook::of({0, 1, 2, 3, 4, 6, 8, 12}, {0, 1, 2, 3, 4, 6, 8, 12}), codes.word[i] ^ kSigns, kZero);
   }
@@ -148,7 +148,7 @@ struct Q6_K : Linear<6, 32, false> {
         {}, {header.high[run][0], header.high[run][1]}, header.scale, {header.factor[run][0], header.factor[run][1]}};
   }
   WS_DEVICE Affine affine(int span) const { return {half(scale) * factor[span]}; }
-  WS_DEVICE Octet octet(const Words& codes, int i) const {
+  WS_DEVICE Octet octet(const uint128& codes, int i) const {
     return with_high_bits(Linear::octet(codes, i), high[i / 2], i % 2 * 2);
   }
 };
@@ -168,7 +168,7 @@ struct FiveBit : Linear<5, 0, true> {
     return {{}, header.high[run], FourBit::of(header.rest, run)};
   }
   WS_DEVICE Affine affine(int span) const { return rest.affine(span); }
-  WS_DEVICE Octet octet(const Words& codes, int i) const {
+  WS_DEVICE Octet octet(const uint128& codes, int i) const {
     return with_high_bits(Linear::octet(codes, i), high, 2 * i);
   }
 };

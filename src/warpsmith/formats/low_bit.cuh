@@ -13,7 +13,7 @@ struct alignas(8) Narrow {
 };
 
 // Through L1, like the headers, which in these formats are a quarter to a half of the bytes.
-WS_DEVICE Narrow load_once(const Narrow* address) { return *address; }
+WS_DEVICE Narrow load_streaming(const Narrow* address) { return *address; }
 
 // ---- Two bits a code: field f of each byte of a word belongs to the f-th four of its 16 weights
 

@@ -7,7 +7,7 @@
 namespace ws {
 
 // Finds a run's codes and its block's header.
-template <class Header, int kBlockRuns, class Codes = Words>
+template <class Header, int kBlockRuns, class Codes = uint128>
 struct Place {
   const Codes* codes;
   const Header* header;
@@ -34,7 +34,7 @@ struct Affine {
 //   of(header, run)        loads the share
 //   octet(codes, i)        codes 8i to 8i + 7, a byte each
 //   affine(span)           a span's scale and offset
-template <class Format, class Codes = Words>
+template <class Format, class Codes = uint128>
 struct Packed {
   static constexpr int kRun = Format::kRun, kSpan = Format::kSpan, kBlock = kRun * Format::kBlockRuns;
   static constexpr bool kOffset = Format::kOffset;
@@ -44,7 +44,7 @@ struct Packed {
 
   WS_DEVICE static Packed load(const Matrix& matrix, int expert, int row, int run) {
     const Place<typename Format::Header, Format::kBlockRuns, Codes> place(matrix, expert, row, run);
-    return {load_once(place.codes), Format::of(*place.header, place.run)};
+    return {load_streaming(place.codes), Format::of(*place.header, place.run)};
   }
 
   WS_DEVICE void decode(float* values) const {
@@ -108,9 +108,9 @@ struct Packed {
   }
 
   // code - kZero for weights 16i to 16i + 15, as signed bytes. They pass through excess 128, where no byte borrows.
-  WS_DEVICE Words integers(int i) const {
+  WS_DEVICE uint128 integers(int i) const {
     const Octet front = format.octet(codes, 2 * i), back = format.octet(codes, 2 * i + 1);
-    Words words = {front.word[0], front.word[1], back.word[0], back.word[1]};
+    uint128 words = {front.word[0], front.word[1], back.word[0], back.word[1]};
     if constexpr (Format::kZero != 0) {
 #pragma unroll
       for (uint32& word : words.word) word = (word + (128u - Format::kZero) * 0x01010101) ^ 0x80808080;

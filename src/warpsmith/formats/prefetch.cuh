@@ -1,5 +1,5 @@
 // Brings weights as far as L2, which costs no register. It cannot change a result, so a kernel may do it before
-// `wait_for_inputs` even for weights that the previous one is still writing.
+// `pdl_wait_and_launch` even for weights that the previous one is still writing.
 #pragma once
 
 #include "formats/reader.cuh"
@@ -28,10 +28,10 @@ struct Prefetcher {
 
   // Less any ends that are not aligned.
   WS_DEVICE void bytes(const char* first, int size) const {
-    const int skipped = -reinterpret_cast<uint64>(first) % sizeof(Words);
-    const int end = size - (size - skipped & sizeof(Words) - 1);
+    const int skipped = -reinterpret_cast<uint64>(first) % sizeof(uint128);
+    const int end = size - (size - skipped & sizeof(uint128) - 1);
     for (int at = skipped + index * kPiece; at < end; at += count * kPiece)
-      prefetch(first + at, smaller(kPiece, end - at));
+      prefetch(first + at, ws::min(kPiece, end - at));
   }
 };
 

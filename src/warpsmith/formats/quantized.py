@@ -15,10 +15,10 @@ from warpsmith.formats.sources import open_rows
 
 # Weights converted at once, which bounds the temporaries. On the CPU they then stay in its cache.
 CHUNK_WEIGHTS = {"cpu": 1 << 19, "cuda": 1 << 24}
-MOST_RUNS = 2**32 - 1  # kernels count them in 32 bits
+MAX_RUNS = 2**32 - 1  # kernels count them in 32 bits
 KERNEL_OUTPUTS = torch.bfloat16, torch.float16, torch.float32
 WARPS, DEPTH = 4, 2  # of dequantize.cu
-MOST_MATRICES = 2**16 - 1  # in one launch: the second dimension of a grid
+MAX_MATRICES = 2**16 - 1  # in one launch: the second dimension of a grid
 
 
 class Quantized:
@@ -109,8 +109,8 @@ class Quantized:
         stack = self._map(lambda plane: plane.reshape(experts, height, *plane.shape[-2:]))
         runs = height * self._width // self._layout.run
         kernel = _kernel(gpu, self._layout.reader, self._width, result.dtype)
-        for first in range(0, experts, MOST_MATRICES):
-            grid = -(-runs // (32 * WARPS * DEPTH)), min(experts - first, MOST_MATRICES)
+        for first in range(0, experts, MAX_MATRICES):
+            grid = -(-runs // (32 * WARPS * DEPTH)), min(experts - first, MAX_MATRICES)
             kernel.launch(grid, 32 * WARPS, stack[first:]._matrix(), runs, result.view(experts, -1)[first:])
 
 
@@ -135,9 +135,9 @@ def empty(shape: Sequence[int], format: str, device: torch.device) -> Quantized:
     """Room for weights, which `copy` fills part by part."""
     layout = layout_of(format)
     blocks = (*shape[:-1], -(-shape[-1] // layout.block))
-    if layout.header_bytes and math.prod(blocks) * layout.block > MOST_RUNS * layout.run:
+    if layout.header_bytes and math.prod(blocks) * layout.block > MAX_RUNS * layout.run:
         raise ArgumentError(
-            f"a weight of shape {list(shape)} has over the {MOST_RUNS * layout.run} values of {layout.name}"
+            f"a weight of shape {list(shape)} has over the {MAX_RUNS * layout.run} values of {layout.name}"
         )
     codes, headers = (
         torch.empty((*blocks, size), dtype=torch.uint8, device=device)

@@ -30,7 +30,7 @@ struct Footprint {
 constexpr int kSummed = 16;
 template <int kRun>
 struct Activations {
-  static constexpr int kSums = larger(kRun / kSummed, 1);
+  static constexpr int kSums = ws::max(kRun / kSummed, 1);
   float value[kRun], sum[kSums];
 
   WS_DEVICE void add_up() {

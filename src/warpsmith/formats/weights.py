@@ -10,7 +10,7 @@ from torch import Tensor
 from warpsmith.formats.quantized import Quantized, from_planes
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
-WIDEST_LOAD = 16  # bytes
+MAX_LOAD_BYTES = 16  # bytes
 
 Weight = Tensor | Quantized
 Matrix = tuple[Tensor, Tensor | None, int, int]
@@ -49,7 +49,7 @@ def in_step(readers: Sequence[Reader]) -> list[Reader]:
 def is_aligned(weight: Tensor) -> bool:
     """Whether every row of 16-bit weights starts where the widest load can."""
     strides = weight.stride()
-    return (weight.data_ptr() | 2 * strides[0] | 2 * strides[-2]) % WIDEST_LOAD == 0
+    return (weight.data_ptr() | 2 * strides[0] | 2 * strides[-2]) % MAX_LOAD_BYTES == 0
 
 
 def plain(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -7,11 +7,11 @@
 A back end is a subclass of `Gpu` and one of `Kernel`; `nvidia` is the one for CUDA, and `amd` the one for HIP.
 """
 
-from warpsmith.jit.boxes import can_map
 from warpsmith.jit.devices import gpu_for, resolve_device
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.kernel import Grid, Kernel
 from warpsmith.jit.signature import Argument, Fields, Later
+from warpsmith.jit.tensor_map import can_map
 from warpsmith.jit.tuning import tuned
 from warpsmith.jit.variant import Constant
 

@@ -14,7 +14,7 @@ from warpsmith.jit.kernel import Kernel, Resources
 from warpsmith.jit.variant import Variant
 
 _FAMILIES = ("gfx103", "gfx11", "gfx12")  # RDNA2 and later
-_MOST_THREADS, _STATIC_SHARED_BYTES, _LOCAL_BYTES, _REGISTERS = 0, 1, 3, 4  # of hipFunction_attribute
+_MAX_THREADS, _STATIC_SHARED_BYTES, _LOCAL_BYTES, _REGISTERS = 0, 1, 3, 4  # of hipFunction_attribute
 _RELAXED = 2  # of hipStreamCaptureMode
 
 
@@ -32,11 +32,11 @@ class AmdGpu(Gpu):
         super().__init__(
             name=properties.name,
             arch=arch,
-            multiprocessors=properties.multi_processor_count,
+            num_sms=properties.multi_processor_count,
             shared_bytes=PORTABLE_SHARED_BYTES,
             l2_bytes=properties.L2_cache_size,
-            dependent_launch=False,
-            matrix_units=False,  # RDNA3's have another shape than `mma`
+            has_pdl=False,
+            has_tensor_cores=False,  # RDNA3's have another shape than `mma`
         )
         self.index = index
         self.runtime = hip.runtime()
@@ -79,15 +79,15 @@ class AmdKernel(Kernel):
                 registers=attribute(_REGISTERS),
                 local_bytes=attribute(_LOCAL_BYTES),
                 static_shared_bytes=static_shared,
-                most_dynamic_shared_bytes=gpu.shared_bytes - static_shared,
-                most_threads=attribute(_MOST_THREADS),
+                max_dynamic_shared_bytes=gpu.shared_bytes - static_shared,
+                max_threads=attribute(_MAX_THREADS),
             )
         super().__init__(variant, code, resources)
         self._gpu = gpu
         self._code = code  # a runtime that loads lazily may read it later
         self._launch = gpu.runtime.hipModuleLaunchKernel
 
-    def _submit(self, arguments: int, x: int, y: int, z: int, threads: int, shared: int, dependent: bool) -> None:
+    def _submit(self, arguments: int, x: int, y: int, z: int, threads: int, shared: int, pdl: bool) -> None:
         gpu = self._gpu
         stream = torch._C._cuda_getCurrentRawStream(gpu.index)
         launch = self._function, x, y, z, threads, 1, 1, shared, stream, arguments, None

@@ -9,9 +9,9 @@ from pathlib import Path
 from torch import Tensor
 
 from warpsmith.errors import DeviceError
-from warpsmith.jit.boxes import Boxes
 from warpsmith.jit.kernel import Kernel
 from warpsmith.jit.signature import Fields
+from warpsmith.jit.tensor_map import TensorMapDesc
 from warpsmith.jit.variant import Constant, Variant
 
 PORTABLE_SWITCH = "WARPSMITH_PORTABLE"  # at 1, any GPU takes the path of an AMD one, to test and time it
@@ -26,11 +26,11 @@ class Gpu(ABC):
 
     name: str
     arch: str  # the compiler's name for it, such as "sm_90a"
-    multiprocessors: int
+    num_sms: int
     shared_bytes: int  # the most that a block may have, static and dynamic together
     l2_bytes: int
-    dependent_launch: bool
-    matrix_units: bool = True  # whether `mma` is an instruction; if not, ops take the portable path
+    has_pdl: bool
+    has_tensor_cores: bool = True  # whether `mma` is an instruction; if not, ops take the portable path
     hopper: bool = False  # whether it has TMA and wgmma
     restricted: bool = False  # whether a switch makes it act as a lesser card
     _kernels: dict[Variant, Kernel] = field(default_factory=dict, init=False, repr=False)
@@ -40,25 +40,25 @@ class Gpu(ABC):
             self._restrict(RTX_4090_SHARED_BYTES)
         if os.environ.get(PORTABLE_SWITCH) == "1":
             self._restrict(PORTABLE_SHARED_BYTES)
-            self.matrix_units = False
+            self.has_tensor_cores = False
 
     def _restrict(self, shared_bytes: int) -> None:
         self.restricted = True
-        self.dependent_launch = self.hopper = False
+        self.has_pdl = self.hopper = False
         self.shared_bytes = min(self.shared_bytes, shared_bytes)
 
     def kernel(self, source: Path, /, **constants: Constant) -> Kernel:
         """The kernel in `source`, with each constant defined as a macro. It is compiled at first use."""
-        if self.restricted or not self.matrix_units:
-            constants["WS_RESTRICTED" if self.matrix_units else "WS_PORTABLE"] = True
+        if self.restricted or not self.has_tensor_cores:
+            constants["WS_RESTRICTED" if self.has_tensor_cores else "WS_PORTABLE"] = True
         variant = Variant.of(source, constants)
         return self._kernels.get(variant) or self._kernels.setdefault(variant, self._load(variant))
 
     def tensor_map(self, tensor: Tensor, *lines: int) -> Fields:
         """A kernel's `TensorMap`. A box has so many `lines` in each outer dimension, and 128 bytes of the last."""
-        return _tensor_map(self, Boxes.of(tensor, lines))
+        return _tensor_map(self, TensorMapDesc.of(tensor, lines))
 
-    def _encode(self, boxes: Boxes) -> tuple[int, ...]:
+    def _encode(self, boxes: TensorMapDesc) -> tuple[int, ...]:
         raise DeviceError(f"{self.name} has no copy engine")
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Gpu(ABC):
 
 
 @functools.lru_cache(maxsize=4096)  # a map describes addresses, whatever lies there now
-def _tensor_map(gpu: Gpu, boxes: Boxes) -> Fields:
+def _tensor_map(gpu: Gpu, boxes: TensorMapDesc) -> Fields:
     fields = Fields(gpu._encode(boxes))
     fields.extents = [boxes.extent]
     return fields

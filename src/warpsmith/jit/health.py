@@ -49,14 +49,14 @@ def examine(device: torch.device) -> Iterator[Finding]:
 
 
 def _describe(gpu: Gpu, device: torch.device) -> Finding:
-    facts = [gpu.name, gpu.arch, f"{gpu.multiprocessors} multiprocessors"]
+    facts = [gpu.name, gpu.arch, f"{gpu.num_sms} multiprocessors"]
     if device.type == "cuda":
         facts.append(f"{torch.cuda.get_device_properties(device).total_memory / 1e9:.0f} GB")
     facts += [
         f"{gpu.l2_bytes >> 20} MB of L2",
         f"{gpu.shared_bytes >> 10} KB of shared memory a block",
-        "dependent launch" if gpu.dependent_launch else "no dependent launch",
-        "matrix units" if gpu.matrix_units else "the portable path, with no matrix units",
+        "dependent launch" if gpu.has_pdl else "no dependent launch",
+        "matrix units" if gpu.has_tensor_cores else "the portable path, with no matrix units",
     ]
     if gpu.restricted:
         facts.append("restricted by a switch")

@@ -14,16 +14,16 @@ from warpsmith.jit.variant import Variant
 Grid = int | tuple[int, ...]
 Prepared = Callable[[Sequence[Tensor]], None]
 
-_MOST_BLOCKS_X = 2**31 - 1
-_MOST_BLOCKS_YZ = 2**16 - 1
+_MAX_BLOCKS_X = 2**31 - 1
+_MAX_BLOCKS_YZ = 2**16 - 1
 
 
 class Resources(NamedTuple):
     registers: int  # a thread
     local_bytes: int  # a thread: spilled registers, and arrays indexed at run time
     static_shared_bytes: int
-    most_dynamic_shared_bytes: int
-    most_threads: int  # a block
+    max_dynamic_shared_bytes: int
+    max_threads: int  # a block
 
 
 class Kernel(ABC):
@@ -35,23 +35,23 @@ class Kernel(ABC):
         # Launches reuse one block of arguments, and a driver reads it with the interpreter lock released.
         self._lock = threading.Lock()
 
-    def launch(self, grid: Grid, threads: int, *arguments: Argument, shared: int = 0, dependent: bool = True) -> None:
+    def launch(self, grid: Grid, threads: int, *arguments: Argument, shared: int = 0, pdl: bool = True) -> None:
         """Queue the kernel on PyTorch's current stream of its GPU. An empty grid does nothing.
 
         There is one argument a parameter: a tensor or None for a pointer, a number for a number, a tuple for
-        a struct of pointers and int64. `shared` is the bytes of dynamic shared memory. A `dependent` launch
-        may start while the previous kernel still runs, on GPUs that can.
+        a struct of pointers and int64. `shared` is the bytes of dynamic shared memory. With `pdl`, the kernel
+        may start while the previous one still runs, on GPUs that have programmatic dependent launch.
         """
         x, y, z = (grid, 1, 1) if isinstance(grid, int) else grid if len(grid) == 3 else (*grid, 1, 1)[:3]
-        if not (0 < x <= _MOST_BLOCKS_X and 0 < y <= _MOST_BLOCKS_YZ and 0 < z <= _MOST_BLOCKS_YZ):
+        if not (0 < x <= _MAX_BLOCKS_X and 0 < y <= _MAX_BLOCKS_YZ and 0 < z <= _MAX_BLOCKS_YZ):
             if min(x, y, z) == 0:
                 return
             self._check_grid(grid)
-        if shared or not 0 < threads <= self.resources.most_threads:
+        if shared or not 0 < threads <= self.resources.max_threads:
             self._check_block(threads, shared)
         with self._lock:
             self._arguments.write(arguments)
-            self._submit(self._arguments.address, x, y, z, threads, shared, dependent)
+            self._submit(self._arguments.address, x, y, z, threads, shared, pdl)
 
     def prepare(self, grid: tuple[int, int, int], threads: int, *arguments: Argument) -> Prepared:
         """A launch to repeat, at half the host's cost. It takes the tensors for which `Later` arguments stand."""
@@ -74,22 +74,22 @@ class Kernel(ABC):
             return self._resident_blocks(threads, shared)
 
     def _check_grid(self, grid: Grid) -> None:
-        most = _MOST_BLOCKS_X, _MOST_BLOCKS_YZ, _MOST_BLOCKS_YZ
+        most = _MAX_BLOCKS_X, _MAX_BLOCKS_YZ, _MAX_BLOCKS_YZ
         sizes = (grid,) if isinstance(grid, int) else grid
         if not all(0 < size <= limit for size, limit in zip(sizes, most, strict=False)):
             raise ArgumentError(f"the grid of the kernel {self.name} is {grid}; it should be within {most}")
 
     def _check_block(self, threads: int, shared: int) -> None:
         limits = self.resources
-        if not (0 < threads <= limits.most_threads and 0 <= shared <= limits.most_dynamic_shared_bytes):
+        if not (0 < threads <= limits.max_threads and 0 <= shared <= limits.max_dynamic_shared_bytes):
             raise ArgumentError(
                 f"a block of the kernel {self.name} has {threads} threads and {shared} bytes of dynamic "
-                f"shared memory; it may have 1 to {limits.most_threads} threads and up to "
-                f"{limits.most_dynamic_shared_bytes} bytes"
+                f"shared memory; it may have 1 to {limits.max_threads} threads and up to "
+                f"{limits.max_dynamic_shared_bytes} bytes"
             )
 
     @abstractmethod
-    def _submit(self, arguments: int, x: int, y: int, z: int, threads: int, shared: int, dependent: bool) -> None:
+    def _submit(self, arguments: int, x: int, y: int, z: int, threads: int, shared: int, pdl: bool) -> None:
         """Launch with the `arguments` at this address of an `ArgumentBlock`."""
 
     @abstractmethod

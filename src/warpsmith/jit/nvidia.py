@@ -11,9 +11,9 @@ from cuda.bindings import driver
 
 from warpsmith.errors import DeviceError
 from warpsmith.jit import nvrtc
-from warpsmith.jit.boxes import Boxes
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.kernel import Kernel, Resources
+from warpsmith.jit.tensor_map import TensorMapDesc
 from warpsmith.jit.variant import Variant
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count. Filling it with one call
@@ -47,10 +47,10 @@ class NvidiaGpu(Gpu):
         super().__init__(
             name=name,
             arch="sm_90a" if capability == 90 else f"sm_{capability}",  # "a" adds wgmma and setmaxnreg
-            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            num_sms=attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             l2_bytes=attribute("L2_CACHE_SIZE"),
-            dependent_launch=capability >= 90,
+            has_pdl=capability >= 90,
             hopper=capability == 90,
         )
         self.index = index
@@ -73,11 +73,11 @@ class NvidiaGpu(Gpu):
     def _load(self, variant: Variant) -> Kernel:
         return NvidiaKernel(self, variant, nvrtc.cubin(variant, self.arch))
 
-    def _encode(self, boxes: Boxes) -> tuple[int, ...]:
+    def _encode(self, boxes: TensorMapDesc) -> tuple[int, ...]:
         return _tensor_map(self, boxes)
 
 
-def _tensor_map(gpu: NvidiaGpu, boxes: Boxes) -> tuple[int, ...]:
+def _tensor_map(gpu: NvidiaGpu, boxes: TensorMapDesc) -> tuple[int, ...]:
     """Not by the bindings' wrapper, which gives the driver a map that is aligned to only 16 bytes."""
     memory, rank = ctypes.create_string_buffer(2 * _TENSOR_MAP.size), len(boxes.sizes)
     start = -ctypes.addressof(memory) % _TENSOR_MAP.size
@@ -117,8 +117,8 @@ class NvidiaKernel(Kernel):
                 registers=attribute("NUM_REGS"),
                 local_bytes=attribute("LOCAL_SIZE_BYTES"),
                 static_shared_bytes=static_shared,
-                most_dynamic_shared_bytes=gpu.shared_bytes - static_shared,
-                most_threads=attribute("MAX_THREADS_PER_BLOCK"),
+                max_dynamic_shared_bytes=gpu.shared_bytes - static_shared,
+                max_threads=attribute("MAX_THREADS_PER_BLOCK"),
             )
             self._shared_allowed = attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
         super().__init__(variant, cubin, resources)
@@ -132,12 +132,12 @@ class NvidiaKernel(Kernel):
         self._overlap.value.programmaticStreamSerializationAllowed = 1
         self._overlap_address = self._overlap.getPtr()
 
-    def _submit(self, arguments: int, x: int, y: int, z: int, threads: int, shared: int, dependent: bool) -> None:
+    def _submit(self, arguments: int, x: int, y: int, z: int, threads: int, shared: int, pdl: bool) -> None:
         gpu = self._gpu
         if shared > self._shared_allowed:
             self._allow_shared(shared)
         stream = torch._C._cuda_getCurrentRawStream(gpu.index)  # `current_stream` costs as much as a launch
-        attributes = (self._overlap_address, 1) if dependent and gpu.dependent_launch else (0, 0)
+        attributes = (self._overlap_address, 1) if pdl and gpu.has_pdl else (0, 0)
         _CONFIG.pack_into(self._config_memory, 0, x, y, z, threads, 1, 1, shared, stream, *attributes)
         status, context = driver.cuCtxGetCurrent()
         if not status and int(context) == self._context:

@@ -5,7 +5,7 @@
 using namespace ws;
 
 extern "C" __global__ void __launch_bounds__(kWarp) probe(const float* values, float* sums) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const float sum = warp_sum(values[blockIdx.x * kWarp + lane_index()]);
   if (lane_index() == 0) sums[blockIdx.x] = sum;
 }

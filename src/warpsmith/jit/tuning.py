@@ -92,8 +92,8 @@ def on_trial(gpu: Gpu, entries: Entries) -> list[Choice[Any]]:
 
 def chip(gpu: Gpu) -> str:
     """Cards that differ only in their memory, as the H100 and H200 do, share their tiles. A switch makes another."""
-    switch = ", restricted" * gpu.restricted + ", portable" * (gpu.restricted and not gpu.matrix_units)
-    return f"{gpu.arch}, {gpu.multiprocessors} multiprocessors{switch}"
+    switch = ", restricted" * gpu.restricted + ", portable" * (gpu.restricted and not gpu.has_tensor_cores)
+    return f"{gpu.arch}, {gpu.num_sms} multiprocessors{switch}"
 
 
 _REMEDY = "`warpsmith optimize --tune` finds new ones."

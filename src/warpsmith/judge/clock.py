@@ -16,10 +16,10 @@ from warpsmith.measure import Timing
 _WAKING_SECONDS = 300e-6
 _DRIFT = 0.03  # and by this share of the time, as launching a graph takes longer the more it holds
 
-_LEAST_CALIBRATIONS, _MOST_CALIBRATIONS, _SETTLED = 7, 24, 1.25
+_MIN_CALIBRATIONS, _MAX_CALIBRATIONS, _SETTLED = 7, 24, 1.25
 
 # Where a whole round is shorter than that allowance, the inner time must still be this share of the outer.
-_LEAST_SHARE = 0.25
+_MIN_SHARE = 0.25
 
 # A call alone starts on an idle device. Beyond this, its batch must have pooled the work.
 _LONE_FACTOR, _LONE_SECONDS = 1.5, 0.5e-3
@@ -50,8 +50,8 @@ class Overhead:
     @classmethod
     def measured(cls, time_stand_in: Callable[[], Reading]) -> "Overhead":
         """From a few rounds, or from more until the three quickest agree: a busy machine disturbs most of them."""
-        readings = [time_stand_in() for _ in range(_LEAST_CALIBRATIONS)]
-        while len(readings) < _MOST_CALIBRATIONS:
+        readings = [time_stand_in() for _ in range(_MIN_CALIBRATIONS)]
+        while len(readings) < _MAX_CALIBRATIONS:
             gaps = sorted(reading.outer - reading.inner for reading in readings)
             if gaps[2] <= _SETTLED * gaps[0]:
                 break
@@ -67,7 +67,7 @@ class Overhead:
 
     def allowance(self, inner: float) -> float:
         """The most that the inner clock can fall short, and be believed."""
-        return min(self.margin + _DRIFT * inner, inner / _LEAST_SHARE - inner)
+        return min(self.margin + _DRIFT * inner, inner / _MIN_SHARE - inner)
 
     def seconds(self, reading: Reading) -> float:
         """The inner time where the judge's own agrees with it, and the judge's where not."""

@@ -19,7 +19,7 @@ from warpsmith.judge.verdict import Rejection, Status
 _DRAWS = 3
 
 # A longer batch leaves less room between the two clocks, but each call needs its own draw and its own answer.
-_MOST_CALLS = 64
+_MAX_CALLS = 64
 _PREPARING_SECONDS = 0.03
 _BATCH_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
 
@@ -77,7 +77,7 @@ def make_plan(problem: Problem, workload: Workload, device: torch.device) -> Pla
     notes += _doubts(reference, arguments, standards, stacks, device)
     del stacks
 
-    calls = min(_MOST_CALLS, int(_PREPARING_SECONDS / min(seconds)), _BATCH_BYTES[device.type] // one.nbytes)
+    calls = min(_MAX_CALLS, int(_PREPARING_SECONDS / min(seconds)), _BATCH_BYTES[device.type] // one.nbytes)
     layout = replace(one, calls=max(1, min(calls, truth.SCALAR_BYTES // max(1, *map(len, messages)))))
     work = problem.known_work(workload) or measure.count_work(reference, drawn, fresh_inputs(problem, workload, device))
     if work.uncounted:

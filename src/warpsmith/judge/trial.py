@@ -17,9 +17,9 @@ from warpsmith.measure.timer import ROUNDS, alternating
 _PLAIN_CALLS = 2
 
 # Slow workloads get fewer rounds, and always an even number, so that each contestant goes first as often.
-_LEAST_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
+_MIN_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
 
-_MOST_RACES = 3
+_MAX_RACES = 3
 
 
 class BaselineFailure(Exception):
@@ -48,7 +48,7 @@ class Trial:
             with self._blaming(contestant):
                 self._qualify(contestant, batch)
         own, rivals = self._race(batch)
-        for _ in range(_MOST_RACES - 1):
+        for _ in range(_MAX_RACES - 1):
             if not drifted(own, self.candidate.overheads[self.plan]):
                 break
             # Only a process that has not loaded the solution can measure the overhead again.
@@ -96,7 +96,7 @@ class Trial:
         with self.lock(True):
             start = time.monotonic()
             for done, order in enumerate(alternating(list(readings), ROUNDS)):
-                if done >= _LEAST_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
+                if done >= _MIN_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
                     break
                 batch.draw(self.plan.layout.calls)
                 for contestant in order:

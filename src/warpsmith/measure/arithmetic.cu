@@ -10,7 +10,7 @@ constexpr int kChains = CHAINS;     // enough to cover the instruction's latency
 constexpr int kSteps = STEPS;       // of each chain in a round, beside which the loop's own instructions are nothing
 
 extern "C" __global__ void arithmetic(float scale, int rounds, float* sums) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   float chains[kChains];
 #pragma unroll

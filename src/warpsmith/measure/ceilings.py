@@ -34,7 +34,7 @@ TILE_BYTES = _THREADS * _LOADS * 16
 _GPU_BUFFER_BYTES = 4 << 30
 
 # From one resident wave of blocks to many short ones: which is fastest depends on the card.
-_BLOCKS_A_MULTIPROCESSOR = (2, 4, 16, 64, 256)
+_BLOCKS_PER_SM = (2, 4, 16, 64, 256)
 
 
 def ceiling(unit: Unit, device: torch.device) -> float:
@@ -68,7 +68,7 @@ def read_bandwidth(device: torch.device) -> float:
     free, _ = torch.cuda.mem_get_info(device)
     tiles = min(_GPU_BUFFER_BYTES, free // 2) // TILE_BYTES
     data = torch.empty(tiles, TILE_BYTES // 4, device=device).normal_()
-    grids = [count * gpu.multiprocessors for count in _BLOCKS_A_MULTIPROCESSOR]
+    grids = [count * gpu.num_sms for count in _BLOCKS_PER_SM]
     timings = compare({grid: [functools.partial(stream, gpu, data, grid)] for grid in grids}, device)
     return data.nbytes / min(timing.median for timing in timings.values())
 

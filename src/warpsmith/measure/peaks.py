@@ -13,7 +13,7 @@ from warpsmith.measure.timer import compare
 CHAINS = 8
 STEPS = 64
 _THREADS = 256
-_BLOCKS_A_MULTIPROCESSOR = 24  # whole waves, whether four, six or eight are resident
+_BLOCKS_PER_SM = 24  # whole waves, whether four, six or eight are resident
 _VECTOR_ROUNDS, _SPECIAL_ROUNDS = 128, 16  # about 2 ms each
 
 _GPU_SIDE = 8192
@@ -65,7 +65,7 @@ def run_chains(gpu: jit.Gpu, sums: torch.Tensor, *, special: bool, rounds: int) 
 def _instruction_rate(device: torch.device, *, special: bool, rounds: int) -> float:
     gpu = jit.gpu_for(device)
     assert gpu is not None
-    sums = torch.empty(gpu.multiprocessors * _BLOCKS_A_MULTIPROCESSOR * _THREADS, device=device)
+    sums = torch.empty(gpu.num_sms * _BLOCKS_PER_SM * _THREADS, device=device)
     seconds = _best_seconds(lambda: run_chains(gpu, sums, special=special, rounds=rounds), device, calls=2)
     return len(sums) * CHAINS * STEPS * rounds / seconds
 

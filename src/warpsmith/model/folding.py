@@ -8,7 +8,7 @@ from warpsmith.checkpoint import LayerSpec, ModelSpec, WeightName, weight_shapes
 from warpsmith.model.arena import Arena
 from warpsmith.ops.linear.folded_router import WIDEST_INPUT, FoldedRouter
 
-MOST_BYTES = 2_500_000  # more would take as long to read as the launch that they save
+MAX_BYTES = 2_500_000  # more would take as long to read as the launch that they save
 
 
 class Fold(NamedTuple):
@@ -34,7 +34,7 @@ def folds(spec: ModelSpec, dtype: torch.dtype) -> dict[int, Fold]:
         for index, layer in enumerate(spec.layers)
         if _can_fold(layer) and WeightName("output_bias", index) not in shapes
     }
-    return {index: own for index, own in possible.items() if own.width <= WIDEST_INPUT and own.nbytes <= MOST_BYTES}
+    return {index: own for index, own in possible.items() if own.width <= WIDEST_INPUT and own.nbytes <= MAX_BYTES}
 
 
 def folded_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:

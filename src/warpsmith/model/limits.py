@@ -7,7 +7,7 @@ from warpsmith.errors import ArgumentError, FileError
 from warpsmith.model.memory import delta_heads
 from warpsmith.ops import delta
 from warpsmith.ops.attention import check_head_width, check_latent_widths
-from warpsmith.ops.route.routing import MOST_EXPERTS, MOST_SLOTS
+from warpsmith.ops.route.routing import MAX_EXPERTS, MAX_SLOTS
 
 
 def check_for_kernels(spec: ModelSpec, cache_dtype: torch.dtype) -> None:
@@ -28,10 +28,10 @@ def check_for_kernels(spec: ModelSpec, cache_dtype: torch.dtype) -> None:
 
 
 def _check_routing(spec: MixtureSpec) -> None:
-    if spec.experts > MOST_EXPERTS or spec.top_k > MOST_SLOTS:
+    if spec.experts > MAX_EXPERTS or spec.top_k > MAX_SLOTS:
         raise ArgumentError(
             f"router sends each token to {spec.top_k} of {spec.experts} experts; "
-            f"on a GPU it should be at most {MOST_SLOTS} of at most {MOST_EXPERTS}"
+            f"on a GPU it should be at most {MAX_SLOTS} of at most {MAX_EXPERTS}"
         )
-    if (spec.groups or 1) > MOST_SLOTS:
-        raise ArgumentError(f"experts are in {spec.groups} groups; on a GPU they should be in at most {MOST_SLOTS}")
+    if (spec.groups or 1) > MAX_SLOTS:
+        raise ArgumentError(f"experts are in {spec.groups} groups; on a GPU they should be in at most {MAX_SLOTS}")

@@ -22,7 +22,7 @@ def choose_dtype(spec: ModelSpec, device: torch.device, formats: Formats | None 
     """The type of the plain weights, the cache and the activations between ops."""
     half = torch.float16 if spec.dtype == torch.float16 else torch.bfloat16
     if (gpu := jit.gpu_for(device)) is not None:
-        return torch.float16 if spec.dtype is None and not (gpu.matrix_units or spec.overflows_fp16) else half
+        return torch.float16 if spec.dtype is None and not (gpu.has_tensor_cores or spec.overflows_fp16) else half
     # Decoding is bound by bytes, so BF16 wins if the CPU can multiply it; if not, it is 2 to 6 times slower.
     if spec.dtype in (torch.bfloat16, None) and _cpu_has_bf16():
         return half

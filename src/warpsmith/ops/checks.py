@@ -8,7 +8,7 @@ import torch
 
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
-from warpsmith.formats import ELEMENTS, WIDEST_LOAD, Quantized, Weight
+from warpsmith.formats import ELEMENTS, MAX_LOAD_BYTES, Quantized, Weight
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 DIMENSION_MULTIPLE = 8  # one 16-byte load of 16-bit values
@@ -84,7 +84,7 @@ def check_number(name: str, value: object) -> None:
 
 def packed(x: torch.Tensor) -> torch.Tensor:
     """`x` as kernels read activations: contiguous and aligned. Other views are copied."""
-    if x.is_contiguous() and x.data_ptr() % WIDEST_LOAD == 0:
+    if x.is_contiguous() and x.data_ptr() % MAX_LOAD_BYTES == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

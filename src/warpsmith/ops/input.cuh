@@ -1,6 +1,6 @@
 // One token's activations, as a warp product reads them: a run a lane, in FP32.
 //
-// Construct it before `wait_for_inputs`. After that, `fetch` starts the loads, `commit`, which is a barrier,
+// Construct it before `pdl_wait_and_launch`. After that, `fetch` starts the loads, `commit`, which is a barrier,
 // finishes them, and `run` may be called.
 #pragma once
 
@@ -42,7 +42,7 @@ struct StagedInput {
   static constexpr bool kStagesSums = kRun > kSummed&& kWidth <= 4096;
 
   struct Shared {
-    Words piece[kPieces][kStride];
+    uint128 piece[kPieces][kStride];
     float sums[kStagesSums ? kWidth / kSummed : 1];
     float squares[kThreads / kWarp];
   };
@@ -98,7 +98,7 @@ struct StagedInput {
     Activations<kRun> x;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const Words piece = shared().piece[i][index];
+      const uint128 piece = shared().piece[i][index];
 #pragma unroll
       for (int j = 0; j < 4; ++j) x.value[4 * i + j] = as_float(piece.word[j]);
     }

@@ -13,7 +13,7 @@ namespace ws {
 
 template <int kPieces>
 struct Slice {
-  Words piece[kPieces];
+  uint128 piece[kPieces];
   float term[2];  // scales and their like
 };
 
@@ -36,7 +36,7 @@ struct Dp4a {
       WS_DEVICE Staged slice() const {
         int sum = 0;
 #pragma unroll
-        for (int i = 0; i < kSlice / 4; ++i) sum = dot_bytes(codes.word(i), 0x01010101, sum);
+        for (int i = 0; i < kSlice / 4; ++i) sum = dp4a(codes.word(i), 0x01010101, sum);
         return {{codes.piece[0], codes.piece[1]}, {scale, scale * sum}};
       }
     };
@@ -49,7 +49,7 @@ struct Dp4a {
     WS_DEVICE void store(int64 index, float value) const {
       constexpr float kTiny = 0x1p-100f;     // keeps the reciprocal finite
       constexpr float kRounder = 0x1.8p23f;  // a sum with this has the nearest integer in its low bits
-      const float largest = as_float(warp_max(larger(as_bits(fabsf(value)), as_bits(kTiny))));
+      const float largest = as_float(warp_max(ws::max(as_bits(fabsf(value)), as_bits(kTiny))));
       codes[index] = static_cast<int8>(as_bits(fmaf(value, 127.0f / largest, kRounder)));
       if (lane_index() == 0) scales[index / kSlice] = largest * (1.0f / 127);
     }
@@ -83,7 +83,7 @@ struct Dp4a {
     WS_DEVICE static float add_product(const Staged& weights, const Staged& x, float sum) {
       if constexpr (kTwoScales && kOffset) {
         const decltype(Reader::format) format = {{}, as_bits(weights.term[0]), as_bits(weights.term[1])};
-        constexpr Words kOnes = {0x01010101, 0x01010101, 0x01010101, 0x01010101};
+        constexpr uint128 kOnes = {0x01010101, 0x01010101, 0x01010101, 0x01010101};
         float scaled = 0.0f;
 #pragma unroll
         for (int i = 0; i < kPieces; ++i) {
@@ -100,9 +100,9 @@ struct Dp4a {
   };
 
  private:
-  WS_DEVICE static int dot(const Words& a, const Words& b, int sum) {
+  WS_DEVICE static int dot(const uint128& a, const uint128& b, int sum) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum = dot_bytes(a.word[i], b.word[i], sum);
+    for (int i = 0; i < 4; ++i) sum = dp4a(a.word[i], b.word[i], sum);
     return sum;
   }
 };

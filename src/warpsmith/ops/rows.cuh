@@ -19,12 +19,12 @@ struct Rows {
   template <int kHeight, int kStep = 1>
   WS_DEVICE static Rows load(const Matrix& matrix, int expert, int first, int run) {
     constexpr bool kAllOrNone = kHeight % (kRows * kStep) == 0;
-    if constexpr (kAllOrNone) first = smaller(first, kHeight - 1 - (kRows - 1) * kStep);
+    if constexpr (kAllOrNone) first = ws::min(first, kHeight - 1 - (kRows - 1) * kStep);
     Rows rows;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int index = first + i * kStep;
-      rows.row[i] = Reader::load(matrix, expert, kAllOrNone ? index : smaller(index, kHeight - 1), run);
+      rows.row[i] = Reader::load(matrix, expert, kAllOrNone ? index : ws::min(index, kHeight - 1), run);
     }
     return rows;
   }

@@ -1,4 +1,4 @@
-// Matrix times many vectors without matrix units, in one of the arithmetics of operands.cuh.
+// Matrix times many vectors without tensor cores, in one of the arithmetics of operands.cuh.
 //
 // A block owns 128 rows, half from each of two matrices, and up to kTileTokens tokens. A lane owns four of the rows and
 // a warp every fourth token, so a tile costs what its own tokens cost, to the nearest four. A step multiplies two
@@ -25,7 +25,7 @@ static_assert(kThreads == kHalfRows * kStepSlices && kTileTokens <= kHalfRows);
 template <int kPieces, int kTerms, int kCount>
 struct Plane {
   static constexpr int kBanks = 32;
-  Words piece[kPieces][kCount];
+  uint128 piece[kPieces][kCount];
   float term[kTerms * kCount + kBanks / kStepSlices];  // and the padding
   static_assert(kCount % kBanks == 0);
 
@@ -64,15 +64,15 @@ class StagedProduct {
       : tokens_(tokens), warp_(shuffle(warp_index(), 0)) {  // so the compiler knows that lanes branch alike
     __shared__ Buffer buffers[kBuffers];
     const int item = threadIdx.x / kStepSlices, plane = threadIdx.x % kStepSlices;  // what this thread moves
-    const int64 first_slice = int64{row_of(smaller(item, tokens - 1))} * kSlices;
+    const int64 first_slice = int64{row_of(ws::min(item, tokens - 1))} * kSlices;
     Top top_weights;
     Bottom bottom_weights;
     decltype(x.fetch(0)) activations;
 
     const auto fetch = [&](int step) {
-      const int slice = smaller(step * kStepSlices + plane, kSlices - 1);
-      top_weights.fetch(top.matrix, top.expert, smaller(top.first_row + item, top.height - 1), slice);
-      bottom_weights.fetch(bottom.matrix, bottom.expert, smaller(bottom.first_row + item, bottom.height - 1), slice);
+      const int slice = ws::min(step * kStepSlices + plane, kSlices - 1);
+      top_weights.fetch(top.matrix, top.expert, ws::min(top.first_row + item, top.height - 1), slice);
+      bottom_weights.fetch(bottom.matrix, bottom.expert, ws::min(bottom.first_row + item, bottom.height - 1), slice);
       activations = x.fetch(first_slice + slice);
     };
     const auto stage = [&](Buffer& buffer) {
@@ -88,7 +88,7 @@ class StagedProduct {
     for (int step = 0;; ++step) {
       const bool last = step == ceil_div(kSlices, kStepSlices) - 1;
       if (!last) fetch(step + 1);
-      multiply(buffers[step % kBuffers], smaller(kSlices - step * kStepSlices, kStepSlices));
+      multiply(buffers[step % kBuffers], ws::min(kSlices - step * kStepSlices, kStepSlices));
       if (last) return;
       if constexpr (kBuffers == 1) sync_block();
       stage(buffers[(step + 1) % kBuffers]);
@@ -110,7 +110,7 @@ class StagedProduct {
   struct Buffer {
     Plane<kPieces, Top::kTerms, kHalfRows> top[kStepSlices];
     Plane<kPieces, Bottom::kTerms, kHalfRows> bottom[kStepSlices];
-    Plane<kPieces, larger(Top::kActivationTerms, Bottom::kActivationTerms), kTileTokens> x[kStepSlices];
+    Plane<kPieces, ws::max(Top::kActivationTerms, Bottom::kActivationTerms), kTileTokens> x[kStepSlices];
   };
 
   template <class Visit>

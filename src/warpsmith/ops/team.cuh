@@ -44,7 +44,7 @@ struct Team {
       const bool odd = lane_index() & kMask;
 #pragma unroll
       for (int i = 0; i < kCount; i += 2) {
-        const float first = values[i], second = values[smaller(i + 1, kCount - 1)];
+        const float first = values[i], second = values[ws::min(i + 1, kCount - 1)];
         kept[i / 2] = (odd ? second : first) + shuffle_xor(odd ? first : second, kMask);
       }
       return fold<2 * kMask>(kept);

@@ -114,14 +114,14 @@ class TileProduct {
 
   // Lanes with no token of their own repeat the last.
   WS_DEVICE const Element* row_of(const Pass& pass, int tile) const {
-    return input(pass.first_token + smaller(tile * kTileTokens + summed_token(), pass.tokens - 1));
+    return input(pass.first_token + ws::min(tile * kTileTokens + summed_token(), pass.tokens - 1));
   }
 
   WS_DEVICE void fetch_weights(const Pass& pass, int base) {
 #pragma unroll
     for (int line = 0; line < kDepth; ++line) {
       const int run = base + pass.member * kBatch + line * kTileRuns + lane_index() % kTileRuns;
-      coming.line[line] = load(pass.expert, pass.first_row + loaded_row(), kEven ? run : smaller(run, kRuns - 1));
+      coming.line[line] = load(pass.expert, pass.first_row + loaded_row(), kEven ? run : ws::min(run, kRuns - 1));
     }
     keep_loads_above();
   }

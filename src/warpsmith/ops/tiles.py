@@ -8,7 +8,7 @@ from warpsmith.formats import Reader
 WARP = 32
 LOADS_IN_FLIGHT = 16  # of 16 bytes each, a lane: 64 registers
 
-MOST_STAGED = 11520  # activations that fit, in FP32, in the 48 KB of shared memory that any block may have
+MAX_STAGED = 11520  # activations that fit, in FP32, in the 48 KB of shared memory that any block may have
 
 # These mirror tile_product.cuh.
 TILE_ROWS = 4
@@ -66,9 +66,7 @@ def warp_tiles(
     """
     warps, runs, packed = 8, width // reader.run, reader.run > 8
     lanes = max(power_of_two(runs / 3, warps * WARP), 16) if packed else WARP * power_of_two(runs / WARP, warps)
-    rows = power_of_two(
-        height * lanes / (WARP * (14 if packed else 8) * gpu.multiprocessors), (4 if packed else 8) // matrices
-    )
+    rows = power_of_two(height * lanes / (WARP * (14 if packed else 8) * gpu.num_sms), (4 if packed else 8) // matrices)
     depth = even_depth(ceil_div(runs, lanes), 2 if packed and matrices > 1 else 3)
-    staged = normed or (width <= MOST_STAGED and (packed or lanes < warps * WARP))
+    staged = normed or (width <= MAX_STAGED and (packed or lanes < warps * WARP))
     return Tiles(rows, ceil_div(lanes, WARP), warps, depth, staged, teams=ceil_div(WARP, lanes))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from warpsmith import jit
 from warpsmith.formats import Reader
-from warpsmith.ops.tiles import LOADS_IN_FLIGHT, MOST_STAGED, TILE_ROWS, TILE_RUNS, WARP, Tiles, ceil_div
+from warpsmith.ops.tiles import LOADS_IN_FLIGHT, MAX_STAGED, TILE_ROWS, TILE_RUNS, WARP, Tiles, ceil_div
 
 _WARPS = (4, 8, 12, 16)
 _WARP_KNOBS = {
@@ -25,9 +25,9 @@ _TILE_KNOBS = {
     "token_tiles": (1, 2, 4),
     "ahead": (False, True),
 }
-_MOST_WARP_LOADS = 24  # in flight, a lane: more would spill
-_MOST_RESIDENT_THREADS = 1024  # which leaves each 64 registers
-_MOST_TILE_WEIGHTS = 64  # of one row that a lane decodes at once, likewise
+_MAX_WARP_LOADS = 24  # in flight, a lane: more would spill
+_MAX_RESIDENT_THREADS = 1024  # which leaves each 64 registers
+_MAX_TILE_WEIGHTS = 64  # of one row that a lane decodes at once, likewise
 
 
 def case_of(reader: Reader, shape: tuple[int, ...], bucket: str) -> str:
@@ -52,13 +52,13 @@ def tuned_warp_product(
         rows, lanes = matrices * tiles.rows, tiles.team * WARP // tiles.teams
         return (
             tiles.warps % tiles.team == 0
-            and tiles.resident * tiles.threads <= _MOST_RESIDENT_THREADS
+            and tiles.resident * tiles.threads <= _MAX_RESIDENT_THREADS
             and 1 in (tiles.team, tiles.teams)
             and rows <= min(lanes, WARP)  # each sum ends in a lane of its own
-            and rows * tiles.depth <= _MOST_WARP_LOADS
+            and rows * tiles.depth <= _MAX_WARP_LOADS
             and tiles.depth <= ceil_div(width // reader.run, lanes)
-            and (width <= MOST_STAGED if tiles.staged else not normed)
-            and not (restaged and 2 * width <= MOST_STAGED < 2 * width + tiles.threads)
+            and (width <= MAX_STAGED if tiles.staged else not normed)
+            and not (restaged and 2 * width <= MAX_STAGED < 2 * width + tiles.threads)
         )
 
     return jit.tuned(gpu, kernel, case, rule, _WARP_KNOBS, fits, _WARP_OWN)
@@ -80,7 +80,7 @@ def tuned_tile_product(
     def fits(tiles: Tiles) -> bool:
         return (
             matrices * tiles.rows // TILE_ROWS * tiles.depth <= LOADS_IN_FLIGHT
-            and tiles.depth * reader.run <= _MOST_TILE_WEIGHTS
+            and tiles.depth * reader.run <= _MAX_TILE_WEIGHTS
             and tiles.team * tiles.depth <= ceil_div(width // reader.run, TILE_RUNS)
             and suits(tiles)
         )

@@ -21,7 +21,7 @@ Location = tuple[str | int, ...]
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(---|\.\.\.)[ \t]*(\n|\Z)", re.MULTILINE)
 _CURLY_QUOTES = tuple("\u201c\u201d\u2018\u2019\u201e")
-_MOST_VALUES = 100_000  # aliases can make a short text endless
+_MAX_VALUES = 100_000  # aliases can make a short text endless
 
 
 class FrontMatter:
@@ -73,8 +73,8 @@ class FrontMatter:
     def _plain(self, node: yaml.Node, location: Location) -> Any:
         """Scalars stay text until a field gives them a type. YAML's own guess reads 1:30 as 90, and 3.10 as 3.1."""
         self._lines.setdefault(location, node.start_mark.line + 1)
-        if len(self._lines) > _MOST_VALUES:
-            raise self.error((), f"should hold at most {_MOST_VALUES:,} values")
+        if len(self._lines) > _MAX_VALUES:
+            raise self.error((), f"should hold at most {_MAX_VALUES:,} values")
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item, (*location, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):

@@ -12,7 +12,7 @@ from warpsmith.optimizer.task import Attempt
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _SOURCE_CHARACTERS = 100_000  # of one file; best/ has the rest
-_MOST_TICKS = 6
+_MAX_TICKS = 6
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def curve(points: Sequence[Sequence[float]], attempts: int) -> Curve:
         return round(97 - 94 * (math.log(value) - low) / (high - low), 2)
 
     steps = "".join(f"H{100 * attempt / attempts:.2f}V{height(value)}" for attempt, value in points)
-    marks = {f"{math.exp(low + (high - low) * step / (_MOST_TICKS - 1)):.3g}" for step in range(_MOST_TICKS)}
+    marks = {f"{math.exp(low + (high - low) * step / (_MAX_TICKS - 1)):.3g}" for step in range(_MAX_TICKS)}
     ticks = [(height(float(mark)), mark) for mark in sorted(marks, key=float)]
     return Curve(f"M0 {height(1.0)}{steps}H100", height(1.0), ticks)
 

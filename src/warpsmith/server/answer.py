@@ -12,7 +12,7 @@ from warpsmith.server.worker import Token
 
 Ending = Literal["end", "stop_string", "calls", "length"]
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Score(NamedTuple):
@@ -100,7 +100,7 @@ class Answer:
         return spelling
 
     def _score(self, token: int, logprob: float, top: Sequence[Score] = ()) -> Score:
-        return Score(self._model.spell(token, True), logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB, top)
+        return Score(self._model.spell(token, True), logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB, top)
 
     def _cut(self, pieces: list[Piece]) -> list[Piece]:
         """Stop strings apply to the text alone, so that they cannot break reasoning or a call."""

@@ -27,7 +27,7 @@ def test_a_decode_step(device, launches):
 
 
 def test_a_prefill_a_few_heads_at_a_time(device, monkeypatch):
-    monkeypatch.setattr(latents, "MOST_EXPANDED", 2 * 67 * 48)
+    monkeypatch.setattr(latents, "MAX_EXPANDED", 2 * 67 * 48)
     LatentScene.of(latent_layer(device, *SMALL), SPANS).check()
 
 

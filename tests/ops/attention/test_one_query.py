@@ -59,7 +59,7 @@ def test_views_give_the_bits_of_their_copies(make, device):
 
 
 def test_more_sequences_than_a_grid_has_rows(make, monkeypatch):
-    monkeypatch.setattr(decode, "MOST_SEQUENCES", 2)
+    monkeypatch.setattr(decode, "MAX_SEQUENCES", 2)
     each = make([3, 90, 0, 17, 40])
     for keys in each.padded_keys([1, 0, 2, 0, 9]), each.paged_keys(5):
         each.check(each.stacked_queries() | keys)

@@ -33,7 +33,7 @@ def test_it_is_pytorchs_attention(causal):
 
 @pytest.mark.parametrize("options", MASKS, ids=lambda options: "-".join(options))
 def test_every_layout_in_bands_of_queries(options, monkeypatch):
-    monkeypatch.setattr(plain, "MOST_SCORES", 160)
+    monkeypatch.setattr(plain, "MAX_SCORES", 160)
     batch = Sequences.random([(6, 11), (6, 2), (6, 0)], widths=(24, 16))
     batch.check(batch.stacked_queries() | batch.padded_keys([3, 0, 2]), 1, **options)
     batch = Sequences.random(RAGGED, widths=(24, 16))

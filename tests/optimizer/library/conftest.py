@@ -20,7 +20,7 @@ def table(tmp_path, monkeypatch):
 @pytest.fixture
 def place(monkeypatch):
     """Like `device`, but odd tiles are not recorded among the kernels that every target must compile with no spills."""
-    monkeypatch.setattr(base, "_MOST_STEPS", 2)
+    monkeypatch.setattr(base, "_MAX_STEPS", 2)
     device = jit.resolve_device()
     with standing_in(jit.gpu_for(device) or EMULATOR, device), torch.no_grad():
         yield device

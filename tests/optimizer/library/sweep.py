@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--emulator", choices=emulators, default="default")
     parser.add_argument("--only", default="", help="part of a problem's name")
     options, device = parser.parse_args(), jit.resolve_device()
-    gpu, faults, base._MOST_STEPS = jit.gpu_for(device) or emulators[options.emulator], 0, 1
+    gpu, faults, base._MAX_STEPS = jit.gpu_for(device) or emulators[options.emulator], 0, 1
     with standing_in(gpu, device), torch.no_grad():
         for target in targets_of(PLAIN + MORE, device):
             for entry, wrong in sweep(target, device, options.together) if options.only in target.name else ():

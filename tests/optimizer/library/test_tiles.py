@@ -71,7 +71,7 @@ def test_a_solution_whose_tiles_were_not_used_fails(place, kernel, entry):
 @pytest.mark.slow
 @pytest.mark.parametrize("exercise", sweep.PLAIN, ids=lambda exercise: exercise.kind)
 def test_every_value_of_every_knob_gives_right_answers(place, monkeypatch, exercise):
-    monkeypatch.setattr(base, "_MOST_STEPS", 1)
+    monkeypatch.setattr(base, "_MAX_STEPS", 1)
     for target in sweep.targets_of([exercise], place):
         verdicts = list(sweep.sweep(target, place, together=1))
         assert len(verdicts) > 1

@@ -9,9 +9,9 @@ from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MixtureSpec, RopeSpec
 
 # Far past any real model. They keep a mistyped size from exhausting memory before it is reported.
-MOST_LAYERS = 1024
+MAX_LAYERS = 1024
 WIDEST_HEAD = 4096
-MOST_EXPERTS = 65536
+MAX_EXPERTS = 65536
 
 
 def _whole_heads(config: Settings) -> tuple[RopeSpec, int]:
@@ -83,4 +83,4 @@ def routed(config: Settings, inner_key: str, renormalize: bool, top_key: str = "
 
 def expert_count(config: Settings, least: int) -> int:
     key = config.spelling("n_routed_experts", "num_local_experts", "num_experts")
-    return config.integer(key, least=least, most=MOST_EXPERTS)
+    return config.integer(key, least=least, most=MAX_EXPERTS)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from warpsmith.checkpoint.families.parts import MOST_LAYERS
+from warpsmith.checkpoint.families.parts import MAX_LAYERS
 from warpsmith.checkpoint.settings import Settings
 
 _SOFTMAX, _SIGMOID = 1, 2  # expert_gating_func
@@ -77,7 +77,7 @@ def _hybrid(config: Settings, own: Settings, tensors: Collection[str]) -> dict[s
 
 def _gemma(config: Settings, own: Settings, tensors: Collection[str]) -> dict[str, Any]:
     """The pairs that a full layer does not rotate have a huge divisor, in the file's tensor of those."""
-    count = config.integer("num_hidden_layers", most=MOST_LAYERS)
+    count = config.integer("num_hidden_layers", most=MAX_LAYERS)
     slides, heads = (
         _each_layer(own, key, count) for key in ("attention.sliding_window_pattern", "attention.head_count_kv")
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from warpsmith.checkpoint import config
-from warpsmith.checkpoint.families.parts import MOST_LAYERS
+from warpsmith.checkpoint.families.parts import MAX_LAYERS
 from warpsmith.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
 from warpsmith.checkpoint.gguf.names import EMBEDDING, HEAD, ROPE_DIVISORS
 from warpsmith.checkpoint.settings import Settings
@@ -60,7 +60,7 @@ def read_spec(metadata: Settings, tensors: Mapping[str, Stored]) -> ModelSpec:
     values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
     own = Settings(metadata.path, values, prefix)
     settings = _translate(metadata, prefix, architecture.keys)
-    count = settings.integer("num_hidden_layers", most=MOST_LAYERS)
+    count = settings.integer("num_hidden_layers", most=MAX_LAYERS)
     given = {
         "model_type": architecture.family,
         "num_hidden_layers": count - own.integer("nextn_predict_layers", 0, least=0, most=count),

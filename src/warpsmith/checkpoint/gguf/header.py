@@ -16,11 +16,11 @@ VERSIONS = (2, 3)  # one layout; the first version had 32-bit counts
 DEFAULT_ALIGNMENT = 32
 
 # Far past any real model. A count is checked against these, and against the file's size, before it is used.
-MOST_ENTRIES = 2**18  # keys, or tensors
-MOST_ITEMS = 2**22  # of an array
-MOST_HEADER_BYTES = 2**28
-MOST_DIMENSIONS = 4
-MOST_NESTING = 4
+MAX_ENTRIES = 2**18  # keys, or tensors
+MAX_ITEMS = 2**22  # of an array
+MAX_HEADER_BYTES = 2**28
+MAX_DIMENSIONS = 4
+MAX_NESTING = 4
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -43,7 +43,7 @@ class File(NamedTuple):
 def read_file(path: Path) -> File:
     cursor = _Cursor(path, _map(path))
     _check_version(path, cursor.scalar("I"))
-    tensors, keys = cursor.count("tensors", MOST_ENTRIES), cursor.count("metadata keys", MOST_ENTRIES)
+    tensors, keys = cursor.count("tensors", MAX_ENTRIES), cursor.count("metadata keys", MAX_ENTRIES)
     values: dict[str, Any] = {}
     for _ in range(keys):
         if (key := cursor.string()) in values:
@@ -88,7 +88,7 @@ def _check_version(path: Path, version: int) -> None:
 class _Cursor:
     def __init__(self, path: Path, contents: mmap.mmap) -> None:
         self.path, self.contents, self.position = path, contents, len(MAGIC)
-        self._end = min(len(contents), MOST_HEADER_BYTES)
+        self._end = min(len(contents), MAX_HEADER_BYTES)
 
     def damaged(self, fault: str) -> FileError:
         return FileError(f"{self.path} has a damaged header: {fault}")
@@ -108,13 +108,13 @@ class _Cursor:
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind != _ARRAY:
             return self._values(kind, 1, depth)[0]
-        if depth == MOST_NESTING:
-            raise self.damaged(f"its arrays nest more than {MOST_NESTING} deep")
-        return self._values(self.scalar("I"), self.count("items in an array", MOST_ITEMS), depth + 1)
+        if depth == MAX_NESTING:
+            raise self.damaged(f"its arrays nest more than {MAX_NESTING} deep")
+        return self._values(self.scalar("I"), self.count("items in an array", MAX_ITEMS), depth + 1)
 
     def entry(self) -> Entry:
         name = self.string()
-        sizes = self._scalars("Q", self.count(f"dimensions for {name!r:.80}", MOST_DIMENSIONS, "I"))
+        sizes = self._scalars("Q", self.count(f"dimensions for {name!r:.80}", MAX_DIMENSIONS, "I"))
         return Entry(name, sizes[::-1], self.scalar("I"), self.scalar("Q"))
 
     def _values(self, kind: int, count: int, depth: int) -> list[Any]:
@@ -148,6 +148,6 @@ class _Cursor:
         return strings
 
     def _overrun(self, needed: int) -> FileError:
-        if needed > MOST_HEADER_BYTES:
-            return self.damaged(f"it claims to be {needed:,} bytes long, but should be at most {MOST_HEADER_BYTES:,}")
+        if needed > MAX_HEADER_BYTES:
+            return self.damaged(f"it claims to be {needed:,} bytes long, but should be at most {MAX_HEADER_BYTES:,}")
         return truncated(self.path, len(self.contents), needed)

@@ -21,7 +21,7 @@ PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 
 _ROUTER = re.compile(r"\.ffn_gate_inp(_shexp)?\.weight$")
 
-MOST_WEIGHTS = 2**40  # of one tensor
+MAX_WEIGHTS = 2**40  # of one tensor
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _NAMES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K"}
@@ -74,7 +74,7 @@ def _parts(first: File) -> list[File]:
 def _map_tensor(file: File, entry: Entry) -> Stored:
     path, kind = file.metadata.path, _type(file.metadata.path, entry)
     *leading, width = entry.shape or (1,)
-    if not 0 < math.prod(entry.shape) <= MOST_WEIGHTS or width % kind.block:
+    if not 0 < math.prod(entry.shape) <= MAX_WEIGHTS or width % kind.block:
         raise FileError(f"{path} has a damaged header: no {kind.name} tensor has {entry.name}'s shape, {entry.shape}")
     size = math.prod(entry.shape) // kind.block * kind.size
     if entry.offset + size > len(file.contents):

@@ -5,7 +5,7 @@ namespace ws {
 
 namespace amd {
 
-using Whole = uint32 __attribute__((vector_size(sizeof(Words))));
+using Whole = uint32 __attribute__((vector_size(sizeof(uint128))));
 
 // v_perm_b32. Its selectors are whole bytes, and it takes the high word first.
 WS_DEVICE uint32 pick_bytes(uint32 low, uint32 high, uint32 selectors) {
@@ -73,7 +73,7 @@ WS_DEVICE float raised_byte(uint32 word, int index) {
   return static_cast<float>(word >> 8 * index & 0xff);
 }
 
-WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum) {
+WS_DEVICE int dp4a(uint32 a, uint32 b, int sum) {
 #if defined(__GFX11__) || defined(__GFX12__)
   return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);  // both signed, and no clamp
 #else
@@ -161,26 +161,22 @@ WS_DEVICE void sync_block() {
 }
 
 WS_DEVICE void* dynamic_shared() {
-  extern __shared__ Words launch_shared[];
+  extern __shared__ uint128 launch_shared[];
   return launch_shared;
 }
 
-WS_DEVICE Words load_shared(const Words* address) {
+WS_DEVICE uint128 load_shared(const uint128* address) {
   const auto whole = *reinterpret_cast<const amd::Whole*>(address);
   return {whole[0], whole[1], whole[2], whole[3]};
 }
-WS_DEVICE void store_shared(Words* address, const Words& words) {
+WS_DEVICE void store_shared(uint128* address, const uint128& words) {
   *reinterpret_cast<amd::Whole*>(address) = amd::Whole{words.word[0], words.word[1], words.word[2], words.word[3]};
 }
 
 // ---- Memory
 
 // With no hint: whether streaming past the Infinity Cache pays can only be measured on a card.
-WS_DEVICE Words load_once(const Words* address) { return *address; }
-
-WS_DEVICE uint32 load_fresh(const uint32* address) {
-  return __hip_atomic_load(address, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-}
+WS_DEVICE uint128 load_streaming(const uint128* address) { return *address; }
 
 // RDNA2 and RDNA3 cannot load data without a register to receive it.
 WS_DEVICE void prefetch(const void*, uint32) {}
@@ -197,6 +193,6 @@ WS_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"
 // ---- Dependent launch
 
 // There is none: a kernel starts when the previous one on its stream has finished.
-WS_DEVICE void wait_for_inputs() {}
+WS_DEVICE void pdl_wait_and_launch() {}
 
 }  // namespace ws

@@ -9,11 +9,11 @@ constexpr float kLog2E = 1.44269504088896341f;
 
 WS_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 template <class T>
-WS_DEVICE constexpr T smaller(T a, T b) {
+WS_DEVICE constexpr T min(T a, T b) {
   return a < b ? a : b;
 }
 template <class T>
-WS_DEVICE constexpr T larger(T a, T b) {
+WS_DEVICE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
@@ -55,9 +55,9 @@ WS_DEVICE Stored from_float(float value) {
 // `kCount` consecutive values as they lie in memory: a whole number of aligned 16-byte pieces.
 template <class Stored, int kCount>
 struct Vector {
-  static constexpr int kPieces = kCount * sizeof(Stored) / sizeof(Words);
-  static_assert(kPieces * sizeof(Words) == kCount * sizeof(Stored));
-  Words piece[kPieces];
+  static constexpr int kPieces = kCount * sizeof(Stored) / sizeof(uint128);
+  static_assert(kPieces * sizeof(uint128) == kCount * sizeof(Stored));
+  uint128 piece[kPieces];
 
   WS_DEVICE static Vector load(const Stored* address) { return *reinterpret_cast<const Vector*>(address); }
   WS_DEVICE void store(Stored* address) const { *reinterpret_cast<Vector*>(address) = *this; }

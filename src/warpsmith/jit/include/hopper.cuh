@@ -9,15 +9,15 @@ namespace ws {
 constexpr int kWarpgroup = 4 * kWarp;
 
 // A panel that TMA or wgmma touches starts at a multiple of this, since they permute by address.
-constexpr int kPanelAlignment = 8 * kLineBytes;
+constexpr int kAtomAlignment = 8 * kLineBytes;
 
-// The launch's shared memory, from its first such address. The launch asks for kPanelAlignment bytes more.
+// The launch's shared memory, from its first such address. The launch asks for kAtomAlignment bytes more.
 template <class Layout>
 WS_DEVICE Layout& aligned_shared();
 
 // ---- Barriers
 
-// In shared memory. A lap ends when all have arrived and all expected bytes have landed; the next starts at once.
+// In shared memory. A phase ends when all have arrived and all expected bytes have landed; the next starts at once.
 struct Barrier {
   uint64 state;
 
@@ -25,28 +25,28 @@ struct Barrier {
   WS_DEVICE void start(int arrivals);
 
   WS_DEVICE void arrive();
-  WS_DEVICE void expect(int bytes);  // of `copy_box`, before this thread arrives
-  WS_DEVICE void expect_copies();    // this thread's `copy_async` so far, before it arrives
+  WS_DEVICE void expect(int bytes);  // of `tma_load`, before this thread arrives
+  WS_DEVICE void expect_cp_async();  // this thread's `cp_async` so far, before it arrives
 
-  // Until that lap has ended. Only its parity counts, so lap -1 has, and no waiter may fall two laps behind.
-  WS_DEVICE void wait(int lap);
+  // Until that phase has ended. Only its parity counts, so phase -1 has, and no waiter may fall two phases behind.
+  WS_DEVICE void wait(int phase);
 };
 
 // A barrier, numbered 1 to 15, for `threads` of the block in whole warps. Those that only arrive do not wait.
-WS_DEVICE void sync_some(int number, int threads);
-WS_DEVICE void arrive_some(int number, int threads);
+WS_DEVICE void named_barrier_sync(int number, int threads);
+WS_DEVICE void named_barrier_arrive(int number, int threads);
 
 // Between a thread's own writes to shared memory and the barrier after which wgmma reads them. Copies that a barrier
 // expected need none.
-WS_DEVICE void fence_for_products();
+WS_DEVICE void fence_proxy_async();
 
 // ---- Registers. A warpgroup that only copies gives them up to those that multiply. Counts are multiples of 8, the
 // roles are the branches of one `if`, and the kernel has `__launch_bounds__(threads, 1)`.
 
 template <int kRegisters>
-WS_DEVICE void lower_registers();
+WS_DEVICE void reg_dealloc();
 template <int kRegisters>
-WS_DEVICE void raise_registers();
+WS_DEVICE void reg_alloc();
 
 // ---- TMA
 
@@ -56,7 +56,7 @@ struct TensorMap;
 // One thread starts to copy the map's box into a panel. `corner` is in PyTorch's order. What lies outside the tensor
 // arrives as zeros, and counts as bytes.
 template <int kRank>
-WS_DEVICE void copy_box(Words* panel, const TensorMap& map, const int (&corner)[kRank], Barrier& full);
+WS_DEVICE void tma_load(uint128* panel, const TensorMap& map, const int (&corner)[kRank], Barrier& full);
 
 // ---- wgmma. The whole warpgroup makes each call.
 
@@ -71,36 +71,36 @@ struct Operand {
 };
 
 namespace detail {
-WS_DEVICE uint64 descriptor(const Words* first, uint32 leading_bytes);
+WS_DEVICE uint64 descriptor(const uint128* first, uint32 leading_bytes);
 }
 
 // A line holds terms, and the rows or columns are consecutive lines.
-WS_DEVICE Operand<false> terms_along_lines(const Words* first) { return {detail::descriptor(first, 16)}; }
+WS_DEVICE Operand<false> k_major(const uint128* first) { return {detail::descriptor(first, 16)}; }
 
 // The terms are 16 consecutive lines, each with 64 rows or columns. The next 64 are `panel_bytes` on. Not for e4m3.
-WS_DEVICE Operand<true> terms_across_lines(const Words* first, uint32 panel_bytes) {
+WS_DEVICE Operand<true> mn_major(const uint128* first, uint32 panel_bytes) {
   return {detail::descriptor(first, panel_bytes)};
 }
 
 // Before the first product of a batch, and after this thread last wrote its sums or its `a`.
-WS_DEVICE void begin_products();
+WS_DEVICE void wgmma_fence();
 
 // Starts sums[64 x 2 kCount] = a * b, plus the old sums if `add`. There are 64, 128, 192 or 256 columns. Warp w has
 // rows 16 w and on; a lane holds four sums of each eight columns, and `a` if it is in registers, as for `mma`.
 template <class Element, int kCount, bool kTransposedA, bool kTransposedB>
-WS_DEVICE void multiply(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add);
+WS_DEVICE void wgmma(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add);
 template <class Element, int kCount, bool kTransposedB>
-WS_DEVICE void multiply(float (&sums)[kCount], const uint32 (&a)[4], Operand<kTransposedB> b, bool add);
+WS_DEVICE void wgmma(float (&sums)[kCount], const uint32 (&a)[4], Operand<kTransposedB> b, bool add);
 
 // The products since the last commit become a batch.
-WS_DEVICE void commit_products();
+WS_DEVICE void wgmma_commit();
 
 // Waits for all but the last kPending batches. Until then a batch may still read its panels and its `a`.
 template <int kPending>
-WS_DEVICE void wait_products();
+WS_DEVICE void wgmma_wait();
 
 // A compiler cannot see that products are asynchronous. This keeps it from moving a use of the sums, or of an `a`,
-// across the call, which goes before `begin_products` and after `wait_products`.
+// across the call, which goes before `wgmma_fence` and after `wgmma_wait`.
 template <class Value, int kCount>
 WS_DEVICE void pin(Value (&registers)[kCount]);
 
@@ -117,12 +117,12 @@ namespace ws {
 template <class Layout>
 WS_DEVICE Layout& aligned_shared() {
   char* start = static_cast<char*>(dynamic_shared());
-  return *reinterpret_cast<Layout*>(start + -shared_address(start) % kPanelAlignment);
+  return *reinterpret_cast<Layout*>(start + -shared_address(start) % kAtomAlignment);
 }
 
 // The start, the two strides, and the 128-byte permutation. Addresses and strides count 16 bytes.
-WS_DEVICE uint64 detail::descriptor(const Words* first, uint32 leading_bytes) {
-  constexpr uint32 kHigh = kPanelAlignment >> 4 | 1 << 30;
+WS_DEVICE uint64 detail::descriptor(const uint128* first, uint32 leading_bytes) {
+  constexpr uint32 kHigh = kAtomAlignment >> 4 | 1 << 30;
   return uint64{kHigh} << 32 | (shared_address(first) & 0x3ffff) >> 4 | leading_bytes >> 4 << 16;
 }
 

@@ -5,36 +5,36 @@
 
 namespace ws {
 
-constexpr int kLineBytes = 128, kLinePieces = kLineBytes / sizeof(Words);
+constexpr int kLineBytes = 128, kLinePieces = kLineBytes / sizeof(uint128);
 
 // Lines of 128 bytes in shared memory. The pieces of a line are permuted by its number, so that eight lanes meet in no
 // bank whether they go along a line or across eight. This is also the layout that TMA writes and wgmma reads.
 template <int kLines>
-struct Panel {
+struct SwizzledAtom {
   static_assert(kLines % 8 == 0);
-  Words pieces[kLines * kLinePieces];
+  uint128 pieces[kLines * kLinePieces];
 
-  WS_DEVICE Words* piece(int line, int index) { return pieces + line * kLinePieces + (index ^ line & 7); }
-  WS_DEVICE const Words* piece(int line, int index) const { return pieces + line * kLinePieces + (index ^ line & 7); }
+  WS_DEVICE uint128* piece(int line, int index) { return pieces + line * kLinePieces + (index ^ line & 7); }
+  WS_DEVICE const uint128* piece(int line, int index) const { return pieces + line * kLinePieces + (index ^ line & 7); }
 };
 
 // Starts a copy from global to shared memory. If `present` is false it reads nothing and writes zeros.
-WS_DEVICE void copy_async(Words* to, const void* from, bool present = true);
+WS_DEVICE void cp_async(uint128* to, const void* from, bool present = true);
 
 // The same for bytes that nothing will read again, which L2 may then drop first.
-WS_DEVICE void copy_once(Words* to, const void* from, bool present);
+WS_DEVICE void cp_async_streaming(uint128* to, const void* from, bool present);
 
 // This thread's copies since its last commit become a group.
-WS_DEVICE void commit_copies();
+WS_DEVICE void cp_async_commit();
 
 // Waits until all but the last kPending of this thread's groups have landed. Other threads need a barrier after that.
 template <int kPending>
-WS_DEVICE void wait_copies();
+WS_DEVICE void cp_async_wait();
 
 // Four 8 x 8 matrices of 16-bit values. Lane 8m + r names row r of matrix m. With quad = lane / 4 and j = lane % 4 * 2,
 // a lane gets [quad][j, j+1] of each, or if kTransposed [j, j+1][quad]. All 32 lanes call together.
 template <bool kTransposed = false>
-WS_DEVICE void load_matrices(uint32 (&matrices)[4], const Words* row);
+WS_DEVICE void ldmatrix(uint32 (&matrices)[4], const uint128* row);
 
 // `mma` with 32 terms: where a register has two neighbours there, it has four here.
 template <>

@@ -69,7 +69,7 @@ WS_DEVICE Pair unpack(uint32 bits) {
   }
 }
 
-WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum) { return __dp4a(static_cast<int>(a), static_cast<int>(b), sum); }
+WS_DEVICE int dp4a(uint32 a, uint32 b, int sum) { return __dp4a(static_cast<int>(a), static_cast<int>(b), sum); }
 
 WS_DEVICE Pair unpack_e4m3(uint32 bits) {
   uint32 halves;
@@ -128,12 +128,12 @@ WS_DEVICE void mma(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2])
 WS_DEVICE void sync_block() { __syncthreads(); }
 
 WS_DEVICE void* dynamic_shared() {
-  extern __shared__ Words launch_shared[];
+  extern __shared__ uint128 launch_shared[];
   return launch_shared;
 }
 
-WS_DEVICE Words load_shared(const Words* address) { return *address; }
-WS_DEVICE void store_shared(Words* address, const Words& words) { *address = words; }
+WS_DEVICE uint128 load_shared(const uint128* address) { return *address; }
+WS_DEVICE void store_shared(uint128* address, const uint128& words) { *address = words; }
 
 WS_DEVICE uint64 evict_first() {
   uint64 policy;
@@ -142,15 +142,13 @@ WS_DEVICE uint64 evict_first() {
 }
 
 // Not ld.global.nc, which ptxas moves below griddepcontrol.wait.
-WS_DEVICE Words load_once(const Words* address) {
-  Words words;
+WS_DEVICE uint128 load_streaming(const uint128* address) {
+  uint128 words;
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(words.word[0]), "=r"(words.word[1]), "=r"(words.word[2]), "=r"(words.word[3])
                : "l"(address), "l"(evict_first()));
   return words;
 }
-
-WS_DEVICE uint32 load_fresh(const uint32* address) { return __ldcg(address); }
 
 WS_DEVICE void prefetch(const void* address, uint32 bytes) {
 #if __CUDA_ARCH__ >= 900 && !defined(WS_RESTRICTED)
@@ -167,7 +165,7 @@ WS_DEVICE uint32 atomic_add(uint32* address, uint32 value) { return atomicAdd(ad
 WS_DEVICE uint64 atomic_add(uint64* address, uint64 value) { return atomicAdd(address, value); }
 WS_DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-WS_DEVICE void wait_for_inputs() {
+WS_DEVICE void pdl_wait_and_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");

@@ -7,7 +7,7 @@ namespace ws {
 
 WS_DEVICE void Barrier::start(int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-  fence_for_products();  // TMA is on the same side of that fence
+  fence_proxy_async();  // TMA is on the same side of that fence
 }
 
 WS_DEVICE void Barrier::arrive() {
@@ -18,37 +18,37 @@ WS_DEVICE void Barrier::expect(int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
 }
 
-WS_DEVICE void Barrier::expect_copies() {
+WS_DEVICE void Barrier::expect_cp_async() {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
 }
 
-WS_DEVICE void Barrier::wait(int lap) {
+WS_DEVICE void Barrier::wait(int phase) {
   asm volatile(
       "{.reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again;}" ::"r"(
           shared_address(this)),
-      "r"(lap & 1)
+      "r"(phase & 1)
       : "memory");
 }
 
-WS_DEVICE void sync_some(int number, int threads) {
+WS_DEVICE void named_barrier_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-WS_DEVICE void arrive_some(int number, int threads) {
+WS_DEVICE void named_barrier_arrive(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-WS_DEVICE void fence_for_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+WS_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Registers
 
 template <int kRegisters>
-WS_DEVICE void lower_registers() {
+WS_DEVICE void reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-WS_DEVICE void raise_registers() {
+WS_DEVICE void reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
@@ -67,7 +67,7 @@ struct alignas(128) TensorMap {
                "r"(corner[3 % kRank])                                                                         \
                : "memory")
 template <int kRank>
-WS_DEVICE void copy_box(Words* panel, const TensorMap& map, const int (&corner)[kRank], Barrier& full) {
+WS_DEVICE void tma_load(uint128* panel, const TensorMap& map, const int (&corner)[kRank], Barrier& full) {
   static_assert(2 <= kRank && kRank <= 4);
   if constexpr (kRank == 2) WS_COPY_BOX("2d", "%4, %3");
   if constexpr (kRank == 3) WS_COPY_BOX("3d", "%5, %4, %3");
@@ -77,11 +77,11 @@ WS_DEVICE void copy_box(Words* panel, const TensorMap& map, const int (&corner)[
 
 // ---- wgmma
 
-WS_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-WS_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+WS_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+WS_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-WS_DEVICE void wait_products() {
+WS_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -136,7 +136,7 @@ WS_DEVICE void pin(Value (&registers)[kCount]) {
   }
 
 template <class Element, int kCount, bool kTransposedA, bool kTransposedB>
-WS_DEVICE void multiply(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add) {
+WS_DEVICE void wgmma(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add) {
   static_assert(kCount % 32 == 0 && kCount <= 128 && (sizeof(Element) == 2 || !(kTransposedA || kTransposedB)));
   WS_EACH_TYPE(64, "%32", "%35, %33", ", %36, %34", "l"(a.descriptor), "n"(int{kTransposedA}))
   WS_EACH_TYPE(128, "%64", "%67, %65", ", %68, %66", "l"(a.descriptor), "n"(int{kTransposedA}))
@@ -145,7 +145,7 @@ WS_DEVICE void multiply(float (&sums)[kCount], Operand<kTransposedA> a, Operand<
 }
 
 template <class Element, int kCount, bool kTransposedB>
-WS_DEVICE void multiply(float (&sums)[kCount], const uint32 (&a)[4], Operand<kTransposedB> b, bool add) {
+WS_DEVICE void wgmma(float (&sums)[kCount], const uint32 (&a)[4], Operand<kTransposedB> b, bool add) {
   static_assert(kCount % 32 == 0 && kCount <= 128 && (sizeof(Element) == 2 || !kTransposedB));
   WS_EACH_TYPE(64, "%32", "{%35, %36, %37, %38}, %33", ", %34", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
   WS_EACH_TYPE(128, "%64", "{%67, %68, %69, %70}, %65", ", %66", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))

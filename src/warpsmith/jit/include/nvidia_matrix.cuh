@@ -5,22 +5,22 @@ namespace ws {
 
 WS_DEVICE uint32 shared_address(const void* address) { return __cvta_generic_to_shared(address); }
 
-WS_DEVICE void copy_async(Words* to, const void* from, bool present) {
+WS_DEVICE void cp_async(uint128* to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(present ? 16 : 0)
                : "memory");
 }
 
-WS_DEVICE void copy_once(Words* to, const void* from, bool present) {
+WS_DEVICE void cp_async_streaming(uint128* to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
                "l"(from), "r"(present ? 16 : 0), "l"(evict_first())
                : "memory");
 }
 
-WS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+WS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
-WS_DEVICE void wait_copies() {
+WS_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
@@ -30,7 +30,7 @@ WS_DEVICE void wait_copies() {
                : "r"(shared_address(row))                                                   \
                : "memory")
 template <bool kTransposed>
-WS_DEVICE void load_matrices(uint32 (&matrices)[4], const Words* row) {
+WS_DEVICE void ldmatrix(uint32 (&matrices)[4], const uint128* row) {
   if constexpr (kTransposed) {
     WS_LOAD_MATRICES(".trans");
   } else {

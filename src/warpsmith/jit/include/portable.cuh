@@ -1,4 +1,4 @@
-// `mma` for a GPU with no matrix units, from shuffles and FP32 multiply-adds. Only decode attention relies on it;
+// `mma` for a GPU with no tensor cores, from shuffles and FP32 multiply-adds. Only decode attention relies on it;
 // products have schedules of their own there.
 #pragma once
 

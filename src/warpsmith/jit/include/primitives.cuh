@@ -35,7 +35,7 @@ struct Pair {
 };
 
 // The widest load: 16 bytes a lane.
-struct alignas(16) Words {
+struct alignas(16) uint128 {
   uint32 word[4];
 };
 
@@ -81,7 +81,7 @@ template <int kBits>
 WS_DEVICE float raised_byte(uint32 word, int index);
 
 // `sum` plus the dot product of two words of four signed bytes.
-WS_DEVICE int dot_bytes(uint32 a, uint32 b, int sum);
+WS_DEVICE int dp4a(uint32 a, uint32 b, int sum);
 
 // The two E4M3 floats in the low half of a word.
 WS_DEVICE Pair unpack_e4m3(uint32 bits);
@@ -92,7 +92,7 @@ WS_DEVICE uint32 pack(float low, float high);
 template <class Element>
 WS_DEVICE Pair unpack(uint32 bits);
 
-// a * b + c on pairs of BF16, rounded once, with subnormals. Only GPUs with matrix units have it.
+// a * b + c on pairs of BF16, rounded once, with subnormals. Only GPUs with tensor cores have it.
 WS_DEVICE uint32 fma_bf16(uint32 a, uint32 b, uint32 c);
 
 // The special-function unit's own results, good to about 22 bits.
@@ -124,17 +124,14 @@ WS_DEVICE void sync_block();
 WS_DEVICE void* dynamic_shared();
 
 // One 16-byte access, for certain. Were a compiler to split it, neighbouring lanes would meet in the banks.
-WS_DEVICE Words load_shared(const Words* address);
-WS_DEVICE void store_shared(Words* address, const Words& words);
+WS_DEVICE uint128 load_shared(const uint128* address);
+WS_DEVICE void store_shared(uint128* address, const uint128& words);
 
 // ---- Memory
 
 // Data that is read once: it bypasses L1 and is the first to leave L2. The load is issued where it is
-// written, so one that stands before `wait_for_inputs` overlaps the previous kernel.
-WS_DEVICE Words load_once(const Words* address);
-
-// Data that another block of this launch wrote, before a `fence_device` on each side.
-WS_DEVICE uint32 load_fresh(const uint32* address);
+// written, so one that stands before `pdl_wait_and_launch` overlaps the previous kernel.
+WS_DEVICE uint128 load_streaming(const uint128* address);
 
 // Starts to bring `bytes` into L2, from one lane. Both arguments are multiples of 16.
 WS_DEVICE void prefetch(const void* address, uint32 bytes);
@@ -145,12 +142,12 @@ WS_DEVICE uint64 atomic_add(uint64* address, uint64 value);
 
 WS_DEVICE void fence_device();
 
-// ---- Dependent launch
+// ---- Programmatic dependent launch (PDL)
 
 // Waits until the previous kernel has finished, then lets the next one start. So a kernel overlaps its
 // predecessor only: before this call it may read whatever that one does not write, and may write nothing.
 // Every thread of every kernel makes the call, once.
-WS_DEVICE void wait_for_inputs();
+WS_DEVICE void pdl_wait_and_launch();
 
 }  // namespace ws
 
@@ -164,6 +161,6 @@ WS_DEVICE void wait_for_inputs();
 #include "host.h"
 #endif
 
-#if defined(WS_PORTABLE)  // a GPU with no matrix units, or one that is to act so
+#if defined(WS_PORTABLE)  // a GPU with no tensor cores, or one that is to act so
 #include "portable.cuh"
 #endif

@@ -23,8 +23,8 @@ from warpsmith.judge.isolation import bubblewrap, landlock, linux, sandbox
 Mechanism = Literal["bubblewrap", "Landlock"]
 
 MESSAGE_BYTES = 1 << 16
-_MOST_DESCRIPTORS = 8
-_MOST_FILE_BYTES = 1 << 30
+_MAX_DESCRIPTORS = 8
+_MAX_FILE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def serve(control: int, *modules: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers are reaped as they end
     with socket.socket(fileno=control) as requests:
         while True:
-            message, descriptors, _, _ = socket.recv_fds(requests, MESSAGE_BYTES, _MOST_DESCRIPTORS)
+            message, descriptors, _, _ = socket.recv_fds(requests, MESSAGE_BYTES, _MAX_DESCRIPTORS)
             if not message:
                 os._exit(0)  # unloading PyTorch takes half a second
             _fork(_keep, requests, pickle.loads(message), *descriptors)
@@ -122,7 +122,7 @@ def _run(rules: Rules, job: int, passed: tuple[int, ...]) -> None:
     data = psutil.Process().memory_info().data + rules.memory_bytes
     for limit, most in (
         (resource.RLIMIT_DATA, data),
-        (resource.RLIMIT_FSIZE, _MOST_FILE_BYTES),
+        (resource.RLIMIT_FSIZE, _MAX_FILE_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
         with suppress(ValueError):  # it is lower already

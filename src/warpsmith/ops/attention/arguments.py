@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
-from warpsmith.formats import ELEMENTS, WIDEST_LOAD
-from warpsmith.ops.attention.call import FP8, MOST_ROWS, Call
+from warpsmith.formats import ELEMENTS, MAX_LOAD_BYTES
+from warpsmith.ops.attention.call import FP8, MAX_ROWS, Call
 from warpsmith.ops.checks import FLOATS, check_count, check_number, check_tensor
 
 INDICES = (torch.int32, torch.int64)
@@ -47,7 +47,7 @@ def checked(
         check_count("window", window, 2**63 - 1)
         if not causal and (queries > 1 or q_starts is not None):
             raise ArgumentError(f"window is {window}, but causal is False; a window looks back, and needs causal=True")
-        causal, window = True, min(window, MOST_ROWS)
+        causal, window = True, min(window, MAX_ROWS)
     if sinks is not None:
         sinks = check_tensor("sinks", sinks, [heads], FLOATS, q.device).float()
 
@@ -77,9 +77,9 @@ def checked(
         _for_each_head("k_scale", k_scale, k),
         _for_each_head("v_scale", v_scale, v),
     )
-    if call.capacity > MOST_ROWS or queries * call.group > MOST_ROWS:
+    if call.capacity > MAX_ROWS or queries * call.group > MAX_ROWS:
         found = f"{queries} queries of {call.group} heads a group, and k {call.capacity} keys a sequence"
-        raise ArgumentError(f"q has {found}; each should come to at most {MOST_ROWS}")
+        raise ArgumentError(f"q has {found}; each should come to at most {MAX_ROWS}")
     return call
 
 
@@ -96,7 +96,7 @@ def refuse_gradients(function: str, inputs: Iterable[tuple[str, object]]) -> Non
 def for_kernels(call: Call, widest: int = WIDEST_HEAD) -> Call:
     """`call` as kernels read it: rows in aligned 16-byte pieces, and dense indices. Other views are copied."""
     for name, x in ("q", call.q), ("k", call.k), ("v", call.v):
-        piece = WIDEST_LOAD // x.itemsize
+        piece = MAX_LOAD_BYTES // x.itemsize
         if x.shape[3] % piece or x.shape[3] > widest:
             raise ArgumentError(
                 f"{name} has heads of {x.shape[3]}; on a GPU they should be a multiple of {piece} up to {widest}"
@@ -108,7 +108,9 @@ def for_kernels(call: Call, widest: int = WIDEST_HEAD) -> Call:
 
 def _in_pieces(x: Tensor) -> Tensor:
     *strides, last = x.stride()
-    if last == 1 and not (x.data_ptr() % WIDEST_LOAD or any(stride * x.itemsize % WIDEST_LOAD for stride in strides)):
+    if last == 1 and not (
+        x.data_ptr() % MAX_LOAD_BYTES or any(stride * x.itemsize % MAX_LOAD_BYTES for stride in strides)
+    ):
         return x
     distinct = x if strides[0] else x[:1]  # packed keys are one tensor, which every sequence sees
     return distinct.new_empty(distinct.shape).copy_(distinct).expand(x.shape)
@@ -151,7 +153,7 @@ def _packed_keys(
 def _indices(name: str, value: Tensor | None, shape: list[int | str], q: Tensor) -> Tensor | None:
     if value is None or check_tensor(name, value, shape, INDICES, q.device).dtype == torch.int32:
         return value
-    return value.clamp(-1, MOST_ROWS).int()
+    return value.clamp(-1, MAX_ROWS).int()
 
 
 def _factor(name: str, value: float) -> float:

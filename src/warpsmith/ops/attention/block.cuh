@@ -21,8 +21,8 @@ namespace block {
 WS_DEVICE int cache_head() { return blockIdx.x / kGroupBlocks; }
 WS_DEVICE int earlier_heads() { return blockIdx.x % kGroupBlocks * kHeads; }  // of its group
 WS_DEVICE int first_head() { return cache_head() * kGroup + earlier_heads(); }
-WS_DEVICE int heads() { return smaller(kHeads, kGroup - earlier_heads()); }
-WS_DEVICE int head(int row) { return first_head() + smaller(row, heads() - 1); }  // spare rows repeat the last
+WS_DEVICE int heads() { return ws::min(kHeads, kGroup - earlier_heads()); }
+WS_DEVICE int head(int row) { return first_head() + ws::min(row, heads() - 1); }  // spare rows repeat the last
 
 WS_DEVICE int64 sequence() { return blockIdx.y; }
 WS_DEVICE int64 first_row() { return sequence() * kQueryHeads + first_head(); }

@@ -8,7 +8,7 @@ from torch import Tensor
 from warpsmith import jit
 
 FP8 = torch.float8_e4m3fn
-MOST_ROWS = 1 << 29  # kernels add and subtract positions in 32 bits
+MAX_ROWS = 1 << 29  # kernels add and subtract positions in 32 bits
 
 
 class Call(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
-from warpsmith.formats import WIDEST_LOAD
+from warpsmith.formats import MAX_LOAD_BYTES
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
 from warpsmith.ops.attention.call import FP8
 from warpsmith.ops.attention.layer import LatentAttention, Rope, SelfAttention
@@ -35,21 +35,21 @@ def check_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cach
 
 def check_head_width(width: int, cache_dtype: torch.dtype) -> None:
     """Raise unless the kernels take heads of this width."""
-    if width % (piece := WIDEST_LOAD // cache_dtype.itemsize) or width > WIDEST_HEAD:
+    if width % (piece := MAX_LOAD_BYTES // cache_dtype.itemsize) or width > WIDEST_HEAD:
         wanted = f"a multiple of {piece} up to {WIDEST_HEAD}"
         raise ArgumentError(f"heads are {width} wide; on a GPU they should be {wanted}")
 
 
 def check_latent_widths(rank: int, rotated: int, cache_dtype: torch.dtype) -> None:
     """Raise unless the kernels take latents of this rank, with turned keys of this width."""
-    if rank % (piece := WIDEST_LOAD // cache_dtype.itemsize) or rotated % piece or rank + rotated > WIDEST_LATENT:
+    if rank % (piece := MAX_LOAD_BYTES // cache_dtype.itemsize) or rotated % piece or rank + rotated > WIDEST_LATENT:
         wanted = f"multiples of {piece}, up to {WIDEST_LATENT} together"
         raise ArgumentError(f"latents are {rank} + {rotated} wide; on a GPU those should be {wanted}")
 
 
 def check_for_kernels(batch: Batch, *caches: Tensor) -> None:
-    if any(cache.data_ptr() % WIDEST_LOAD for cache in caches):
-        raise ArgumentError(f"the cache should be aligned to {WIDEST_LOAD} bytes")
+    if any(cache.data_ptr() % MAX_LOAD_BYTES for cache in caches):
+        raise ArgumentError(f"the cache should be aligned to {MAX_LOAD_BYTES} bytes")
     if not (batch.positions.is_contiguous() and batch.page_table[:1].is_contiguous()):
         raise ArgumentError("positions and each row of page_table should be contiguous")
 

@@ -18,7 +18,7 @@ from warpsmith.ops.tiles import WARP, ceil_div
 HERE = Path(__file__).parent
 MERGE_THREADS = 128
 CELL_VALUES = 4  # that one of them merges
-MOST_SEQUENCES = 2**16 - 1  # in one launch: the second dimension of a grid
+MAX_SEQUENCES = 2**16 - 1  # in one launch: the second dimension of a grid
 
 NO_TABLES = None, None, None
 NO_LAYOUT = None, (0,) * 10
@@ -63,7 +63,7 @@ def attend(
         (*map(scales_argument, (None, *attention.scales_of(keys))), sinks, None),
         1.0,
         shared=_shared_bytes(shape, tiles),
-        dependent=not batch.chained,  # it reads the cache early, and the launch before a chain writes there
+        pdl=not batch.chained,  # it reads the cache early, and the launch before a chain writes there
     )
     _merge(gpu, shape, tiles, partials, counters, output, None)
     return output
@@ -74,8 +74,8 @@ def attend_call(
 ) -> None:
     """Fill `call.results`, for one query a sequence. If `latent`, `call.v` is the leading columns of `call.k`."""
     q, k, v, table = call.q, call.k, call.v, call.page_table
-    if len(q) > MOST_SEQUENCES:
-        for rows in slice(MOST_SEQUENCES), slice(MOST_SEQUENCES, None):
+    if len(q) > MAX_SEQUENCES:
+        for rows in slice(MAX_SEQUENCES), slice(MAX_SEQUENCES, None):
             attend_call(gpu, _some(call, rows), output[rows], None if lse is None else lse[rows], latent, tiles)
         return
     shape = Shape(q.shape[1], k.shape[1], k.shape[3], v.shape[3], k.dtype, fused=False, latent=latent)

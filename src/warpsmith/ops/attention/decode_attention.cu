@@ -32,7 +32,7 @@ constexpr int kTeam = TEAM;                          // 1, or all the warps
 constexpr int kDepth = WARP_KEYS / kTileRows;        // the tiles that a warp holds in registers
 constexpr int kSoloKeys = SOLO_KEYS;                 // up to here, more rounds in one block beat a merge of several
 constexpr int kSplitTiles = SPLIT_KEYS / kTileRows;  // that are worth one more split
-constexpr int kResident = RESIDENT;                  // the blocks that must fit in a multiprocessor's registers
+constexpr int kResident = RESIDENT;                  // the blocks that must fit in an SM's registers
 constexpr bool kMerges = MERGES;                     // whether the last block to finish merges the splits
 
 constexpr int kThreads = kWarps * kWarp, kTeams = kWarps / kTeam;
@@ -124,26 +124,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
 #if FUSED
   const int last = ends[block::sequence()];
   const bool padding = last < 0 || last >= context;
-  const int first = larger(last - (window - 1), 0);
+  const int first = ws::max(last - (window - 1), 0);
 #else
-  wait_for_inputs();
-  const int stop = ends ? smaller(larger(ends[block::sequence()], 0), context) : context;
-  const int start = larger(larger(layout.starts ? layout.starts[block::sequence()] : 0, stop - window), 0);
+  pdl_wait_and_launch();
+  const int stop = ends ? ws::min(ws::max(ends[block::sequence()], 0), context) : context;
+  const int start = ws::max(ws::max(layout.starts ? layout.starts[block::sequence()] : 0, stop - window), 0);
   const int first = start < stop ? start : 0, last = start < stop ? stop - 1 : -1;
   constexpr bool padding = false;
 #endif
   const int tiles = last / kTileRows - first / kTileRows + 1;
-  const int splits = last - first < kSoloKeys ? 1 : smaller<int>(ceil_div(tiles, kSplitTiles), gridDim.z);
+  const int splits = last - first < kSoloKeys ? 1 : ws::min<int>(ceil_div(tiles, kSplitTiles), gridDim.z);
   const bool reports = !kMerges && counters && split == 0 && threadIdx.x == 0;
   if (padding || split >= splits) {
     if (!kFused) return;
-    wait_for_inputs();
+    pdl_wait_and_launch();
     if (reports) counters[block::index()] = 1;
     if (split == 0) each_cell(heads, [&](int, int at) { store_output({{0.0f, 1.0f}, {}}, output + at); });
     return;
   }
 
-  __shared__ Words staged[kRows][Attention::kQueryStride / kPieceValues];
+  __shared__ uint128 staged[kRows][Attention::kQueryStride / kPieceValues];
   const auto staged_query = [&](int row) { return reinterpret_cast<Element*>(staged[row]); };
   const int* pages = page_table + block::sequence() * page_table_stride;
 #if FUSED
@@ -175,7 +175,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
 
 #if FUSED
   if (kTeam == 1 || warp_index() == 0) stream.look_ahead(kLookAhead);
-  wait_for_inputs();
+  pdl_wait_and_launch();
   queries += block::sequence() * kProjectedHeads * kWidth;
   prologue.run(queries);
   const float row_scale = row == kKeyRow ? key_scale : value_scale;

@@ -93,15 +93,15 @@ def choose_tiles(gpu: jit.Gpu, shape: Shape, sequences: int) -> Tiles:
     """As many splits as are resident at once."""
     heads, warps, warp_keys, resident = _team_block(gpu, shape) if shape.team > 1 else _block(gpu, shape)
     solo_keys = 192 if shape.team > 1 else 3 * warps * warp_keys
-    if shape.stored.itemsize == 1 and gpu.matrix_units and not shape.latent:
+    if shape.stored.itemsize == 1 and gpu.has_tensor_cores and not shape.latent:
         warp_keys *= 2  # the same bytes in flight
         if shape.lines == 2 and resident == 2:  # widening them needs more registers
             resident, warp_keys = 1, 2 * warp_keys
     blocks = sequences * shape.head_blocks(heads)
-    fills = gpu.multiprocessors // blocks * blocks >= 0.9 * gpu.multiprocessors
-    if not shape.fused and shape.team == 1 and resident == 2 and warp_keys < 64 and fills and gpu.matrix_units:
+    fills = gpu.num_sms // blocks * blocks >= 0.9 * gpu.num_sms
+    if not shape.fused and shape.team == 1 and resident == 2 and warp_keys < 64 and fills and gpu.has_tensor_cores:
         resident, warp_keys = 1, 2 * warp_keys  # half as many splits to merge, or none
-    splits = min(max(resident * gpu.multiprocessors // blocks, 1), 32 if shape.merges else 128)
+    splits = min(max(resident * gpu.num_sms // blocks, 1), 32 if shape.merges else 128)
     tiles = Tiles(heads, warps, warp_keys, resident, splits, solo_keys, _shelves(gpu, shape, heads, resident))
     knobs: dict[str, tuple[int, ...]] = dict(_TEAM_KNOBS if shape.team > 1 else _KNOBS)
     if tiles.shelves:
@@ -128,13 +128,13 @@ def _team_block(gpu: jit.Gpu, shape: Shape) -> tuple[int, int, int, int]:
     """All the registers that a thread may have, and two tiles in flight."""
     if not shape.latent:
         return min(shape.group, BAND_HEADS), shape.team, 2 * TILE_KEYS, 1
-    factor = 2 if gpu.matrix_units else 1  # without them, products take registers of their own
+    factor = 2 if gpu.has_tensor_cores else 1  # without them, products take registers of their own
     return min(shape.group, factor * BAND_HEADS), shape.team, factor * TILE_KEYS, 2
 
 
 def _shelves(gpu: jit.Gpu, shape: Shape, heads: int, resident: int) -> int:
     """For 16-bit latents, where the resident blocks have the room beside their queries and scores."""
-    suited = shape.latent and shape.team > 1 and shape.stored.itemsize == 2 and gpu.matrix_units
+    suited = shape.latent and shape.team > 1 and shape.stored.itemsize == 2 and gpu.has_tensor_cores
     room = gpu.shared_bytes // resident - shape.partial_bytes(heads)
     return SHELVES if suited and SHELVES * shape.shelf_bytes <= room else 0
 

@@ -18,7 +18,7 @@ from warpsmith.ops.attention.layer import LatentAttention
 from warpsmith.ops.tiles import WARP, ceil_div
 
 WARPS = 4  # of prepare_latents.cu
-MOST_EXPANDED = 1 << 26  # values of keys at one time: a long context is expanded for a few heads after another
+MAX_EXPANDED = 1 << 26  # values of keys at one time: a long context is expanded for a few heads after another
 
 
 def as_heads(q: Tensor, cache: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,7 +57,7 @@ def prefill_step(
         rows = (
             cache.index_select(0, pages[: ceil_div(span.stop, PAGE_TOKENS)]).flatten(0, 1)[: span.stop].to(query.dtype)
         )
-        at_once = max(MOST_EXPANDED // (span.stop * heads.shape[2]), 1)
+        at_once = max(MAX_EXPANDED // (span.stop * heads.shape[2]), 1)
         for first in range(0, attention.heads, at_once):
             some = slice(first, first + at_once)
             key_up, value_up = attention.key_up[some], attention.value_up[some]

@@ -24,7 +24,7 @@ struct PagedHead {
     tile.load((Tile::kKeys ? keys : values) + place);
   }
 
-  WS_DEVICE void bring_near(int64 place) const {
+  WS_DEVICE void prefetch_l2(int64 place) const {
     constexpr uint32 kBytes = kTileRows * kWidth * sizeof(Stored);
     prefetch(keys + place, kBytes);
     prefetch(values + place, kBytes);

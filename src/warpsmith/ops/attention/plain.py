@@ -7,7 +7,7 @@ from warpsmith.errors import ArgumentError
 from warpsmith.ops.attention.call import Call
 from warpsmith.ops.checks import without_autocast
 
-MOST_SCORES = 1 << 24  # in memory at once
+MAX_SCORES = 1 << 24  # in memory at once
 
 
 @without_autocast
@@ -48,7 +48,7 @@ def one_sequence(
     (heads, queries, width), (cache_heads, keys, _) = q.shape, k.shape
     output = q.new_zeros(heads, queries, v.shape[2])
     lse = q.new_full((heads, queries), -torch.inf) if with_lse or sinks is not None else None
-    band, reach = max(1, MOST_SCORES // (heads * keys)), window or keys
+    band, reach = max(1, MAX_SCORES // (heads * keys)), window or keys
     slots = torch.arange(keys, device=q.device)
     for first in range(max(queries - keys, 0) if causal else 0, queries, band):
         rows = slice(first, min(first + band, queries))

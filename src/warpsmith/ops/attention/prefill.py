@@ -10,10 +10,10 @@ from torch import Tensor
 from warpsmith import jit
 from warpsmith.ops.attention import arguments, fused, plain, reference
 from warpsmith.ops.attention.batch import Batch, Span, gather
-from warpsmith.ops.attention.call import MOST_ROWS, Call
+from warpsmith.ops.attention.call import MAX_ROWS, Call
 from warpsmith.ops.attention.layer import SelfAttention
 
-MOST_WIDENED = 1 << 24  # values of earlier keys in FP32 at once
+MAX_WIDENED = 1 << 24  # values of earlier keys in FP32 at once
 
 
 def attend(
@@ -21,7 +21,7 @@ def attend(
 ) -> Tensor:
     """`queries` is [tokens, heads, width], and the result [tokens, heads * width]."""
     assert batch.spans is not None
-    has_kernel = gpu.matrix_units and attention.heads.width <= arguments.WIDEST_HEAD
+    has_kernel = gpu.has_tensor_cores and attention.heads.width <= arguments.WIDEST_HEAD
     if has_kernel and (gpu.hopper or attention.sinks is not None or keys.dtype != queries.dtype):
         return _in_one_launch(gpu, queries, attention, keys, values, batch)
     flash_attention = _flash_attention if queries.is_cuda else reference.causal_attention
@@ -48,7 +48,7 @@ def _in_one_launch(
         values,
         attention.scale,
         causal=True,
-        window=attention.window and min(attention.window, MOST_ROWS),
+        window=attention.window and min(attention.window, MAX_ROWS),
         sinks=attention.sinks,
         kv_lengths=kv_lengths,
         page_table=batch.page_table,
@@ -98,7 +98,7 @@ def _by_products(
         return k, v
 
     # With no window every query sees all of the earlier keys, so whole stretches of them can be taken apart.
-    stretch = max(1, MOST_WIDENED // (attention.heads.key_value * attention.heads.width))
+    stretch = max(1, MAX_WIDENED // (attention.heads.key_value * attention.heads.width))
     apart = 0 if attention.window else span.start - span.start % stretch
     nearest = apart or attention.first_visible(span.start), span.stop
     output, lse = plain.one_sequence(q, *read(*nearest), scale, True, attention.window, attention.sinks, apart > 0)

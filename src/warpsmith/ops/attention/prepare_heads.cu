@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_heads(const Element* qkv, PrologueTables tables, const int* positions, const int* sequences,
                   const int* page_table, int64 page_table_stride, Stored* keys, Stored* values, Element* queries,
                   Scales key_scales, Scales value_scales) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const int64 token = blockIdx.x;
   const int head = blockIdx.y * kWarps + warp_index();
   if (head >= kAllHeads) return;

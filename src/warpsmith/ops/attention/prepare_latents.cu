@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     prepare_latents(Rows<const Element> queries, Rows<const Input> latents, const Pair* rope, const float* gain,
                     float key_scale, const int* positions, const int* sequences, const int* page_table,
                     int64 page_table_stride, int context, Stored* cache, Rows<Element> turned, int* lengths) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const int64 token = blockIdx.x;
   const int task = blockIdx.y * kWarps + warp_index(), position = positions[token];
   const bool padding = position < 0 || position >= context;

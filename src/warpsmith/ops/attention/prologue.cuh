@@ -30,7 +30,7 @@ constexpr int kProjectedHeads = kAllHeads + kGated * kQueryHeads - kValuesFromKe
 // Where one of them lies in the projection.
 WS_DEVICE int projected(int head) {
   if (kValuesFromKeys && head >= kFirstValue) head -= kCacheHeads;
-  return kGated ? head + smaller(head, kQueryHeads) : head;
+  return kGated ? head + ws::min(head, kQueryHeads) : head;
 }
 
 // Where a head's row for `position` lies in a cache of [pages, kCacheHeads, kPageTokens, kWidth].
@@ -114,7 +114,7 @@ class Prologue {
     } else {
       const float sum = warp_sum<kLanes>(norm_span() > kWidth ? wide_squares(projection) : own_squares());
       if (normed_value()) return fast_rsqrt(sum * (1.0f / kWidth) + kValueEpsilon);
-      const float mean = sum * (is_query() ? 1.0f / larger(kQueryNorm, 1) : 1.0f / larger(kKeyNorm, 1));
+      const float mean = sum * (is_query() ? 1.0f / ws::max(kQueryNorm, 1) : 1.0f / ws::max(kKeyNorm, 1));
       return norm_span() > 0 ? fast_rsqrt(mean + (is_query() ? kQueryEpsilon : kKeyEpsilon)) : 1.0f;
     }
   }
@@ -128,10 +128,10 @@ class Prologue {
 
   // Each head sums a wide norm's squares for itself, which is cheaper than a barrier.
   WS_DEVICE float wide_squares(const Element* projection) const {
-    constexpr int kRun = sizeof(Words) / sizeof(Element);
+    constexpr int kRun = sizeof(uint128) / sizeof(Element);
     float sum = 0.0f;
 #pragma unroll 8
-    for (int first = 0; first < larger(kQueryNorm, kKeyNorm); first += kLanes * kRun) {
+    for (int first = 0; first < ws::max(kQueryNorm, kKeyNorm); first += kLanes * kRun) {
       const int at = first + member() * kRun;
       Vector<Element, kRun> run{};
       const int gates = kGated && is_query() ? at / kWidth * kWidth : 0;

@@ -63,7 +63,7 @@ def attend(call: Call, with_lse: bool = False) -> tuple[Tensor, Tensor | None]:
         plain.attend(call, output, lse)
     elif call.q_starts is None and call.q.shape[2] == 1:
         decode.attend_call(gpu, arguments.for_kernels(call), output, lse)
-    elif gpu.matrix_units:
+    elif gpu.has_tensor_cores:
         fused.attend(gpu, arguments.for_kernels(call), output, lse)
     else:
         warnings.warn(f"{gpu.name} has no matrix units, so PyTorch's products compute attention", stacklevel=3)

@@ -13,7 +13,7 @@ namespace ws {
 template <class Keys>
 struct Shelf {
   static constexpr bool kKeys = true;
-  Words pieces[Keys::kLines][kTileRows][kLinePieces];
+  uint128 pieces[Keys::kLines][kTileRows][kLinePieces];
 
   WS_DEVICE static int row(int step) { return Keys::row(step); }
   WS_DEVICE static int column(int line) { return Keys::column(line); }
@@ -24,7 +24,7 @@ struct Shelf {
       const auto* mine = locate(step);
 #pragma unroll
       for (int line = 0; line < Keys::kLines; ++line) {
-        copy_once(place<Keys>(step, line), mine + line * kLineValues, Keys::holds(column(line)));
+        cp_async_streaming(place<Keys>(step, line), mine + line * kLineValues, Keys::holds(column(line)));
       }
     }
   }
@@ -34,7 +34,7 @@ struct Shelf {
     Tile tile;
 #pragma unroll
     for (int i = 0; i < kSteps * Keys::kLines; ++i) {
-      const Words words = load_shared(place<Tile>(i % kSteps, i / kSteps));
+      const uint128 words = load_shared(place<Tile>(i % kSteps, i / kSteps));
       tile.piece[i % kSteps][i / kSteps] = {{words.word[0], words.word[1], words.word[2], words.word[3]}};
     }
     return tile;
@@ -43,7 +43,7 @@ struct Shelf {
  private:
   // Eight lanes take one line as keys, and two pieces of four lines as values. Neither meets in the banks.
   template <class Tile>
-  WS_DEVICE Words* place(int step, int line) {
+  WS_DEVICE uint128* place(int step, int line) {
     const uint32 row = Tile::row(step), piece = uint32(Tile::column(0)) / kPieceValues % kLinePieces;
     return &pieces[line][row][piece ^ row % kStepRows * 2];
   }
@@ -67,7 +67,7 @@ class ShelvedStream {
     int page = head_.page_at(start_ + kShelves * stride_);
 #pragma unroll 1
     for (int start = start_, slot = 0; start <= head_.last; start += stride_, slot = (slot + 1) % kShelves) {
-      wait_copies<kShelves - 1>();
+      cp_async_wait<kShelves - 1>();
       sync_warp();
       const Keys keys = shelf(slot).template read<Keys>();
       const Values values = shelf(slot).template read<Values>();
@@ -89,7 +89,7 @@ class ShelvedStream {
 
   WS_DEVICE void fill(int slot, int page, int start) const {
     if (start <= head_.last) head_.load(shelf(slot), head_.place(page, start));
-    commit_copies();
+    cp_async_commit();
   }
 };
 

@@ -57,7 +57,7 @@ class Softmax {
       float halves[kSteps][4] = {};
 #pragma unroll
       for (int part = 0; part < 2 * Keys::kLines; ++part) {
-        const Words operand = query_operand(query, part);
+        const uint128 operand = query_operand(query, part);
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           const auto key = [&](int i) { return keys.piece[step][part / 2].template pair<Element>(part % 2 * 2 + i); };
@@ -119,8 +119,8 @@ class Softmax {
   WS_DEVICE static int quad() { return lane_index() / 4; }
   WS_DEVICE static int member() { return lane_index() % 4; }
 
-  WS_DEVICE static Words query_operand(const Element* query, int part) {
-    Words operand = *reinterpret_cast<const Words*>(query + part * 32 + member() * kPieceValues);
+  WS_DEVICE static uint128 query_operand(const Element* query, int part) {
+    uint128 operand = *reinterpret_cast<const uint128*>(query + part * 32 + member() * kPieceValues);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int line = Keys::first_line() + part / 2;

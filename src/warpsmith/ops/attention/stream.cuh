@@ -42,7 +42,7 @@ class Stream {
   WS_DEVICE void look_ahead(int count) const {
     const int start = start_ + (kDepth + lane_index()) * stride_;
     if (lane_index() >= count || start > head_.last) return;
-    head_.bring_near(head_.place(head_.page_at(start), start));
+    head_.prefetch_l2(head_.place(head_.page_at(start), start));
   }
 
   template <class Softmax>

@@ -28,13 +28,13 @@ struct StridedHead {
     return (kPaged ? 0 : sequence * strides.outer) + head * strides.head;
   }
 
-  WS_DEVICE uint32 nearest(int position) const { return smaller(larger(position, first), last); }
+  WS_DEVICE uint32 nearest(int position) const { return ws::min(ws::max(position, first), last); }
 
   WS_DEVICE int page_at(int start) const {
     if (!kPaged || start > last) return 0;
     return pages[(kTilesCrossPages ? nearest(start + lane_index() % kTileRows) : start) / kSlots];
   }
-  WS_DEVICE Place place(uint32 page, int start) const { return {smaller(page, last_page), start}; }
+  WS_DEVICE Place place(uint32 page, int start) const { return {ws::min(page, last_page), start}; }
 
   template <class Tile>
   WS_DEVICE void load(Tile& tile, Place place) const {

@@ -24,8 +24,8 @@ struct alignas(kPieceValues * sizeof(Stored)) Piece {
   WS_DEVICE static Piece load(const Stored* address) { return *reinterpret_cast<const Piece*>(address); }
 
   WS_DEVICE static Piece stream(const Stored* address) {
-    if constexpr (sizeof(Piece) == sizeof(Words)) {
-      const Words words = load_once(reinterpret_cast<const Words*>(address));
+    if constexpr (sizeof(Piece) == sizeof(uint128)) {
+      const uint128 words = load_streaming(reinterpret_cast<const uint128*>(address));
       return {{words.word[0], words.word[1], words.word[2], words.word[3]}};
     } else {
       return load(address);

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
-from warpsmith.formats import WIDEST_LOAD
+from warpsmith.formats import MAX_LOAD_BYTES
 from warpsmith.ops.attention import Batch
 from warpsmith.ops.checks import check_activations, check_tensor, kernels_for, packed
 from warpsmith.ops.delta import plan, reference
@@ -29,8 +29,8 @@ def recur(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Batch)
     if gpu is None:
         return reference.recur(projected, layer, state, batch.positions, slots)
     check_for_kernels(layer.heads)
-    if any(tensor.data_ptr() % WIDEST_LOAD for tensor in (*state, layer.convolution, layer.norm.gain)):
-        raise ArgumentError(f"the state, the convolution and the gain should be aligned to {WIDEST_LOAD} bytes")
+    if any(tensor.data_ptr() % MAX_LOAD_BYTES for tensor in (*state, layer.convolution, layer.norm.gain)):
+        raise ArgumentError(f"the state, the convolution and the gain should be aligned to {MAX_LOAD_BYTES} bytes")
     return plan.recur(gpu, packed(projected), layer, state, batch, slots)
 
 

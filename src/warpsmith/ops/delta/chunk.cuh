@@ -22,14 +22,14 @@ static_assert(kChunk == kWarp, "a lane owns a token of the gates, and a column o
 template <int kRows, int kDepth>
 struct Operand {
   static constexpr int kSteps = kDepth / 32;
-  Words words[kRows / 8][kSteps][kWarp];
+  uint128 words[kRows / 8][kSteps][kWarp];
 
   // By a whole block, from `entry(row, depth)`.
   template <int kThreads, class Entry>
   WS_DEVICE void fill(Entry entry) {
     for (int tile = warp_index(); tile < kRows / 8 * kSteps; tile += kThreads / kWarp) {
       const int row = tile / kSteps * 8 + lane_index() / 4, depth = tile % kSteps * 32 + lane_index() % 4 * 2;
-      Words own;
+      uint128 own;
 #pragma unroll
       for (int i = 0; i < 4; ++i) own.word[i] = pack<Element>(entry(row, depth + 8 * i), entry(row, depth + 8 * i + 1));
       words[tile / kSteps][tile % kSteps][lane_index()] = own;

@@ -93,7 +93,7 @@ WS_DEVICE void invert(Square& square, float strength) {
 // `packets` is [gridDim.x, value heads]. The grid may have more chunks than the batch.
 extern "C" __global__ void __launch_bounds__(kThreads)
     delta_chunks(const Element* projected, Tables tables, State state, Batch batch, Packet* packets) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const Head head = {static_cast<int>(blockIdx.y)};
   const int chunk = blockIdx.x;
   const auto before = batch.pass([&](int, int end) { return end <= chunk; });
@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (warp_index() == 0) {
     constexpr float kForgotten = -40.0f;  // as good as any less, which would cost the differences their precision
     const int token = lane_index();
-    float sum = present(token) ? larger(Gates(tables, head).log2_decay(inputs(token), head), kForgotten) : 0.0f;
+    float sum = present(token) ? ws::max(Gates(tables, head).log2_decay(inputs(token), head), kForgotten) : 0.0f;
 #pragma unroll
     for (int distance = 1; distance < kWarp; distance *= 2) {
       const float below = shuffle(sum, (token - distance) & (kWarp - 1));

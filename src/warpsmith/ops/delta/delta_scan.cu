@@ -8,7 +8,7 @@
 using namespace ws;
 
 constexpr int kThreads = kValueWidth / 16 * kWarp;
-constexpr int kPacketWords = sizeof(Packet) / sizeof(Words);
+constexpr int kPacketWords = sizeof(Packet) / sizeof(uint128);
 
 // A warp's 16 rows of a matrix, as the sums of `mma`.
 template <int kWidth>
@@ -49,7 +49,7 @@ struct Band {
       }
 #pragma unroll
       for (int tile = 0; tile < kWidth / 8; ++tile) {
-        const Words words = load_shared(&right.words[tile][step][lane_index()]);
+        const uint128 words = load_shared(&right.words[tile][step][lane_index()]);
         mma<Element>(sums[tile], rounded[0], {words.word[0], words.word[1]});
         mma<Element>(sums[tile], rounded[1], {words.word[2], words.word[3]});
       }
@@ -61,7 +61,7 @@ WS_DEVICE Band<kChunk> own_rows(const Operand<kValueWidth, kChunk>& values) {
   Band<kChunk> band;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Words words = load_shared(&values.words[2 * warp_index() + half][0][lane_index()]);
+    const uint128 words = load_shared(&values.words[2 * warp_index() + half][0][lane_index()]);
 #pragma unroll
     for (int tile = 0; tile < kChunk / 8; ++tile) {
       const Pair pair = unpack<Element>(words.word[tile]);
@@ -75,17 +75,17 @@ WS_DEVICE Band<kChunk> own_rows(const Operand<kValueWidth, kChunk>& values) {
 // A thread's share of the next packet, which travels while this one is used.
 struct Delivery {
   static constexpr int kWords = ceil_div(kPacketWords, kThreads);
-  Words words[kWords] = {};
+  uint128 words[kWords] = {};
 
   WS_DEVICE static bool has(int i) { return i + 1 < kWords || i * kThreads + threadIdx.x < kPacketWords; }
   WS_DEVICE void load(const Packet* packet) {
-    const Words* first = reinterpret_cast<const Words*>(packet) + threadIdx.x;
+    const uint128* first = reinterpret_cast<const uint128*>(packet) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kWords; ++i)
-      if (has(i)) words[i] = load_once(first + i * kThreads);
+      if (has(i)) words[i] = load_streaming(first + i * kThreads);
   }
   WS_DEVICE void store(Packet* packet) const {
-    Words* first = reinterpret_cast<Words*>(packet) + threadIdx.x;
+    uint128* first = reinterpret_cast<uint128*>(packet) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kWords; ++i)
       if (has(i)) store_shared(first + i * kThreads, words[i]);
@@ -128,7 +128,7 @@ WS_DEVICE void normalise_and_gate(const float* recalled, const float* gain, Eigh
 extern "C" __global__ void __launch_bounds__(kThreads)
     delta_scan(const Element* projected, Tables tables, State state, Batch batch, const Packet* packets, int rows,
                Element* output) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const Head head = {static_cast<int>(blockIdx.x)};
   const int sequence = blockIdx.y;
   const Run run = batch.run(sequence);
@@ -147,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       Element inputs[kTaps];  // all loads first, so that they make one round trip
 #pragma unroll
       for (int age = 0; age < kTaps; ++age)
-        inputs[age] = run.inputs(projected, state, slot, larger(stop - 1 - age, 0))[head.channel(i)];
+        inputs[age] = run.inputs(projected, state, slot, ws::max(stop - 1 - age, 0))[head.channel(i)];
 #pragma unroll
       for (int age = 0; age < kTaps; ++age)
         if (age < stop) state.recent(target, stop - 1 - age)[head.channel(i)] = inputs[age];

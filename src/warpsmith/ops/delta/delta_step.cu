@@ -24,13 +24,13 @@ struct Share {
   WS_DEVICE static Share of(const float* row, Load load) {
     Share share;
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) share.values.piece[i] = load(reinterpret_cast<const Words*>(row) + piece(i));
+    for (int i = 0; i < kPieces; ++i) share.values.piece[i] = load(reinterpret_cast<const uint128*>(row) + piece(i));
     return share;
   }
 
   WS_DEVICE void store(float* row) const {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) reinterpret_cast<Words*>(row)[piece(i)] = values.piece[i];
+    for (int i = 0; i < kPieces; ++i) reinterpret_cast<uint128*>(row)[piece(i)] = values.piece[i];
   }
 
   WS_DEVICE float dot(const Share& other) const {
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   projected += sequence * kColumns;
   output += sequence * kValues + head.index * kValueWidth;
   if (position < 0) {
-    wait_for_inputs();
+    pdl_wait_and_launch();
     if (thread < kValueWidth) output[thread] = {};
     return;
   }
@@ -66,11 +66,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   if (position > 0) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i)
-      memory[i] = Share::of(state.memory(slot, head, row(i)), [](const Words* at) { return load_once(at); });
+      memory[i] = Share::of(state.memory(slot, head, row(i)), [](const uint128* at) { return load_streaming(at); });
   }
 
   // Other heads read the same older inputs. The new one takes the place of one that none of them needs.
-  const auto own = [&](int i) { return smaller(i * kThreads + thread, kHeadChannels - 1); };
+  const auto own = [&](int i) { return ws::min(i * kThreads + thread, kHeadChannels - 1); };
   float older[kOwnChannels] = {}, weight[kOwnChannels];
 #pragma unroll
   for (int i = 0; i < kOwnChannels; ++i) {
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   }
   const Gates gates(tables, head);
   const float gain = tables.gain[thread % kValueWidth];
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   Element inputs[kOwnChannels];
 #pragma unroll
@@ -92,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const float decay = fast_exp2(gates.log2_decay(projected, head)), strength = Gates::strength(projected, head);
   const float gate = gain * silu(to_float(projected[head.gate() + thread % kValueWidth]));
 
-  __shared__ Words staged[kHeadChannels / 4];
+  __shared__ uint128 staged[kHeadChannels / 4];
   float* mixed = reinterpret_cast<float*>(staged);
 #pragma unroll
   for (int i = 0; i < kOwnChannels; ++i) {
@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   sync_block();
 
   // Both products take the old memory, so neither waits for the update.
-  const auto from_shared = [](const Words* at) { return load_shared(at); };
+  const auto from_shared = [](const uint128* at) { return load_shared(at); };
   const Share query = Share::of(mixed, from_shared), key = Share::of(mixed + kKeyWidth, from_shared);
   const float query_factor = fast_rsqrt(query.dot(query) + kLengthEpsilon);
   const float key_factor = fast_rsqrt(key.dot(key) + kLengthEpsilon), overlap = query.dot(key);

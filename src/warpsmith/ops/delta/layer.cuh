@@ -58,9 +58,9 @@ WS_DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // The slowest decays come from tiny results, which the logarithm of a sum with 1 would lose.
 WS_DEVICE float softplus(float x) {
-  const float small = fast_exp(-larger(x, -x));
+  const float small = fast_exp(-ws::max(x, -x));
   const float series = small * (1.0f - small * (0.5f - small * (1.0f / 3)));
-  return larger(x, 0.0f) + (small < 0.02f ? series : fast_log2(1.0f + small) * (1 / kLog2E));
+  return ws::max(x, 0.0f) + (small < 0.02f ? series : fast_log2(1.0f + small) * (1 / kLog2E));
 }
 
 // How much a token makes a head forget, and how strongly it writes.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
-from warpsmith.formats import WIDEST_LOAD
+from warpsmith.formats import MAX_LOAD_BYTES
 from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
 from warpsmith.ops.delta.layer import LENGTH_EPSILON, DeltaHeads, DeltaState, GatedDelta
 from warpsmith.ops.slots import Slots
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     def packet_bytes(self) -> int:
         """The size of the kernels' `Packet`."""
         columns = self.heads.value_width + 3 * self.heads.key_width + 3 * PAGE_TOKENS
-        return PAGE_TOKENS * columns * self.element.itemsize + WIDEST_LOAD
+        return PAGE_TOKENS * columns * self.element.itemsize + MAX_LOAD_BYTES
 
     @property
     def scan_bytes(self) -> int:

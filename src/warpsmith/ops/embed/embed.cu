@@ -9,11 +9,11 @@ constexpr int kWidth = WIDTH, kHeight = HEIGHT, kThreads = THREADS;
 extern "C" __global__ void __launch_bounds__(kThreads) embed(Matrix table, const int* ids, float scale, float* y) {
   constexpr int kRun = Reader::kRun;
   const int run = blockIdx.y * kThreads + threadIdx.x;
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (run >= kWidth / kRun) return;
 
   float values[kRun];
-  Reader::load(table, 0, larger(0, smaller(ids[blockIdx.x], kHeight - 1)), run).decode(values);
+  Reader::load(table, 0, ws::max(0, ws::min(ids[blockIdx.x], kHeight - 1)), run).decode(values);
 #pragma unroll
   for (int i = 0; i < kRun; ++i) values[i] *= scale;
   Vector<float, kRun>::of(values).store(y + int64{blockIdx.x} * kWidth + run * kRun);

@@ -72,7 +72,7 @@ def project_and_score(
 
 
 def prefers_cublas(gpu: jit.Gpu, x: Tensor) -> bool:
-    return x.is_cuda and gpu.matrix_units and not gpu.hopper and len(x) > LIBRARY_TOKENS
+    return x.is_cuda and gpu.has_tensor_cores and not gpu.hopper and len(x) > LIBRARY_TOKENS
 
 
 def _linear(

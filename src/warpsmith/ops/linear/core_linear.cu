@@ -28,8 +28,8 @@ struct Product : PlainJob {
 
   WS_DEVICE Tile tile(int index) const {
     const int above = index / (kBand * kTilesAcross) * kBand, place = index % (kBand * kTilesAcross);
-    const int band = smaller(kBand, ceil_div(tokens, kRows) - above), first = (above + place % band) * kRows;
-    return {0, first, smaller(kRows, tokens - first), place / band * kColumns, ceil_div(kWidth, kSlice)};
+    const int band = ws::min(kBand, ceil_div(tokens, kRows) - above), first = (above + place % band) * kRows;
+    return {0, first, ws::min(kRows, tokens - first), place / band * kColumns, ceil_div(kWidth, kSlice)};
   }
 
   WS_DEVICE auto a(const Tile& tile, int slice) const { return along<kRows>(x, 0, tile.first_row, tokens, slice); }

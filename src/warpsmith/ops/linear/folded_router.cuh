@@ -31,7 +31,7 @@ WS_DEVICE void score_experts(const FoldedRouter& router, const float* residual, 
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     held[step] = held[step].template load<kExperts>({router.of_input, nullptr, 0, kWidth}, 0, first,
-                                                    smaller(place(step), kWidth / kRun - 1));
+                                                    ws::min(place(step), kWidth / kRun - 1));
   }
 #pragma unroll 1
   for (int run = Block::lane(); run < kHidden / kRun; run += kThreads) {
@@ -39,7 +39,7 @@ WS_DEVICE void score_experts(const FoldedRouter& router, const float* residual, 
                                                                    run),
         Vector<float, kRun>::load(residual + run * kRun));
   }
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   Vector<In, kRun> runs[kSteps] = {};
 #pragma unroll

@@ -15,7 +15,7 @@ from warpsmith.ops.linear.on_core import launch_on_core
 from warpsmith.ops.linear.staged import launch_staged
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.tiles import (
-    MOST_STAGED,
+    MAX_STAGED,
     PASS_TOKENS,
     TILE_ROWS,
     TILE_RUNS,
@@ -29,7 +29,7 @@ from warpsmith.ops.tiles import (
 from warpsmith.ops.tunable import case_of, tuned_tile_product, tuned_warp_product
 
 HERE = Path(__file__).parent
-MOST_PARTS = 3
+MAX_PARTS = 3
 STREAMING_TOKENS = PASS_TOKENS  # more would take `tile_linear` a second pass over the weights
 EARLY_SHARE = 0.15  # of L2, prefetched while the previous kernel runs. More would slow that one down.
 NO_MATRIX = None, None, 0, 0
@@ -37,16 +37,16 @@ NO_ROUTER: jit.Argument = None, None, None
 
 
 def _tensor_tiles(gpu: jit.Gpu, height: int, width: int, reader: Reader) -> Tiles:
-    lines, most_depth = ceil_div(width // reader.run, TILE_RUNS), 32 // reader.run
-    team = power_of_two(lines / most_depth, 8)
-    tiles = power_of_two(height * 1.1 * team / 8 / TILE_ROWS / gpu.multiprocessors, 4)
-    return Tiles(tiles * TILE_ROWS, team, 8, even_depth(ceil_div(lines, team), most_depth))
+    lines, max_depth = ceil_div(width // reader.run, TILE_RUNS), 32 // reader.run
+    team = power_of_two(lines / max_depth, 8)
+    tiles = power_of_two(height * 1.1 * team / 8 / TILE_ROWS / gpu.num_sms, 4)
+    return Tiles(tiles * TILE_ROWS, team, 8, even_depth(ceil_div(lines, team), max_depth))
 
 
 def _suits_tile_linear(token_tiles: int, tiles: Tiles) -> bool:
     """Whole teams and whole passes, whose partial sums fit in static shared memory."""
     sums = tiles.team * token_tiles * TILE_TOKENS * (tiles.block_rows | TILE_ROWS)
-    return tiles.warps % tiles.team == 0 and tiles.token_tiles == token_tiles and sums <= MOST_STAGED
+    return tiles.warps % tiles.team == 0 and tiles.token_tiles == token_tiles and sums <= MAX_STAGED
 
 
 @functools.cache
@@ -80,7 +80,7 @@ def _plan(
             gpu, name, case, rule, width, widest, functools.partial(_suits_tile_linear, token_tiles)
         )
     blocks = sum(ceil_div(height, tiles.block_rows) for height in heights) + ceil_div(experts, BLOCK_EXPERTS)
-    constants |= {"SETTLED": settled, "EARLY_BLOCKS": min(blocks, gpu.multiprocessors)}
+    constants |= {"SETTLED": settled, "EARLY_BLOCKS": min(blocks, gpu.num_sms)}
     constants["EARLY_ROWS"] = min(height, int(EARLY_SHARE * gpu.l2_bytes * 8 / (width * widest.bits)))
     return gpu.kernel(HERE / f"{name}.cu", **constants, **tiles.constants()), blocks, tiles.threads
 
@@ -105,8 +105,8 @@ def launch(
     y = x.new_empty((tokens, sum(heights)), dtype=dtypes[1])
     if tokens == 0:
         return y
-    by_warps = tokens <= (1 if gpu.matrix_units else staged.DENSE_WARP_TOKENS)
-    if not by_warps and not gpu.matrix_units:
+    by_warps = tokens <= (1 if gpu.has_tensor_cores else staged.DENSE_WARP_TOKENS)
+    if not by_warps and not gpu.has_tensor_cores:
         launch_staged(gpu, packed(x), parts, bias, y, residual, float(scale))
         return y
     if tokens > STREAMING_TOKENS:
@@ -124,7 +124,7 @@ def launch(
         (blocks, tokens) if by_warps else blocks,
         threads,
         *(input_arguments(packed(x), norm) if by_warps else (packed(x), tokens)),
-        (*matrices, *[NO_MATRIX] * (MOST_PARTS - len(parts))),
+        (*matrices, *[NO_MATRIX] * (MAX_PARTS - len(parts))),
         bias_argument(bias),
         (y, residual),
         float(scale),

@@ -34,8 +34,8 @@ struct Parts {
     body(First{}, *matrices, block * kBlockRows, rows_above);
   }
 
-  WS_DEVICE static void bring_near(const Matrix& first, Prefetcher prefetcher, int rows) {
-    prefetcher.rows<typename First::Reader, WIDTH>(first, smaller(rows, First::kHeight));
+  WS_DEVICE static void prefetch_l2(const Matrix& first, Prefetcher prefetcher, int rows) {
+    prefetcher.rows<typename First::Reader, WIDTH>(first, ws::min(rows, First::kHeight));
   }
 };
 
@@ -49,6 +49,6 @@ constexpr int kEarlyBlocks = EARLY_BLOCKS, kEarlyRows = EARLY_ROWS;
 WS_DEVICE void wait_for_weights(const Stack& weight, int threads) {
   if (kSettled) return;
   if (blockIdx.x < kEarlyBlocks)
-    Weight::bring_near(weight.part[0], Prefetcher::among(kEarlyBlocks, threads), kEarlyRows);
-  wait_for_inputs();
+    Weight::prefetch_l2(weight.part[0], Prefetcher::among(kEarlyBlocks, threads), kEarlyRows);
+  pdl_wait_and_launch();
 }

@@ -1,4 +1,4 @@
-// y = residual + scale * (x W^T + bias) for many tokens, without matrix units. A block owns 128 output columns of
+// y = residual + scale * (x W^T + bias) for many tokens, without tensor cores. A block owns 128 output columns of
 // one tile of tokens. Tiles vary fastest over the grid, so that those which read the same weights meet in the cache.
 #include "ops/output.cuh"
 #include "ops/staged_product.cuh"
@@ -17,16 +17,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                   Bias<Element> bias, Output<Out> y, float scale) {
   const uint32 tiles = ceil_div(tokens, kTileTokens);
   const int first_token = blockIdx.x % tiles * kTileTokens, first_row = blockIdx.x / tiles * kRows;
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   const StagedProduct<Arithmetic, Reader, Reader, kWidth> product(
       {weight, 0, first_row, height}, {weight, 0, first_row + kHalfRows, height}, x,
-      smaller(tokens - first_token, kTileTokens), [&](int token) { return first_token + token; });
+      ws::min(tokens - first_token, kTileTokens), [&](int token) { return first_token + token; });
 
   float biases[kLaneRows];
   const auto row = [&](int i) { return first_row + i * kWarp + lane_index(); };
 #pragma unroll
-  for (int i = 0; i < kLaneRows; ++i) biases[i] = bias.at(0, first_column + smaller(row(i), height - 1));
+  for (int i = 0; i < kLaneRows; ++i) biases[i] = bias.at(0, first_column + ws::min(row(i), height - 1));
   product.each([&](int token, const float (&sums)[kLaneRows]) {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {

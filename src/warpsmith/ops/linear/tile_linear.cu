@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         const auto input = [&](int token) { return x + token * kWidth; };
         const Pass pass{0, block_row + team_row, warp_index() % kTeam, 0, tokens};
         TileProduct<Element, kWidth, decltype(load), decltype(input)> product(load, input, pass, [&] {
-          if (kSettled) wait_for_inputs();
+          if (kSettled) pdl_wait_and_launch();
         });
         product.multiply(pass, Pass{}, [&](int token, const float (&sums)[kTiles]) {
 #pragma unroll

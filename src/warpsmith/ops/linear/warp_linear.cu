@@ -1,6 +1,6 @@
 // y = residual + scale * (norm(x) W^T + bias) for one token. A team of warps owns a few outputs and streams
 // their rows. The weights are in flight before the previous kernel has produced x.
-// A GPU with no matrix units gives it a few tokens, one for each row of the grid.
+// A GPU with no tensor cores gives it a few tokens, one for each row of the grid.
 #include "ops/linear/folded_router.cuh"
 #include "ops/linear/stack.cuh"
 #include "ops/output.cuh"
@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
             },
             [&] {
               if (stores) offset = bias.at(0, row);
-              if (kSettled) wait_for_inputs();
+              if (kSettled) pdl_wait_and_launch();
               x.fetch();
               if (stores) base = y.base(index);
               x.commit();

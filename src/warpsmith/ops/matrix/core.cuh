@@ -41,7 +41,7 @@ class Feed {
 
  public:
   using Parcel = Both<decltype(job_.a(tile_, 0)), decltype(job_.b(tile_, 0))>;
-  static_assert(Parcel::kPieces * sizeof(Words) == sizeof(Stage));
+  static_assert(Parcel::kPieces * sizeof(uint128) == sizeof(Stage));
 
   WS_DEVICE explicit Feed(const Job& job, Order order = {}) : job_(job), order_(order), tiles_(job.tiles()) { fetch(); }
   WS_DEVICE bool more() const { return index_ < tiles_; }
@@ -69,10 +69,10 @@ class Feed {
 };
 
 struct Ring {
-  int stage = 0, lap = 0;
+  int stage = 0, phase = 0;
 
   WS_DEVICE void advance() {
-    if (++stage == kStages) stage = 0, ++lap;
+    if (++stage == kStages) stage = 0, ++phase;
   }
 };
 

@@ -13,8 +13,8 @@ SLICE = 64  # terms in a stage
 LINE_BYTES = 128
 NARROWEST_TILE = 64
 _SPARE_BYTES = 2048  # Hopper's core aligns its stages, and keeps its barriers behind them
-_MOST_STAGES = 8
-_MOST_DECODED_STAGES = 4  # the rest is L1, through which a packed weight's headers come
+_MAX_STAGES = 8
+_MAX_DECODED_STAGES = 4  # the rest is L1, through which a packed weight's headers come
 _LARGEST_BUCKET = 4096  # tokens, by which the largest tile has won
 
 # A Hopper multiprocessor's, in one cycle. Only their ratio counts, which is not far off on other cards.
@@ -53,7 +53,7 @@ class Core(NamedTuple):
 
     def launch(self, gpu: jit.Gpu, kernel: jit.Kernel, tiles: int, *arguments: jit.Argument) -> None:
         """For at most so many tiles."""
-        blocks = min(tiles, gpu.multiprocessors * _resident_blocks(kernel, self))
+        blocks = min(tiles, gpu.num_sms * _resident_blocks(kernel, self))
         kernel.launch(blocks, self.threads, *arguments, shared=self.shared_bytes)
 
     def kernel(self, gpu: jit.Gpu, source: Path, dtype: torch.dtype, **own: jit.Constant) -> jit.Kernel:
@@ -89,18 +89,14 @@ def choose_core(gpu: jit.Gpu, kernel: str, case: str, work: Work, height: int | 
     def deepest(rows: int, columns: int) -> Core:
         room = gpu.shared_bytes - _SPARE_BYTES * hopper
         most = (
-            3
-            if not hopper
-            else _MOST_STAGES
-            if case.startswith(("Dense", "Mapped", "Copied"))
-            else _MOST_DECODED_STAGES
+            3 if not hopper else _MAX_STAGES if case.startswith(("Dense", "Mapped", "Copied")) else _MAX_DECODED_STAGES
         )
         return Core(hopper, rows, columns, min(room // ((rows + columns) * LINE_BYTES), most))
 
     def cycles(core: Core) -> float:
         """Of a slice in each wave of tiles."""
         bound = max(core.rows * core.columns * SLICE / _PRODUCTS, (core.rows + core.columns) * LINE_BYTES / _L2_BYTES)
-        return ceil_div(core.tiles(work), gpu.multiprocessors) * bound
+        return ceil_div(core.tiles(work), gpu.num_sms) * bound
 
     rule = min((deepest(rows, columns) for rows in heights for columns in widths), key=cycles)
     knobs = {"rows": heights, "columns": widths, "stages": (2, 3, 4, 6)}

@@ -34,17 +34,17 @@ struct Copied {
     int64 row_stride;
     int column, rows[kLines / kPassLines];  // negative past the end
 
-    WS_DEVICE void put(Words* panels, auto&) const {
+    WS_DEVICE void put(uint128* panels, auto&) const {
 #pragma unroll
       for (int pass = 0; pass < kLines / kPassLines; ++pass) {
-        const Element* row = first + uint32(larger(rows[pass], 0)) / larger(kSlots, 1) * row_stride;
+        const Element* row = first + uint32(ws::max(rows[pass], 0)) / ws::max(kSlots, 1) * row_stride;
         const int line = pass * kPassLines + threadIdx.x / kLinePieces;
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
           const int own = column + panel * kSlice;
           const bool inside = own < kWidth;
-          copy_async(reinterpret_cast<Panel<kLines>*>(panels)[panel].piece(line, threadIdx.x % kLinePieces),
-                     row + (inside ? own : 0), inside && rows[pass] >= 0);
+          cp_async(reinterpret_cast<SwizzledAtom<kLines>*>(panels)[panel].piece(line, threadIdx.x % kLinePieces),
+                   row + (inside ? own : 0), inside && rows[pass] >= 0);
         }
       }
     }
@@ -89,12 +89,12 @@ struct Decoded {
       }
     }
 
-    WS_DEVICE void put(Words* panels, auto&) const {
+    WS_DEVICE void put(uint128* panels, auto&) const {
       each([&](int pass, int panel, int line, int run) {
         const auto values = runs[pass].template elements<Element>();
 #pragma unroll
         for (int i = 0; i < kRunPieces; ++i) {
-          store_shared(reinterpret_cast<Panel<kLines>*>(panels)[panel].piece(line, run * kRunPieces + i),
+          store_shared(reinterpret_cast<SwizzledAtom<kLines>*>(panels)[panel].piece(line, run * kRunPieces + i),
                        values.piece[i]);
         }
       });
@@ -126,15 +126,15 @@ struct Mapped {
     const TensorMap* map;
     Region region;
 
-    WS_DEVICE void put(Words* panels, Barrier& full) const {
+    WS_DEVICE void put(uint128* panels, Barrier& full) const {
       if (threadIdx.x) return;
-      full.expect(kPieces * sizeof(Words));
+      full.expect(kPieces * sizeof(uint128));
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        Words* own = panels + panel * kLines * kLinePieces;
+        uint128* own = panels + panel * kLines * kLinePieces;
         const int column = region.first_column + panel * kSlice;
-        if constexpr (kRank == 2) copy_box(own, *map, {region.first_line, column}, full);
-        if constexpr (kRank == 3) copy_box(own, *map, {region.expert, region.first_line, column}, full);
+        if constexpr (kRank == 2) tma_load(own, *map, {region.first_line, column}, full);
+        if constexpr (kRank == 3) tma_load(own, *map, {region.expert, region.first_line, column}, full);
       }
     }
   };
@@ -153,7 +153,7 @@ struct Both {
   First first;
   Second second;
 
-  WS_DEVICE void put(Words* panels, auto& full) const {
+  WS_DEVICE void put(uint128* panels, auto& full) const {
     first.put(panels, full);
     second.put(panels + First::kPieces, full);
   }

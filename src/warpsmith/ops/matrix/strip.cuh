@@ -23,7 +23,7 @@ struct Strip {
   WS_DEVICE void add(const Bias<Element>& bias, int expert, int width) {
     if (!bias.values) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] += bias.at(expert, smaller(column(i), width - 1));
+    for (int i = 0; i < kCount; ++i) values[i] += bias.at(expert, ws::min(column(i), width - 1));
   }
 
   // These columns of a row in memory, still packed. Zeros past `width`, which is even, and for a null row.
@@ -52,7 +52,7 @@ struct Strip {
         if (row && column(i) < width) *reinterpret_cast<Two*>(row + column(i)) = {values[i], values[i + 1]};
       }
     } else {  // a quad transposes its words, so that each lane stores eight neighbours at once
-      Words words = Vector<Stored, kCount>::of(values).piece[0];
+      uint128 words = Vector<Stored, kCount>::of(values).piece[0];
 #pragma unroll
       for (int bit = 1; bit <= 2; ++bit) {
 #pragma unroll
@@ -64,7 +64,7 @@ struct Strip {
         }
       }
       const int own = first + threadIdx.x % 4 * 8;
-      if (row && own < width) *reinterpret_cast<Words*>(row + own) = words;
+      if (row && own < width) *reinterpret_cast<uint128*>(row + own) = words;
     }
   }
 };
@@ -80,7 +80,7 @@ WS_DEVICE Stored* row_of(Stored* matrix, int row, int width) {
 template <int kWidth, class Job>
 WS_DEVICE void finish_rows(const Job& job, const Tile& tile, int top, int left, const float (&sums)[kWidth]) {
   constexpr int kHalfStrips = kWidth / kStripColumns;
-  constexpr int kBatch = smaller(4, 2 * kHalfStrips);  // strips whose loads are in flight together
+  constexpr int kBatch = ws::min(4, 2 * kHalfStrips);  // strips whose loads are in flight together
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
     const int own = top + lower * 8 + lane_index() / 4, row = own < tile.rows ? tile.first_row + own : -1;

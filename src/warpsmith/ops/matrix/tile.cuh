@@ -13,9 +13,9 @@ using Element = ELEMENT;  // of both operands
 
 constexpr int kRows = TILE_ROWS, kColumns = TILE_COLUMNS;  // of the result, that a block holds in registers
 constexpr int kStages = STAGES;                            // slices in shared memory
-constexpr int kResident = RESIDENT;                        // blocks that should share a multiprocessor
+constexpr int kResident = RESIDENT;                        // blocks that should share an SM
 
-constexpr int kPieceTerms = sizeof(Words) / sizeof(Element);
+constexpr int kPieceTerms = sizeof(uint128) / sizeof(Element);
 constexpr int kSlice = kLinePieces * kPieceTerms;  // terms that are loaded together: a line of a panel
 constexpr int kStep = 16;                          // terms of one instruction
 
@@ -30,8 +30,8 @@ constexpr int kThreads = kRows / kWarpRows * kColumns / kWarpColumns * kWarp, kL
 // One slice of each operand. Where terms run along the lines, a line is a row of a or a column of b. Where they run
 // across, a line is a term, and each 64 rows or columns are 64 lines of their own.
 struct Stage {
-  Panel<kRows> a;
-  Panel<kColumns> b;
+  SwizzledAtom<kRows> a;
+  SwizzledAtom<kColumns> b;
 };
 
 // What every job says of a tile. Only the first `rows` are wanted.

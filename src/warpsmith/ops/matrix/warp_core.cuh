@@ -6,12 +6,12 @@ namespace ws::core {
 // The four matrices of 16 rows or columns, from `first` on, and 16 terms. The row-wise order is that of `mma`'s a; the
 // other makes two of its b.
 template <bool kAcross, bool kRowWise, int kLines>
-WS_DEVICE void load_square(uint32 (&square)[4], const Panel<kLines>& panel, int first, int step) {
+WS_DEVICE void load_square(uint32 (&square)[4], const SwizzledAtom<kLines>& panel, int first, int step) {
   const int matrix = lane_index() / 8, line = lane_index() % 8;
   const int index = first + (kRowWise ? matrix % 2 : matrix / 2) * 8;
   const int term = step * kStep + (kRowWise ? matrix / 2 : matrix % 2) * 8;
-  load_matrices<kAcross>(square, kAcross ? panel.piece(index / kSlice * kSlice + term + line, index % kSlice / 8)
-                                         : panel.piece(index + line, term / 8));
+  ldmatrix<kAcross>(square, kAcross ? panel.piece(index / kSlice * kSlice + term + line, index % kSlice / 8)
+                                    : panel.piece(index + line, term / 8));
 }
 
 template <class Job>
@@ -19,13 +19,13 @@ WS_DEVICE void run(const Job& job) {
   constexpr int kBands = kWarpRows / 16, kHalf = kWarpColumns / 2;
   Stage* stages = static_cast<Stage*>(dynamic_shared());
   const int row = warp_index() % (kRows / kWarpRows) * kWarpRows, column = warp_index() / (kRows / kWarpRows) * kHalf;
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   Feed<Job> feed(job);
   Ring filling, reading;
   const auto fill = [&] {
     if (feed.more()) feed.take().put(stages[filling.stage].a.pieces, filling);
-    commit_copies();
+    cp_async_commit();
     filling.advance();
   };
 #pragma unroll 1
@@ -36,7 +36,7 @@ WS_DEVICE void run(const Job& job) {
     float sums[kBands][kHalf] = {};
 #pragma unroll 1
     for (int slice = 0; slice < tile.slices; ++slice, reading.advance()) {
-      wait_copies<kStages - 2>();
+      cp_async_wait<kStages - 2>();
       sync_block();  // this stage is full, and no warp still reads the one before it
       fill();
       if (row >= tile.rows) continue;

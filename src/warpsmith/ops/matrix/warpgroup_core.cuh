@@ -41,7 +41,7 @@ struct OnDemand {
     if constexpr (kCallers > 1) {
       turn ^= 1;
       if (threadIdx.x == 0) shared.tickets[turn] = ticket;
-      sync_some(kBarrier, kCallers);
+      named_barrier_sync(kBarrier, kCallers);
       ticket = shared.tickets[turn];
     }
     return gridDim.x + ticket;
@@ -66,23 +66,23 @@ WS_DEVICE void load_stages(const Job& job, Shared& shared) {
     if (feed.starts_tile() && threadIdx.x == 0) shared.tiles[count++ % kAnnounced] = feed.tile();
     const auto parcel = feed.take();
     Barrier& full = shared.full[ring.stage];
-    shared.free[ring.stage].wait(ring.lap - 1);
+    shared.free[ring.stage].wait(ring.phase - 1);
     parcel.put(shared.stages[ring.stage].a.pieces, full);
-    if constexpr (kMeansOf<Job> & kByCopies) full.expect_copies();
-    if constexpr (kMeansOf<Job> & kByStores) fence_for_products();
+    if constexpr (kMeansOf<Job> & kByCopies) full.expect_cp_async();
+    if constexpr (kMeansOf<Job> & kByStores) fence_proxy_async();
     full.arrive();
   }
-  shared.free[ring.stage].wait(ring.lap - 1);
+  shared.free[ring.stage].wait(ring.phase - 1);
   if (threadIdx.x == 0) shared.tiles[count % kAnnounced].slices = 0;
   shared.full[ring.stage].arrive();
 }
 
 template <bool kAcross>
-WS_DEVICE auto operand(const Words* first, int step) {
+WS_DEVICE auto operand(const uint128* first, int step) {
   if constexpr (kAcross) {
-    return terms_across_lines(first, sizeof(Panel<kSlice>)).after(step * kStep * kLinePieces);
+    return mn_major(first, sizeof(SwizzledAtom<kSlice>)).after(step * kStep * kLinePieces);
   } else {
-    return terms_along_lines(first).after(step * kStep / kPieceTerms);
+    return k_major(first).after(step * kStep / kPieceTerms);
   }
 }
 
@@ -93,13 +93,13 @@ WS_DEVICE void multiply_stages(const Job& job, Shared& shared, int row) {
   };
   Ring ring;
   for (uint32 count = 0;; ++count) {
-    shared.full[ring.stage].wait(ring.lap);
+    shared.full[ring.stage].wait(ring.phase);
     Tile tile = shared.tiles[count % kAnnounced];
     tile.slices = uniform(tile.slices), tile.rows = uniform(tile.rows);
     if (tile.slices == 0) return;
     if (kGroups > 1 && row >= tile.rows) {  // the other warpgroup then has the tensor cores to itself
       for (int slice = 0; slice < tile.slices; ++slice, ring.advance()) {
-        shared.full[ring.stage].wait(ring.lap);
+        shared.full[ring.stage].wait(ring.phase);
         sync_warp();
         hand_back(ring.stage);
       }
@@ -111,19 +111,19 @@ WS_DEVICE void multiply_stages(const Job& job, Shared& shared, int row) {
 #pragma unroll 1
     for (int slice = 0; slice < tile.slices; ++slice, previous = ring.stage, ring.advance()) {
       const Stage& stage = shared.stages[ring.stage];
-      shared.full[ring.stage].wait(ring.lap);
+      shared.full[ring.stage].wait(ring.phase);
       pin(sums);
-      begin_products();
+      wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kSlice / kStep; ++step) {
-        multiply<Element>(sums, operand<Job::kAcrossA>(stage.a.piece(row, 0), step),
-                          operand<Job::kAcrossB>(stage.b.pieces, step), true);
+        wgmma<Element>(sums, operand<Job::kAcrossA>(stage.a.piece(row, 0), step),
+                       operand<Job::kAcrossB>(stage.b.pieces, step), true);
       }
-      commit_products();
-      wait_products<1>();  // this slice stays in flight while the one before it is handed back
+      wgmma_commit();
+      wgmma_wait<1>();  // this slice stays in flight while the one before it is handed back
       if (slice) hand_back(previous);
     }
-    wait_products<0>();
+    wgmma_wait<0>();
     pin(sums);
     hand_back(previous);
     const int own = row + warp_index() % 4 * 16;
@@ -143,15 +143,15 @@ WS_DEVICE void run(const Job& job) {
     shared.free[threadIdx.x].start(4 * kGroups);
   }
   sync_block();
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   const int group = uniform(warp_index() / 4);
   if (group == 0) {
-    if constexpr (kTrade) lower_registers<kLoaderRegisters>();
+    if constexpr (kTrade) reg_dealloc<kLoaderRegisters>();
     if (threadIdx.x < kActiveLoaders<Job>) load_stages(job, shared);
-    if constexpr (kMeansOf<Job> & kByCopies) commit_copies(), wait_copies<0>();  // no copy outlives its thread
+    if constexpr (kMeansOf<Job> & kByCopies) cp_async_commit(), cp_async_wait<0>();  // no copy outlives its thread
   } else {
-    if constexpr (kTrade) raise_registers<(3 * 168 - kLoaderRegisters) / 2>();
+    if constexpr (kTrade) reg_alloc<(3 * 168 - kLoaderRegisters) / 2>();
     multiply_stages(job, shared, (group - 1) * 64);
   }
 }

@@ -8,7 +8,7 @@ from warpsmith.errors import ArgumentError
 from warpsmith.formats import Weight
 from warpsmith.ops import checks
 from warpsmith.ops.moe.experts import ACTIVATIONS, Activation
-from warpsmith.ops.route.routing import MOST_EXPERTS, MOST_SLOTS
+from warpsmith.ops.route.routing import MAX_EXPERTS, MAX_SLOTS
 
 Halves = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 WeightHalves = Weight | tuple[Weight, Weight]
@@ -27,12 +27,12 @@ def check(
 ) -> None:
     tokens, hidden = checks.check_activations("x", x, ["tokens", "hidden"]).shape
     count, _, inner = checks.check_weight("down", down, ["experts", hidden, "inner"], x).shape
-    checks.check_count("the number of experts in down", int(count), MOST_EXPERTS)
+    checks.check_count("the number of experts in down", int(count), MAX_EXPERTS)
     for name, weight, rows in _parts("gate_up", gate_up, inner):
         checks.check_weight(name, weight, [count, rows, hidden], x)
 
     top_k = checks.check_tensor("ids", ids, [tokens, "top_k"], (torch.int32, torch.int64), x.device).shape[1]
-    checks.check_count("the number of slots in ids", int(top_k), MOST_SLOTS)
+    checks.check_count("the number of slots in ids", int(top_k), MAX_SLOTS)
     checks.check_tensor("weights", weights, [tokens, top_k], checks.FLOATS, x.device)
 
     checks.check_choice("activation", activation.name, ACTIVATIONS)

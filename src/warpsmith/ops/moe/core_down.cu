@@ -19,7 +19,7 @@ struct Product : GroupedJob<kHidden, kColumns, ceil_div(kInner, kSlice)> {
 
   WS_DEVICE auto epilogue(const Tile& tile, int row) const {
     const int pair = pair_at(row);
-    return [this, expert = tile.expert, pair, weight = routes.weight(larger(pair, 0))](Strip strip, Nothing) {
+    return [this, expert = tile.expert, pair, weight = routes.weight(ws::max(pair, 0))](Strip strip, Nothing) {
       strip.add(bias, expert, kHidden);
 #pragma unroll
       for (float& value : strip.values) value *= weight;

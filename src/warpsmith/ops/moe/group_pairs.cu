@@ -19,7 +19,7 @@ WS_DEVICE void each_pair(const GivenRoutes<ID, WEIGHT>& routes, int first, int e
   for (; first - lane_index() < end; first += kDepth * kStride) {
     int experts[kDepth];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) experts[i] = routes.expert(smaller(first + i * kStride, end - 1));
+    for (int i = 0; i < kDepth; ++i) experts[i] = routes.expert(ws::min(first + i * kStride, end - 1));
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) use(first + i * kStride, first + i * kStride < end ? experts[i] : kNoExpert);
   }
@@ -32,11 +32,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   // Earlier blocks' pairs are counted in claims that are not needed yet, and later ones' with the last warp's.
   uint32 *earlier = claims[0], *later = cursors[kWarps - 1];
   const int stretch = ceil_div(pairs, gridDim.x * kWarps), block_first = blockIdx.x * kWarps * stretch;
-  const int first = block_first + warp_index() * stretch, end = smaller(pairs, first + stretch);
+  const int first = block_first + warp_index() * stretch, end = ws::min(pairs, first + stretch);
 
   for (int expert = lane_index(); expert < kExperts; expert += kWarp) cursor[expert] = claim[expert] = 0;
   sync_block();
-  wait_for_inputs();
+  pdl_wait_and_launch();
   each_pair<1, kWarp>(routes, first + lane_index(), end, [&](int, int expert) {
     if (expert != kNoExpert) atomic_add(cursor + expert, 1u);
   });
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (warp_index() == 0) grouping.starts[expert] = start;
     for (int part = warp_index(); part < parts; part += kWarps) {
       const int done = part * kTileTokens;
-      grouping.tiles[first_tile + part] = {expert, start + done, smaller(kTileTokens, size - done)};
+      grouping.tiles[first_tile + part] = {expert, start + done, ws::min(kTileTokens, size - done)};
     }
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) {

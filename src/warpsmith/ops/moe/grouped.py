@@ -12,7 +12,7 @@ from warpsmith.ops.checks import DIMENSION_MULTIPLE
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.matrix import Core, Work, choose_core, copied, source_of, token_bucket
 from warpsmith.ops.moe.experts import Experts
-from warpsmith.ops.moe.schedule import MOST_PAIRS, Shape
+from warpsmith.ops.moe.schedule import MAX_PAIRS, Shape
 from warpsmith.ops.tiles import PASS_TOKENS, WARP, Tiles, ceil_div, power_of_two
 
 HERE = Path(__file__).parent
@@ -28,7 +28,7 @@ Constants = tuple[tuple[str, jit.Constant], ...]
 
 def suits(gpu: jit.Gpu, shape: Shape, tokens: int) -> bool:
     """From where the tile schedule would read the weights twice, in a second launch or a second pass."""
-    return gpu.matrix_units and tokens * shape.top_k > min(MOST_PAIRS, PASS_TOKENS * shape.experts)
+    return gpu.has_tensor_cores and tokens * shape.top_k > min(MAX_PAIRS, PASS_TOKENS * shape.experts)
 
 
 class Grouping(NamedTuple):
@@ -59,7 +59,7 @@ class GroupedLayer:
         self._constants = (*routes, ("EXPERTS", count), ("TOP_K", top_k), ("HIDDEN", hidden), ("INNER", inner))
         # An expert's result may pass FP16's range where the residual stream does not.
         self._product_dtype = torch.bfloat16 if self._dtype == torch.bfloat16 else torch.float32
-        self.most_tokens = max(1, PRODUCTS_BYTES // (self._product_dtype.itemsize * hidden * top_k))
+        self.max_tokens = max(1, PRODUCTS_BYTES // (self._product_dtype.itemsize * hidden * top_k))
 
         pairs = token_bucket(tokens) * top_k
         self.rows = _SHORT_TILE if pairs < _SHORT_TILE * count else _TALL_TILE
@@ -72,7 +72,7 @@ class GroupedLayer:
         self._biases = [jit.Fields.of(bias_argument(bias)) for bias in experts[4:]]
 
     def launch(self, x: Tensor, routes: jit.Argument, output: jit.Argument, scale: float) -> None:
-        """For up to `most_tokens`."""
+        """For up to `max_tokens`."""
         grouping = self.group(x, routes)
         inner = self.gate_up(x, grouping)
         rows, products = source_of(self.gpu, inner, self.rows), self.products(x)
@@ -89,7 +89,7 @@ class GroupedLayer:
         grouping = Grouping(*x.new_empty(sum(sizes), dtype=torch.int32).split_with_sizes(sizes))
         warps = power_of_two(_COUNTERS / count, 32)
         own = ("ELEMENT", self._dtype), ("WARPS", warps), ("TILE_TOKENS", self.rows)
-        blocks = min(ceil_div(pairs, warps * WARP), self.gpu.multiprocessors)
+        blocks = min(ceil_div(pairs, warps * WARP), self.gpu.num_sms)
         _kernel(self.gpu, "group_pairs", self._constants + own).launch(blocks, warps * WARP, routes, pairs, grouping)
         return grouping
 

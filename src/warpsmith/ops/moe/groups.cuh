@@ -5,7 +5,7 @@
 #include "ops/moe/layer.cuh"
 #include "ops/tile_product.cuh"
 
-constexpr int kMostPairs = MOST_PAIRS;
+constexpr int kMaxPairs = MAX_PAIRS;
 
 struct Part {
   int first_row, member;
@@ -16,8 +16,8 @@ struct Groups {
     uint16 expert, first, size;
   };
   uint32 cursor[kExperts];
-  Group group[kExperts < kMostPairs ? kExperts : kMostPairs];  // experts that have a pair, in order
-  uint16 sorted[kMostPairs];  // in any order within a group: no pair's result depends on its neighbours
+  Group group[kExperts < kMaxPairs ? kExperts : kMaxPairs];  // experts that have a pair, in order
+  uint16 sorted[kMaxPairs];  // in any order within a group: no pair's result depends on its neighbours
   int count;
 
   WS_DEVICE void build(const Routes& routes, int pairs) {
@@ -40,7 +40,7 @@ struct Groups {
       if (item >= count * kParts) return {};
       const Group own = group[item / kParts];
       const Part part = place(item % kParts);
-      const Pass pass{own.expert, part.first_row, part.member, own.first + done, smaller(own.size - done, kPassTokens)};
+      const Pass pass{own.expert, part.first_row, part.member, own.first + done, ws::min(own.size - done, kPassTokens)};
       done += pass.tokens;
       if (done == own.size) item += stride, done = 0;
       return pass;
@@ -71,7 +71,7 @@ struct Groups {
   // half.
   WS_DEVICE void lay_out() {
     constexpr int kPerLane = (kExperts + kWarp - 1) / kWarp;
-    const int first = lane_index() * kPerLane, end = smaller(first + kPerLane, kExperts);
+    const int first = lane_index() * kPerLane, end = ws::min(first + kPerLane, kExperts);
     const auto tally = [](uint32 size) { return size ? size + (1u << 16) : 0; };
     uint32 own = 0;
     for (int expert = first; expert < end; ++expert) own += tally(cursor[expert]);

@@ -59,13 +59,13 @@ struct Routes {
   WS_DEVICE void weigh(Slots& slots, int token) const {
     if (!chooses()) return;
     const routing::Token scores{logits + token * kLogits, bias, factor(slots)};
-    const float weight = scores.weigh(slots.expert[smaller(lane_index(), kTopK - 1)]);
+    const float weight = scores.weigh(slots.expert[ws::min(lane_index(), kTopK - 1)]);
     if (lane_index() < kTopK) slots.weight[lane_index()] = weight;
   }
 
  private:
 #ifdef STREAM_EPSILON
-  static constexpr int kAdders = larger(kWarps - 1, 1);  // the warps that do not choose
+  static constexpr int kAdders = ws::max(kWarps - 1, 1);  // the warps that do not choose
 
   WS_DEVICE void add_squares(Slots& slots) const {
     const int adder = warp_index() - (warp_index() > blockIdx.y % kWarps);

@@ -10,7 +10,7 @@ from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.reference import all_at_once, reference
 
 LIBRARY_ARCH = "sm_100"
-LIBRARY_PAIRS = 2 * schedule.MOST_PAIRS
+LIBRARY_PAIRS = 2 * schedule.MAX_PAIRS
 
 
 def library_is_faster(gpu: jit.Gpu, experts: Experts, ids: Tensor) -> bool:

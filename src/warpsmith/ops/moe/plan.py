@@ -83,7 +83,7 @@ def _halves(
     (gate, up), down = formats.in_step(readers[:2]), readers[2]
     slots, shared_readers = shared or (0, readers)
     first, second = schedule.tiles(gpu, shape, max(gate, up, key=lambda reader: reader.bits), down, bucket, slots)
-    common = dict(routes, ELEMENT=dtype, MOST_PAIRS=schedule.MOST_PAIRS, OFFLOADED=offloaded)
+    common = dict(routes, ELEMENT=dtype, MAX_PAIRS=schedule.MAX_PAIRS, OFFLOADED=offloaded)
     common |= {name.upper(): size for name, size in shape._asdict().items()}  # EXPERTS may be under LOGITS
 
     def half(name: str, tiles: Tiles, row_blocks: int, **own: jit.Constant) -> Half:
@@ -161,7 +161,7 @@ class Layer:
         kind = gpu, self._shape, readers, name, *dtypes, routes.constants
         bucket = schedule.bucket(gpu, self._shape, tokens, normed)
         self._warps = bucket.schedule == "warp"
-        if self._warps or gpu.matrix_units:
+        if self._warps or gpu.has_tensor_cores:
             self._halves = _halves(*kind, bucket, store is not None, shared.form if shared else None)
         else:
             self._staged = _staged_layer(*kind, tokens > staged.DECODE_TOKENS, staged.BUFFERS)
@@ -171,17 +171,17 @@ class Layer:
     ) -> None:
         """result = residual + scale * layer(norm(x)). Only one token can have a norm."""
         if self._grouped:
-            self._in_parts(self._grouped.launch, self._grouped.most_tokens, x, routes, output, scale)
+            self._in_parts(self._grouped.launch, self._grouped.max_tokens, x, routes, output, scale)
         elif self._warps:
             inner = x.new_empty(self._inner_values, dtype=torch.float32)
             for half, grid, arguments in self._by_warps(input_arguments(x, norm), inner, routes, output, scale):
                 half.kernel.launch(grid, half.threads, *arguments)
-        elif self._gpu.matrix_units:
+        elif self._gpu.has_tensor_cores:
             self._in_parts(
                 self._by_tiles, schedule.tile_tokens(self._shape, self._halves[1].tiles), x, routes, output, scale
             )
         else:
-            self._in_parts(self._by_stages, self._staged.most_tokens, x, routes, output, scale)
+            self._in_parts(self._by_stages, self._staged.max_tokens, x, routes, output, scale)
 
     def launch_alone(self, x: Tensor, ids: Tensor, weights: Tensor, y: Tensor) -> None:
         self.launch(x, (ids, weights), (y, None))
@@ -230,7 +230,7 @@ class Layer:
         pairs = tokens * self._shape.top_k
         inner, shared = x.new_empty(pairs * self._shape.inner), pairs * schedule.pair_bytes(down.tiles)
         first = x, tokens, routes, *self._gate_up, inner, self._store
-        gate_up.kernel.launch(self._gpu.multiprocessors, gate_up.threads, *first)
+        gate_up.kernel.launch(self._gpu.num_sms, gate_up.threads, *first)
         second = inner, tokens, routes, self._down, output, scale, self._store
         down.kernel.launch(down.row_blocks, down.threads, *second, shared=shared)
 

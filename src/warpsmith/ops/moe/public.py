@@ -19,7 +19,7 @@ from warpsmith.ops.tracing import needs_custom_op
 # Checking the arguments and planning the launches costs more than a small layer's kernels take. So a plan is
 # remembered under all that it depends on: where the weights lie, and the form of everything else.
 _plans: dict[tuple[object, ...], plan.Prepared] = {}
-MOST_PLANS = 4096
+MAX_PLANS = 4096
 
 
 def moe(
@@ -101,7 +101,7 @@ def _moe(
     layer = plan.Layer(gpu, experts, Routes.given(ids, weights), x.shape[0], (x.dtype, x.dtype))
     if not key:
         return _launch(layer.launch_alone, x, ids, weights, out)
-    if len(_plans) >= MOST_PLANS:
+    if len(_plans) >= MAX_PLANS:
         _plans.clear()
     _plans[key] = prepared = layer.prepare(x.device)
     return _launch(prepared, x, ids, weights, out)
@@ -116,7 +116,7 @@ def _launch(layer: plan.Prepared, x: Tensor, ids: Tensor, weights: Tensor, out: 
 
 def _writable(out: Tensor, x: Tensor) -> bool:
     """Many tokens take several rounds of launches, and one must not overwrite the input of the next."""
-    aligned = out.is_contiguous() and out.data_ptr() % formats.WIDEST_LOAD == 0
+    aligned = out.is_contiguous() and out.data_ptr() % formats.MAX_LOAD_BYTES == 0
     return aligned and not 0 < abs(out.data_ptr() - x.data_ptr()) < x.nbytes
 
 

@@ -8,7 +8,7 @@ from warpsmith.formats import Reader
 from warpsmith.ops import staged
 from warpsmith.ops.tiles import (
     LOADS_IN_FLIGHT,
-    MOST_STAGED,
+    MAX_STAGED,
     TILE_ROWS,
     TILE_RUNS,
     TILE_TOKENS,
@@ -20,9 +20,9 @@ from warpsmith.ops.tiles import (
 )
 from warpsmith.ops.tunable import case_of, tuned_tile_product, tuned_warp_product
 
-MOST_REPEATS = 1.25  # reads of each distinct expert, up to which L2 absorbs the warp schedule's repeats
-MOST_WARP_PAIRS = 512  # more than this, and the tile schedule's grouping costs nothing by comparison
-MOST_PAIRS = 1024  # in one launch of the tile schedule
+MAX_REPEATS = 1.25  # reads of each distinct expert, up to which L2 absorbs the warp schedule's repeats
+MAX_WARP_PAIRS = 512  # more than this, and the tile schedule's grouping costs nothing by comparison
+MAX_PAIRS = 1024  # in one launch of the tile schedule
 PRODUCTS_BYTES = 64 * 1024  # tile_down's shared memory for them; any supported GPU has that beside its groups
 
 
@@ -53,9 +53,9 @@ def bucket(gpu: jit.Gpu, shape: Shape, tokens: int, normed: bool = False) -> Buc
         return Bucket.FUSED if normed else Bucket.ONE
     pairs = tokens * shape.top_k
     distinct = shape.experts * (1 - max(0, 1 - shape.top_k / shape.experts) ** tokens)
-    if pairs <= min(MOST_REPEATS * distinct, MOST_WARP_PAIRS):
+    if pairs <= min(MAX_REPEATS * distinct, MAX_WARP_PAIRS):
         return Bucket.FEW
-    if not gpu.matrix_units and pairs <= staged.WARP_REPEATS * shape.experts:
+    if not gpu.has_tensor_cores and pairs <= staged.WARP_REPEATS * shape.experts:
         return Bucket.FEW
     return Bucket.SPARSE if 2 * pairs <= TILE_TOKENS * shape.experts else Bucket.CROWDED
 
@@ -64,18 +64,18 @@ def reads_in_place(gpu: jit.Gpu, shape: Shape, tokens: int) -> bool:
     """Whether absent experts are read where they lie. More tokens would read nearly all of them, and some twice."""
     if bucket(gpu, shape, tokens).schedule == "warp":
         return True
-    return gpu.matrix_units and tokens * shape.top_k <= min(MOST_PAIRS, 2 * TILE_TOKENS * shape.experts)
+    return gpu.has_tensor_cores and tokens * shape.top_k <= min(MAX_PAIRS, 2 * TILE_TOKENS * shape.experts)
 
 
 def takes_shared(gpu: jit.Gpu, shape: Shape, tokens: int, slots: int) -> bool:
     """Whether the launches of a layer take a shared expert of so many slots, which each token then reads for itself."""
-    few_repeats = tokens == 1 or shape.top_k + slots <= MOST_REPEATS * shape.top_k
+    few_repeats = tokens == 1 or shape.top_k + slots <= MAX_REPEATS * shape.top_k
     return few_repeats and bucket(gpu, shape, tokens).schedule == "warp"
 
 
 def tile_tokens(shape: Shape, down: Tiles) -> int:
     """The most tokens for one launch of the tile schedule."""
-    return min(MOST_PAIRS, PRODUCTS_BYTES // pair_bytes(down)) // shape.top_k
+    return min(MAX_PAIRS, PRODUCTS_BYTES // pair_bytes(down)) // shape.top_k
 
 
 def pair_bytes(down: Tiles) -> int:
@@ -94,7 +94,7 @@ def tiles(
         if shared == 1 and first.rows == first.team == 1:  # the usual grid fills the GPU once, so it must not grow
             first = first._replace(warps=first.warps + 1)
         second = warp_tiles(gpu, shape.hidden, inner - shared * shape.inner, down)  # it takes the shared runs apart
-        second = second._replace(staged=second.staged and inner <= MOST_STAGED)
+        second = second._replace(staged=second.staged and inner <= MAX_STAGED)
         if gpu.arch.startswith("gfx") and down.run > 8 and second.rows > 2:  # with three runs of each row, clang spills
             second = second._replace(depth=min(second.depth, 2))
         return (
@@ -139,7 +139,7 @@ def _tile_gate_up(shape: Shape, reader: Reader) -> Tiles:
 def _tile_down(gpu: jit.Gpu, shape: Shape, reader: Reader) -> Tiles:
     """One block a multiprocessor where the rows allow it, and enough experts or parts of them for every warp."""
     warps, lines = 12, ceil_div(shape.inner // reader.run, TILE_RUNS)
-    tiles = min(8 if reader.run == 8 else 4, ceil_div(shape.hidden, TILE_ROWS * gpu.multiprocessors))
+    tiles = min(8 if reader.run == 8 else 4, ceil_div(shape.hidden, TILE_ROWS * gpu.num_sms))
     depth = even_depth(lines, min(32 // reader.run, LOADS_IN_FLIGHT // tiles))
     team = power_of_two(min(2 * warps / shape.experts, lines / depth), 16)
     return Tiles(tiles * TILE_ROWS, team, warps, depth)

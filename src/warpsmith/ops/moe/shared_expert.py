@@ -9,10 +9,10 @@ from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import schedule
 from warpsmith.ops.moe.experts import Mixture
 from warpsmith.ops.route import Routing
-from warpsmith.ops.tiles import MOST_STAGED
+from warpsmith.ops.tiles import MAX_STAGED
 
 GATE = Routing(1, "sigmoid", renormalize=False)
-MOST_WIDENING = 2  # of a run; more would take too many registers
+MAX_WIDENING = 2  # of a run; more would take too many registers
 
 _NO_MATRIX, _NO_BIAS = (None, None, 0, 0), bias_argument(None)
 NO_SHARED = jit.Fields.of(*(_NO_MATRIX, _NO_BIAS) * 2), jit.Fields.of(_NO_MATRIX)
@@ -56,5 +56,5 @@ def join(gpu: jit.Gpu, routed: Mixture, shared: Mixture, tokens: int) -> Shared 
 def _readable(shared: Sequence[Reader], routed: Sequence[Reader], hidden: int) -> bool:
     """Gate and up stage the activations once for each length of run. Down widens its runs to the routed experts'."""
     layouts = {max(gate.run, up.run) for gate, up, _ in (shared, routed)}
-    staged = len(layouts) == 1 or 2 * hidden <= MOST_STAGED
-    return staged and shared[2].run <= routed[2].run <= MOST_WIDENING * shared[2].run
+    staged = len(layouts) == 1 or 2 * hidden <= MAX_STAGED
+    return staged and shared[2].run <= routed[2].run <= MAX_WIDENING * shared[2].run

@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) sort_pairs(Routes routes,
   };
 
   for (int expert = threadIdx.x; expert < kExperts; expert += kThreads) cursor[expert] = 0;
-  wait_for_inputs();
+  pdl_wait_and_launch();
   sync_block();
   each_pair([&](int, int expert) { atomic_add(&cursor[expert], 1u); });
   sync_block();

@@ -12,7 +12,7 @@ from warpsmith.ops.staged import TILES, Arithmetic
 from warpsmith.ops.tiles import Tiles, ceil_div
 
 PRODUCTS_BYTES = 128 << 20  # each pair's output in FP32, before they are summed; more tokens take more rounds
-MOST_PAIRS = 1 << 16  # a round, which keeps its tiles within the second dimension of a grid
+MAX_PAIRS = 1 << 16  # a round, which keeps its tiles within the second dimension of a grid
 SORT = Tiles(rows=1, team=1, warps=32, depth=1)
 SUM = Tiles(rows=8 * 32, team=1, warps=4, depth=1)
 
@@ -33,7 +33,7 @@ class StagedLayer:
         first, second = (Arithmetic.choose(half, dtype, prefill) for half in (readers[:2], readers[2:]))
         self._gpu, self._shape, self._first, self._second = gpu, shape, first, second
         self._tile_tokens = min(first.tile_tokens, second.tile_tokens)
-        self.most_tokens = max(1, min(MOST_PAIRS, PRODUCTS_BYTES // (4 * shape.hidden)) // shape.top_k)
+        self.max_tokens = max(1, min(MAX_PAIRS, PRODUCTS_BYTES // (4 * shape.hidden)) // shape.top_k)
 
         def kernel(name: str, tiles: Tiles, **own: jit.Constant) -> jit.Kernel:
             sizes = {name.upper(): size for name, size in shape._asdict().items()}
@@ -64,7 +64,7 @@ class StagedLayer:
         output: jit.Argument,
         scale: float,
     ) -> None:
-        """For up to `most_tokens`."""
+        """For up to `max_tokens`."""
         tokens, (experts, top_k, hidden, width) = len(x), self._shape
         pairs = tokens * top_k
         tiles = pairs // self._tile_tokens + min(experts, pairs)  # an expert's last may be partly filled

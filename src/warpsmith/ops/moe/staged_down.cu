@@ -1,4 +1,4 @@
-// Prefill without matrix units, second half: products[pair][h] = down_h . inner[pair].
+// Prefill without tensor cores, second half: products[pair][h] = down_h . inner[pair].
 //
 // A block owns 128 outputs of one tile of pairs. A token's pairs lie in different blocks, so `sum_slots` adds them up.
 #include "ops/moe/pair_tile.cuh"
@@ -9,7 +9,7 @@ using Reader = READER;
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     staged_down(Arithmetic::Activations inner, Sorted sorted, Projection down, float* products) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const PairTile tile = sorted.tiles[blockIdx.y];
   if (tile.size == 0) return;
   const int* pairs = sorted.pairs + tile.first;

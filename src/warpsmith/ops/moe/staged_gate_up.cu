@@ -1,4 +1,4 @@
-// Prefill without matrix units, first half: inner[pair][i] = activate(gate_i . x, up_i . x).
+// Prefill without tensor cores, first half: inner[pair][i] = activate(gate_i . x, up_i . x).
 //
 // A block owns 64 inner values of one tile of pairs, and gathers their tokens as it loads. A lane ends with the gate
 // and up sums of the same values, and a warp with 32 consecutive ones: just what shares a scale, should the second
@@ -17,7 +17,7 @@ constexpr int kValues = kLaneRows / 2;  // of a lane
 extern "C" __global__ void __launch_bounds__(kThreads)
     staged_gate_up(Arithmetic::Activations x, Sorted sorted, Projection gate, Projection up, float alpha, float limit,
                    DownArithmetic::Activations inner) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const PairTile tile = sorted.tiles[blockIdx.y];
   if (tile.size == 0) return;
   const int* pairs = sorted.pairs + tile.first;
@@ -31,8 +31,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const auto row = [&](int i) { return first_row + i * kWarp + lane_index(); };
 #pragma unroll
   for (int i = 0; i < kValues; ++i) {
-    gate_bias[i] = gate.bias.at(tile.expert, smaller(row(i), kInner - 1));
-    up_bias[i] = up.bias.at(tile.expert, smaller(row(i), kInner - 1));
+    gate_bias[i] = gate.bias.at(tile.expert, ws::min(row(i), kInner - 1));
+    up_bias[i] = up.bias.at(tile.expert, ws::min(row(i), kInner - 1));
   }
   product.each([&](int token, const float (&sums)[kLaneRows]) {
     const int64 start = int64{pairs[token]} * kInner;

@@ -11,7 +11,7 @@ constexpr int kShare = 8;
 extern "C" __global__ void __launch_bounds__(kThreads)
     sum_slots(const Product* products, Routes routes, Projection down, Output<Out> y, float scale) {
   const int token = blockIdx.x, first = (blockIdx.y * kThreads + threadIdx.x) * kShare;
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (first >= kHidden) return;
 
   using Floats = Vector<float, kShare>;
@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const float weight = kWeighted ? 1.0f : routes.weight(pair);
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
-      const float term = kWeighted ? product[i] : product[i] + down.bias.at(larger(expert, 0), first + i);
+      const float term = kWeighted ? product[i] : product[i] + down.bias.at(ws::max(expert, 0), first + i);
       totals[i] = expert == kNoExpert ? totals[i] : fmaf(weight, term, totals[i]);
     }
   }

@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       [&](int expert, int row, int run) {
         return Rows<Reader, kTiles>::load<kHidden, kTileRows>(downs.of(expert).weight, expert, row, run);
       },
-      [] { wait_for_inputs(); }, [&](int pair) { return inner + pair * kInner; },
+      [] { pdl_wait_and_launch(); }, [&](int pair) { return inner + pair * kInner; },
       [&](const Pass& pass, int pair, const float (&sums)[kTiles]) {
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile)
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int slot = 0; slot < kTopK; ++slot) {
       const int pair = token * kTopK + slot, expert = routes.expert(pair);
       const float weight = routes.weight(pair);
-      float product = down.bias.at(larger(expert, 0), row);
+      float product = down.bias.at(ws::max(expert, 0), row);
 #pragma unroll
       for (int member = 0; member < kTeam; ++member) product += products[pair][member][i % kRows];
       total = expert == kNoExpert ? total : fmaf(weight, product, total);

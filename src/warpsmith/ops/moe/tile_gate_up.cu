@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     tile_gate_up(const Element* x, int tokens, Routes routes, Projection gate, Projection up, float alpha, float limit,
                  Element* inner, Store store) {
   __shared__ Groups groups;
-  wait_for_inputs();
+  pdl_wait_and_launch();
   groups.build(routes, tokens * kTopK);
   if (kOffloaded && blockIdx.x == 0) {
     for (int i = threadIdx.x; i < groups.count; i += kThreads) store.count(groups.group[i].expert);

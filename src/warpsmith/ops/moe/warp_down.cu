@@ -42,11 +42,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
           if (down.bias.values && stores) {
 #pragma unroll
             for (int slot = 0; slot < kTopK; ++slot) {
-              const float own = down.bias.at(larger(slots.expert[slot], 0), row);
+              const float own = down.bias.at(ws::max(slots.expert[slot], 0), row);
               bias += routed(slots.expert[slot]) ? slots.weight[slot] * own : 0.0f;
             }
           }
-          wait_for_inputs();
+          pdl_wait_and_launch();
           x.fetch();
           if (stores) base = y.base(token * kHidden + row);
           x.commit();

@@ -47,14 +47,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
                                                                        run);
         },
         [&] {
-          wait_for_inputs();
+          pdl_wait_and_launch();
           own_x.fetch();
           own_x.commit();
         });
     return finish(own_x, sums, 0.0f, 0.0f);
   }
 
-  wait_for_inputs();
+  pdl_wait_and_launch();
   x.fetch();
   routes.find(slots, token, slot);
   x.commit();

@@ -8,7 +8,7 @@ import torch
 
 from warpsmith import jit
 from warpsmith.ops.checks import kernels_for, packed
-from warpsmith.ops.tiles import MOST_STAGED
+from warpsmith.ops.tiles import MAX_STAGED
 
 WARPS = 8
 
@@ -53,7 +53,7 @@ def add_normed(residual: torch.Tensor, x: torch.Tensor | Branches, norm: Norm, s
 
 def fuses(x: torch.Tensor) -> bool:
     """Whether a product can normalise `x` on the way in."""
-    return len(x) == 1 and x.shape[1] <= MOST_STAGED
+    return len(x) == 1 and x.shape[1] <= MAX_STAGED
 
 
 def input_arguments(x: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, torch.Tensor | None, float]:

@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(Block::kLanes)
   const Row gain = Row::load(gains);
   const Row first_gain = kBranched ? Row::load(first_gains) : Row{};
   const Row second_gain = kBranched ? Row::load(second_gains) : Row{};
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   Row result = Row::load(residual + row), x = Row::load(first + row);
   if constexpr (kBranched) {

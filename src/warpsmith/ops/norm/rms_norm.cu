@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(Block::kLanes)
 #pragma unroll
   for (int step = 0; step < kSteps; ++step)
     gains[step] = column(step) < kWidth ? Run::load(gain + column(step)) : Run{};
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   float squares[1] = {};
 #pragma unroll

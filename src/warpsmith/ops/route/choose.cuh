@@ -98,7 +98,7 @@ struct Token {
     for (int round = 0; round <= slot; ++round) {
       uint32 nearest = 0;
 #pragma unroll
-      for (const uint32 key : keys) nearest = larger(nearest, key - last);
+      for (const uint32 key : keys) nearest = ws::max(nearest, key - last);
       last += warp_max(nearest);
     }
     uint32 reached = 0, expert = 0;
@@ -135,7 +135,7 @@ struct Token {
     float scores[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int expert = smaller(held(i), kExperts - 1);
+      const int expert = ws::min(held(i), kExperts - 1);
       scores[i] = score(logit(expert), softmax) + (kBiased ? bias[expert] : 0.0f);
       keys[i] = held(i) < kExperts ? sort_key(kBiased ? scores[i] : logit(expert)) : 0;
     }
@@ -146,7 +146,7 @@ struct Token {
     uint32 found = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int expert = smaller(held(i), kExperts - 1);
+      const int expert = ws::min(held(i), kExperts - 1);
       const float value = logit(expert) + (kBiased ? bias[expert] : 0.0f);
       found |= value != value;
     }
@@ -163,7 +163,7 @@ struct Token {
     if constexpr (kScoring != Scoring::softmax) return {};
     float peak = -infinity(), sum = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) peak = fmaxf(peak, logit(smaller(held(i), kExperts - 1)));
+    for (int i = 0; i < kPerLane; ++i) peak = fmaxf(peak, logit(ws::min(held(i), kExperts - 1)));
     peak = warp_max(peak);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) sum += held(i) < kExperts ? fast_exp(logit(held(i)) - peak) : 0.0f;

@@ -8,7 +8,7 @@ constexpr int kWarps = WARPS;
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     route(const Logit* logits, const float* bias, int64 tokens, int* ids, float* weights) {
   const int64 token = int64{blockIdx.x} * kWarps + warp_index();
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (token >= tokens) return;
 
   const Token scores{logits + token * kExperts, bias};

@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     route_gradient(const float* of_weights, const Logit* logits, const int* ids, int tokens, float scale,
                    Logit* of_logits) {
   const int64 token = blockIdx.x * kWarps + warp_index();
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (token >= tokens) return;
   logits += token * kExperts, of_logits += token * kExperts;
   const bool chosen = lane_index() < kTopK;

@@ -8,8 +8,8 @@ from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.ops import checks
 
-MOST_SLOTS = 32  # a lane of a warp holds each of a token's experts, and each group
-MOST_EXPERTS = 4096
+MAX_SLOTS = 32  # a lane of a warp holds each of a token's experts, and each group
+MAX_EXPERTS = 4096
 WARPS = 4  # of a block; each has a token
 TINY = 1e-20  # DeepSeek's guard against sigmoids that are all zero
 
@@ -30,7 +30,7 @@ class Routing:
 
     def check(self, logits: torch.Tensor) -> None:
         experts = logits.shape[1]
-        checks.check_count("the number of experts in logits", int(experts), MOST_EXPERTS)
+        checks.check_count("the number of experts in logits", int(experts), MAX_EXPERTS)
         checks.check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
         checks.check_choice("group_score", self.group_score, ("top2", "max"))
         checks.check_number("scale", self.scale)
@@ -38,14 +38,14 @@ class Routing:
             checks.check_tensor("selection_bias", self.selection_bias, [experts], checks.FLOATS, logits.device)
         eligible = experts
         if self.groups is not None or self.top_groups is not None:
-            checks.check_count("groups", self.groups, min(experts, MOST_SLOTS))
+            checks.check_count("groups", self.groups, min(experts, MAX_SLOTS))
             assert self.groups is not None
             checks.check_count("top_groups", self.top_groups, self.groups)
             assert self.top_groups is not None
             if experts % self.groups:
                 raise ArgumentError(f"groups is {self.groups}; it should divide the {experts} experts")
             eligible = experts // self.groups * self.top_groups
-        checks.check_count("top_k", self.top_k, min(eligible, MOST_SLOTS))
+        checks.check_count("top_k", self.top_k, min(eligible, MAX_SLOTS))
 
     def constants(self, logit: torch.dtype, experts: int) -> tuple[tuple[str, jit.Constant], ...]:
         """The macros of `choose.cuh`."""

@@ -9,9 +9,9 @@ from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.checks import check_tensor
 from warpsmith.ops.sample import reference
-from warpsmith.ops.sample.settings import GROUP_TOKENS, MOST_ALTERNATIVES, NO_TOKEN, Ranking, Rows, Sampling
+from warpsmith.ops.sample.settings import GROUP_TOKENS, MAX_ALTERNATIVES, NO_TOKEN, Ranking, Rows, Sampling
 
-__all__ = ["MOST_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "rank", "sample"]
+__all__ = ["MAX_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "rank", "sample"]
 
 _SCORE_WARPS = 8
 _SUMMARY_WORDS = 4  # Summary in race.cuh

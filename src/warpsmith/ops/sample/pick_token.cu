@@ -62,7 +62,7 @@ WS_DEVICE uint32 radix_select(uint32 rank, Each each) {
 }
 
 struct Row {
-  const Words* keys;
+  const uint128* keys;
   const Summary* summaries;
   const uint32* tops;  // each group's, in shared memory
   uint32 top;
@@ -77,7 +77,7 @@ struct Row {
       while (const uint32 loudest = warp_max(call)) {
         if (call == loudest) call = 0;
         const int group = loudest - 1;
-        const Words own = keys[group * kWarp + lane_index()];
+        const uint128 own = keys[group * kWarp + lane_index()];
 #pragma unroll
         for (int slot = 0; slot < kLaneTokens; ++slot) {
           if (own.word[slot] >= floor) visit(token_of(group, slot), own.word[slot]);
@@ -122,7 +122,7 @@ struct Row {
   // The winner among the tokens that pass the filters, given the winner among all.
   WS_DEVICE int filter(int token, const Settings& settings, uint64 race) const {
     const uint32 kth = settings.top_k > 0 && settings.top_k < kVocabulary ? key_of_rank(settings.top_k) : 0;
-    const uint32 floor = larger(kth, sort_key(from_sort_key(top) + settings.log_min_p));
+    const uint32 floor = ws::max(kth, sort_key(from_sort_key(top) + settings.log_min_p));
     if (key_of(token) < floor) token = winner_from(floor, race);
     if (settings.top_p == 1.0f) return token;
 
@@ -134,7 +134,7 @@ struct Row {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* keys,  // [rows, groups, lanes]
+extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const uint128* keys,  // [rows, groups, lanes]
                                                                   const Summary* all_summaries,  // [rows, groups]
                                                                   const uint32* magnitudes,      // [rows, groups]
                                                                   const Settings* all_settings,  // [rows]
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* k
   const int64 row = blockIdx.x;
   const Settings settings = all_settings[row];
   const int position = positions[row];
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (position < 0) return;
 
   const Summary* summaries = all_summaries + row * kGroups;
@@ -155,8 +155,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const Words* k
   for (int group = threadIdx.x; group < kGroups; group += kThreads) {
     const Summary summary = summaries[group];
     tops[group] = summary.top;
-    top = larger(top, summary.top);
-    largest = larger(largest, magnitudes[row * kGroups + group]);
+    top = ws::max(top, summary.top);
+    largest = ws::max(largest, magnitudes[row * kGroups + group]);
     winner.challenge(summary.winner);
   }
   if (!is_usable(block_max(largest))) {  // it becomes a padding row, which a step that is already queued skips

@@ -23,7 +23,7 @@ struct alignas(16) Settings {
   WS_DEVICE bool filtered() const { return !greedy() && (top_k > 0 || top_p < 1.0f || log_min_p > -infinity()); }
 };
 
-// A group is the tokens that a warp holds at once. A lane keeps its share as one `Words` of sort keys.
+// A group is the tokens that a warp holds at once. A lane keeps its share as one `uint128` of sort keys.
 constexpr int kLaneTokens = 4;
 constexpr int kGroupTokens = kLaneTokens * kWarp;
 WS_DEVICE int token_of(int group, int slot) { return group * kGroupTokens + slot * kWarp + lane_index(); }

@@ -18,7 +18,7 @@ struct Share {
 #pragma unroll
     for (int slot = 0; slot < kLaneTokens; ++slot) {
       const int token = token_of(group, slot);
-      const uint32 key = sort_key(bounded(logits[smaller(token, kVocabulary - 1)]));
+      const uint32 key = sort_key(bounded(logits[ws::min(token, kVocabulary - 1)]));
       runners[slot] = {token < kVocabulary ? key : 0u, static_cast<uint32>(token)};
     }
   }
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp) rank_tokens(const fl
   logits += row * kVocabulary;
   logprobs += row * (1 + kAlternatives);
   tokens += row * kAlternatives;
-  wait_for_inputs();
+  pdl_wait_and_launch();
 
   for (int group = warp_index(); group < kGroups; group += kWarps) {
     const Share share(logits, group);
@@ -76,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp) rank_tokens(const fl
   const float log_mass = fast_log2(warp_sum(mass)) / kLog2E;
   const auto logprob = [&](float score) { return bounded(score - from_sort_key(top) - log_mass); };
 
-  if (lane_index() == 0) logprobs[0] = logprob(bounded(logits[larger(drawn[row], 0)]));
+  if (lane_index() == 0) logprobs[0] = logprob(bounded(logits[ws::max(drawn[row], 0)]));
   for (int place = 0; place < kAlternatives; ++place) {
     const Runner best = best_left();
     const int group = best.token / kGroupTokens;

@@ -13,27 +13,27 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     score_tokens(const float* logits,           // [rows, vocabulary]
                  const int* positions,          // [rows]
                  const Settings* all_settings,  // [rows]
-                 const Words* seen,             // [rows, groups]: a bit a token
+                 const uint128* seen,           // [rows, groups]: a bit a token
                  const int* counts,             // [rows, vocabulary]: read only in rows that are counted
-                 Words* keys,                   // [rows, groups, lanes]
+                 uint128* keys,                 // [rows, groups, lanes]
                  Summary* summaries,            // [rows, groups]
                  uint32* magnitudes) {          // [rows, groups]: of the largest logit
   const int64 row = blockIdx.y;
   const int group = blockIdx.x * kWarps + warp_index();
   const int64 place = row * kGroups + group;
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (group >= kGroups) return;
 
   float logit[kLaneTokens];
 #pragma unroll
   for (int slot = 0; slot < kLaneTokens; ++slot) {
-    logit[slot] = logits[row * kVocabulary + smaller(token_of(group, slot), kVocabulary - 1)];
+    logit[slot] = logits[row * kVocabulary + ws::min(token_of(group, slot), kVocabulary - 1)];
   }
-  const Words repeated = seen[place];
+  const uint128 repeated = seen[place];
   const Settings settings = all_settings[row];
   const uint64 race = split_mix(settings.seed, positions[row]);
 
-  Words own = {};
+  uint128 own = {};
   uint32 top = 0, largest = 0;
   Runner winner = {};
 #pragma unroll
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     const int token = token_of(group, slot);
     if (token >= kVocabulary) continue;
     float score = logit[slot];
-    largest = larger(largest, magnitude(score));
+    largest = ws::max(largest, magnitude(score));
     if (repeated.word[slot] >> lane_index() & 1) {
       score = score < 0.0f ? score * settings.penalty : score / settings.penalty;
     }
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     if (!settings.greedy()) score /= settings.temperature;
     const uint32 key = sort_key(bounded(score));
     winner.challenge(settings.greedy() ? Runner{key, static_cast<uint32>(token)} : run(race, token, key));
-    top = larger(top, key);
+    top = ws::max(top, key);
     own.word[slot] = key;
   }
   winner = warp_winner(winner);

@@ -16,7 +16,7 @@ GROUP_TOKENS = 128  # kGroupTokens in race.cuh
 
 NO_TOKEN = -1  # kNoToken in race.cuh: what a row draws from logits that are NaN, infinite or all zero
 
-MOST_ALTERNATIVES = 20  # that `rank` lists for a row
+MAX_ALTERNATIVES = 20  # that `rank` lists for a row
 
 _LAYOUT = struct.Struct("<4fQq2f8x")  # Settings in race.cuh
 _COLDEST = 1e-6  # any colder is greedy: the noise would vanish in the rounding of the scores
@@ -129,7 +129,7 @@ class Ranking(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, vocabulary: int, device: torch.device) -> Self:
-        alternatives = min(MOST_ALTERNATIVES, vocabulary)
+        alternatives = min(MAX_ALTERNATIVES, vocabulary)
         return cls(
             torch.empty(rows, 1 + alternatives, dtype=torch.float32, device=device),
             torch.empty(rows, alternatives, dtype=torch.int32, device=device),

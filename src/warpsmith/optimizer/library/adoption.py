@@ -17,7 +17,7 @@ from warpsmith.optimizer.station import Order
 from warpsmith.optimizer.target import Target
 from warpsmith.optimizer.task import Outcome, Proposal
 
-_LEAST_NOISE = 0.01  # a kernel judged against itself has come within 0.6%
+_MIN_NOISE = 0.01  # a kernel judged against itself has come within 0.6%
 
 
 def update_table(desk: Desk, pool: Pool) -> None:
@@ -29,7 +29,7 @@ def update_table(desk: Desk, pool: Pool) -> None:
         entry, key = desk.ledger.attempt(leaders[0].number).proposal.defines, (problem.kernel, problem.case)
         table, shipped = tables.read(path).get(problem.chip, {}), target.choices[0]
         present = (shipped.given(table.get(key, {})) or shipped).entry
-        if entry == present or (present == shipped.entry and (leaders[0].speedup or 0) <= 1 + _LEAST_NOISE):
+        if entry == present or (present == shipped.entry and (leaders[0].speedup or 0) <= 1 + _MIN_NOISE):
             continue
         challenger, holder = problem.solution("winner", entry, {}, table), problem.solution("present", {}, {}, table)
         try:
@@ -51,7 +51,7 @@ def _objection(outcome: Outcome) -> str | None:
     for trace in outcome.traces:
         evaluation = trace["evaluation"]
         speedup, extra = evaluation["performance"]["speedup_factor"], evaluation["warpsmith"]
-        noises.append(max(_LEAST_NOISE, extra["spread"], extra["reference_spread"]))
+        noises.append(max(_MIN_NOISE, extra["spread"], extra["reference_spread"]))
         if speedup < 1 - noises[-1]:
             return f"the winner is {speedup:.3f}× as fast at {trace['workload']['uuid']}"
     noise = sum(noises) / len(noises)

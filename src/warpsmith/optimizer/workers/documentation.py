@@ -14,7 +14,7 @@ from warpsmith.errors import FileError
 from warpsmith.judge.problem.documents import read_text
 
 _SUFFIXES = {".md", ".rst", ".txt", ".py", ".cu", ".cuh", ".cpp", ".h", ".hpp", ".ptx"}
-_MOST_FILES = 2048
+_MAX_FILES = 2048
 _PASSAGE = re.compile(r".{1,2000}\Z|.{1000,2000}\n\n|.{1000,2000}\n|.{2000}", re.DOTALL)  # ends at the widest break
 
 
@@ -28,7 +28,7 @@ class Passage:
 def relevant(folders: Sequence[Path], question: str, count: int) -> list[Passage]:
     """Ranked by the words that they share with the question, of which the rare ones count most."""
     passages = []
-    for path in islice(_files(folders), _MOST_FILES):
+    for path in islice(_files(folders), _MAX_FILES):
         with suppress(FileError, OSError):
             passages += _passages(path, path.stat().st_mtime_ns)
     wanted = _words(question)
@@ -46,7 +46,7 @@ def _files(folders: Sequence[Path]) -> Iterator[Path]:
                 yield path
 
 
-@functools.lru_cache(_MOST_FILES)
+@functools.lru_cache(_MAX_FILES)
 def _passages(path: Path, modified: int) -> list[Passage]:
     return [Passage(path.name, text, _words(f"{path.stem} {text}")) for text in _PASSAGE.findall(read_text(path))]
 

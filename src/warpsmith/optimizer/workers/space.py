@@ -18,7 +18,7 @@ Point = tuple[int, ...]  # a place in each knob's values
 
 _RANDOM_TRIALS = 4  # before Optuna fits a model. Its default of ten would be most of a short job.
 _SUGGESTIONS = 8  # that may all be repeats, before the nearest new setting is taken
-_MOST_LISTED = 4096
+_MAX_LISTED = 4096
 _HINTS = 2
 _FAILURES = 4  # with no pass, after which the fault is the kernel's and not a setting's
 
@@ -99,8 +99,8 @@ class Space:
 
     def _nearest_first(self, chance: random.Random) -> Iterator[Point]:
         places, best = [range(len(knob.values)) for knob in self.knobs], self.best
-        if self.size <= _MOST_LISTED:
+        if self.size <= _MAX_LISTED:
             points = chance.sample(list(itertools.product(*places)), self.size)
         else:
-            points = [tuple(map(chance.choice, places)) for _ in range(_MOST_LISTED)]
+            points = [tuple(map(chance.choice, places)) for _ in range(_MAX_LISTED)]
         yield from sorted(points, key=lambda point: math.dist(point, best))

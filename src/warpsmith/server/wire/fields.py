@@ -20,7 +20,7 @@ from warpsmith.errors import shown
 from warpsmith.server.request import HttpError
 from warpsmith.server.wire.parser import Parser
 
-MOST_STOPS = 32
+MAX_STOPS = 32
 LONGEST_STOP = 256
 
 _Item = TypeVar("_Item")
@@ -96,7 +96,7 @@ class Text(Part):
 Arguments = Annotated[Json | str, PlainValidator(_parse_arguments)]
 Content = Annotated[Items[Text], BeforeValidator(as_parts)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
-Stops = Annotated[Items[Stop], Field(max_length=MOST_STOPS), BeforeValidator(as_list)]
+Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(as_list)]
 Count = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -5,9 +5,9 @@ from pydantic_core import from_json
 from warpsmith.dialects import Json
 from warpsmith.server.request import HttpError
 
-MOST_VALUES = 1_200_000  # a prompt may be a million token ids
-MOST_STRINGS = 300_000  # keys too
-MOST_CONTAINERS = 50_000
+MAX_VALUES = 1_200_000  # a prompt may be a million token ids
+MAX_STRINGS = 300_000  # keys too
+MAX_CONTAINERS = 50_000
 
 _NOT_MARKUP = bytes(set(range(256)) - set(b'"{[,'))
 
@@ -32,13 +32,13 @@ class Parser:
     def _count(self, text: bytes) -> None:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")  # each quote that is left begins or ends a string
         self._strings += text.count(b'"') // 2
-        _check(self._strings, MOST_STRINGS, "strings and keys")
+        _check(self._strings, MAX_STRINGS, "strings and keys")
         markup = b"".join(text.translate(None, _NOT_MARKUP).split(b'"')[::2])
         containers = markup.count(b"{") + markup.count(b"[")
         self._containers += containers
-        _check(self._containers, MOST_CONTAINERS, "objects and arrays")
+        _check(self._containers, MAX_CONTAINERS, "objects and arrays")
         self._values += containers + markup.count(b",")
-        _check(self._values, MOST_VALUES, "values")
+        _check(self._values, MAX_VALUES, "values")
 
 
 def arguments_of(text: str) -> Json | str:

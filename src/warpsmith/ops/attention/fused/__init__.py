@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.ops.attention.call import MOST_ROWS, Call, scales_argument
+from warpsmith.ops.attention.call import MAX_ROWS, Call, scales_argument
 from warpsmith.ops.attention.fused.tiles import WARPGROUP_WARPS, Form, Tiles, choose_tiles, shared_bytes
 from warpsmith.ops.tiles import WARP, ceil_div
 
 __all__ = ["Tiles", "attend", "choose_tiles"]
 
-FEWEST_BOX_LINES = 16  # on smaller pages, TMA would take more instructions than plain copies
+MIN_BOX_LINES = 16  # on smaller pages, TMA would take more instructions than plain copies
 NO_MAP = (0,) * 16
 
 
@@ -30,10 +30,10 @@ def attend(gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, tiles: 
 
     caches = [x if x.stride(0) else x[:1] for x in (call.k, call.v)]
     box_lines = math.gcd(form.page_size, tiles.keys)
-    if box_lines < FEWEST_BOX_LINES or not all(map(jit.can_map, caches)):
+    if box_lines < MIN_BOX_LINES or not all(map(jit.can_map, caches)):
         box_lines = 0
     maps = [gpu.tensor_map(x, 1, 1, box_lines) if box_lines else NO_MAP for x in caches]
-    blocks = min(works, gpu.multiprocessors)
+    blocks = min(works, gpu.num_sms)
     taken = output.new_zeros(1, dtype=torch.int32) if works > blocks else None
     kernel, shared = _kernel(gpu, form, tiles, box_lines)
     kernel.launch(blocks, (WARPGROUP_WARPS + tiles.warps) * WARP, *maps, fields, scale, taken, shared=shared)
@@ -51,7 +51,7 @@ def _fields(gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, tiles:
         (call.sinks, call.kv_starts, call.kv_lengths, call.page_table, call.q_starts),
         *map(scales_argument, (call.q_scale, call.k_scale, call.v_scale)),
         (call.sequences, queries, cache_heads, call.capacity, pages),
-        (call.window or MOST_ROWS, 0 if call.causal else MOST_ROWS),
+        (call.window or MAX_ROWS, 0 if call.causal else MAX_ROWS),
         (streams, together, row_tiles),
     )
     return fields, streams * row_tiles

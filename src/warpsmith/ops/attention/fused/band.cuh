@@ -44,7 +44,7 @@ class Band {
     for (int half = 0; half < 2; ++half) {
       const Range seen = work.seen_by(call, row(half));
       const int own_key = first_key + lane_index() % 4 * 2;
-      const Range columns{seen.start - own_key, larger(seen.stop, 0) - own_key};
+      const Range columns{seen.start - own_key, ws::max(seen.stop, 0) - own_key};
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         if (!columns.holds(i / 2 * 8 + i % 2)) scores[at(half, i)] = -infinity();

@@ -1,4 +1,4 @@
-// Attention for many queries on Hopper, after FlashAttention-3. A block stays on its multiprocessor and takes one work
+// Attention for many queries on Hopper, after FlashAttention-3. A block stays on its SM and takes one work
 // after another. Its first warpgroup copies (pipeline.cuh), and each of the others owns 64 rows.
 //
 // The exponentials hide behind products in two ways. A warpgroup starts the scores of one tile together with the
@@ -16,34 +16,34 @@ constexpr int kThreads = (1 + kWarpgroups) * kWarpgroup;
 constexpr int kCopyRegisters = kWarpgroups == 2 ? 56 : 32, kProductRegisters = kWarpgroups == 2 ? 224 : 160;
 constexpr int kFirstTurnBarrier = kCopyBarrier + 1;
 static_assert(kBands == 1 && (kWarpgroups == 2 || kWarpgroups == 3));
-static_assert(sizeof(Shared) + kPanelAlignment <= SHARED_BYTES);
+static_assert(sizeof(Shared) + kAtomAlignment <= SHARED_BYTES);
 
 using Rows = Band<Query, kColumns>;
 
-WS_DEVICE void wait_for_turn(int warpgroup) { sync_some(kFirstTurnBarrier + warpgroup, 2 * kWarpgroup); }
+WS_DEVICE void wait_for_turn(int warpgroup) { named_barrier_sync(kFirstTurnBarrier + warpgroup, 2 * kWarpgroup); }
 WS_DEVICE void pass_turn(int warpgroup) {
-  arrive_some(kFirstTurnBarrier + (warpgroup + 1 == kWarpgroups ? 0 : warpgroup + 1), 2 * kWarpgroup);
+  named_barrier_arrive(kFirstTurnBarrier + (warpgroup + 1 == kWarpgroups ? 0 : warpgroup + 1), 2 * kWarpgroup);
 }
 
 // The operand at `place`, from one at the start of its slab: an addition, where a new descriptor takes four operations.
 template <bool kTransposed>
-WS_DEVICE Operand<kTransposed> moved(Operand<kTransposed> start, const void* slab, const Words* place) {
-  const uint32 low = uint32(start.descriptor) + (place - static_cast<const Words*>(slab));
+WS_DEVICE Operand<kTransposed> moved(Operand<kTransposed> start, const void* slab, const uint128* place) {
+  const uint32 low = uint32(start.descriptor) + (place - static_cast<const uint128*>(slab));
   return {start.descriptor >> 32 << 32 | low};
 }
 
 WS_DEVICE void start_scores(Shared& shared, int warpgroup, uint32 item, Rows::Scores& scores) {
   auto& queries = shared.queries;
   auto& keys = shared.keys[item % kStages];
-  const auto a = terms_along_lines(queries.piece(warpgroup * kRows / kWarpgroups, 0));
-  const auto b = terms_along_lines(keys.piece(0, 0));
-  begin_products();
+  const auto a = k_major(queries.piece(warpgroup * kRows / kWarpgroups, 0));
+  const auto b = k_major(keys.piece(0, 0));
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < ceil_div(kKeyWidth, kStepTerms<Query>); ++step) {
-    multiply<Query>(scores, moved(a, &queries, queries.piece(0, 2 * step)), moved(b, &keys, keys.piece(0, 2 * step)),
-                    step > 0);
+    wgmma<Query>(scores, moved(a, &queries, queries.piece(0, 2 * step)), moved(b, &keys, keys.piece(0, 2 * step)),
+                 step > 0);
   }
-  commit_products();
+  wgmma_commit();
 }
 
 WS_DEVICE void pin_output(Rows::Weights& weights, Rows& band) {
@@ -55,24 +55,23 @@ WS_DEVICE void pin_output(Rows::Weights& weights, Rows& band) {
 WS_DEVICE void start_output(Shared& shared, uint32 item, Rows::Weights& weights, Rows& band) {
   auto& values = shared.values[item % kStages];
   shared.value_ring.wait_for(item);
-  begin_products();
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < Rows::kSteps; ++step) {
     const auto operand = [&] {
       if constexpr (kFp8Products) {
-        return moved(terms_along_lines(values.piece(0, 0)), &values, values.piece(0, 2 * step));
+        return moved(k_major(values.piece(0, 0)), &values, values.piece(0, 2 * step));
       } else {
-        return moved(terms_across_lines(values.piece(0, 0), sizeof(values.panels[0])), &values,
-                     values.piece(16 * step, 0));
+        return moved(mn_major(values.piece(0, 0), sizeof(values.panels[0])), &values, values.piece(16 * step, 0));
       }
     };
-    multiply<Query>(band.sums, weights[step], operand(), true);
+    wgmma<Query>(band.sums, weights[step], operand(), true);
   }
-  commit_products();
+  wgmma_commit();
 }
 
 WS_DEVICE void finish_output(Shared& shared, uint32 item, Rows::Weights& weights, Rows& band) {
-  wait_products<0>();
+  wgmma_wait<0>();
   pin_output(weights, band);
   shared.value_ring.release(item);
 }
@@ -101,7 +100,7 @@ WS_DEVICE void attend(const Call& call, const Work& work, int tiles, uint32 firs
     Rows::Scores scores;
     shared.key_ring.wait_for(first_item + tile);
     start_scores(shared, warpgroup, first_item + tile, scores);
-    wait_products<0>();
+    wgmma_wait<0>();
     softmax(tile, scores);
     weigh(scores);
   };
@@ -121,7 +120,7 @@ WS_DEVICE void attend(const Call& call, const Work& work, int tiles, uint32 firs
       start_scores(shared, warpgroup, item, scores);
       start_output(shared, item - 1, weights, band);
       pass_turn(warpgroup);
-      wait_products<1>();
+      wgmma_wait<1>();
       softmax(tile, scores);
       // This returns at once. But it is a loop, and without one here ptxas waits for the output before the softmax.
       shared.value_ring.wait_for(item - 1);
@@ -164,12 +163,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = aligned_shared<Shared>();
   if (threadIdx.x == 0) shared.start();
   sync_block();
-  wait_for_inputs();
+  pdl_wait_and_launch();
   if (const int warpgroup = uniform(threadIdx.x / kWarpgroup); warpgroup == 0) {
-    lower_registers<kCopyRegisters>();
+    reg_dealloc<kCopyRegisters>();
     feed_works(call, key_map, value_map, taken, shared);
   } else {
-    raise_registers<kProductRegisters>();
+    reg_alloc<kProductRegisters>();
     attend_works(call, scale, warpgroup - 1, shared);
   }
 }

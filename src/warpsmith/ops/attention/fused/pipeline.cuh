@@ -1,6 +1,6 @@
 // How Hopper's first warpgroup, which only copies, keeps the others in queries, keys and values.
 //
-// A tile that is wholly present comes by TMA. One at the edge of a sequence, or on small pages, comes by `copy_async`,
+// A tile that is wholly present comes by TMA. One at the edge of a sequence, or on small pages, comes by `cp_async`,
 // which can leave out single rows. FP8 that the products cannot read as it lies is staged, and then rewritten: widened
 // for 16-bit queries, or else, if it is values, transposed.
 #pragma once
@@ -80,11 +80,11 @@ WS_DEVICE void transpose(Staged& from, Transposed& to) {
     uint32 pairs[kAtOnce][4];
 #pragma unroll
     for (int piece = 0; piece < kAtOnce; ++piece)
-      load_matrices<true>(pairs[piece], from.piece(0, first + piece, threadIdx.x));
+      ldmatrix<true>(pairs[piece], from.piece(0, first + piece, threadIdx.x));
 #pragma unroll
     for (int i = 0; i < 4 * kAtOnce; ++i) {
       const int piece = i / 4, half = i / 2 % 2, odd = i % 2;
-      Words* sixteen_keys = to.piece(16 * (first + piece) + 8 * odd, 0, lane_index() / 4, 2 * warp_index() + half);
+      uint128* sixteen_keys = to.piece(16 * (first + piece) + 8 * odd, 0, lane_index() / 4, 2 * warp_index() + half);
       sixteen_keys->word[lane_index() % 4] =
           permute_bytes(pairs[piece][2 * half], pairs[piece][2 * half + 1], odd ? kOdds : kEvens);
     }
@@ -120,9 +120,9 @@ struct Feed {
       } else {
         copies.widen(staging.slabs[item % kStages], tiles[item % kStages]);
       }
-      fence_for_products();
+      fence_proxy_async();
       arrive_as_warp(ring.full(item));
-      sync_some(kCopyBarrier, kWarpgroup);  // before its stage is used again
+      named_barrier_sync(kCopyBarrier, kWarpgroup);  // before its stage is used again
     } else {
       fetch(tile, tiles[item % kStages], ring.full(item));
     }
@@ -134,7 +134,7 @@ struct Feed {
     const Work& work = copies.work;
     if (!kBoxLines || !work.present.holds_tile(work.tile_key(tile))) {
       copies.start_tile(slab, view, work.tile_key(tile));
-      full.expect_copies();
+      full.expect_cp_async();
     } else if (lane_index() == 0) {
 #pragma unroll 1
       for (int line = warp_index() * kBoxLines; line < kKeys; line += kCopyWarps * kBoxLines) {
@@ -144,7 +144,7 @@ struct Feed {
 #pragma unroll
         for (int panel = 0; panel < Target::kPanels; ++panel) {
           const int column = panel * kLinePieces * Target::kPieceValues;
-          copy_box(slab.piece(line, panel * kLinePieces), map, {batch, work.cache_head, place.row, column}, full);
+          tma_load(slab.piece(line, panel * kLinePieces), map, {batch, work.cache_head, place.row, column}, full);
         }
       }
     }
@@ -175,7 +175,7 @@ WS_DEVICE void feed_works(const Call& call, const TensorMap& key_map, const Tens
 
       announce(work);
       copies.start_queries(shared.queries);
-      shared.query_ring.full(works).expect_copies();
+      shared.query_ring.full(works).expect_cp_async();
       arrive_as_warp(shared.query_ring.full(works++));
 
       for (int tile = 0; tile < work.tiles; ++tile) {  // in the order in which the products want them
@@ -186,13 +186,13 @@ WS_DEVICE void feed_works(const Call& call, const TensorMap& key_map, const Tens
     }
     if (!taken) break;
     if (threadIdx.x == 0) shared.numbers[turn] = gridDim.x + atomic_add(taken, 1u);
-    sync_some(kCopyBarrier, kWarpgroup);
+    named_barrier_sync(kCopyBarrier, kWarpgroup);
     number = shared.numbers[turn];
   }
   announce({});
   arrive_as_warp(shared.query_ring.full(works));
-  commit_copies();
-  wait_copies<0>();
+  cp_async_commit();
+  cp_async_wait<0>();
 }
 
 }  // namespace ws

@@ -2,7 +2,7 @@
 //
 // A block owns one work, and a warp one or two bands of its rows; with two, each key that it loads serves both. There
 // is one tile of keys and one of values, and each is refilled while the other is multiplied. That leaves room for a
-// second block on the multiprocessor, whose products fill the time of this one's softmax.
+// second block on the SM, whose products fill the time of this one's softmax.
 #include "band.cuh"
 
 using namespace ws;
@@ -21,7 +21,7 @@ struct Shared {
   Values values;
 
   // An FP8 tile that is multiplied in 16 bits waits after the others. Only one is on its way at a time.
-  using Narrow = Slab<Cache, kKeys, larger(kKeyWidth, kValueWidth)>;
+  using Narrow = Slab<Cache, kKeys, ws::max(kKeyWidth, kValueWidth)>;
   template <int kWidth>
   WS_DEVICE Slab<Cache, kKeys, kWidth>& narrow() {
     return *reinterpret_cast<Slab<Cache, kKeys, kWidth>*>(this + 1);
@@ -37,13 +37,13 @@ WS_DEVICE void request(const Copies& copies, Shared& shared, Slab<Element, kKeys
   } else {
     copies.start_tile(shared.narrow<kWidth>(), view, first_key);
   }
-  commit_copies();
+  cp_async_commit();
 }
 
 // After this the tile is there, and every warp has finished with the other one.
 template <class Element, int kWidth>
 WS_DEVICE void receive(Shared& shared, Slab<Element, kKeys, kWidth>& tile) {
-  wait_copies<0>();
+  cp_async_wait<0>();
   if constexpr (!kSame<Element, Cache>) Copies::widen(shared.narrow<kWidth>(), tile);
   sync_block();
 }
@@ -63,11 +63,11 @@ WS_DEVICE void score(Shared& shared, Rows::Scores (&scores)[kBands]) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       const uint32 row = warp_index() * kBands * kBandRows + lane % 16;
-      load_matrices(queries[band], shared.queries.piece(band * kBandRows, 2 * step, row, lane / 16));
+      ldmatrix(queries[band], shared.queries.piece(band * kBandRows, 2 * step, row, lane / 16));
     }
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      load_matrices(keys, shared.keys.piece(key, 2 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2));
+      ldmatrix(keys, shared.keys.piece(key, 2 * step, lane / 16 * 8 + lane % 8, lane / 8 % 2));
 #pragma unroll
       for (int band = 0; band < kBands; ++band) multiply_sixteen<Query>(scores[band] + key / 2, queries[band], keys);
     }
@@ -81,7 +81,7 @@ WS_DEVICE void mix(Shared& shared, const Rows::Weights (&weights)[kBands], Rows 
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       uint32 values[4];
-      load_matrices<true>(values, shared.values.piece(16 * step, column / 8, lane % 16, lane / 16));
+      ldmatrix<true>(values, shared.values.piece(16 * step, column / 8, lane % 16, lane / 16));
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         multiply_sixteen<Output>(bands[band].sums + column / 2, weights[band][step], values);
@@ -91,7 +91,7 @@ WS_DEVICE void mix(Shared& shared, const Rows::Weights (&weights)[kBands], Rows 
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) prefill_attention(Call call, float scale) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const Work work = Work::numbered(call, blockIdx.x);
   if (work.rows <= 0) return;
 

@@ -8,25 +8,25 @@ namespace ws {
 
 // A product takes 32 bytes of terms at a time.
 template <class Element>
-constexpr int kStepTerms = 2 * sizeof(Words) / sizeof(Element);
+constexpr int kStepTerms = 2 * sizeof(uint128) / sizeof(Element);
 
 // Each panel has the next 128 bytes of every row. The last is filled up with zeros.
 template <class Stored, int kLineCount, int kWidth>
 struct Slab {
   using Element = Stored;
   static constexpr int kLines = kLineCount;
-  static constexpr int kPieceValues = sizeof(Words) / sizeof(Element);
+  static constexpr int kPieceValues = sizeof(uint128) / sizeof(Element);
   static constexpr int kPieces = kWidth / kPieceValues;
   static constexpr int kPanels = ceil_div(kPieces, kLinePieces);
-  Panel<kLines> panels[kPanels];
+  SwizzledAtom<kLines> panels[kPanels];
 
   // A lane's piece, so many lines and pieces from a corner that all lanes share. The corner's line is a multiple of 8,
   // and its piece has no bit in common with `pieces`, which is under 8. Then the corners of an unrolled loop become
   // immediate offsets from a few registers.
-  WS_DEVICE Words* piece(int corner_line, uint32 corner_piece, uint32 lines = 0, uint32 pieces = 0) {
-    const uint32 own = lines * kLineBytes + (pieces ^ lines % 8) * uint32{sizeof(Words)};
+  WS_DEVICE uint128* piece(int corner_line, uint32 corner_piece, uint32 lines = 0, uint32 pieces = 0) {
+    const uint32 own = lines * kLineBytes + (pieces ^ lines % 8) * uint32{sizeof(uint128)};
     char* corner = reinterpret_cast<char*>(panels[corner_piece / kLinePieces].piece(corner_line, 0));
-    return reinterpret_cast<Words*>(corner + (own ^ corner_piece % kLinePieces * uint32{sizeof(Words)}));
+    return reinterpret_cast<uint128*>(corner + (own ^ corner_piece % kLinePieces * uint32{sizeof(uint128)}));
   }
 };
 
@@ -62,10 +62,10 @@ struct Copier {
       for (int panel = 0; panel < Narrow::kPanels; ++panel) {
         const uint32 piece = panel * kLinePieces + own_piece();
         if (2 * piece >= Wide::kPanels * kLinePieces) continue;
-        const Words narrow = *from.piece(i * kStride, panel * kLinePieces, own_line(), own_piece());
+        const uint128 narrow = *from.piece(i * kStride, panel * kLinePieces, own_line(), own_piece());
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          Words wide;
+          uint128 wide;
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
             const Pair pair = unpack_e4m3(narrow.word[2 * half + j / 2] >> j % 2 * 16);
@@ -84,23 +84,23 @@ struct Copier {
   // Only `present` lines are located and read. The rest are zeros.
   template <class Rows, class Locate>
   WS_DEVICE static void start(Rows& slab, Range present, Locate locate) {
-    constexpr int kBatch = smaller(kAtOnce, Rows::kLines / kStride);
+    constexpr int kBatch = ws::min(kAtOnce, Rows::kLines / kStride);
     static_assert(Rows::kLines % (kStride * kBatch) == 0);
 #pragma unroll 1
     for (int first = 0; first < Rows::kLines; first += kBatch * kStride) {
-      const Words* rows[kBatch];
+      const uint128* rows[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int line = clamped(first + i * kStride + own_line(), present.start, present.stop - 1);
-        rows[i] = reinterpret_cast<const Words*>(locate(line)) + own_piece();
+        rows[i] = reinterpret_cast<const uint128*>(locate(line)) + own_piece();
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int line = first + i * kStride;
 #pragma unroll
         for (int piece = 0; piece < Rows::kPieces; piece += kLinePieces) {
-          copy_async(slab.piece(line, piece, own_line(), own_piece()), rows[i] + piece,
-                     present.holds(line + own_line()) && piece + own_piece() < Rows::kPieces);
+          cp_async(slab.piece(line, piece, own_line(), own_piece()), rows[i] + piece,
+                   present.holds(line + own_line()) && piece + own_piece() < Rows::kPieces);
         }
       }
     }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import jit
-from warpsmith.jit.boxes import LINE_BYTES
+from warpsmith.jit.tensor_map import LINE_BYTES
 from warpsmith.ops.attention.call import FP8, Call
 from warpsmith.ops.tiles import ceil_div
 

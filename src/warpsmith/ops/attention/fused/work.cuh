@@ -50,7 +50,7 @@ struct Call {
   WS_DEVICE int works() const { return streams * row_tiles; }
 };
 
-WS_DEVICE int clamped(int value, int low, int high) { return smaller(larger(value, low), high); }
+WS_DEVICE int clamped(int value, int low, int high) { return ws::min(ws::max(value, low), high); }
 
 // The keys from `start` to `stop - 1`.
 struct Range {
@@ -76,13 +76,13 @@ struct Work {
     number = call.works() - 1 - number;
     const int together = call.together, row_tiles = call.row_tiles, cache_heads = call.cache_heads;
     const int first_stream = number / (together * row_tiles) * together, rest = number - first_stream * row_tiles;
-    const int streams = smaller<int>(together, call.streams - first_stream), stream = first_stream + rest % streams;
+    const int streams = ws::min<int>(together, call.streams - first_stream), stream = first_stream + rest % streams;
 
     Work work{.batch = stream / cache_heads, .sequence = stream / cache_heads, .cache_head = stream % cache_heads};
     int row_tile = rest / streams, queries = call.queries;
     if (call.q_starts) work.find_packed_sequence(call, row_tile, queries);
     work.first_row = row_tile * kRows;
-    work.rows = smaller(queries * kGroup - work.first_row, kRows);
+    work.rows = ws::min(queries * kGroup - work.first_row, kRows);
     if (work.rows > 0 && 0 <= work.sequence && work.sequence < call.sequences) work.find_keys(call, queries);
     return work;
   }
@@ -98,7 +98,7 @@ struct Work {
 
   WS_DEVICE Range seen_by(const Call& call, int row) const {
     const int own = origin + query(row);
-    return {larger(own + 1 - int(call.window), present.start), smaller(own + int(call.ahead), present.stop - 1) + 1};
+    return {ws::max(own + 1 - int(call.window), present.start), ws::min(own + int(call.ahead), present.stop - 1) + 1};
   }
 
   // Where a present key lies in k and v. A page outside the pool gives wrong values, but no wrong address.
@@ -107,7 +107,7 @@ struct Work {
   };
   WS_DEVICE Place place(const Call& call, uint32 key) const {
     if (kPageSize == 0) return {sequence, int(key)};
-    constexpr uint32 kSlots = larger(kPageSize, 1);
+    constexpr uint32 kSlots = ws::max(kPageSize, 1);
     const int page = call.page_table[sequence * int64{uint32(call.capacity) / kSlots} + key / kSlots];
     return {clamped(page, 0, call.pages - 1), int(key % kSlots)};
   }
@@ -129,7 +129,7 @@ struct Work {
       }
     }
     first_token = start(sequence);
-    queries = larger(start(sequence + 1) - first_token, 0);
+    queries = ws::max(start(sequence + 1) - first_token, 0);
     row_tile = clamped(row_tile - first_tile(sequence), 0, ceil_div(queries * kGroup, kRows));
   }
 
@@ -137,7 +137,7 @@ struct Work {
     const int stop = call.kv_lengths ? clamped(call.kv_lengths[sequence], 0, call.capacity) : call.capacity;
     const int start = call.kv_starts ? clamped(call.kv_starts[sequence], 0, stop) : 0;
     origin = stop - queries;
-    present = {larger(start, origin + 1 - int(call.window)), stop};
+    present = {ws::max(start, origin + 1 - int(call.window)), stop};
     const Range first = seen_by(call, 0), last = seen_by(call, rows - 1);
     common = {last.start, first.stop};
     first_key = first.start / kKeys * kKeys;

@@ -24,7 +24,7 @@ struct Plane {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads) gather_experts(Records records, Plane plane, bool absent) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const int expert = blockIdx.y, first = blockIdx.x * kThreads * kDepth + threadIdx.x, words = plane.words;
   const int64 offset = records.offsets[expert];
   if ((uint64(offset) >= records.device_bytes) != absent) return;
@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) gather_experts(Records re
 
   Word held[kDepth];
 #pragma unroll
-  for (int i = 0; i < kDepth; ++i) held[i] = source[smaller(first + i * kThreads, words - 1)];
+  for (int i = 0; i < kDepth; ++i) held[i] = source[ws::min(first + i * kThreads, words - 1)];
 #pragma unroll
   for (int i = 0; i < kDepth; ++i) {
     if (first + i * kThreads < words) plane.values[expert * plane.stride + first + i * kThreads] = held[i];

@@ -13,7 +13,7 @@ from warpsmith.jit.signature import extents_of
 from warpsmith.ops.tiles import ceil_div
 
 THREADS, DEPTH = 256, 2
-MOST_SWAPS = 2**16 - 1  # in one launch: the second dimension of a grid
+MAX_SWAPS = 2**16 - 1  # in one launch: the second dimension of a grid
 
 
 class Pool:
@@ -59,11 +59,11 @@ class Pool:
         swaps = torch.from_numpy(np.concatenate([pairs, offsets[pairs]], axis=1, dtype=np.int64))
         if self.offsets.is_cuda:
             swaps = swaps.pin_memory().to(self.offsets.device, non_blocking=True)
-        blocks = ceil_div(self.record_bytes, formats.WIDEST_LOAD * THREADS * DEPTH)
+        blocks = ceil_div(self.record_bytes, formats.MAX_LOAD_BYTES * THREADS * DEPTH)
         records = self.fields(self.on_device, self.record_bytes, self.offsets)
         self._mirror, self.moves = None, self.moves + len(pairs)
-        for part in torch.split(swaps, MOST_SWAPS):
-            self._kernel.launch((blocks, len(part)), THREADS, records, part, dependent=False)
+        for part in torch.split(swaps, MAX_SWAPS):
+            self._kernel.launch((blocks, len(part)), THREADS, records, part, pdl=False)
         offsets[pairs] = offsets[pairs[:, ::-1]]
         self._mirror = offsets
 

@@ -58,7 +58,7 @@ class Store:
         for plane, at in self._planes:
             words = plane.view(torch.int64)
             grid = ceil_div(words.shape[1], THREADS * DEPTH), len(words)
-            kernel.launch(grid, THREADS, records, (words, words.shape[1], words.stride(0), at), absent, dependent=False)
+            kernel.launch(grid, THREADS, records, (words, words.shape[1], words.stride(0), at), absent, pdl=False)
 
 
 def _planes(weights: Sequence[Weight]) -> list[Tensor]:

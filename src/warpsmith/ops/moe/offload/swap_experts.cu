@@ -20,14 +20,14 @@ struct Swap {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads) swap_experts(Records records, const Swap* swaps) {
-  wait_for_inputs();
+  pdl_wait_and_launch();
   const Swap swap = swaps[blockIdx.y];
-  const int pieces = records.bytes / sizeof(Words), first = blockIdx.x * kThreads * kDepth + threadIdx.x;
+  const int pieces = records.bytes / sizeof(uint128), first = blockIdx.x * kThreads * kDepth + threadIdx.x;
   const auto piece = [&](int side, int i) {
-    return reinterpret_cast<Words*>(records.first + swap.offset[side]) + first + i * kThreads;
+    return reinterpret_cast<uint128*>(records.first + swap.offset[side]) + first + i * kThreads;
   };
 
-  Words held[kDepth][2];
+  uint128 held[kDepth][2];
 #pragma unroll
   for (int i = 0; i < kDepth; ++i) {
     if (first + i * kThreads < pieces) held[i][0] = *piece(0, i), held[i][1] = *piece(1, i);

@@ -24,11 +24,11 @@ def gradients(
 ) -> Gradients[Tensor | None]:
     """Those that are wanted, given the result's."""
     gpu = checks.kernels_for(x, x.dtype)
-    if gpu is not None and not gpu.matrix_units:
+    if gpu is not None and not gpu.has_tensor_cores:
         warnings.warn(
             "with no matrix units, the backward pass of `moe` runs in PyTorch, expert by expert", stacklevel=1
         )
-    if gpu is None or not gpu.matrix_units or not len(x):
+    if gpu is None or not gpu.has_tensor_cores or not len(x):
         return reference_gradients(dy, x, experts, ids, weights, wanted)
 
     x, dy = checks.packed(x), checks.packed(dy)

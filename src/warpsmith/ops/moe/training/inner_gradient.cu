@@ -33,7 +33,7 @@ struct Product : GroupedJob<kInner, kColumns, ceil_div(kHidden, kSlice)> {
 
   WS_DEVICE auto epilogue(const Tile&, int row) const {
     const int pair = pair_at(row);
-    return [this, row, pair, weight = routes.weight(larger(pair, 0))](Strip strip, const Saved& saved) {
+    return [this, row, pair, weight = routes.weight(ws::max(pair, 0))](Strip strip, const Saved& saved) {
       Strip of_gates = strip, of_ups = strip;
       float share = 0.0f;
 #pragma unroll

@@ -18,8 +18,8 @@ struct Product : PlainJob {
 
   WS_DEVICE Tile tile(int index) const {
     const int expert = index / (kTilesDown * kTilesAcross), first = index / kTilesAcross % kTilesDown * kRows;
-    const int slices = larger(1, ceil_div(starts[expert + 1] - starts[expert], kSlice));
-    return {expert, first, smaller(kRows, kHeight - first), index % kTilesAcross * kColumns, slices};
+    const int slices = ws::max(1, ceil_div(starts[expert + 1] - starts[expert], kSlice));
+    return {expert, first, ws::min(kRows, kHeight - first), index % kTilesAcross * kColumns, slices};
   }
 
   template <int kCount>

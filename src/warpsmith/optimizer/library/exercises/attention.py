@@ -21,7 +21,7 @@ from warpsmith.optimizer.library.exercises.base import Exercise, Size, Source
 KvCache = Literal["auto", "fp8"]
 
 _DTYPE = torch.bfloat16
-_LEAST_CONTEXT = 8192  # an engine's grid is made for its whole context, however short the sequences are
+_MIN_CONTEXT = 8192  # an engine's grid is made for its whole context, however short the sequences are
 _SHARPNESS = 3.0  # of the scores, so that a few keys decide each output and it does not average away
 
 
@@ -164,7 +164,7 @@ def _page_table(source: Source, sequences: int, keys: int) -> tuple[Tensor, int]
     """And the pages that it names."""
     pages = ceil_div(keys, PAGE_TOKENS)
     table = source.shuffled(sequences * pages).view(sequences, pages)
-    return torch.nn.functional.pad(table, (0, max(0, _LEAST_CONTEXT // PAGE_TOKENS - pages))), sequences * pages
+    return torch.nn.functional.pad(table, (0, max(0, _MIN_CONTEXT // PAGE_TOKENS - pages))), sequences * pages
 
 
 def _plainly(call: Call) -> Tensor:

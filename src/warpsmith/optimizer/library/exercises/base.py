@@ -22,7 +22,7 @@ META = torch.device("meta")
 # One launch is too short to time well, and would not overlap a neighbour as it does in a model. So a call of an
 # exercise is a few steps, each on weights of its own.
 _CALL_BYTES = 256 << 20
-_MOST_STEPS = 16
+_MAX_STEPS = 16
 
 
 def as_advice(check: Callable[[str], str]) -> Callable[[str], str]:
@@ -96,7 +96,7 @@ class Exercise(Fields):
 
 
 def steps_of(step_bytes: float) -> int:
-    return max(1, min(int(_CALL_BYTES / step_bytes), _MOST_STEPS))
+    return max(1, min(int(_CALL_BYTES / step_bytes), _MAX_STEPS))
 
 
 def work_of(read_bytes: float, multiplications: int, dtype: torch.dtype) -> Work:

@@ -10,7 +10,7 @@ from warpsmith import jit
 from warpsmith.formats.samples import file_bytes
 from warpsmith.measure import Work
 from warpsmith.ops.linear import LIBRARY_TOKENS, project
-from warpsmith.ops.linear.plan import MOST_PARTS
+from warpsmith.ops.linear.plan import MAX_PARTS
 from warpsmith.ops.linear.reference import reference
 from warpsmith.ops.norm import Norm
 from warpsmith.optimizer.fields import ONE_OR_MANY
@@ -22,7 +22,7 @@ EPSILON = 1e-6
 
 class Linear(Exercise):
     kind: Literal["linear"] = "linear"
-    rows: Annotated[tuple[Size, ...], ONE_OR_MANY, Field(min_length=1, max_length=MOST_PARTS)]
+    rows: Annotated[tuple[Size, ...], ONE_OR_MANY, Field(min_length=1, max_length=MAX_PARTS)]
     width: Size
     format: Formats = ("BF16",)
     norm: bool = False  # whether one token is normalised on the way in

@@ -31,8 +31,8 @@ class Moe(Exercise):
 
     bystanders: ClassVar[tuple[str, ...]] = ("warp_linear", "tile_linear", "core_linear")  # the router
     kind: Literal["moe"] = "moe"
-    experts: Annotated[Count, Field(le=routing.MOST_EXPERTS)]
-    top_k: Annotated[Count, Field(le=routing.MOST_SLOTS)]
+    experts: Annotated[Count, Field(le=routing.MAX_EXPERTS)]
+    top_k: Annotated[Count, Field(le=routing.MAX_SLOTS)]
     hidden: Size
     inner: Size
     format: Formats = ("BF16",)

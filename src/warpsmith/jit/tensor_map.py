@@ -9,10 +9,10 @@ from warpsmith.errors import ArgumentError
 
 LINE_BYTES = 128
 _ALIGNMENT = 16
-_MOST_LINES = 256
+_MAX_LINES = 256
 
 
-class Boxes(NamedTuple):
+class TensorMapDesc(NamedTuple):
     """The innermost dimension is first, as the hardware has it. Strides are in bytes."""
 
     address: int
@@ -21,10 +21,10 @@ class Boxes(NamedTuple):
     box: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor, lines: tuple[int, ...]) -> "Boxes":
+    def of(cls, tensor: Tensor, lines: tuple[int, ...]) -> "TensorMapDesc":
         address, shape, itemsize = tensor.data_ptr(), tensor.shape, tensor.itemsize
         strides = _strides(shape, tensor.stride(), itemsize)
-        fits = len(lines) == len(shape) - 1 and min(lines, default=0) > 0 and max(lines) <= _MOST_LINES
+        fits = len(lines) == len(shape) - 1 and min(lines, default=0) > 0 and max(lines) <= _MAX_LINES
         if not (strides and fits) or address % _ALIGNMENT:
             raise ArgumentError(
                 f"a tensor of shape {list(shape)} and strides {list(tensor.stride())} cannot be copied in boxes "
