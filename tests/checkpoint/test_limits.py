@@ -7,7 +7,8 @@ import pytest
 from tests.checkpoints import write_tokenizer
 from warpsmith.checkpoint import limits
 from warpsmith.checkpoint.chat import ChatTemplate
-from warpsmith.checkpoint.tokenizer_files import JsonVocabulary, read_tokenizer
+from warpsmith.checkpoint.controls import ControlledEncoder
+from warpsmith.checkpoint.tokenizer_files import read_tokenizer
 from warpsmith.engine.conversation import begin_answer
 from warpsmith.errors import ArgumentError, WarpsmithError
 
@@ -120,13 +121,20 @@ def test_a_conversation_past_a_limit_is_not_rendered(messages, variables, messag
 
 @pytest.mark.parametrize(("context", "most"), [(256, 0), (50_000, 2**16)])
 def test_a_text_that_cannot_fit_is_not_tokenized_whole(tmp_path, monkeypatch, context, most):
-    tokenizer, encode, lengths = read_tokenizer(write_tokenizer(tmp_path)), JsonVocabulary.encode, []
+    tokenizer, encode, lengths = read_tokenizer(write_tokenizer(tmp_path)), ControlledEncoder.encode, []
     monkeypatch.setattr(
-        JsonVocabulary, "encode", lambda self, *given: lengths.append(len(given[0])) or encode(self, *given)
+        ControlledEncoder, "encode", lambda self, *given: lengths.append(len(given[0])) or encode(self, *given)
     )
     with pytest.raises(ArgumentError, match=f"prompt is too long.* the context holds {context}"):
-        begin_answer(tokenizer, [{"role": "user", "content": "word " * 200_000}], context)
+        begin_answer(tokenizer, [{"role": "user", "content": "<|end|>" * 150_000}], context)
     assert sum(lengths) == most
+
+
+def test_far_more_text_than_the_context_holds_is_not_rendered():
+    template, messages = ChatTemplate("rendered", "a test"), [{"role": "user", "content": "a" * 3_000_000}]
+    assert template.render(messages, {}, 2**19) == "rendered"
+    with pytest.raises(ArgumentError, match="prompt is too long"):
+        template.render(messages, {}, 2**18)
 
 
 def test_a_long_text_that_just_fits_is_taken(tmp_path):

@@ -44,6 +44,7 @@ WRITINGS = [
     "{% macro turn(text) %}<s>{{ text }}{{ caller() }}{% endmacro %}{% call turn(a) %}{{ b }}</s>{% endcall %}",
     "{% set turn %}<s>{{ a }}{% endset %}{% filter trim %} {{ turn }}</s> {% endfilter %}",
     "{% set n = namespace(t='<s>') %}{% for x in [a, b] %}{% set n.t = n.t + x %}{% endfor %}{{ n.t }}</s>",
+    "{% set n = namespace({'a': a}, s='<s>') %}{{ n['s'] ~ n.a ~ n.b ~ (n.b is defined) }}</s>",
     "{{ {'user': '<s>'}[messages[0].role] }}{{ messages | tojson }}{{ messages }}{{ tools | tojson(indent=1) }}</s>",
     "<s>{% if '</think>' in a %}{{ a.split('</think>')[-1] }}{% else %}{{ a | length }}{% endif %}</s>",
 ]

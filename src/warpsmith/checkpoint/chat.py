@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 from jinja2.exceptions import SecurityError
 
-from warpsmith.checkpoint.limits import OverBudgetError, PromptTooLongError, check_counts, check_nesting
+from warpsmith.checkpoint.limits import OverBudgetError, PromptTooLongError, check_counts, check_given, check_nesting
 from warpsmith.checkpoint.markup import markup, with_leading_reasoning
 from warpsmith.checkpoint.sandbox import compile_template, render_template
 from warpsmith.errors import ArgumentError, FileError, shown
@@ -26,7 +26,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any], context: int | None = None) -> str:
         """The text, `Marked` with what the template wrote. One that cannot fit the context is not finished."""
-        _check(messages, variables)
+        _check(messages, variables, context)
         subject = f"the chat template of {self._origin}"
         try:
             return self._render(list(map(_with_markup, messages)), variables, context)
@@ -55,7 +55,7 @@ class ChatTemplate:
         return self._render([*messages[:at], empty, *messages[at:]], variables, context)
 
 
-def _check(messages: object, variables: Mapping[str, Any]) -> None:
+def _check(messages: object, variables: Mapping[str, Any], context: int | None) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise ArgumentError(f"messages is {shown(messages)}, but should be a list of one or more like {_EXAMPLE}")
     check_counts(messages, variables.get("tools"))
@@ -64,9 +64,9 @@ def _check(messages: object, variables: Mapping[str, Any]) -> None:
             raise ArgumentError(f"messages[{index}] is {shown(message)}, but should be like {_EXAMPLE}")
         if "content" not in message and "tool_calls" not in message:
             raise ArgumentError(f"messages[{index}] has no content, but should be like {_EXAMPLE}")
-    check_nesting("messages", list(messages))
-    check_nesting("tools", variables.get("tools"))
-    check_nesting("chat_template_kwargs", {name: value for name, value in variables.items() if name != "tools"})
+    rest = {name: value for name, value in variables.items() if name != "tools"}
+    given = {"messages": list(messages), "tools": variables.get("tools"), "chat_template_kwargs": rest}
+    check_given(sum(check_nesting(name, value) for name, value in given.items()), context)
 
 
 def _with_markup(message: Message) -> Message:

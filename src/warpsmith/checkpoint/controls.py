@@ -29,10 +29,11 @@ class ControlledEncoder:
     def encode(self, text: str) -> list[int]:
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)  # a batch lets other threads run
         ids: list[int] = encoding.ids
-        pieces, done, forged = [], 0, False
+        pieces: list[str] = []
+        done, forged = 0, False
         for index, id in enumerate(ids):
             if word := self._controls.get(id):
-                at = text.find(word, *encoding.token_to_chars(index))
+                at = text.find(word, *encoding.token_to_chars(index) or (0, 0))
                 if at >= 0 and is_markup(text, word, at):
                     pieces += (text[done:at], self._aliases[id])
                     done = at + len(word)
@@ -64,4 +65,5 @@ def _twin(
     words = {id: aliases.get(id, token.content) for id, token in added.items()}
     flags = {id: {flag: getattr(token, flag) for flag in _FLAGS} for id, token in added.items()}
     twin.add_tokens([tokenizers.AddedToken(word, **flags[id]) for id, word in words.items()])
-    return twin, {twin.token_to_id(word): id for id, word in words.items()}
+    own = {token.content: id for id, token in twin.get_added_tokens_decoder().items()}
+    return twin, {own[word]: id for id, word in words.items()}

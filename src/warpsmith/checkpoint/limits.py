@@ -17,6 +17,7 @@ CHARACTERS_A_TOKEN = 32  # real text has 3 to 5
 TEMPLATE_SECONDS = 10.0
 TEMPLATE_BYTES = 2**27
 
+_ALWAYS_RENDERED, _GIVEN_A_TOKEN = 2**21, 8  # characters
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 _STEPS_A_READING = 32  # of the clock
 _GARBAGE_BYTES = 2**18
@@ -40,12 +41,26 @@ def check_counts(messages: Sized, tools: object) -> None:
             raise ArgumentError(f"{name} has {len(given)} entries, but should have at most {most}")
 
 
-def check_nesting(name: str, value: object) -> None:
-    for depth, (count, _) in enumerate(_levels(value)):
+def check_nesting(name: str, value: object) -> int:
+    """Returns how many characters its strings have."""
+    characters = 0
+    for depth, (count, level) in enumerate(_levels(value)):
         if depth > DEEPEST:
             raise ArgumentError(f"{name} is nested over {DEEPEST} deep, but should be at most that")
         if count > MOST_VALUES:
             raise ArgumentError(f"{name} has over {MOST_VALUES} values, but should have at most that many")
+        characters += _characters(level)
+    return characters
+
+
+def check_given(characters: int, context: int | None) -> None:
+    """Before the template copies them. This is not the context's limit, since templates leave out old reasoning."""
+    if context is not None and characters > max(_ALWAYS_RENDERED, _GIVEN_A_TOKEN * context):
+        raise PromptTooLongError(f"{characters} characters", context)
+
+
+def _characters(values: list[Any]) -> int:
+    return sum(len(value) for value in values if isinstance(value, str))
 
 
 def _levels(value: object) -> Iterator[tuple[int, list[Any]]]:
@@ -98,7 +113,7 @@ class Budget:
         for depth, (count, level) in enumerate(_levels(value)):
             if count > MOST_VALUES or depth > 2 * DEEPEST:
                 raise OverBudgetError("made a list or mapping that is too large or too deep")
-            size += sum(len(item) for item in level if isinstance(item, str)) + len(level) * (1 + depth * indent // 2)
+            size += _characters(level) + len(level) * (1 + depth * indent // 2)
         return size
 
     def keep(self, value: Any) -> Any:

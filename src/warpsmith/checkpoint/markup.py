@@ -21,8 +21,14 @@ class Marked(str):
         return self
 
 
+def marked(text: str, shadow: str) -> str:
+    result = Marked(plain(text))
+    result.shadow = plain(shadow)
+    return result
+
+
 def markup(text: str) -> str:
-    return _marked(text, text)
+    return marked(text, text)
 
 
 def shadow_of(text: str) -> str:
@@ -44,13 +50,13 @@ def joined(parts: Iterable[str], separator: str = "") -> str:
     text = separator.join(parts)
     if not isinstance(separator, Marked) and Marked not in map(type, parts):
         return text
-    return _marked(text, shadow_of(separator).join(map(shadow_of, parts)))
+    return marked(text, shadow_of(separator).join(map(shadow_of, parts)))
 
 
 def sliced(text: str, where: slice) -> str:
     if where.indices(len(text)) == (0, len(text), 1):
         return text
-    return _marked(text[where], text.shadow[where]) if isinstance(text, Marked) else text[where]
+    return marked(text[where], text.shadow[where]) if isinstance(text, Marked) else text[where]
 
 
 def located(text: str, pieces: Sequence[str], gap: int = 0) -> list[str]:
@@ -71,7 +77,7 @@ def traced(result: str, operation: Callable[..., Any], arguments: Sequence[Any])
         shadow = operation(*map(_blanked, arguments))
     except (LookupError, TypeError, ValueError):  # the text was a format
         return result
-    return _marked(result, shadow) if len(shadow) == len(result) else result
+    return marked(result, shadow) if len(shadow) == len(result) else result
 
 
 def with_markers(text: str, markers: Iterable[str]) -> str:
@@ -93,12 +99,6 @@ def with_leading_reasoning(answer: str) -> str:
                 [space, markup(opening), thought, markup(closing), sliced(answer, slice(end + len(closing), None))]
             )
     return answer
-
-
-def _marked(text: str, shadow: str) -> str:
-    marked = Marked(plain(text))
-    marked.shadow = plain(shadow)
-    return marked
 
 
 def _items(value: object) -> Iterable[object]:

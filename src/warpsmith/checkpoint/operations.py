@@ -1,20 +1,21 @@
 """A template's operators, filters and string methods, each held to the budget and passing markup on."""
 
 import functools
+import io
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from jinja2.utils import Namespace
-
 from warpsmith.checkpoint.limits import MOST_VALUES, Budget, OverBudgetError
-from warpsmith.checkpoint.markup import Marked, joined, located, plain, sliced, traced
+from warpsmith.checkpoint.markup import Marked, joined, located, marked, plain, shadow_of, sliced, traced
 
 BUDGET: ContextVar[Budget] = ContextVar("budget")
 
 _MOST_BITS = 2**14
+_MOST_PIECES = 100_000
 _STRINGS = (str, Marked)  # but not Jinja's Markup, which escapes what is added to it
 _TRIMS = frozenset(("strip", "lstrip", "rstrip", "removeprefix", "removesuffix", "trim"))
 _SPLITS = frozenset(("split", "rsplit", "splitlines", "partition", "rpartition"))
@@ -37,7 +38,7 @@ def printed(value: object) -> str:
         return value  # type: ignore[return-value]
     budget = BUDGET.get()
     budget.expect(budget.weigh(value))
-    return budget.keep(_text(value))  # type: ignore[no-any-return]
+    return budget.keep(plain(str(value)))  # type: ignore[no-any-return]
 
 
 def concatenated(values: Iterable[object], separator: str = "") -> str:
@@ -96,16 +97,12 @@ def named(name: str, function: Callable[..., Any], *arguments: Any, **options: A
 
 def applied(name: str, function: Callable[..., Any], arguments: list[Any]) -> object:
     budget, subject = BUDGET.get(), arguments[0]
-    if not isinstance(subject, str) or (name not in _TRIMS and name not in _SPLITS):
+    if name in _SPLITS:
+        return _split(name, function, arguments)
+    if not isinstance(subject, str) or name not in _TRIMS:
         budget.expect(_size(budget, name, subject, arguments[1:]))
     result = function(*arguments)
-    if name in _SPLITS:
-        if isinstance(subject, Marked):
-            separator = arguments[1] if name.endswith("split") and len(arguments) > 1 else ""
-            result = type(result)(located(subject, result, len(separator) if isinstance(separator, str) else 0))
-        for piece in result:
-            budget.keep(piece)
-    elif type(result) is str:
+    if type(result) is str:
         if name in _TRIMS:
             result = located(subject, [result])[0] if isinstance(subject, Marked) else result
         elif name == "replace" and len(arguments) > 2 and all(isinstance(each, str) and each for each in arguments[:2]):
@@ -121,19 +118,31 @@ def to_json(value: object, ensure_ascii: bool = False, indent: int | str | None 
     budget.expect(budget.weigh(value, (len(indent) if isinstance(indent, str) else indent or 0)))
     if separators := options.get("separators"):
         budget.expect(budget.weigh(value, 2 * max(map(len, separators)) - 4))
-    dump = functools.partial(json.dumps, ensure_ascii=ensure_ascii, indent=indent, **options)
+    dump: Callable[..., str] = functools.partial(json.dumps, ensure_ascii=ensure_ascii, indent=indent, **options)
     return budget.keep(traced(dump(value), dump, [value]))  # type: ignore[no-any-return]
 
 
-def _text(value: object) -> str:
-    if isinstance(value, Namespace):
-        return "<Namespace>"  # Jinja's own text has all that it holds, which nothing here can weigh
-    return plain(str(value))
+def _split(name: str, function: Callable[..., Any], arguments: list[Any]) -> object:
+    budget, (text, *rest) = BUDGET.get(), arguments
+    separator = rest[0] if name.endswith("split") and rest and isinstance(rest[0], str) else ""
+    if separator and len(rest) == 1 and text.count(separator) > _MOST_PIECES:
+        raise OverBudgetError(f"split a text into over {_MOST_PIECES} pieces")
+    pieces = function(*arguments)
+    if isinstance(text, Marked):
+        pieces = type(pieces)(located(text, pieces, len(separator)))
+    for piece in pieces:
+        budget.keep(piece)
+    return budget.keep(pieces)
 
 
-def _replaced(text: str, old: str, new: object, count: int | None = None) -> str:
-    pieces = text.split(old, -1 if count is None else count)
-    return joined(located(text, pieces, len(old)) if isinstance(text, Marked) else pieces, printed(new))
+def _replaced(text: str, old: str, new: str, count: int | None = None) -> str:
+    """On the shadow, `old` may be blanked in one place and not in another, so the text says where it stands."""
+    most = -1 if count is None else count
+    shadow, written, new_shadow, done = shadow_of(text), io.StringIO(), shadow_of(printed(new)), 0
+    for match in steps(itertools.islice(re.finditer(re.escape(old), text), None if most < 0 else most)):
+        written.write(shadow[done : match.start()] + new_shadow)
+        done = match.end()
+    return marked(text.replace(old, printed(new), most), written.getvalue() + shadow[done:])
 
 
 def _size(budget: Budget, name: str, subject: Any, rest: list[Any]) -> int:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from types import BuiltinMethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jinja2
 from jinja2 import nodes
@@ -13,6 +13,7 @@ from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
 from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from warpsmith.checkpoint import operations
@@ -22,7 +23,7 @@ from warpsmith.checkpoint.operations import BUDGET, concatenated
 
 # These make nothing, and templates use them on the whole conversation inside their loops.
 _PICKING_FILTERS = frozenset(("attr", "count", "d", "default", "first", "items", "last", "length", "random"))
-_LAZY_FILTERS = frozenset(("map", "reject", "rejectattr", "select", "selectattr", "unique", "sum"))
+_LAZY_FILTERS = frozenset(("map", "reject", "rejectattr", "select", "selectattr", "unique"))
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
@@ -51,9 +52,23 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Namespace(Namespace):
+    __getattribute__ = object.__getattribute__  # the sandbox reads its values straight from the dict
+    __repr__ = object.__repr__  # Jinja's own shows all that it holds, which the budget cannot weigh
+
+    def __init__(self, /, *pairs: Any, **values: Any) -> None:
+        self._values = dict(*pairs, **values)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**", "%"))
-    concat = staticmethod(concatenated)  # type: ignore[assignment]
+    concat = staticmethod(concatenated)
 
     def __init__(self) -> None:
         super().__init__(
@@ -61,22 +76,25 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         )
         self.filters = {name: _bounded(name, function) for name, function in self.filters.items()}
         self.filters |= {"tojson": operations.to_json, "join": self._join, "string": operations.printed}
-        self.globals |= {"raise_exception": _raise, "strftime_now": _now}
+        self.globals |= {"raise_exception": _raise, "strftime_now": _now, "namespace": _Namespace}
         del self.globals["lipsum"]
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         return operations.binary(operator, self.binop_table[operator], left, right)
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         BUDGET.get().step()
         if isinstance(function, Macro):
             return context.call(function, *arguments, **options)
         result = super().call(context, function, *arguments, **options)
-        return operations.gathered(result) if function is dict else result
+        return operations.gathered(result) if function is dict or function is _Namespace else result
 
     def getattr(self, obj: Any, attribute: str) -> Any:
+        """The first two cases are shortcuts. Some templates scan the whole conversation for each message."""
+        if type(obj) is _Namespace and attribute in obj._values:
+            return obj._values[attribute]
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]  # as Jinja finds it, without first raising an AttributeError
+            return obj[attribute]
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -141,7 +159,7 @@ class _Instrumenter(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = self._through(operations.steps, node.iter)
+        node.iter = self._through(operations.steps, cast(nodes.Expr, node.iter))
         return node
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Expr:

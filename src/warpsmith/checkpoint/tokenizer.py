@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from warpsmith.checkpoint.chat import ChatTemplate, Message
 from warpsmith.checkpoint.limits import CHARACTERS_A_TOKEN, PromptTooLongError
-from warpsmith.checkpoint.markup import markup
+from warpsmith.checkpoint.markup import markup, sliced
 from warpsmith.errors import ArgumentError, shown
 
 Encoder = Callable[[str], list[int]]
@@ -73,7 +73,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
         """With `special`, adds what the model expects around a text, such as its start token."""
-        self._check(text, context)
+        _check(text, context, lambda part: self.vocabulary.encode(part, False))
         return self.vocabulary.encode(text, special)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -89,7 +89,7 @@ class Tokenizer:
 
     def encode_rendered(self, text: str, context: int | None = None) -> list[int]:
         """Of what `render` returned, or a part of it. Only its markup makes control tokens."""
-        self._check(text, context)
+        _check(text, context, self._chat_encoder)
         return self._chat_encoder(text)
 
     def start_chat(self, ids: list[int]) -> list[int]:
@@ -121,20 +121,21 @@ class Tokenizer:
         # Some vocabularies have runs of white space as added tokens. Those say nothing.
         return self.vocabulary.chat_encoder(lambda token: token in named or (token in source and not token.isspace()))
 
-    def _check(self, text: str, context: int | None) -> None:
-        if not isinstance(text, str):
-            raise ArgumentError(f"text is {shown(text)}, but should be a string")
-        if context is not None and len(text) > context * CHARACTERS_A_TOKEN:
-            raise PromptTooLongError(f"{len(text)} characters", context)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(
-                f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
-            ) from error
-        if context is not None and len(text) > _STRETCH and len(text.encode()) > context:
-            least = 0
-            for start in range(0, len(text), _STRETCH):
-                least += len(self.vocabulary.encode(text[start : start + _STRETCH], False)) - _TOKENS_A_CUT
-                if least > context:
-                    raise PromptTooLongError(f"over {least} tokens", context)
+
+def _check(text: str, context: int | None, encode: Encoder) -> None:
+    if not isinstance(text, str):
+        raise ArgumentError(f"text is {shown(text)}, but should be a string")
+    if context is not None and len(text) > context * CHARACTERS_A_TOKEN:
+        raise PromptTooLongError(f"{len(text)} characters", context)
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
+        ) from error
+    if context is not None and len(text) > _STRETCH and size > context:
+        least = 0
+        for start in range(0, len(text), _STRETCH):
+            least += len(encode(sliced(text, slice(start, start + _STRETCH)))) - _TOKENS_A_CUT
+            if least > context:
+                raise PromptTooLongError(f"over {least} tokens", context)

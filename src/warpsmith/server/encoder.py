@@ -25,7 +25,7 @@ class ChatEncoder:
         self._lock = threading.Lock()
         self._end = end = tokenizer.special_tokens.get("eos_token", "")
         # Not after a space, which some special tokens swallow.
-        self._cut = re.compile(rf"(?<=\S)(?={re.escape(end)})") if end and self._is_boundary(end) else None
+        self._cut = re.compile(rf"{re.escape(end)}(?<=\S{re.escape(end)})") if end and self._is_boundary(end) else None
 
     def encode(self, text: str, context: int, salt: str | None = None) -> list[int]:
         """Of a rendered conversation. A known turn is quicker, so one is known only to requests with the same salt."""

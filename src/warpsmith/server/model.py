@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from warpsmith.checkpoint import Checkpoint
-from warpsmith.checkpoint.limits import PromptTooLongError, check_counts, check_nesting
+from warpsmith.checkpoint.limits import PromptTooLongError, check_counts, check_given, check_nesting
 from warpsmith.dialects import Chat, Json, Reader, Turn, dialect_of
 from warpsmith.engine.request import Options, check_options, check_tokens
 from warpsmith.errors import ArgumentError
@@ -68,8 +68,9 @@ class Model:
 
     def _check(self, chat: Chat) -> None:
         check_counts(chat.turns, chat.tools)
-        check_nesting("tools", [tool.parameters for tool in chat.tools])
-        check_nesting("messages", [call.arguments for turn in chat.turns for call in turn.calls])
+        turns = [[turn.content, turn.reasoning, *(call.arguments for call in turn.calls)] for turn in chat.turns]
+        tools = [[tool.description, tool.parameters] for tool in chat.tools]
+        check_given(check_nesting("messages", turns) + check_nesting("tools", tools) + len(chat.begun), self.context)
         if reserved := chat.variables.keys() & _RESERVED_VARIABLES:
             raise ArgumentError(f"chat_template_kwargs has {min(reserved)}, which the server sets itself")
         if chat.tools and not self._dialect.has_tools:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from warpsmith.checkpoint.markup import joined, markup, with_leading_reasoning, with_markers
@@ -54,4 +54,4 @@ def _mapped(change: Callable[[str], str], value: Any) -> Any:
         return [_mapped(change, item) for item in value]
     if isinstance(value, dict):
         return {change(key): _mapped(change, item) for key, item in value.items()}
-    return type(value)(**_mapped(change, vars(value))) if is_dataclass(value) else value
+    return replace(value, **_mapped(change, vars(value))) if isinstance(value, Turn | Call | Tool) else value
