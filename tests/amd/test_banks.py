@@ -75,11 +75,11 @@ def test_a_conflict_is_seen(asked, tmp_path, stride, expected):
 @pytest.mark.slow
 def test_a_layer(asked):
     skewed(quantised_layer("cpu", PREFILL, ["IQ4_XS"] * 3, (4, 2, 256, 256))[0]).run()
-    assert_no_conflicts(asked["staged_gate_up"])
-    assert_no_conflicts(asked["staged_down"])
+    assert_no_conflicts(asked["simt_gate_up"])
+    assert_no_conflicts(asked["simt_down"])
 
 
 @pytest.mark.parametrize("format", [*EVERY_FORMAT, pytest.param("FP8_BLOCK", marks=pytest.mark.slow)])
 def test_a_dense_product(asked, format):
     ws.linear(normal(PREFILL, 256), random_weight(format, (70, 256))[0], out_dtype=torch.float32)
-    assert_no_conflicts(asked["staged_linear"])
+    assert_no_conflicts(asked["simt_linear"])

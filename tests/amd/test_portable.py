@@ -73,5 +73,5 @@ def test_the_engine(device, launches, tmp_path):
     engine = load(folder, device=device, context=96, cache_tokens=1024)
     for prompt, done in zip(prompts, engine.generate(prompts, max_tokens=4, ignore_eos=True), strict=True):
         assert_greedy(folder, prompt, done.token_ids)
-    assert {"staged_gate_up", "staged_linear", "warp_gate_up", "warp_linear", "decode_attention"} <= set(launches)
+    assert {"simt_gate_up", "simt_linear", "gemv_gate_up", "gemv_linear", "decode_attention"} <= set(launches)
     assert not [name for name in launches if name.startswith("tile_")]

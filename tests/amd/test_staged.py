@@ -24,7 +24,7 @@ EVERY_FORMAT = [
     format if format in ("IQ4_XS", "Q4_K", "Q6_K", "Q8_0", "Q2_K") else pytest.param(format, marks=pytest.mark.slow)
     for format in GGUF_TYPES
 ]
-STAGED_LAYER = ["sort_pairs", "staged_gate_up", "staged_down", "sum_slots"]
+STAGED_LAYER = ["sort_pairs", "simt_gate_up", "simt_down", "moe_combine"]
 
 
 def half_steps(x):
@@ -46,7 +46,7 @@ def test_rounding_the_activations_is_the_only_error_and_keeps_its_bound(device, 
     (weight, values), x = random_weight(format, (70, 256), device), normal(PREFILL, 256, device=device)
     x[1, 5], x[2], x[3, 32:64] = 3000, 0, 0
     y, values = ws.linear(x, weight, out_dtype=torch.float32), values.double()
-    assert launches == ["round_activations", "staged_linear"]
+    assert launches == ["quantize_activations", "simt_linear"]
     assert_rows_close(y, rounded(x) @ values.T)
     assert ((y - x.double() @ values.T).abs() <= half_steps(x) @ values.abs().T).all()
 
@@ -61,7 +61,7 @@ def test_rounding_takes_any_size_and_hands_on_what_is_not_finite(device):
     assert ((restored - x).abs() <= half_steps(x).clamp(min=2.0**-100 / 254) * (1 + 2.0**-14)).all()
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(3, "warp_linear"), (BUCKETS[-1], "staged_linear")])
+@pytest.mark.parametrize(("tokens", "kernel"), [(3, "gemv_linear"), (BUCKETS[-1], "simt_linear")])
 def test_decode_sizes_never_round_activations(device, launches, tokens, kernel):
     (weight, values), x = random_weight("IQ4_XS", (70, 256), device), normal(tokens, 256, device=device)
     residual = normal(tokens, 70, dtype=torch.float32, device=device)
@@ -76,7 +76,7 @@ def test_each_part_of_a_stack_has_its_own_arithmetic(device, launches):
     x, bias = normal(PREFILL, 96, device=device), normal(145, device=device)
     residual = normal(PREFILL, 145, dtype=torch.float32, device=device)
     y = project(x, (*parts, plain), bias, dtype=x.dtype, residual=residual, scale=0.5)
-    assert launches == ["round_activations", *["staged_linear"] * 3]
+    assert launches == ["quantize_activations", *["simt_linear"] * 3]
     products = [rounded(x) @ values[0].double().T, x.double() @ torch.cat([values[1].bfloat16(), plain]).double().T]
     assert_rows_close(y, residual + 0.5 * (torch.cat(products, 1) + bias))
 
@@ -110,7 +110,7 @@ def with_rounded_activations(layer):
 def test_a_quantised_layer(device, launches, formats, shape):
     layer, exact = quantised_layer(device, PREFILL, formats, shape)
     y = skewed(layer).run()
-    assert launches == ["sort_pairs", "round_activations", *STAGED_LAYER[1:]]
+    assert launches == ["sort_pairs", "quantize_activations", *STAGED_LAYER[1:]]
     assert_rows_close(y, with_rounded_activations(exact))
 
 
@@ -144,7 +144,7 @@ def test_a_plain_layer_gives_the_same_bits_in_any_order_and_any_rounds(device, l
 def test_a_small_batch_takes_the_warp_schedule(device, launches):
     layer, exact = quantised_layer(device, 4, ["IQ4_XS"] * 3, (4, 2, 256, 256))
     assert_rows_close(layer.run(), exact.exact())
-    assert launches == ["warp_gate_up", "warp_down"]
+    assert launches == ["gemv_gate_up", "gemv_down"]
 
 
 def test_one_buffer_gives_the_same_bits(device, monkeypatch):

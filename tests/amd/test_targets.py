@@ -17,7 +17,7 @@ from warpsmith.ops.attention import decode
 from warpsmith.ops.attention.decode_tiles import Shape as AttentionShape
 from warpsmith.ops.attention.prologue import Prologue
 from warpsmith.ops.linear import plan as linear
-from warpsmith.ops.linear import staged as staged_linear
+from warpsmith.ops.linear import staged as simt_linear
 from warpsmith.ops.moe import plan
 from warpsmith.ops.moe.schedule import Bucket, Shape
 from warpsmith.ops.moe.shared_expert import SharedForm
@@ -28,7 +28,7 @@ from warpsmith.ops.staged import Arithmetic
 pytestmark = pytest.mark.targets
 
 ARCHES = ["gfx1030", "gfx1100"]
-FOR_MATRIX_UNITS = {"tile_gate_up", "tile_down", "tile_linear"}
+FOR_MATRIX_UNITS = {"skinny_gate_up", "skinny_down", "skinny_linear"}
 PORTABLE = [source for source in KERNELS if source.stem not in FOR_MATRIX_UNITS and not includes(source, "matrix.cuh")]
 QWEN3_30B = Shape(experts=128, top_k=8, hidden=2048, inner=768)
 BF16 = torch.bfloat16
@@ -86,7 +86,7 @@ def test_every_portable_kernel(source):
 @pytest.mark.parametrize("format", GGUF_TYPES)
 def test_the_dp4a_product_at_full_size(format):
     arithmetic = Arithmetic.choose([reader_of(format)], BF16, prefill=True)
-    for code in checked([staged_linear._kernel(Radeon(), arithmetic, 4096, BF16, BF16, 2)]):
+    for code in checked([simt_linear._kernel(Radeon(), arithmetic, 4096, BF16, BF16, 2)]):
         assert_dp4a_product(code)
 
 
@@ -112,7 +112,7 @@ def test_a_full_size_layer(format):
         for code in checked([variant]):
             if ("ARITHMETIC", "Dp4a") in variant.macros:
                 assert_dp4a_product(code)
-            if variant.name.startswith("warp_"):
+            if variant.name.startswith("gemv_"):
                 assert code.count(".*_dpp"), "sums over a warp should stay out of LDS"
                 assert not code.count("v_dot4.*"), "decode should keep its activations"
                 assert code.count("v_cvt_f32_ubyte[0-3]") or format in ("FP8_BLOCK", "BF16")

@@ -24,7 +24,7 @@ def test_a_long_prompt_is_as_close_to_fp32_as_transformers_in_bf16(tmp_path, dev
     theirs = reference_logits(folder, tokens, torch.bfloat16)
     # Medians, since among so many tokens some have a near tie in a router.
     assert row_errors(logits, exact).median() <= row_errors(theirs, exact).median()
-    assert {"core_linear", "core_gate_up", "core_down"} <= set(launches)
+    assert {"gemm_linear", "grouped_gemm_gate_up", "grouped_gemm_down"} <= set(launches)
 
 
 @pytest.mark.hopper
@@ -41,4 +41,4 @@ def test_a_warm_up_compiles_for_every_length(tmp_path, device, launches):
     for seed, length in enumerate([33, 65, 129, 200, 257, 299]):
         engine.generate([random_tokens(length, seed)], max_tokens=1)
     assert set(jit.gpu_for(device)._kernels) == warm
-    assert "core_down" in launches
+    assert "grouped_gemm_down" in launches

@@ -13,7 +13,7 @@ from tests.emulator import EMULATOR
 from tests.engine.helpers import prompts_of
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint, weight_shapes
-from warpsmith.engine import budget, capacity, mover
+from warpsmith.engine import budget, capacity, swapper
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.jit.devices import standing_in
 from warpsmith.model import Split, choose_packing, folded_bytes, load_decoder, page_bytes, state_bytes, weight_bytes
@@ -45,7 +45,7 @@ def cap_for(folder, device, share, quantize=None):
 )
 def test_a_cap_changes_no_bit(tmp_path, device, launches, monkeypatch, caplog, family, quantize):
     folder = write_checkpoint(tmp_path, family, dtype=torch.bfloat16, num_hidden_layers=4)
-    monkeypatch.setattr(mover, "ROUND_STEPS", 3)
+    monkeypatch.setattr(swapper, "ROUND_STEPS", 3)
     [prompt], results = prompts_of(70), []
     for cap in None, cap_for(folder, device, 0.3, quantize):
         engine = ws.load(folder, device=device, quantize=quantize, gpu_memory=cap, **SIZES)

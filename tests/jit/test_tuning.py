@@ -17,7 +17,7 @@ from warpsmith.ops.attention import decode_tiles
 from warpsmith.ops.tiles import warp_tiles
 from warpsmith.ops.tunable import tuned_warp_product
 
-CHIP, KEY = "sm_90a, 132 multiprocessors", ("scale", "bf16 64 one")
+CHIP, KEY = "sm_90a, 132 SMs", ("scale", "bf16 64 one")
 KNOBS = {"rows": (1, 2, 4), "warps": (4, 8), "staged": (False, True)}
 
 
@@ -82,7 +82,7 @@ JSON = st.recursive(
 @given(entry=JSON)
 def test_no_entry_leads_outside_the_knobs(table, entry):
     table.parent.mkdir(exist_ok=True)
-    table.write_text(json.dumps({"version": 1, "chips": {CHIP: {KEY[0]: {KEY[1]: entry}}}}))
+    table.write_text(json.dumps({"version": 2, "chips": {CHIP: {KEY[0]: {KEY[1]: entry}}}}))
     restart()
     tiles = tuned()
     assert fits(tiles)
@@ -98,7 +98,7 @@ def test_no_entry_leads_outside_the_knobs(table, entry):
         (b"[" * 100_000, "is damaged (not JSON"),
         (b"[]", "is damaged (its version should be"),
         (b'{"version": 1, "chips": {"a": {"b": 3}}}', "is damaged (chips should be"),
-        (b'{"version": 2, "chips": []}', "has version 2, and this Warpsmith reads version 1"),
+        (b'{"version": 3, "chips": []}', "has version 3, and this Warpsmith reads up to version 2"),
     ],
     ids=range(6),
 )
@@ -129,7 +129,7 @@ def test_a_linked_table_stays_linked_and_keeps_what_this_version_does_not_know(t
     tables.add(table, CHIP, {KEY: {"rows": 1}})
     assert table.is_symlink()
     assert json.loads(real.read_text()) == {
-        "version": 1,
+        "version": 2,
         "chips": {CHIP: {KEY[0]: {KEY[1]: {"rows": 1}}}},
         "note": "mine",
     }
@@ -146,15 +146,15 @@ def test_an_entry_for_latents_that_names_no_shelves_still_holds(table, caplog):
 
 @pytest.mark.parametrize(
     ("entry", "expected"),
-    [({}, (8, 3)), ({"warps": 16}, (16, 0)), ({"warps": 8}, (8, 0)), ({"warps": 16, "resident": 2}, (16, 2))],
+    [({}, (8, 3)), ({"warps": 16}, (16, 0)), ({"warps": 8}, (8, 0)), ({"warps": 16, "min_blocks_per_sm": 2}, (16, 2))],
 )
 def test_an_entry_for_a_warp_product_inherits_no_cap_on_its_registers(table, caplog, entry, expected):
-    gpu, reader, key = h100(), formats.describe(torch.ones(8, 2048, dtype=torch.bfloat16))[0], ("warp_linear", "case")
-    tables.add(tables.SHIPPED, CHIP, {key: {"warps": 8, "resident": 3}})
+    gpu, reader, key = h100(), formats.describe(torch.ones(8, 2048, dtype=torch.bfloat16))[0], ("gemv_linear", "case")
+    tables.add(tables.SHIPPED, CHIP, {key: {"warps": 8, "min_blocks_per_sm": 3}})
     tables.add(table, CHIP, {key: entry})
     restart()
     tiles = tuned_warp_product(gpu, *key, warp_tiles(gpu, 5120, 2048, reader), 2048, reader)
-    assert (tiles.warps, tiles.resident) == expected
+    assert (tiles.warps, tiles.min_blocks_per_sm) == expected
     assert not caplog.records
 
 

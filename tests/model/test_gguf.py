@@ -142,7 +142,7 @@ def test_mixed_formats_run_through_the_kernels(mixed, device, launches):
     packing = choose_packing(checkpoint, device)
     assert (packing.dtype, packing.expanded) == (torch.bfloat16, False)
     actual = run(load_decoder(checkpoint, device, packing), tokens, prefill=5)
-    assert {"embed", "warp_linear", "warp_gate_up", "warp_down"} <= set(launches)
+    assert {"embed", "gemv_linear", "gemv_gate_up", "gemv_down"} <= set(launches)
     assert row_errors(actual, in_fp32(mixed[1], tokens)).max() < 2 * torch.finfo(torch.bfloat16).eps
 
 

@@ -29,4 +29,4 @@ def misaligned(tensor):
 
 def exact_norm(x, norm):
     x = x.double()
-    return x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.gain.double()
+    return x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.weight.double()

@@ -21,11 +21,11 @@ def force(monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "tiles"),
     [
-        (2, Tiles(1, 1, 2, 2, staged=True, teams=4)),
-        (2, Tiles(3, 1, 3, 3, staged=True, teams=2)),
+        (2, Tiles(1, 1, 2, 2, smem_input=True, groups_per_warp=4)),
+        (2, Tiles(3, 1, 3, 3, smem_input=True, groups_per_warp=2)),
         (2, Tiles(2, 3, 6, 1)),
-        (40, Tiles(4, 1, 3, 2, token_tiles=1, ahead=True)),
-        (40, Tiles(8, 1, 2, 1, token_tiles=2, ahead=True)),
+        (40, Tiles(4, 1, 3, 2, token_tiles=1, prefetch_next=True)),
+        (40, Tiles(8, 1, 2, 1, token_tiles=2, prefetch_next=True)),
         (40, Tiles(16, 1, 5, 3, token_tiles=1)),
     ],
     ids=str,

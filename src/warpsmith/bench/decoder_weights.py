@@ -17,8 +17,8 @@ from warpsmith.ops.linear.folded_router import FoldedRouter
 
 def resident_bytes(decoder: Decoder) -> int:
     """Less those on the host, if some experts are."""
-    absent = sum(int(pool.absent().sum()) * pool.record_bytes for pool in decoder.pools)
-    return sum(weight.nbytes for weight in _each_once(decoder)) - absent
+    offloaded = sum(int(pool.offloaded().sum()) * pool.blob_bytes for pool in decoder.pools)
+    return sum(weight.nbytes for weight in _each_once(decoder)) - offloaded
 
 
 def main_format(decoder: Decoder) -> str:

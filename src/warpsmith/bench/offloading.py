@@ -1,4 +1,4 @@
-"""What a model that does not fit pays for its absent experts, beside what the link alone would ask."""
+"""What a model that does not fit pays for its offloaded experts, beside what the link alone would ask."""
 
 import functools
 from collections import defaultdict
@@ -11,7 +11,7 @@ import torch
 from warpsmith import measure
 from warpsmith.bench.decode_peers import Generate, Prompts
 from warpsmith.engine import Engine
-from warpsmith.ops.moe.offload.pool import Pool
+from warpsmith.offload import ExpertPool
 
 _LINK_BYTES = 64 << 20  # a millisecond or more of copying
 
@@ -19,7 +19,7 @@ _LINK_BYTES = 64 << 20  # a millisecond or more of copying
 class Tally:
     """A `Generate` that notes the reads of the very runs that are timed."""
 
-    def __init__(self, generate: Generate, pools: Sequence[Pool]) -> None:
+    def __init__(self, generate: Generate, pools: Sequence[ExpertPool]) -> None:
         self._generate, self._pools = generate, pools
         self._runs: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
@@ -37,25 +37,25 @@ class Tally:
         totals = np.zeros(3)
         for pool in self._pools:
             hits, misses = pool.reads.sum(0).tolist()
-            totals += hits, misses, misses * pool.record_bytes
+            totals += hits, misses, misses * pool.blob_bytes
         return totals
 
 
 @contextmanager
 def without_misses(engine: Engine) -> Iterator[None]:
-    """Inside, a resident expert stands in for each absent one. The answers are wrong, and take the resident time."""
+    """Inside, a resident expert stands in for each offloaded one. The answers are wrong, and take the resident time."""
     runner = engine._runner
-    mover, runner._mover = runner._mover, None
+    swapper, runner._swapper = runner._swapper, None
     saved = [(tensor, tensor.clone()) for pool in runner._decoder.pools for tensor in (pool.offsets, pool.reads)]
     try:
         for pool in runner._decoder.pools:
-            absent = torch.from_numpy(np.flatnonzero(pool.absent())).to(pool.offsets.device)
-            pool.offsets[absent] = absent % len(pool.on_device) * pool.record_bytes
+            offloaded = torch.from_numpy(np.flatnonzero(pool.offloaded())).to(pool.offsets.device)
+            pool.offsets[offloaded] = offloaded % len(pool.on_device) * pool.blob_bytes
         yield
     finally:
         for tensor, values in saved:
             tensor.copy_(values)
-        runner._mover = mover
+        runner._swapper = swapper
         engine._forget_prefixes()
 
 

@@ -54,17 +54,19 @@ def optimize(
         raise ArgumentError(
             "--tune brings its own plan; `--tune --init` writes a copy to edit, check and run like any other"
         )
-    from warpsmith.optimizer.library.scaffold import Wishes
+    from warpsmith.optimizer.autotune.options import TuneOptions
     from warpsmith.optimizer.scaffold import write_plan
 
     plan = plan or Path("PLAN.md")
     if init:
-        _announce(Wishes(model or [], quantize, device).write(plan) if tune else write_plan(plan, reference, kernel))
+        _announce(
+            TuneOptions(model or [], quantize, device).write(plan) if tune else write_plan(plan, reference, kernel)
+        )
     elif check:
         _check(plan)
     elif tune:
         out = out or Path("tuning")
-        _run(Wishes(model or [], quantize, device).plan_in(out), out)
+        _run(TuneOptions(model or [], quantize, device).plan_in(out), out)
     elif out:
         _run(plan, out)
     else:

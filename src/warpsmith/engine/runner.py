@@ -14,11 +14,11 @@ import torch
 from warpsmith import jit
 from warpsmith.engine.chains import Chains
 from warpsmith.engine.graphs import Graphs
-from warpsmith.engine.mover import Mover
 from warpsmith.engine.pages import pages_for
 from warpsmith.engine.sampler import Flight, Sampler
 from warpsmith.engine.scheduler import Chunk
 from warpsmith.engine.sequence import Sequence
+from warpsmith.engine.swapper import ExpertSwapper
 from warpsmith.engine.transfer import to_device, upload
 from warpsmith.model import Decoder
 from warpsmith.ops.attention import Batch, Span
@@ -52,7 +52,7 @@ class Runner:
         self._resident_pages = 0  # how many of its pages `_page_table` holds; they only grow
         self._graphs = Graphs(device) if device.type == "cuda" else None
         self._chains: Chains | None = None  # made by `warm_up`: they repay their capture only over many requests
-        self._mover = Mover(decoder.pools) if decoder.pools else None
+        self._swapper = ExpertSwapper(decoder.pools) if decoder.pools else None
         self._capture(Step(1, ranked=False))
 
     def prefill(self, chunk: Chunk) -> Flight:
@@ -101,8 +101,8 @@ class Runner:
             self._decode_step(step)
         else:
             self._graphs.captured[step].replay()
-        if self._mover is not None:
-            self._mover.after_step()
+        if self._swapper is not None:
+            self._swapper.after_step()
 
     def forget(self) -> None:
         """Upload everything afresh for the next decode step."""

@@ -1,6 +1,6 @@
-"""Tile choices that were measured to beat a kernel's rule: the user's table, over the one that ships in `tuning.json`.
+"""Kernel configs that were measured to beat their heuristic. The user's table overrides the one in `tuning.json`.
 
-A table only proposes. Each op says which tiles its kernel can run in, and an entry that is not among them is ignored.
+A table only proposes. Each op says which configs its kernel can run in, and an entry that is not among them is ignored.
 """
 
 import dataclasses
@@ -15,38 +15,38 @@ from warpsmith.jit import tables
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.tables import Entries, Entry, Table
 
-Tiles = TypeVar("Tiles")  # a NamedTuple or a frozen dataclass, of ints and bools
+Config = TypeVar("Config")  # a NamedTuple or a frozen dataclass, of ints and bools
 Knobs = Mapping[str, Collection[int]]
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice(Generic[Tiles]):
-    """The tiles that an op is about to use, and what it would take in their place."""
+class Choice(Generic[Config]):
+    """The config that an op is about to use, and the others that it would accept."""
 
     kernel: str
-    case: str
-    tiles: Tiles
+    key: str
+    config: Config
     knobs: Knobs
-    fits: Callable[[Tiles], bool]
-    implied: Entry = dataclasses.field(default_factory=dict)  # by any entry that does not say otherwise
+    fits: Callable[[Config], bool]
+    implied: Entry = dataclasses.field(default_factory=dict)  # values for the fields that an entry omits
 
-    def given(self, entry: Entry) -> "Choice[Tiles] | None":
-        """With the entry's values, or None if the kernel cannot run in them."""
+    def given(self, entry: Entry) -> "Choice[Config] | None":
+        """This choice with the entry's values, or None if the kernel cannot run with them."""
         entry = entry and {**self.implied, **entry}
         for name, value in entry.items():
-            present = getattr(self.tiles, name, None)
+            present = getattr(self.config, name, None)
             alike = isinstance(present, int) and type(value) is type(present)
             if not alike or value not in (present, *self.knobs.get(name, ())):
                 return None
-        old: Any = self.tiles
+        old: Any = self.config
         new = old._replace(**entry) if isinstance(old, tuple) else dataclasses.replace(old, **entry)  # type: ignore[attr-defined]
-        return dataclasses.replace(self, tiles=new) if new == old or self.fits(new) else None
+        return dataclasses.replace(self, config=new) if new == old or self.fits(new) else None
 
     @property
     def entry(self) -> Entry:
-        return {name: getattr(self.tiles, name) for name in self.knobs}
+        return {name: getattr(self.config, name) for name in self.knobs}
 
 
 class _Trial(NamedTuple):
@@ -60,28 +60,28 @@ _trials: WeakKeyDictionary[Gpu, _Trial] = WeakKeyDictionary()
 def tuned(
     gpu: Gpu,
     kernel: str,
-    case: str,
-    rule: Tiles,
+    key: str,
+    rule: Config,
     knobs: Knobs,
-    fits: Callable[[Tiles], bool],
-    own: Collection[str] = (),
-) -> Tiles:
-    """The tiles for a case, which names a format, a shape and a token bucket: the rule's, unless a table has better.
+    fits: Callable[[Config], bool],
+    not_inherited: Collection[str] = (),
+) -> Config:
+    """A kernel's config for a `key`, which names a format, a shape and a token bucket: a table's, or else the `rule`.
 
     `knobs` has the values that a table may give each field, and that `warpsmith optimize --tune` tries. The kernel
-    must compile, launch and be right in every combination of them that `fits`. An entry that omits a field in `own`
-    gets the rule's value for it, and not the shipped table's.
+    must compile, launch and be right in every combination of them that `fits`. An entry that omits a field in
+    `not_inherited` gets the rule's value for it, and not the shipped table's.
     """
-    choice = Choice(kernel, case, rule, knobs, fits, {name: getattr(rule, name) for name in own})
-    key, trial = (kernel, case), _trials.get(gpu)
+    choice = Choice(kernel, key, rule, knobs, fits, {name: getattr(rule, name) for name in not_inherited})
+    trial = _trials.get(gpu)
     for entries in (_shipped().get(chip(gpu), {}), trial.entries if trial else _users().get(chip(gpu), {})):
-        if changed := choice.given(entries.get(key, {})):
+        if changed := choice.given(entries.get((kernel, key), {})):
             choice = changed
         else:
-            _warn(f"The tuned tiles of {kernel} for {case} do not fit it, and are ignored. {_REMEDY}")
+            _warn(f"The tuned tiles of {kernel} for {key} do not fit it, and are ignored. {_REMEDY}")
     if trial:
         trial.choices.append(choice)
-    return choice.tiles
+    return choice.config
 
 
 def on_trial(gpu: Gpu, entries: Entries) -> list[Choice[Any]]:
@@ -91,9 +91,9 @@ def on_trial(gpu: Gpu, entries: Entries) -> list[Choice[Any]]:
 
 
 def chip(gpu: Gpu) -> str:
-    """Cards that differ only in their memory, as the H100 and H200 do, share their tiles. A switch makes another."""
+    """The GPU's name in a table. Cards that differ only in their memory, as the H100 and H200 do, share one."""
     switch = ", restricted" * gpu.restricted + ", portable" * (gpu.restricted and not gpu.has_tensor_cores)
-    return f"{gpu.arch}, {gpu.num_sms} multiprocessors{switch}"
+    return f"{gpu.arch}, {gpu.num_sms} SMs{switch}"
 
 
 _REMEDY = "`warpsmith optimize --tune` finds new ones."
@@ -106,7 +106,7 @@ def _shipped() -> Table:
 
 @functools.cache
 def _users() -> Table:
-    """Read once, so that a process gives the same bits from start to end."""
+    """The user's table is read once, so that a process gives the same bits from start to end."""
     try:
         return tables.read(tables.users_path())
     except FileError as error:

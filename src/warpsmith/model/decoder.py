@@ -9,13 +9,13 @@ from torch import Tensor
 from warpsmith import jit
 from warpsmith.checkpoint import ModelSpec
 from warpsmith.formats import Weight
+from warpsmith.offload import ExpertPool
 from warpsmith.ops.attention import Batch, LatentAttention, SelfAttention, attend, attend_latent
 from warpsmith.ops.delta import DeltaState, GatedDelta, recur
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import Stack, project, project_and_score
 from warpsmith.ops.linear.folded_router import FoldedRouter
-from warpsmith.ops.moe import Mixture, feed_forward
-from warpsmith.ops.moe.offload.pool import Pool
+from warpsmith.ops.moe import MoeLayer, feed_forward
 from warpsmith.ops.norm import Norm, add_normed, fuses
 
 LayerCache = tuple[Tensor, ...]  # each leads with the pages; or a DeltaState, with the slots
@@ -50,7 +50,7 @@ class Layer:
     output: Weight
     output_bias: Tensor | None
     mixture_norms: tuple[Norm, ...]
-    mixtures: tuple[Mixture, ...]
+    mixtures: tuple[MoeLayer, ...]
     sandwich: Sandwich | None
     residual_scale: float
     dtype: torch.dtype
@@ -121,9 +121,9 @@ class Decoder:
         return self.embedding.device
 
     @property
-    def pools(self) -> list[Pool]:
+    def pools(self) -> list[ExpertPool]:
         """Of the experts, if they do not all fit on the GPU."""
-        return list(dict.fromkeys(own.store.pool for layer in self.layers for own in layer.mixtures if own.store))
+        return list(dict.fromkeys(own.table.pool for layer in self.layers for own in layer.mixtures if own.table))
 
     def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
         """int32 [T] -> float32 [T, hidden], adding the tokens to `cache`. A decode step can be captured."""

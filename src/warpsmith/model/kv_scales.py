@@ -43,7 +43,7 @@ def _scale_heads(attention: SelfAttention, bound: Tensor) -> SelfAttention:
 def _scale_latents(attention: LatentAttention, bound: Tensor) -> LatentAttention:
     """The latent's scale moves from its norm into the two matrices that read it, in place."""
     scale = _scale(_norm_bound(attention.latent_norm).max())
-    attention.latent_norm.gain.div_(scale)
+    attention.latent_norm.weight.div_(scale)
     attention.key_up.mul_(scale)
     attention.value_up.mul_(scale)
     rope_key = _rotated_bound(bound[-attention.rope.rotated :].max(), attention.rope)
@@ -59,7 +59,7 @@ def _projection_bound(layer: Layer) -> Tensor:
 
 
 def _norm_bound(norm: Norm) -> Tensor:
-    return norm.gain.abs() * math.sqrt(len(norm.gain))
+    return norm.weight.abs() * math.sqrt(len(norm.weight))
 
 
 def _rotated_bound(bound: Tensor, rope: Rope) -> Tensor:

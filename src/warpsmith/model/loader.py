@@ -14,8 +14,8 @@ from warpsmith.model.arena import Arena
 from warpsmith.model.memory import resident_dtype
 from warpsmith.model.offload import Offload
 from warpsmith.model.packing import Packing
+from warpsmith.offload import ExpertTable
 from warpsmith.ops.linear import Stack
-from warpsmith.ops.moe.offload.store import Store
 from warpsmith.ops.norm import Norm
 
 
@@ -55,8 +55,8 @@ class Loader:
         """A weight for each of `roles`. Those of one format are neighbours in memory, expert by expert."""
         return [view for run in self._runs(roles) for view in self._joined(run)[1]]
 
-    def experts(self) -> tuple[Weight, Weight, Weight, Store | None]:
-        """A mixture's gate, up and down, and its store if it is offloaded."""
+    def experts(self) -> tuple[Weight, Weight, Weight, ExpertTable | None]:
+        """A mixture's gate, up and down, and its table if it is offloaded."""
         offload = self.offload if self.offload and (self.layer, self.mixture) in self.offload.mixtures else None
         own = replace(self, arena=offload.staging()) if offload else self
         (gate, up), down = own.side_by_side("gate", "up"), own.weight("down")

@@ -32,7 +32,7 @@ from warpsmith.model.packing import Packing, stored_formats
 from warpsmith.ops.attention import Heads, LatentAttention, Rope, SelfAttention
 from warpsmith.ops.delta import GatedDelta
 from warpsmith.ops.linear import Stack
-from warpsmith.ops.moe import Activation, Experts, Mixture
+from warpsmith.ops.moe import Activation, Experts, MoeLayer
 from warpsmith.ops.route import Routing
 
 
@@ -132,7 +132,7 @@ def _layer(loader: Loader, model: ModelSpec, index: int, ropes: _Ropes, fold: Fo
         return layer
     folded, router = fold.place(load.arena), layer.mixtures[0].router
     assert router is not None
-    folded.fill(router, norms[0].gain, output, model.residual_scale)
+    folded.fill(router, norms[0].weight, output, model.residual_scale)
     return replace(layer, folded_router=folded)
 
 
@@ -178,12 +178,12 @@ def _gated_delta(load: Loader, spec: DeltaSpec, epsilon: float) -> _Mixer:
     return _Mixer(qkv, GatedDelta(delta_heads(spec), *tables, load.norm("delta_norm", epsilon)))
 
 
-def _mixture(load: Loader, spec: MixtureSpec, model: ModelSpec, sandwiched: bool) -> Mixture:
-    gate, up, down, store = load.experts()
+def _mixture(load: Loader, spec: MixtureSpec, model: ModelSpec, sandwiched: bool) -> MoeLayer:
+    gate, up, down, table = load.experts()
     biases = [load.vector(role) for role in ("gate_bias", "up_bias", "down_bias")] if spec.bias else []
     experts = Experts(gate, up, down, Activation(model.activation), *biases)
     if spec.scoring is None:
-        return Mixture(experts)
+        return MoeLayer(experts)
     routing = Routing(
         spec.top_k,
         spec.scoring,
@@ -197,9 +197,9 @@ def _mixture(load: Loader, spec: MixtureSpec, model: ModelSpec, sandwiched: bool
     )
     router_norm = load.norm("router_norm", model.norm_epsilon) if sandwiched else None
     if router_norm:
-        router_norm.gain.mul_(model.hidden**-0.5)
+        router_norm.weight.mul_(model.hidden**-0.5)
     router_bias = load.vector("router_bias") if spec.router_bias else None
-    return Mixture(experts, load.weight("router"), routing, store, router_bias, router_norm)
+    return MoeLayer(experts, load.weight("router"), routing, table, router_bias, router_norm)
 
 
 def _rope(spec: RopeSpec, context: int, device: torch.device) -> Rope:

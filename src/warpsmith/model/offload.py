@@ -13,9 +13,7 @@ from warpsmith.checkpoint import ModelSpec, WeightName, weight_shapes
 from warpsmith.formats import Weight
 from warpsmith.model.arena import Arena
 from warpsmith.model.packing import Packing
-from warpsmith.ops.moe.offload.courier import Courier
-from warpsmith.ops.moe.offload.pool import Pool
-from warpsmith.ops.moe.offload.store import Store, record_bytes
+from warpsmith.offload import ExpertPool, ExpertPrefetcher, ExpertTable, blob_bytes
 
 ROLES = "gate", "up", "down"
 
@@ -24,13 +22,13 @@ Place = tuple[int, int]  # of a mixture: its layer, and its index there
 
 class Routed(NamedTuple):
     experts: int
-    record_bytes: int
+    blob_bytes: int
     weight_bytes: int  # of all its experts, as ordinary weights
 
 
 @dataclass(frozen=True)
 class Split:
-    """Known before anything is loaded. Mixtures whose records have one size share a pool."""
+    """Known before anything is loaded. Mixtures whose blobs have one size share a pool."""
 
     mixtures: dict[Place, Routed]
     share: float = 0.0  # of each pool's experts that are resident
@@ -47,22 +45,22 @@ class Split:
                 else torch.empty(shapes[name], dtype=packing.dtype, device=meta)
                 for name in (WeightName(role, *place) for role in ROLES)
             ]
-            return Routed(weights[0].shape[0], record_bytes(weights), sum(weight.nbytes for weight in weights))
+            return Routed(weights[0].shape[0], blob_bytes(weights), sum(weight.nbytes for weight in weights))
 
         each = (((i, j), own) for i, layer in enumerate(spec.layers) for j, own in enumerate(layer.mixtures))
         return Split({place: routed(place) for place, own in each if own.top_k < own.experts})
 
     def filling(self, room: int) -> "Split":
         """With as many as keep `device_bytes` within `room`, or else the fewest."""
-        records = sum(own.experts * own.record_bytes for own in self.mixtures.values())
-        return replace(self, share=min(1.0, max(0.0, room - replace(self, share=0.0).device_bytes) / records))
+        blobs = sum(own.experts * own.blob_bytes for own in self.mixtures.values())
+        return replace(self, share=min(1.0, max(0.0, room - replace(self, share=0.0).device_bytes) / blobs))
 
     @property
     def experts(self) -> Counter[int]:
-        """By the size of their records, as is `resident`."""
+        """By the size of their blobs, as is `resident`."""
         counts: Counter[int] = Counter()
         for own in self.mixtures.values():
-            counts[own.record_bytes] += own.experts
+            counts[own.blob_bytes] += own.experts
         return counts
 
     @property
@@ -71,11 +69,11 @@ class Split:
 
     @property
     def layer_bytes(self) -> int:
-        return max((own.experts * own.record_bytes for own in self.mixtures.values()), default=0)
+        return max((own.experts * own.blob_bytes for own in self.mixtures.values()), default=0)
 
     @property
     def device_bytes(self) -> int:
-        """The resident records, and for prefill one layer's ordinary weights and the next one's records."""
+        """The resident blobs, and for prefill one layer's ordinary weights and the next one's blobs."""
         return _bytes(self.resident) + 2 * self.layer_bytes
 
     @property
@@ -96,22 +94,22 @@ class Offload:
         assert gpu is not None
         self.mixtures = split.mixtures
         self._pools = {
-            size: Pool(gpu, device, count, count - resident[size], size) for size, count in split.experts.items()
+            size: ExpertPool(gpu, device, count, count - resident[size], size) for size, count in split.experts.items()
         }
         self._taken: Counter[int] = Counter()
         self._staging = Arena(split.layer_bytes, len(ROLES), device)
-        self._courier = Courier(split.layer_bytes, device)
+        self._prefetcher = ExpertPrefetcher(split.layer_bytes, device)
 
     def staging(self) -> Arena:
         """The same memory each time."""
         return copy.copy(self._staging)
 
-    def take(self, weights: Sequence[Weight]) -> Store:
-        size = record_bytes(weights)
-        store = Store(weights, self._pools[size], self._taken[size], self._courier)
+    def take(self, weights: Sequence[Weight]) -> ExpertTable:
+        size = blob_bytes(weights)
+        table = ExpertTable(weights, self._pools[size], self._taken[size], self._prefetcher)
         self._taken[size] += weights[0].shape[0]
-        return store
+        return table
 
 
-def _bytes(records: Counter[int]) -> int:
-    return sum(size * count for size, count in records.items())
+def _bytes(blobs: Counter[int]) -> int:
+    return sum(size * count for size, count in blobs.items())

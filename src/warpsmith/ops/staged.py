@@ -10,9 +10,10 @@ from torch import Tensor
 
 from warpsmith import formats, jit
 from warpsmith.formats import Reader
-from warpsmith.ops.tiles import WARP, Tiles, ceil_div
+from warpsmith.jit.sizes import WARP, ceil_div
+from warpsmith.ops.tiles import Tiles
 
-TILES = Tiles(rows=128, team=1, warps=4, depth=1)
+TILES = Tiles(rows=128, warps_per_row=1, warps=4, loads_in_flight=1)
 BUFFERS = 2
 SLICE = 32  # activations that share a scale in int8
 
@@ -62,5 +63,5 @@ class Arithmetic(NamedTuple):
 
 @functools.cache
 def _rounding(gpu: jit.Gpu, dtype: torch.dtype) -> jit.Kernel:
-    source = Path(__file__).with_name("round_activations.cu")
+    source = Path(__file__).with_name("quantize_activations.cu")
     return gpu.kernel(source, ELEMENT=dtype, WARPS=_ROUNDING_WARPS, DEPTH=_ROUNDING_DEPTH)

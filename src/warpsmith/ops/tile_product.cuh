@@ -16,7 +16,7 @@ constexpr int kTileRuns = 8;              // runs of each: a line
 constexpr int kTileTokens = 8;            // tokens in one mma
 constexpr int kTokenTiles = TOKEN_TILES;  // more tokens than this many tiles hold take another pass over the weights
 constexpr int kPassTokens = kTokenTiles * kTileTokens;
-constexpr bool kAhead = AHEAD;
+constexpr bool kAhead = PREFETCH_NEXT;
 constexpr int kTiles = kRows / kTileRows;
 
 // Within a tile: the row that a lane loads, and the token and row of the sum that it ends with.

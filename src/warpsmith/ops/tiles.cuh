@@ -3,8 +3,8 @@
 
 #include "device.cuh"
 
-constexpr int kRows = ROWS;    // output rows that a warp works on
-constexpr int kTeam = TEAM;    // warps that share those rows, each taking part of their length
-constexpr int kWarps = WARPS;  // in a block
-constexpr int kDepth = DEPTH;  // runs of each row that a lane has in flight
+constexpr int kRows = ROWS;              // output rows that a warp works on
+constexpr int kTeam = WARPS_PER_ROW;     // warps that share those rows, each taking part of their length
+constexpr int kWarps = WARPS;            // in a block
+constexpr int kDepth = LOADS_IN_FLIGHT;  // runs of each row that a lane has in flight
 constexpr int kThreads = kWarps * ws::kWarp;

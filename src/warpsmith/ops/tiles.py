@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from warpsmith import jit
 from warpsmith.formats import Reader
+from warpsmith.jit.sizes import WARP, ceil_div, power_of_two
 
-WARP = 32
 LOADS_IN_FLIGHT = 16  # of 16 bytes each, a lane: 64 registers
 
 MAX_STAGED = 11520  # activations that fit, in FP32, in the 48 KB of shared memory that any block may have
@@ -21,14 +21,14 @@ class Tiles(NamedTuple):
     """The constants of `tiles.cuh`."""
 
     rows: int
-    team: int
+    warps_per_row: int
     warps: int
-    depth: int
-    staged: bool = False  # whether a warp product's activations go through shared memory
-    teams: int = 1  # in a warp, for a warp product whose rows are short
+    loads_in_flight: int
+    smem_input: bool = False  # whether a warp product's activations go through shared memory
+    groups_per_warp: int = 1  # in a warp, for a warp product whose rows are short
     token_tiles: int = PASS_TOKENS // TILE_TOKENS  # of a tile product, in one pass over the weights
-    ahead: bool = False  # whether a tile product loads the next batch before it decodes this one
-    resident: int = 0  # if not 0, the blocks of a warp product that must fit on a multiprocessor
+    prefetch_next: bool = False  # whether a tile product loads the next batch before it decodes this one
+    min_blocks_per_sm: int = 0  # if not 0, the blocks of a warp product that must fit on a multiprocessor
 
     @property
     def threads(self) -> int:
@@ -36,19 +36,10 @@ class Tiles(NamedTuple):
 
     @property
     def block_rows(self) -> int:
-        return self.warps * self.teams // self.team * self.rows
+        return self.warps * self.groups_per_warp // self.warps_per_row * self.rows
 
     def constants(self) -> dict[str, int]:
         return {name.upper(): value for name, value in self._asdict().items()}
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(value: float, most: int) -> int:
-    """The largest power of two that is at most `value`, kept within 1 and `most`."""
-    return 1 << (max(1, min(int(value), most)).bit_length() - 1)
 
 
 def even_depth(steps: int, most: int) -> int:
@@ -69,4 +60,4 @@ def warp_tiles(
     rows = power_of_two(height * lanes / (WARP * (14 if packed else 8) * gpu.num_sms), (4 if packed else 8) // matrices)
     depth = even_depth(ceil_div(runs, lanes), 2 if packed and matrices > 1 else 3)
     staged = normed or (width <= MAX_STAGED and (packed or lanes < warps * WARP))
-    return Tiles(rows, ceil_div(lanes, WARP), warps, depth, staged, teams=ceil_div(WARP, lanes))
+    return Tiles(rows, ceil_div(lanes, WARP), warps, depth, staged, groups_per_warp=ceil_div(WARP, lanes))

@@ -4,26 +4,27 @@ from collections.abc import Callable
 
 from warpsmith import jit
 from warpsmith.formats import Reader
-from warpsmith.ops.tiles import LOADS_IN_FLIGHT, MAX_STAGED, TILE_ROWS, TILE_RUNS, WARP, Tiles, ceil_div
+from warpsmith.jit.sizes import WARP, ceil_div
+from warpsmith.ops.tiles import LOADS_IN_FLIGHT, MAX_STAGED, TILE_ROWS, TILE_RUNS, Tiles
 
 _WARPS = (4, 8, 12, 16)
 _WARP_KNOBS = {
     "rows": (1, 2, 3, 4, 8, 20),
-    "team": (1, 2, 4, 8, 12),
+    "warps_per_row": (1, 2, 4, 8, 12),
     "warps": _WARPS,
-    "depth": (1, 2, 3, 4, 12),
-    "staged": (False, True),
-    "teams": (1, 2, 4),
-    "resident": (0, 2, 3),
+    "loads_in_flight": (1, 2, 3, 4, 12),
+    "smem_input": (False, True),
+    "groups_per_warp": (1, 2, 4),
+    "min_blocks_per_sm": (0, 2, 3),
 }
-_WARP_OWN = ("resident",)  # it caps the registers, which suits only the tiles that it was timed with
+_WARP_OWN = ("min_blocks_per_sm",)  # it caps the registers, which suits only the tiles that it was timed with
 _TILE_KNOBS = {
     "rows": (4, 8, 12, 16, 32),
-    "team": (1, 2, 4, 8),
+    "warps_per_row": (1, 2, 4, 8),
     "warps": _WARPS,
-    "depth": (1, 2, 3, 4),
+    "loads_in_flight": (1, 2, 3, 4),
     "token_tiles": (1, 2, 4),
-    "ahead": (False, True),
+    "prefetch_next": (False, True),
 }
 _MAX_WARP_LOADS = 24  # in flight, a lane: more would spill
 _MAX_RESIDENT_THREADS = 1024  # which leaves each 64 registers
@@ -49,15 +50,15 @@ def tuned_warp_product(
     """Activations that are `restaged`, in a second layout, leave less room for the teams' sums."""
 
     def fits(tiles: Tiles) -> bool:
-        rows, lanes = matrices * tiles.rows, tiles.team * WARP // tiles.teams
+        rows, lanes = matrices * tiles.rows, tiles.warps_per_row * WARP // tiles.groups_per_warp
         return (
-            tiles.warps % tiles.team == 0
-            and tiles.resident * tiles.threads <= _MAX_RESIDENT_THREADS
-            and 1 in (tiles.team, tiles.teams)
+            tiles.warps % tiles.warps_per_row == 0
+            and tiles.min_blocks_per_sm * tiles.threads <= _MAX_RESIDENT_THREADS
+            and 1 in (tiles.warps_per_row, tiles.groups_per_warp)
             and rows <= min(lanes, WARP)  # each sum ends in a lane of its own
-            and rows * tiles.depth <= _MAX_WARP_LOADS
-            and tiles.depth <= ceil_div(width // reader.run, lanes)
-            and (width <= MAX_STAGED if tiles.staged else not normed)
+            and rows * tiles.loads_in_flight <= _MAX_WARP_LOADS
+            and tiles.loads_in_flight <= ceil_div(width // reader.run, lanes)
+            and (width <= MAX_STAGED if tiles.smem_input else not normed)
             and not (restaged and 2 * width <= MAX_STAGED < 2 * width + tiles.threads)
         )
 
@@ -79,9 +80,9 @@ def tuned_tile_product(
 
     def fits(tiles: Tiles) -> bool:
         return (
-            matrices * tiles.rows // TILE_ROWS * tiles.depth <= LOADS_IN_FLIGHT
-            and tiles.depth * reader.run <= _MAX_TILE_WEIGHTS
-            and tiles.team * tiles.depth <= ceil_div(width // reader.run, TILE_RUNS)
+            matrices * tiles.rows // TILE_ROWS * tiles.loads_in_flight <= LOADS_IN_FLIGHT
+            and tiles.loads_in_flight * reader.run <= _MAX_TILE_WEIGHTS
+            and tiles.warps_per_row * tiles.loads_in_flight <= ceil_div(width // reader.run, TILE_RUNS)
             and suits(tiles)
         )
 

@@ -8,11 +8,11 @@
 #include "ops/team.cuh"
 #include "ops/tiles.cuh"
 
-constexpr int kLanes = kTeam * ws::kWarp / TEAMS;
+constexpr int kLanes = kTeam * ws::kWarp / GROUPS_PER_WARP;
 using OwnTeam = ws::Team<kThreads, kLanes>;
 constexpr int kBlockRows = OwnTeam::kPerBlock * kRows;
 
-#if STAGED
+#if SMEM_INPUT
 template <class Stored, int kRun, int kWidth, bool kNormed = false>
 using Input = ws::StagedInput<Stored, kRun, kWidth, kThreads, kNormed>;
 #else

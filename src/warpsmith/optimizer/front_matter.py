@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from warpsmith.errors import FileError
 from warpsmith.judge.problem.documents import read_text
+from warpsmith.optimizer.autotune.cases import SUBJECT_KINDS
 from warpsmith.optimizer.fields import Fields
-from warpsmith.optimizer.library.exercises import SUBJECT_KINDS
 from warpsmith.optimizer.settings import VERSION, Settings
 
 Location = tuple[str | int, ...]

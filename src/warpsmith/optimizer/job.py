@@ -11,11 +11,11 @@ from typing import Any
 
 from warpsmith.errors import DeviceError, WarpsmithError
 from warpsmith.judge.isolation import hide_memory
+from warpsmith.optimizer.autotune.adoption import update_table
 from warpsmith.optimizer.cluster import RayPool
 from warpsmith.optimizer.crew import Crew, Hire
 from warpsmith.optimizer.desk import Desk
 from warpsmith.optimizer.ledger import Ledger
-from warpsmith.optimizer.library.adoption import update_table
 from warpsmith.optimizer.local import LocalPool
 from warpsmith.optimizer.plan import Plan, read_plan
 from warpsmith.optimizer.planner import Planner

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.jit import resolve_device
 from warpsmith.judge.isolation import SandboxPolicy
+from warpsmith.optimizer.autotune.cases import Model
+from warpsmith.optimizer.autotune.discover import CaseDiscovery
+from warpsmith.optimizer.autotune.models import cases_of
 from warpsmith.optimizer.front_matter import FrontMatter
-from warpsmith.optimizer.library.exercises import Model
-from warpsmith.optimizer.library.models import exercises_of
-from warpsmith.optimizer.library.survey import Survey
 from warpsmith.optimizer.settings import Settings, WorkerSettings
 from warpsmith.optimizer.target import Target, is_problem, read_target
 from warpsmith.optimizer.task import Task, Worker
@@ -132,22 +132,22 @@ def _targets(matter: FrontMatter, settings: Settings, device: str) -> dict[str, 
 def _tuning_targets(matter: FrontMatter, settings: Settings, device: str) -> dict[str, Target]:
     if not settings.tune:
         return {}
-    survey = Survey(device)
+    discovery = CaseDiscovery(device)
     for index, subject in enumerate(settings.tune):
         try:
             if isinstance(subject, Model):
                 beside = matter.path.absolute().parent / _portable(subject.model)
                 source = beside if os.path.exists(beside) else subject.model  # noqa: PTH110 (never raises)
-                survey.add(exercises_of(subject, source, survey.gpu))
+                discovery.add(cases_of(subject, source, discovery.gpu))
             else:
-                survey.add([subject])
+                discovery.add([subject])
         except (ArgumentError, FileError) as error:
             raise matter.error(("tune", index), f"cannot be used: {error}") from None
         except ValidationError as error:
             raise matter.error(
                 ("tune", index), f"has a layer that cannot be tuned: {error.errors()[0]['msg']}"
             ) from None
-    if not (targets := survey.targets()):
+    if not (targets := discovery.targets()):
         raise matter.error(("tune",), "runs no kernel that has tiles to choose on this GPU")
     return targets
 

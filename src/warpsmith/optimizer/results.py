@@ -10,9 +10,9 @@ from typing import Any
 from warpsmith.errors import WarpsmithError
 from warpsmith.jit.cache import write_atomically
 from warpsmith.judge import Status
+from warpsmith.optimizer.autotune.adoption import table_summary
 from warpsmith.optimizer.desk import Desk
 from warpsmith.optimizer.ledger import Score
-from warpsmith.optimizer.library.adoption import table_summary
 from warpsmith.optimizer.report import render
 from warpsmith.optimizer.snapshot import mean_speedup, state_of
 from warpsmith.optimizer.target import Target

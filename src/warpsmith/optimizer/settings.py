@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from warpsmith.judge.problem.documents import NOT_BOOLEAN
+from warpsmith.optimizer.autotune.cases import Subject
 from warpsmith.optimizer.fields import ONE_OR_MANY, Count, Fields, Words
-from warpsmith.optimizer.library.exercises import Subject
 
 VERSION = 1
 

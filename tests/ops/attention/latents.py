@@ -41,7 +41,7 @@ class LatentScene:
         tables = zip(self.layout.spans, self.layout.batch.page_table.cpu(), strict=True)
         tokens = [(p, pages) for span, pages in tables for p in range(span.start, span.stop)]
         tokens = [(row, position, pages) for row, (position, pages) in enumerate(tokens) if position >= 0]
-        norm = Norm(attention.latent_norm.gain.cpu(), attention.latent_norm.epsilon)
+        norm = Norm(attention.latent_norm.weight.cpu(), attention.latent_norm.epsilon)
         for row, position, pages in tokens:
             latent, key = self.latent[row].cpu().double().tensor_split([rank])
             new = torch.cat([exact_norm(latent, norm), self._turned(key, position)])

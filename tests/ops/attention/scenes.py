@@ -137,8 +137,8 @@ class Scene:
     def _prepared(self, x, norm, position):
         rope, clip = self.attention.rope, self.attention.clip or torch.inf
         if norm:
-            runs = x.reshape(-1, len(norm.gain))
-            runs = runs / (runs.square().mean(-1, keepdim=True) + norm.epsilon).sqrt() * norm.gain.cpu()
+            runs = x.reshape(-1, len(norm.weight))
+            runs = runs / (runs.square().mean(-1, keepdim=True) + norm.epsilon).sqrt() * norm.weight.cpu()
             x = runs.view(x.shape)
         x = x.clamp(-clip, clip)
         if position is not None:

@@ -74,5 +74,5 @@ def expected(projected, layer, dtype=torch.float32):
         use_qk_l2norm_in_kernel=True,
     )
     norm = oracle.Qwen3_5MoeRMSNormGated(heads.value_width, layer.norm.epsilon).requires_grad_(False)
-    norm.weight.copy_(layer.norm.gain)
+    norm.weight.copy_(layer.norm.weight)
     return norm(recalled[0], z.view(tokens, heads.value, -1)).flatten(1), memory[0].mT

@@ -24,13 +24,13 @@ def test_ragged_edges(device, launches, core, tokens, height, width, dtype):
         normal(*shape, dtype=dtype, device=device) for shape in [(tokens, width), (height, width), (height,)]
     )
     assert_rows_close(ws.linear(x, weight, bias), exact(x, weight) + bias)
-    assert launches == ["core_linear"]
+    assert launches == ["gemm_linear"]
 
 
 @both_cores
 def test_the_largest_tile_and_more_tiles_than_a_band(device, core):
     x, weight = normal(17 * 128 + 5, 8, device=device), normal(264, 8, device=device)
-    with with_tiles(rows=128, columns=256, stages=2):
+    with with_tiles(block_m=128, block_n=256, stages=2):
         assert_rows_close(ws.linear(x, weight), exact(x, weight))
 
 
@@ -40,7 +40,7 @@ def test_a_stack_of_formats_with_a_residual(device, launches, core):
     parts = random_weight((72, 256), "Q4_K", generator), misaligned(normal(8, 256, device=device, deviation=0.06))
     bias, residual = normal(80, device=device), normal(60, 80, dtype=torch.float32, device=device)
     y = project(x, parts, bias, dtype=x.dtype, residual=residual, scale=0.5)
-    assert launches == ["core_linear"] * 2
+    assert launches == ["gemm_linear"] * 2
     expected = residual + 0.5 * (torch.cat([exact(x, part) for part in parts], 1) + bias)
     assert_rows_close(y, expected, dtype=torch.bfloat16, roundings=0.5)
 

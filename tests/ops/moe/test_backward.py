@@ -71,8 +71,8 @@ def test_the_kernels(device, launches, core):
     assert not found["down"][1].any()
     assert not found["weights"][layer.ids == -1].any()
     assert launches[-7:] == [
-        *("group_pairs", "core_gate_up", "inner_gradient", "weight_gradient"),
-        *("input_gradient", "sum_slots", "weight_gradient"),
+        *("moe_sort", "grouped_gemm_gate_up", "intermediate_gradient", "weight_gradient"),
+        *("input_gradient", "moe_combine", "weight_gradient"),
     ]
 
     def by_pytorch(own):
@@ -89,7 +89,7 @@ def test_the_kernels(device, launches, core):
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
 def test_wide_tiles_activations_and_biases(device, core, activation):
     layer = with_gaps(random_layer(device, 40, (4, 2, 264, 136), torch.float16, biased=True, activation=activation))
-    with with_tiles(rows=128, columns=256, stages=3):
+    with with_tiles(block_m=128, block_n=256, stages=3):
         check(ours(layer), exact(layer), torch.float16)
 
 

@@ -8,7 +8,7 @@ from tests.ops.moe.layers import random_layer
 from warpsmith import jit
 from warpsmith.ops.linear import project_and_score
 from warpsmith.ops.linear.folded_router import FoldedRouter
-from warpsmith.ops.moe import Activation, Experts, Mixture, feed_forward, plan
+from warpsmith.ops.moe import Activation, Experts, MoeLayer, feed_forward, plan
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing, routing
 
@@ -32,7 +32,7 @@ def check(device, tokens, kind, dtype):
 
     y = feed_forward(
         x,
-        Mixture(experts, router, rule),
+        MoeLayer(experts, router, rule),
         norm=norm,
         residual=residual,
         scale=0.5,
@@ -60,7 +60,7 @@ def test_reference(kind):
 
 def test_one_token_is_three_launches(device, launches):
     check(device, 1, "softmax", torch.bfloat16)
-    assert launches == ["warp_linear", "warp_gate_up", "warp_down"]
+    assert launches == ["gemv_linear", "gemv_gate_up", "gemv_down"]
 
 
 @pytest.mark.parametrize("tokens", [1, 19])
@@ -77,7 +77,7 @@ def test_a_router_with_its_own_norm_and_bias_scales_each_expert_and_needs_no_res
     router, bias = floats(16, 64, seed=5).to(dtype) / 8, floats(16, seed=6).to(dtype)
     experts, rule = Experts(*layer.gate_up.chunk(2, 1), layer.down), Routing(2, expert_scales=scales)
     y = feed_forward(
-        x, Mixture(experts, router, rule, router_bias=bias, router_norm=norms[1]), norm=norms[0], dtype=dtype
+        x, MoeLayer(experts, router, rule, router_bias=bias, router_norm=norms[1]), norm=norms[0], dtype=dtype
     )
 
     best, ids = (exact_norm(x, norms[1]) @ router.double().T + bias).topk(2)
@@ -94,17 +94,17 @@ def test_a_folded_router_routes_as_the_router_would_after_the_projection(device,
     output = normal(hidden, width, deviation=4 * width**-0.5, dtype=dtype, device=device, seed=3)
     router = normal(count, hidden, deviation=hidden**-0.5, dtype=dtype, device=device, seed=4)
     norm = Norm(1 + normal(hidden, deviation=0.2, dtype=torch.float32, device=device), 2.0)
-    mixture = Mixture(Experts(*layer.gate_up.chunk(2, 1), layer.down), router, rule)
+    mixture = MoeLayer(Experts(*layer.gate_up.chunk(2, 1), layer.down), router, rule)
 
     folded = FoldedRouter(residual.new_empty(count, hidden), mixed.new_empty(count, width))
-    folded.fill(router, norm.gain, output, 0.5)
+    folded.fill(router, norm.weight, output, 0.5)
     x, scores = project_and_score(jit.gpu_for(device), mixed, output, residual, 0.5, folded)
     y = feed_forward(x, mixture, norm=norm, dtype=dtype, scores=scores)
-    assert launches == ["warp_linear", "warp_gate_up", "warp_down"]
+    assert launches == ["gemv_linear", "gemv_gate_up", "gemv_down"]
 
     stream = residual + 0.5 * mixed.double() @ output.double().T
     assert_rows_close(x, stream, roundings=3)
-    assert_rows_close(scores, stream * norm.gain @ router.double().T, dtype=dtype)
+    assert_rows_close(scores, stream * norm.weight @ router.double().T, dtype=dtype)
     ids, weights = routing.reference(exact_norm(stream, norm) @ router.double().T, rule)
     assert_rows_close(y, replace(layer, x=exact_norm(stream, norm), ids=ids, weights=weights).exact(), dtype=dtype)
 

@@ -13,7 +13,7 @@ from warpsmith.formats.samples import random_weight
 from warpsmith.ops.moe import Experts, grouped
 from warpsmith.ops.moe.plan import Routes
 
-LAUNCHES = ["group_pairs", "core_gate_up", "core_down", "sum_slots"]
+LAUNCHES = ["moe_sort", "grouped_gemm_gate_up", "grouped_gemm_down", "moe_combine"]
 SHAPE = 4, 2, 136, 72
 
 
@@ -51,7 +51,7 @@ def test_wide_tiles_biases_and_interleaved_rows(device, core):
     options = {"activation": "swiglu_oai", "alpha": 1.3, "limit": 0.9}
     layer = random_layer(device, 70, (4, 2, 264, 136), torch.float16, biased=True, **options)
     stored = torch.stack(layer.gate_up.chunk(2, 1), 2).flatten(1, 2)
-    with with_tiles(columns=256, stages=3):
+    with with_tiles(block_n=256, stages=3):
         check(replace(layer, gate_up=(stored[:, ::2], stored[:, 1::2]), ids=layer.ids.long()), layer.exact())
 
 

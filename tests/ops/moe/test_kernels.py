@@ -8,7 +8,7 @@ import warpsmith as ws
 from tests.ops.compare import assert_rows_close, misaligned, row_errors
 from tests.ops.moe.layers import random_layer
 
-WARP, TILE = ["warp_gate_up", "warp_down"], ["tile_gate_up", "tile_down"]
+WARP, TILE = ["gemv_gate_up", "gemv_down"], ["skinny_gate_up", "skinny_down"]
 both_schedules = pytest.mark.parametrize("tokens", [2, 19], ids=["warp", "tile"])
 
 

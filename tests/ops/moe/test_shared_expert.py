@@ -7,7 +7,7 @@ from tests.ops.moe.layers import Layer
 from warpsmith import formats
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.model import load_decoder
-from warpsmith.ops.moe import Experts, Mixture, feed_forward
+from warpsmith.ops.moe import Experts, MoeLayer, feed_forward
 from warpsmith.ops.moe.shared_expert import GATE
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing, routing
@@ -15,7 +15,7 @@ from warpsmith.ops.route import Routing, routing
 EXPERTS, TOP_K, HIDDEN, INNER = 40, 4, 64, 32
 DTYPE = torch.float16
 PLAIN = None, None, None
-JOINED = ["warp_linear", "warp_gate_up", "warp_down"]
+JOINED = ["gemv_linear", "gemv_gate_up", "gemv_down"]
 
 
 def mixture(device, count, inner, rule, kinds, seed):
@@ -23,7 +23,7 @@ def mixture(device, count, inner, rule, kinds, seed):
     gate, up = normal(count, 2 * inner, HIDDEN, deviation=HIDDEN**-0.5, **common).chunk(2, 1)
     plain = gate, up, normal(count, HIDDEN, inner, deviation=inner**-0.5, **common)
     weights = [formats.quantize(one, kind) if kind else one for one, kind in zip(plain, kinds, strict=True)]
-    return Mixture(Experts(*weights), normal(count, HIDDEN, deviation=0.2, **common) if rule else None, rule)
+    return MoeLayer(Experts(*weights), normal(count, HIDDEN, deviation=0.2, **common) if rule else None, rule)
 
 
 def exact(x, own):
@@ -58,7 +58,7 @@ def test_in_formats_of_its_own(device, launches, slots):
 
 def test_a_few_tokens_take_a_small_one(device, launches):
     check(device, 3, INNER)
-    assert launches == ["rms_norm", "tile_linear", "warp_gate_up", "warp_down"]
+    assert launches == ["rms_norm", "skinny_linear", "gemv_gate_up", "gemv_down"]
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_models_join_theirs(tmp_path, device, launches, family):
     places = (device, torch.bfloat16), (torch.device("cpu"), torch.float32)
     x = normal(1, checkpoint.spec.hidden, dtype=torch.float32, device="cpu")
     y, expected = (load_decoder(checkpoint, *on).layers[-1].feed_forward(x.to(on[0])).cpu() for on in places)
-    assert launches.count("warp_down") == 1
+    assert launches.count("gemv_down") == 1
     torch.testing.assert_close(y, expected, rtol=0, atol=1e-4)
 
 

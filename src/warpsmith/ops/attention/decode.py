@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
+from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.attention.batch import Batch
 from warpsmith.ops.attention.call import Call, scales_argument
 from warpsmith.ops.attention.decode_tiles import Shape, Tiles, choose_tiles
 from warpsmith.ops.attention.layer import SelfAttention
 from warpsmith.ops.attention.prologue import Prologue, tables
-from warpsmith.ops.tiles import WARP, ceil_div
 
 HERE = Path(__file__).parent
 MERGE_THREADS = 128

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import jit
-from warpsmith.ops.tiles import ceil_div
+from warpsmith.jit.sizes import ceil_div
 
 # These mirror tile.cuh and partial.cuh.
 TILE_KEYS = 16

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
+from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.attention import decode, public
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
 from warpsmith.ops.attention.call import Call
 from warpsmith.ops.attention.layer import LatentAttention
-from warpsmith.ops.tiles import WARP, ceil_div
 
 WARPS = 4  # of prepare_latents.cu
 MAX_EXPANDED = 1 << 26  # values of keys at one time: a long context is expanded for a few heads after another
@@ -96,7 +96,7 @@ def _prepare(
         (heads[..., -rope.rotated :], *heads.stride()[:2]),
         (latent, latent.stride(0), 0),
         rope.table,
-        norm.gain,
+        norm.weight,
         attention.rope_key_scale,
         batch.positions,
         None if batch.spans is None else batch.sequences,

@@ -98,8 +98,8 @@ class SelfAttention:
             ("key_norm", self.key_norm, self.heads.key_value),
         )
         for name, norm, heads in norms:
-            if norm and (norm.gain.shape not in ((width,), (heads * width,)) or norm.gain.device != device):
-                found = f"{list(norm.gain.shape)} gains on {norm.gain.device}"
+            if norm and (norm.weight.shape not in ((width,), (heads * width,)) or norm.weight.device != device):
+                found = f"{list(norm.weight.shape)} gains on {norm.weight.device}"
                 raise ArgumentError(f"{name} has {found}; it should have {width} or {heads * width} on {device}")
         for name, shape in ("sinks", [self.heads.query]), ("cache_scales", [2, self.heads.key_value]):
             if (x := getattr(self, name)) is not None:
@@ -138,7 +138,7 @@ class LatentAttention:
         device = self.rope.table.device
         heads, rank, _ = check_tensor("key_up", self.key_up, ["heads", "rank", "width"], FLOATS, device).shape
         check_tensor("value_up", self.value_up, [heads, "width", rank], [self.key_up.dtype], device)
-        _check_dense("latent_norm", self.latent_norm.gain, [rank], device)
+        _check_dense("latent_norm", self.latent_norm.weight, [rank], device)
 
     @property
     def heads(self) -> int:

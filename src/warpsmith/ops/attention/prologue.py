@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
+from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
 from warpsmith.ops.attention.call import scales_argument
 from warpsmith.ops.attention.layer import SelfAttention
-from warpsmith.ops.tiles import WARP, ceil_div
 
 WARPS = 8  # a block, and each takes one head
 
@@ -40,7 +40,7 @@ class Prologue(NamedTuple):
     def of(cls, attention: SelfAttention, dtype: torch.dtype, stored: torch.dtype) -> "Prologue":
         heads, rope = attention.heads, attention.rope
         query, key = (
-            (0, 0.0) if norm is None else (norm.gain.numel(), float(norm.epsilon))
+            (0, 0.0) if norm is None else (norm.weight.numel(), float(norm.epsilon))
             for norm in (attention.query_norm, attention.key_norm)
         )
         value = (0, 0.0) if attention.value_epsilon is None else (heads.width, float(attention.value_epsilon))
@@ -56,7 +56,7 @@ class Prologue(NamedTuple):
 def tables(attention: SelfAttention) -> tuple[Tensor | None, ...]:
     """A kernel's `PrologueTables` argument."""
     norms = attention.query_norm, attention.key_norm
-    return attention.rope.table, *(None if norm is None else norm.gain for norm in norms)
+    return attention.rope.table, *(None if norm is None else norm.weight for norm in norms)
 
 
 def prepare(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:

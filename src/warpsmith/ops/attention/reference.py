@@ -39,7 +39,7 @@ def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cac
     output = query.new_zeros(len(query), *attention.value_up.shape[:2])
     for rows, span, pages in _sequences(batch, rope):
         new = latent[rows, None].to(torch.float32, copy=True)
-        new[..., :rank] = F.rms_norm(new[..., :rank], [rank], norm.gain, norm.epsilon)
+        new[..., :rank] = F.rms_norm(new[..., :rank], [rank], norm.weight, norm.epsilon)
         _rotate(new[..., rank:].div_(attention.rope_key_scale), rope, span)
         _append(cache[:, None], new, pages, span)
         heads = torch.unflatten(query[rows], 1, (attention.heads, -1))
@@ -93,7 +93,7 @@ def _prepare(query: Tensor, key: Tensor, value: Tensor, attention: SelfAttention
     parts = list(x.split_with_sizes((heads.query, heads.key_value, heads.key_value), dim=1))
     for norm, part in (attention.query_norm, parts[0]), (attention.key_norm, parts[1]):
         if norm is not None:
-            gain = norm.gain.view(-1, heads.width).squeeze(0)
+            gain = norm.weight.view(-1, heads.width).squeeze(0)
             part.copy_(F.rms_norm(part, gain.shape, gain, norm.epsilon))
     if attention.value_epsilon is not None:
         parts[2].copy_(F.rms_norm(value, [heads.width], eps=attention.value_epsilon))

@@ -29,7 +29,7 @@ def recur(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Batch)
     if gpu is None:
         return reference.recur(projected, layer, state, batch.positions, slots)
     check_for_kernels(layer.heads)
-    if any(tensor.data_ptr() % MAX_LOAD_BYTES for tensor in (*state, layer.convolution, layer.norm.gain)):
+    if any(tensor.data_ptr() % MAX_LOAD_BYTES for tensor in (*state, layer.convolution, layer.norm.weight)):
         raise ArgumentError(f"the state, the convolution and the gain should be aligned to {MAX_LOAD_BYTES} bytes")
     return plan.recur(gpu, packed(projected), layer, state, batch, slots)
 

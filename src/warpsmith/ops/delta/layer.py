@@ -94,7 +94,7 @@ class GatedDelta:
             ("convolution", self.convolution, (heads.channels, heads.taps)),
             ("decay_rate", self.decay_rate, (heads.value,)),
             ("decay_bias", self.decay_bias, (heads.value,)),
-            ("the gain of norm", self.norm.gain, (heads.value_width,)),
+            ("the gain of norm", self.norm.weight, (heads.value_width,)),
         )
         for name, table, shape in tables:
             if not check_tensor(name, table, shape, [torch.float32], self.convolution.device).is_contiguous():

@@ -10,10 +10,10 @@ from torch import Tensor
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import MAX_LOAD_BYTES
+from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
 from warpsmith.ops.delta.layer import LENGTH_EPSILON, DeltaHeads, DeltaState, GatedDelta
 from warpsmith.ops.slots import Slots
-from warpsmith.ops.tiles import WARP, ceil_div
 
 WIDTHS = (32, 64, 128)  # a block holds a head's memory in its registers
 HEAD_MULTIPLE = 4  # of value heads, which keeps the rows of the projection aligned
@@ -51,7 +51,7 @@ def check_for_kernels(heads: DeltaHeads) -> None:
 def recur(gpu: jit.Gpu, projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Batch, slots: Slots) -> Tensor:
     heads, tokens, sequences = layer.heads, len(projected), len(slots.own)
     layout = Layout(heads, projected.dtype, float(layer.norm.epsilon))
-    shared = projected, (layer.convolution, layer.decay_rate, layer.decay_bias, layer.norm.gain), tuple(state)
+    shared = projected, (layer.convolution, layer.decay_rate, layer.decay_bias, layer.norm.weight), tuple(state)
     output = projected.new_empty(tokens, heads.values)
     if slots.starts is None:
         step_kernel(gpu, layout).launch(

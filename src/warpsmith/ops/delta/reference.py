@@ -47,7 +47,7 @@ def _chunk(projected: Tensor, layer: GatedDelta, recent: Tensor, memory: Tensor,
         (layer.decay_rate * functional.softplus(a + layer.decay_bias)).T[:, :, None],
         memory,
     )
-    normed = torch.rms_norm(recalled, layer.norm.gain.shape, layer.norm.gain, layer.norm.epsilon)
+    normed = torch.rms_norm(recalled, layer.norm.weight.shape, layer.norm.weight, layer.norm.epsilon)
     return normed.transpose(0, 1).flatten(1) * functional.silu(z)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from warpsmith import formats, jit
+from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops.checks import kernels_for
-from warpsmith.ops.tiles import ceil_div
 
 THREADS = 128
 

@@ -11,7 +11,7 @@ from warpsmith.ops.checks import DIMENSION_MULTIPLE
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.matrix import Work, choose_core, source_of, token_bucket
 
-SOURCE = Path(__file__).with_name("core_linear.cu")
+SOURCE = Path(__file__).with_name("gemm_linear.cu")
 
 
 def launch_on_core(
@@ -27,9 +27,9 @@ def launch_on_core(
     (tokens, width), heights = x.shape, [part.shape[0] for part in parts]
     aligned = all(height % DIMENSION_MULTIPLE == 0 for height in heights)
     for part, height, end in zip(parts, heights, itertools.accumulate(heights), strict=True):
-        case = f"{formats.describe(part)[0].name} {width}"
+        case = f"{formats.describe(part)[0].title} {width}"
         core = choose_core(gpu, SOURCE.stem, case, Work(1, token_bucket(tokens), height))
-        rows, weight = source_of(gpu, x, core.rows), source_of(gpu, part, core.columns)
+        rows, weight = source_of(gpu, x, core.block_m), source_of(gpu, part, core.block_n)
         kernel = core.kernel(
             gpu,
             SOURCE,

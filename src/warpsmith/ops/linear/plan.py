@@ -7,6 +7,7 @@ import torch
 
 from warpsmith import formats, jit
 from warpsmith.formats import Reader, Weight
+from warpsmith.jit.sizes import ceil_div, power_of_two
 from warpsmith.ops import staged
 from warpsmith.ops.checks import packed
 from warpsmith.ops.epilogue import bias_argument
@@ -21,16 +22,14 @@ from warpsmith.ops.tiles import (
     TILE_RUNS,
     TILE_TOKENS,
     Tiles,
-    ceil_div,
     even_depth,
-    power_of_two,
     warp_tiles,
 )
 from warpsmith.ops.tunable import case_of, tuned_tile_product, tuned_warp_product
 
 HERE = Path(__file__).parent
 MAX_PARTS = 3
-STREAMING_TOKENS = PASS_TOKENS  # more would take `tile_linear` a second pass over the weights
+STREAMING_TOKENS = PASS_TOKENS  # more would take `skinny_linear` a second pass over the weights
 EARLY_SHARE = 0.15  # of L2, prefetched while the previous kernel runs. More would slow that one down.
 NO_MATRIX = None, None, 0, 0
 NO_ROUTER: jit.Argument = None, None, None
@@ -45,8 +44,8 @@ def _tensor_tiles(gpu: jit.Gpu, height: int, width: int, reader: Reader) -> Tile
 
 def _suits_tile_linear(token_tiles: int, tiles: Tiles) -> bool:
     """Whole teams and whole passes, whose partial sums fit in static shared memory."""
-    sums = tiles.team * token_tiles * TILE_TOKENS * (tiles.block_rows | TILE_ROWS)
-    return tiles.warps % tiles.team == 0 and tiles.token_tiles == token_tiles and sums <= MAX_STAGED
+    sums = tiles.warps_per_row * token_tiles * TILE_TOKENS * (tiles.block_rows | TILE_ROWS)
+    return tiles.warps % tiles.warps_per_row == 0 and tiles.token_tiles == token_tiles and sums <= MAX_STAGED
 
 
 @functools.cache
@@ -67,14 +66,14 @@ def _plan(
     constants: dict[str, jit.Constant] = {"PARTS": parts, "WIDTH": width, "ELEMENT": dtype, "OUTPUT": out_dtype}
     widest = max(in_step, key=lambda reader: reader.bits)
     height = sum(heights)
-    case = case_of(widest, (height, width), "fused" if normed else "plain")
+    case = case_of(widest, (height, width), "normed" if normed else "plain")
     if not token_tiles:
-        name, rule = "warp_linear", warp_tiles(gpu, height, width, widest, normed=normed)
+        name, rule = "gemv_linear", warp_tiles(gpu, height, width, widest, normed=normed)
         tiles = tuned_warp_product(gpu, name, case, rule, width, widest, normed=normed)
         constants |= {"INPUT": torch.float32 if normed else dtype, "NORMED": normed}
         constants |= {"EXPERTS": experts, "BLOCK_EXPERTS": BLOCK_EXPERTS}
     else:
-        name, rule = "tile_linear", _tensor_tiles(gpu, height, width, widest)._replace(token_tiles=token_tiles)
+        name, rule = "skinny_linear", _tensor_tiles(gpu, height, width, widest)._replace(token_tiles=token_tiles)
         case += f" of {token_tiles * TILE_TOKENS}" * (token_tiles * TILE_TOKENS < PASS_TOKENS)
         tiles = tuned_tile_product(
             gpu, name, case, rule, width, widest, functools.partial(_suits_tile_linear, token_tiles)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from warpsmith import formats, jit
 from warpsmith.formats import Weight
+from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops import staged
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.staged import TILES, Activations, Arithmetic
-from warpsmith.ops.tiles import ceil_div
 
 
 def launch_staged(
@@ -43,7 +43,7 @@ def _kernel(
     gpu: jit.Gpu, arithmetic: Arithmetic, width: int, dtype: torch.dtype, out_dtype: torch.dtype, buffers: int
 ) -> jit.Kernel:
     return gpu.kernel(
-        Path(__file__).with_name("staged_linear.cu"),
+        Path(__file__).with_name("simt_linear.cu"),
         ARITHMETIC=arithmetic.name,
         READER=arithmetic.readers[0].name,
         WIDTH=width,

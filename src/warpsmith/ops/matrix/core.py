@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import jit
-from warpsmith.ops.tiles import WARP, ceil_div
+from warpsmith.jit.sizes import WARP, ceil_div
 
 SLICE = 64  # terms in a stage
 LINE_BYTES = 128
@@ -35,21 +35,21 @@ class Core(NamedTuple):
     """The constants of `tile.cuh`."""
 
     hopper: bool
-    rows: int
-    columns: int
+    block_m: int
+    block_n: int
     stages: int
 
     @property
     def threads(self) -> int:
-        return 4 * WARP * (1 + self.rows // 64) if self.hopper else WARP * self.rows // 32 * self.columns // 64
+        return 4 * WARP * (1 + self.block_m // 64) if self.hopper else WARP * self.block_m // 32 * self.block_n // 64
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.rows + self.columns) * LINE_BYTES + _SPARE_BYTES * self.hopper
+        return self.stages * (self.block_m + self.block_n) * LINE_BYTES + _SPARE_BYTES * self.hopper
 
     def tiles(self, work: Work) -> int:
-        columns = self.columns // 2 if work.paired else self.columns
-        return work.products * ceil_div(work.rows, self.rows) * ceil_div(work.columns, columns)
+        columns = self.block_n // 2 if work.paired else self.block_n
+        return work.products * ceil_div(work.rows, self.block_m) * ceil_div(work.columns, columns)
 
     def launch(self, gpu: jit.Gpu, kernel: jit.Kernel, tiles: int, *arguments: jit.Argument) -> None:
         """For at most so many tiles."""
@@ -62,9 +62,9 @@ class Core(NamedTuple):
 
 @functools.cache
 def _kernel(core: Core, gpu: jit.Gpu, source: Path, dtype: torch.dtype, *own: tuple[str, jit.Constant]) -> jit.Kernel:
-    tiles = {"TILE_ROWS": core.rows, "TILE_COLUMNS": core.columns, "STAGES": core.stages}
+    tiles = {"TILE_ROWS": core.block_m, "TILE_COLUMNS": core.block_n, "STAGES": core.stages}
     # A second block fills the first one's barriers, but leaves too few registers for decoding.
-    decodes = any(str(value).startswith("Decoded") for _, value in own)
+    decodes = any(str(value).startswith("DequantLoader") for _, value in own)
     resident = 2 if not (core.hopper or decodes) and 2 * core.shared_bytes < gpu.shared_bytes else 1
     return gpu.kernel(source, HOPPER=core.hopper, ELEMENT=dtype, RESIDENT=resident, **tiles, **dict(own))
 
@@ -89,16 +89,22 @@ def choose_core(gpu: jit.Gpu, kernel: str, case: str, work: Work, height: int | 
     def deepest(rows: int, columns: int) -> Core:
         room = gpu.shared_bytes - _SPARE_BYTES * hopper
         most = (
-            3 if not hopper else _MAX_STAGES if case.startswith(("Dense", "Mapped", "Copied")) else _MAX_DECODED_STAGES
+            3
+            if not hopper
+            else _MAX_STAGES
+            if case.startswith(("Dense", "TmaLoader", "CpAsyncLoader"))
+            else _MAX_DECODED_STAGES
         )
         return Core(hopper, rows, columns, min(room // ((rows + columns) * LINE_BYTES), most))
 
     def cycles(core: Core) -> float:
         """Of a slice in each wave of tiles."""
-        bound = max(core.rows * core.columns * SLICE / _PRODUCTS, (core.rows + core.columns) * LINE_BYTES / _L2_BYTES)
+        bound = max(
+            core.block_m * core.block_n * SLICE / _PRODUCTS, (core.block_m + core.block_n) * LINE_BYTES / _L2_BYTES
+        )
         return ceil_div(core.tiles(work), gpu.num_sms) * bound
 
     rule = min((deepest(rows, columns) for rows in heights for columns in widths), key=cycles)
-    knobs = {"rows": heights, "columns": widths, "stages": (2, 3, 4, 6)}
+    knobs = {"block_m": heights, "block_n": widths, "stages": (2, 3, 4, 6)}
     case = f"{case} {'x'.join(map(str, work[:3]))} {'wgmma' if hopper else 'mma'}"
     return jit.tuned(gpu, kernel, case, rule, knobs, lambda core: core.shared_bytes <= gpu.shared_bytes)

@@ -20,7 +20,7 @@ enum Means { kByBoxes = 1, kByCopies = 2, kByStores = 4 };
 
 // Rows of aligned 16-bit values, by asynchronous copies. With kSlots it gathers: line i is row pairs[i] / kSlots.
 template <int kWidth, int kSlots = 0>
-struct Copied {
+struct CpAsyncLoader {
   Matrix matrix;
   const int* pairs;
 
@@ -67,7 +67,7 @@ struct Copied {
 
 // Weights in any format, which each loader decodes a run at a time.
 template <class Reader, int kWidth>
-struct Decoded {
+struct DequantLoader {
   Matrix matrix;
 
   static constexpr int kLineRuns = kSlice / Reader::kRun, kRunPieces = Reader::kRun / kPieceTerms;
@@ -117,7 +117,7 @@ struct Decoded {
 #if HOPPER
 // Rows of aligned 16-bit values, by TMA. It ignores `end_line`: lines are zeros only past the matrix's own end.
 template <int kRank>
-struct Mapped {
+struct TmaLoader {
   TensorMap map;
 
   template <int kLines, int kPanels>

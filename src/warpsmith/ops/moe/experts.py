@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from warpsmith.formats import Weight
-from warpsmith.ops.moe.offload.store import Store
+from warpsmith.offload.table import ExpertTable
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing
 
@@ -39,12 +39,12 @@ class Experts(NamedTuple):
     down_bias: torch.Tensor | None = None  # [experts, hidden]
 
 
-class Mixture(NamedTuple):
+class MoeLayer(NamedTuple):
     """Experts and what chooses among them. A dense MLP is one expert and no router."""
 
     experts: Experts
     router: Weight | None = None  # [experts, hidden]
     routing: Routing | None = None
-    store: Store | None = None  # if the experts do not all fit on the GPU
+    table: ExpertTable | None = None  # if the experts do not all fit on the GPU
     router_bias: torch.Tensor | None = None  # [experts]
     router_norm: Norm | None = None  # if it is not that of the experts

@@ -7,7 +7,7 @@ from warpsmith.ops import checks
 from warpsmith.ops.epilogue import finish
 from warpsmith.ops.linear import prefers_cublas, project
 from warpsmith.ops.moe import plan, schedule, shared_expert
-from warpsmith.ops.moe.experts import Experts, Mixture
+from warpsmith.ops.moe.experts import Experts, MoeLayer
 from warpsmith.ops.moe.library import by_sorting, library_is_faster
 from warpsmith.ops.moe.plan import Routes
 from warpsmith.ops.norm import Norm, fuses, rms_norm
@@ -16,13 +16,13 @@ from warpsmith.ops.route import choose
 
 def feed_forward(
     x: Tensor,
-    mixture: Mixture,
+    mixture: MoeLayer,
     *,
     norm: Norm,
     dtype: torch.dtype,
     residual: Tensor | None = None,
     scale: float = 1.0,
-    shared: Mixture | None = None,
+    shared: MoeLayer | None = None,
     scores: Tensor | None = None,
 ) -> Tensor:
     """residual + scale * mixture(norm(x)). x, the residual and the result are float32 [tokens, hidden].
@@ -30,7 +30,7 @@ def feed_forward(
     For one token this is three launches: the router and the two halves. The `scores` of a `FoldedRouter` take the place
     of the first. A `shared` expert reads the same input and adds to the result, in the same launches if it can.
     """
-    stream, experts, router, routing, store = x, mixture.experts, mixture.router, mixture.routing, mixture.store
+    stream, experts, router, routing, table = x, mixture.experts, mixture.router, mixture.routing, mixture.table
     gpu, tokens = checks.kernels_for(x, dtype), len(x)
     joined = None if shared is None or gpu is None else shared_expert.join(gpu, mixture, shared, tokens)
     if shared is not None and joined is None:
@@ -50,22 +50,22 @@ def feed_forward(
     else:
         count, hidden, inner = experts.down.shape
         shape = schedule.Shape(count, routing.top_k, hidden, inner)
-        if store is not None and gpu is not None and not plan.reads_offloaded(gpu, shape, tokens):
-            store.gather()
-            store = None
+        if table is not None and gpu is not None and not plan.reads_offloaded(gpu, shape, tokens):
+            table.gather()
+            table = None
         source, router_norm = (x, fused) if mixture.router_norm is None else (stream, mixture.router_norm)
         rows = (router, *joined.gate) if joined else router
         logits = project(source, rows, mixture.router_bias, norm=router_norm, dtype=dtype, out_dtype=torch.float32)
-        if gpu is not None and schedule.bucket(gpu, shape, tokens).schedule == "warp":
+        if gpu is not None and schedule.bucket(gpu, shape, tokens).schedule == "gemv":
             routes = Routes.from_logits(logits, routing)
         else:
             ids, weights = choose(logits, routing)
-            if gpu is None or (store is None and library_is_faster(gpu, experts, ids)):
+            if gpu is None or (table is None and library_is_faster(gpu, experts, ids)):
                 return finish(by_sorting(x, experts, ids, weights), residual, scale, torch.float32)
             routes = Routes.given(ids, weights)
 
     y = stream.new_empty(stream.shape)
-    layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None, store, joined)
+    layer = plan.Layer(gpu, experts, routes, tokens, (dtype, y.dtype), fused is not None, table, joined)
     layer.launch(x, routes.argument, (y, residual), fused, scale)
     return y
 

@@ -29,4 +29,4 @@ struct GroupedJob : PlainJob {
 };
 
 // Rows of x, or of the result's gradient, for each sorted pair.
-using TokenRows = Copied<kHidden, kTopK>;
+using TokenRows = CpAsyncLoader<kHidden, kTopK>;

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from warpsmith import formats, jit
+from warpsmith.jit.sizes import WARP, ceil_div, power_of_two
 from warpsmith.ops.checks import DIMENSION_MULTIPLE
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.matrix import Core, Work, choose_core, copied, source_of, token_bucket
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.schedule import MAX_PAIRS, Shape
-from warpsmith.ops.tiles import PASS_TOKENS, WARP, Tiles, ceil_div, power_of_two
+from warpsmith.ops.tiles import PASS_TOKENS, Tiles
 
 HERE = Path(__file__).parent
 PRODUCTS_BYTES = 512 << 20  # each pair's output, before they are summed; more tokens take more rounds
-_COUNTERS = 4096  # of `group_pairs`, one for each warp and expert
+_COUNTERS = 4096  # of `moe_sort`, one for each warp and expert
 _SHORT_TILE, _TALL_TILE = 64, 128  # pairs
-_SUM = Tiles(rows=1, team=1, warps=4, depth=1)
+_SUM = Tiles(rows=1, warps_per_row=1, warps=4, loads_in_flight=1)
 _SUM_CONSTANTS = *_SUM.constants().items(), ("WEIGHTED", True)
 _NO_PROJECTION = (0,) * 7
 
@@ -64,11 +65,11 @@ class GroupedLayer:
         pairs = token_bucket(tokens) * top_k
         self.rows = _SHORT_TILE if pairs < _SHORT_TILE * count else _TALL_TILE
         self._busy_experts, self._their_pairs = min(count, pairs), ceil_div(pairs, count)
-        names = [formats.describe(matrix)[0].name for matrix in experts[:3]]
-        self._first = self.core_for_pairs("core_gate_up", names[0], inner, paired=True)
-        self._second = self.core_for_pairs("core_down", names[2], hidden)
-        self._gate, self._up = (source_of(gpu, matrix, self._first.columns // 2) for matrix in experts[:2])
-        self._down = source_of(gpu, experts.down, self._second.columns)
+        names = [formats.describe(matrix)[0].title for matrix in experts[:3]]
+        self._first = self.core_for_pairs("grouped_gemm_gate_up", names[0], inner, paired=True)
+        self._second = self.core_for_pairs("grouped_gemm_down", names[2], hidden)
+        self._gate, self._up = (source_of(gpu, matrix, self._first.block_n // 2) for matrix in experts[:2])
+        self._down = source_of(gpu, experts.down, self._second.block_n)
         self._biases = [jit.Fields.of(bias_argument(bias)) for bias in experts[4:]]
 
     def launch(self, x: Tensor, routes: jit.Argument, output: jit.Argument, scale: float) -> None:
@@ -77,10 +78,10 @@ class GroupedLayer:
         inner = self.gate_up(x, grouping)
         rows, products = source_of(self.gpu, inner, self.rows), self.products(x)
         sources = {"INNER_SOURCE": rows.name, "DOWN_SOURCE": self._down.name}
-        kernel = self.kernel(self._second, "core_down", **sources, PRODUCT=products.dtype)
+        kernel = self.kernel(self._second, "grouped_gemm_down", **sources, PRODUCT=products.dtype)
         arguments = rows.argument, self._down.argument, grouping, routes, self._biases[2], products
         self._second.launch(self.gpu, kernel, self.tiles(self._second, grouping, self.shape.hidden), *arguments)
-        self.sum_slots(products, routes, output, scale)
+        self.moe_combine(products, routes, output, scale)
 
     def group(self, x: Tensor, routes: jit.Argument) -> Grouping:
         count, pairs = self.shape.experts, len(x) * self.shape.top_k
@@ -90,7 +91,7 @@ class GroupedLayer:
         warps = power_of_two(_COUNTERS / count, 32)
         own = ("ELEMENT", self._dtype), ("WARPS", warps), ("TILE_TOKENS", self.rows)
         blocks = min(ceil_div(pairs, warps * WARP), self.gpu.num_sms)
-        _kernel(self.gpu, "group_pairs", self._constants + own).launch(blocks, warps * WARP, routes, pairs, grouping)
+        _kernel(self.gpu, "moe_sort", self._constants + own).launch(blocks, warps * WARP, routes, pairs, grouping)
         return grouping
 
     def gate_up(self, x: Tensor, grouping: Grouping, activated: bool = True) -> Tensor:
@@ -98,7 +99,7 @@ class GroupedLayer:
         (name, alpha, limit), core, width = self.activation, self._first, self.shape.inner
         inner = x.new_empty((len(grouping.pairs), width if activated else 2 * width))
         sources = {"GATE_SOURCE": self._gate.name, "UP_SOURCE": self._up.name}
-        kernel = self.kernel(core, "core_gate_up", **sources, ACTIVATION=name, ACTIVATED=activated)
+        kernel = self.kernel(core, "grouped_gemm_gate_up", **sources, ACTIVATION=name, ACTIVATED=activated)
         operands = copied(x, grouping.pairs, self.shape.top_k).argument, self._gate.argument, self._up.argument
         epilogue = self._biases[0], self._biases[1], float(alpha), float(limit), inner
         core.launch(self.gpu, kernel, self.tiles(core, grouping, 2 * width), *operands, grouping, *epilogue)
@@ -107,9 +108,9 @@ class GroupedLayer:
     def products(self, x: Tensor) -> Tensor:
         return x.new_empty((len(x), self.shape.top_k, self.shape.hidden), dtype=self._product_dtype)
 
-    def sum_slots(self, products: Tensor, routes: jit.Argument, output: jit.Argument, scale: float) -> None:
+    def moe_combine(self, products: Tensor, routes: jit.Argument, output: jit.Argument, scale: float) -> None:
         types = ("ELEMENT", self._dtype), ("OUTPUT", self._out_dtype), ("PRODUCT", products.dtype)
-        kernel = _kernel(self.gpu, "sum_slots", self._constants + types + _SUM_CONSTANTS)
+        kernel = _kernel(self.gpu, "moe_combine", self._constants + types + _SUM_CONSTANTS)
         grid = products.shape[0], ceil_div(self.shape.hidden, DIMENSION_MULTIPLE * _SUM.threads)
         kernel.launch(grid, _SUM.threads, products, routes, _NO_PROJECTION, output, scale)
 
@@ -124,7 +125,7 @@ class GroupedLayer:
     @staticmethod
     def tiles(core: Core, grouping: Grouping, width: int) -> int:
         """At most."""
-        return len(grouping.tiles) // 3 * ceil_div(width, core.columns)
+        return len(grouping.tiles) // 3 * ceil_div(width, core.block_n)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-// What `group_pairs` hands to the matrix core.
+// What `moe_sort` hands to the matrix core.
 #pragma once
 
 #include "ops/moe/shape.cuh"

@@ -10,17 +10,18 @@ from torch import Tensor
 
 from warpsmith import formats, jit
 from warpsmith.errors import ArgumentError
+from warpsmith.jit.sizes import ceil_div
+from warpsmith.offload.table import NO_TABLE, ExpertTable
 from warpsmith.ops import staged
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import grouped, schedule
 from warpsmith.ops.moe.experts import Experts
-from warpsmith.ops.moe.offload.store import NO_STORE, Store
 from warpsmith.ops.moe.schedule import Bucket, Shape
 from warpsmith.ops.moe.shared_expert import NO_SHARED, Shared, SharedForm
 from warpsmith.ops.moe.staged import StagedLayer
 from warpsmith.ops.norm import Norm, input_arguments
 from warpsmith.ops.route import Routing
-from warpsmith.ops.tiles import Tiles, ceil_div
+from warpsmith.ops.tiles import Tiles
 
 HERE = Path(__file__).parent
 Constants = tuple[tuple[str, Any], ...]
@@ -93,13 +94,13 @@ def _halves(
     normed = bucket is Bucket.FUSED
     gate_up = {"GATE_READER": gate.name, "UP_READER": up.name, "ACTIVATION": activation}
     down_only = {"READER": down.name}
-    if bucket.schedule == "warp":
+    if bucket.schedule == "gemv":
         common["SHARED_SLOTS"] = slots
         gate_up["SHARED_GATE_READER"], gate_up["SHARED_UP_READER"] = (
             reader.name for reader in formats.in_step(shared_readers[:2])
         )
         down_only["SHARED_READER"] = shared_readers[2].widened(down.run).name
-    down_rows = second.block_rows if bucket.schedule == "warp" else second.rows
+    down_rows = second.block_rows if bucket.schedule == "gemv" else second.rows
     return (
         half(
             "gate_up",
@@ -132,17 +133,17 @@ class Layer:
         tokens: int,
         dtypes: tuple[torch.dtype, torch.dtype],
         normed: bool = False,
-        store: Store | None = None,
+        table: ExpertTable | None = None,
         shared: Shared | None = None,
     ) -> None:
-        """`dtypes` are the model's and the result's. With a `store`, the weights are read from its records.
+        """`dtypes` are the model's and the result's. With a `table`, the weights are read from its records.
 
         Only the warp schedule takes a `shared` expert.
         """
         count, hidden, inner = experts.down.shape
         self._gpu, self._tokens, self._shape = gpu, tokens, Shape(count, routes.top_k, hidden, inner)
         self._grouped = None
-        if store is not None and not reads_offloaded(gpu, self._shape, tokens):
+        if table is not None and not reads_offloaded(gpu, self._shape, tokens):
             raise ArgumentError(f"the kernels for {tokens} tokens cannot read offloaded experts; gather them first")
         if grouped.suits(gpu, self._shape, tokens):
             self._grouped = grouped.GroupedLayer(gpu, experts, routes.top_k, routes.constants, tokens, dtypes)
@@ -150,9 +151,9 @@ class Layer:
         readers, matrices = zip(*map(formats.describe, experts[:3]), strict=True)
         name, alpha, limit = experts.activation
         *gate_up, self._down = map(
-            jit.Fields.of, store.matrices if store else matrices, map(bias_argument, experts[4:])
+            jit.Fields.of, table.matrices if table else matrices, map(bias_argument, experts[4:])
         )
-        self._store = store.argument if store else NO_STORE
+        self._table = table.argument if table else NO_TABLE
         self._slots = routes.top_k + (shared.form.slots if shared else 0)
         self._inner_values = tokens * self._slots * inner
         self._shared = shared.arguments if shared else NO_SHARED
@@ -160,9 +161,9 @@ class Layer:
 
         kind = gpu, self._shape, readers, name, *dtypes, routes.constants
         bucket = schedule.bucket(gpu, self._shape, tokens, normed)
-        self._warps = bucket.schedule == "warp"
+        self._warps = bucket.schedule == "gemv"
         if self._warps or gpu.has_tensor_cores:
-            self._halves = _halves(*kind, bucket, store is not None, shared.form if shared else None)
+            self._halves = _halves(*kind, bucket, table is not None, shared.form if shared else None)
         else:
             self._staged = _staged_layer(*kind, tokens > staged.DECODE_TOKENS, staged.BUFFERS)
 
@@ -210,10 +211,10 @@ class Layer:
         self, x: Arguments, inner: jit.Argument, routes: Arguments, output: Arguments, scale: float
     ) -> Iterator[tuple[Half, tuple[int, int, int], Arguments]]:
         """Each launch's kernel, grid and arguments."""
-        (gate_up, down), store, shared = self._halves, self._store, self._shared
+        (gate_up, down), table, shared = self._halves, self._table, self._shared
         grid = self._tokens * self._slots, gate_up.row_blocks, 1
-        yield gate_up, grid, (*x, routes, *self._gate_up, inner, store, shared[0])
-        yield down, (self._tokens, down.row_blocks, 1), (inner, routes, self._down, output, scale, store, shared[1])
+        yield gate_up, grid, (*x, routes, *self._gate_up, inner, table, shared[0])
+        yield down, (self._tokens, down.row_blocks, 1), (inner, routes, self._down, output, scale, table, shared[1])
 
     def _in_parts(
         self, launch: Callable[..., None], most: int, x: Tensor, routes: RoutesArgument, output: Output, scale: float
@@ -229,9 +230,9 @@ class Layer:
         (gate_up, down), tokens = self._halves, x.shape[0]
         pairs = tokens * self._shape.top_k
         inner, shared = x.new_empty(pairs * self._shape.inner), pairs * schedule.pair_bytes(down.tiles)
-        first = x, tokens, routes, *self._gate_up, inner, self._store
+        first = x, tokens, routes, *self._gate_up, inner, self._table
         gate_up.kernel.launch(self._gpu.num_sms, gate_up.threads, *first)
-        second = inner, tokens, routes, self._down, output, scale, self._store
+        second = inner, tokens, routes, self._down, output, scale, self._table
         down.kernel.launch(down.row_blocks, down.threads, *second, shared=shared)
 
     def _by_stages(self, x: Tensor, routes: RoutesArgument, output: Output, scale: float) -> None:

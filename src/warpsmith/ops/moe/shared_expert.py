@@ -7,7 +7,7 @@ from warpsmith import formats, jit
 from warpsmith.formats import Reader, Weight
 from warpsmith.ops.epilogue import bias_argument
 from warpsmith.ops.moe import schedule
-from warpsmith.ops.moe.experts import Mixture
+from warpsmith.ops.moe.experts import MoeLayer
 from warpsmith.ops.route import Routing
 from warpsmith.ops.tiles import MAX_STAGED
 
@@ -31,7 +31,7 @@ class Shared(NamedTuple):
     gate: tuple[Weight, ...]  # the row to stack under the router, if there is one
 
 
-def join(gpu: jit.Gpu, routed: Mixture, shared: Mixture, tokens: int) -> Shared | None:
+def join(gpu: jit.Gpu, routed: MoeLayer, shared: MoeLayer, tokens: int) -> Shared | None:
     """None unless the launches of the first mixture can compute the second, and gain by it."""
     (count, _, width), (experts, hidden, inner) = shared.experts.down.shape, routed.experts.down.shape
     if routed.routing is None or count > 1 or width % inner or shared.routing not in (None, GATE):

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.formats import Reader
+from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops.moe.schedule import Shape
 from warpsmith.ops.staged import TILES, Arithmetic
-from warpsmith.ops.tiles import Tiles, ceil_div
+from warpsmith.ops.tiles import Tiles
 
 PRODUCTS_BYTES = 128 << 20  # each pair's output in FP32, before they are summed; more tokens take more rounds
 MAX_PAIRS = 1 << 16  # a round, which keeps its tiles within the second dimension of a grid
-SORT = Tiles(rows=1, team=1, warps=32, depth=1)
-SUM = Tiles(rows=8 * 32, team=1, warps=4, depth=1)
+SORT = Tiles(rows=1, warps_per_row=1, warps=32, loads_in_flight=1)
+SUM = Tiles(rows=8 * 32, warps_per_row=1, warps=4, loads_in_flight=1)
 
 
 class StagedLayer:
@@ -43,7 +44,7 @@ class StagedLayer:
         product = {"TILE_TOKENS": self._tile_tokens, "BUFFERS": buffers}
         self._sort = kernel("sort_pairs.cu", SORT, TILE_TOKENS=self._tile_tokens)
         self._gate_up = kernel(
-            "staged_gate_up.cu",
+            "simt_gate_up.cu",
             TILES,
             ARITHMETIC=first.name,
             DOWN_ARITHMETIC=second.name,
@@ -52,8 +53,8 @@ class StagedLayer:
             ACTIVATION=activation,
             **product,
         )
-        self._down = kernel("staged_down.cu", TILES, ARITHMETIC=second.name, READER=second.readers[0].name, **product)
-        self._sum = kernel("sum_slots.cu", SUM, OUTPUT=out_dtype, PRODUCT=torch.float32, WEIGHTED=False)
+        self._down = kernel("simt_down.cu", TILES, ARITHMETIC=second.name, READER=second.readers[0].name, **product)
+        self._sum = kernel("moe_combine.cu", SUM, OUTPUT=out_dtype, PRODUCT=torch.float32, WEIGHTED=False)
 
     def launch(
         self,

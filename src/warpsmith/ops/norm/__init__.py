@@ -15,7 +15,7 @@ WARPS = 8
 
 @dataclass(frozen=True)
 class Norm:
-    gain: torch.Tensor  # float32 [width]
+    weight: torch.Tensor  # float32 [width]
     epsilon: float
 
 
@@ -26,11 +26,11 @@ def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
     """x is float32 [tokens, width]; the result is `dtype`."""
     gpu = kernels_for(x, dtype)
     if gpu is None:
-        return torch.rms_norm(x, norm.gain.shape, norm.gain, norm.epsilon).to(dtype)
+        return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon).to(dtype)
     tokens, width = x.shape
     y = x.new_empty((tokens, width), dtype=dtype)
     if tokens:
-        _kernel(gpu, width, dtype).launch(tokens, 32 * WARPS, packed(x), norm.gain, float(norm.epsilon), y)
+        _kernel(gpu, width, dtype).launch(tokens, 32 * WARPS, packed(x), norm.weight, float(norm.epsilon), y)
     return y
 
 
@@ -45,7 +45,7 @@ def add_normed(residual: torch.Tensor, x: torch.Tensor | Branches, norm: Norm, s
     tokens, width = residual.shape
     y = residual.new_empty((tokens, width))
     if tokens:
-        norms = (part for own in (norm, first_norm, second_norm) for part in (own.gain, float(own.epsilon)))
+        norms = (part for own in (norm, first_norm, second_norm) for part in (own.weight, float(own.epsilon)))
         rows = map(packed, (residual, first, second))
         _adding_kernel(gpu, width, branched).launch(tokens, 32 * WARPS, *rows, *norms, float(scale), y)
     return y
@@ -58,7 +58,7 @@ def fuses(x: torch.Tensor) -> bool:
 
 def input_arguments(x: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, torch.Tensor | None, float]:
     """The values, gain and epsilon of a kernel that normalises on the way in."""
-    return (x, None, 0.0) if norm is None else (x, norm.gain, float(norm.epsilon))
+    return (x, None, 0.0) if norm is None else (x, norm.weight, float(norm.epsilon))
 
 
 @functools.cache

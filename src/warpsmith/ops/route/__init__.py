@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from warpsmith import jit
+from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops import checks
 from warpsmith.ops.route.backward import backward, save
 from warpsmith.ops.route.routing import WARPS, Routing, reference
-from warpsmith.ops.tiles import WARP, ceil_div
 from warpsmith.ops.tracing import needs_custom_op
 
 __all__ = ["Routing", "choose", "route"]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
+from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.route.routing import TINY, WARPS
-from warpsmith.ops.tiles import WARP, ceil_div
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
+from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.attention.call import MAX_ROWS, Call, scales_argument
 from warpsmith.ops.attention.fused.tiles import WARPGROUP_WARPS, Form, Tiles, choose_tiles, shared_bytes
-from warpsmith.ops.tiles import WARP, ceil_div
 
 __all__ = ["Tiles", "attend", "choose_tiles"]
 

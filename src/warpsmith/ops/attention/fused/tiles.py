@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import jit
+from warpsmith.jit.sizes import ceil_div
 from warpsmith.jit.tensor_map import LINE_BYTES
 from warpsmith.ops.attention.call import FP8, Call
-from warpsmith.ops.tiles import ceil_div
 
 # These mirror the kernels' headers.
 BAND_ROWS = 16

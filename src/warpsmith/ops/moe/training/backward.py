@@ -7,13 +7,13 @@ from torch import Tensor
 
 from warpsmith import formats
 from warpsmith.formats import Weight
+from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops import checks
 from warpsmith.ops.matrix import SLICE, Source, Work, choose_core, copied, source_of
 from warpsmith.ops.moe.experts import Experts
 from warpsmith.ops.moe.grouped import GroupedLayer, Grouping
 from warpsmith.ops.moe.plan import Routes
 from warpsmith.ops.moe.training.gradients import Gradients, reference_gradients
-from warpsmith.ops.tiles import ceil_div
 
 STRIP_COLUMNS = 32  # as in strip.cuh
 
@@ -76,8 +76,8 @@ class Backward(GroupedLayer):
         source = source_of(self.gpu, down, SLICE)
         weighted = dy.new_empty((len(gate_up), inner))
         shares = dy.new_zeros((len(dy), routes.top_k, ceil_div(inner, STRIP_COLUMNS)), dtype=torch.float32)
-        core = self.core_for_pairs("inner_gradient", source.name, inner)
-        kernel = self.kernel(core, "training/inner_gradient", DOWN_SOURCE=source.name, ACTIVATION=name)
+        core = self.core_for_pairs("intermediate_gradient", source.name, inner)
+        kernel = self.kernel(core, "training/intermediate_gradient", DOWN_SOURCE=source.name, ACTIVATION=name)
         arguments = grouping, routes.argument, float(alpha), float(limit), gate_up, weighted, shares
         rows = copied(dy, grouping.pairs, routes.top_k)
         core.launch(self.gpu, kernel, self.tiles(core, grouping, inner), rows.argument, source.argument, *arguments)
@@ -97,7 +97,7 @@ class Backward(GroupedLayer):
         kernel = self.kernel(core, "training/input_gradient", **names, PRODUCT=products.dtype)
         operands = (source.argument for source in (of_gates, of_ups, gate, up))
         core.launch(self.gpu, kernel, self.tiles(core, grouping, self.shape.hidden), *operands, grouping, products)
-        self.sum_slots(products, routes.argument, (of_x, None), 1.0)
+        self.moe_combine(products, routes.argument, (of_x, None), 1.0)
         return of_x
 
     def sum_over_pairs(self, left: Source, right: Source, grouping: Grouping, gradient: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
-// Back through gate and up: products[pair] = gradients[row] . (gate, up), for `sum_slots` to add up. The terms are the
-// gate's rows and then those of up.
+// Back through gate and up: products[pair] = gradients[row] . (gate, up), for `moe_combine` to add up. The terms are
+// the gate's rows and then those of up.
 #include "ops/moe/grouped.cuh"
 
 using Gradients = GRADIENT_SOURCE;
