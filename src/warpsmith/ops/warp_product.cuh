@@ -29,10 +29,10 @@ using Input = ws::DirectInput<Stored, kRun>;
 template <int kRuns, int kCount, class X, class Load, class Ready, class Share>
 WS_DEVICE void warp_product(float (&sums)[kCount], const X& x, Load load, Ready ready, Share share) {
   using Weights = decltype(load(0));
-  constexpr int kSteps = ws::ceil_div(kRuns, kLanes), kRing = ws::ws::min(kDepth, kSteps);
+  constexpr int kSteps = ws::ceil_div(kRuns, kLanes), kRing = ws::min(kDepth, kSteps);
   constexpr bool kEven = kRuns % kLanes == 0;
   const auto place = [](int step) { return step * kLanes + OwnTeam::lane(); };
-  const auto run = [&](int step) { return kEven ? place(step) : ws::ws::min(place(step), kRuns - 1); };
+  const auto run = [&](int step) { return kEven ? place(step) : ws::min(place(step), kRuns - 1); };
 
   Weights ring[kRing];
 #pragma unroll

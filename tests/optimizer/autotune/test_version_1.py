@@ -1,4 +1,4 @@
-"""Files that Warpsmith wrote when the tuning table had version 1. They are in `version_1/`, and must never be edited."""
+"""The files in `version_1/`, which Warpsmith wrote when the tuning table had version 1. Never edit them."""
 
 import json
 import shutil
