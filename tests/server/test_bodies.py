@@ -1,5 +1,7 @@
 """What a body within the size limit can cost."""
 
+import functools
+import gc
 import itertools
 import json
 import random
@@ -15,7 +17,7 @@ import psutil
 import pytest
 
 from tests.checkpoints import CHAT_TEMPLATE, write_checkpoint
-from tests.server.helpers import BODIES, HELLO, Reciter, command, connect, load, serving
+from tests.server.helpers import BODIES, HELLO, Reciter, command, connect, load, serving, wait_for
 from warpsmith.server.guard import BODY_BYTES
 from warpsmith.server.request import HttpError
 from warpsmith.server.wire import parser
@@ -87,6 +89,20 @@ def test_arguments_count_together_with_the_body(server):
     assert "objects and arrays" in server.http.post(CHAT, json=calling(CHAT, [arguments] * 3)).text
 
 
+@pytest.mark.parametrize("route", BODIES)
+def test_a_refused_body_is_freed_without_a_collection(server, route):
+    raw = json.dumps(BODIES[route] | {"stop": [0.5] * 100_000}).encode()
+    server.http.post(route, content=raw)
+    gc.disable()
+    try:
+        before = sys.getallocatedblocks()
+        for _ in range(5):
+            assert server.http.post(route, content=raw).status_code == 400
+        wait_for(lambda: sys.getallocatedblocks() - before < 50_000, seconds=5)
+    finally:
+        gc.enable()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
 def test_a_long_session_with_many_tools_passes(roomy, route):
@@ -106,20 +122,21 @@ def worst_values():
     yield "numbers", [0.5] * (MAX_VALUES - 100)
     yield "token ids", [257] * (MAX_VALUES - 100)
     yield "long numbers", [10**4000] * (ROOM // 4002)
-    yield "strings", [f"😀{number:020}" for number in range(MAX_STRINGS - 100)]
-    yield "keys", {f"😀{number:016}": 0.5 for number in range(MAX_STRINGS - 100)}
+    yield "strings", [f"😀{number:048}" for number in range(MAX_STRINGS - 100)]
+    yield "keys", {f"😀{number:044}": 0.5 for number in range(MAX_STRINGS - 100)}
     yield "objects", [{}] * (MAX_CONTAINERS - 100)
-    yield "messages", [{"role": "user", "content": "😀" + "a" * 130}] * (MAX_CONTAINERS - 100)
-    yield "parts", [{"type": "text", "text": "😀" + "a" * 130}] * (MAX_CONTAINERS - 100)
+    yield "messages", [{"role": "user", "content": "😀" + "a" * 185}] * (MAX_STRINGS // 4 - 100)
+    yield "parts", [{"type": "text", "text": "😀" + "a" * 185}] * (MAX_STRINGS // 4 - 100)
     yield "a text", "😀\n" + "a" * ROOM
     yield "a text near the context", "a " * 2**18
     yield "escapes", "😀" + '"' * (ROOM // 2)
     yield "a key", {"😀" + "a" * ROOM: 1}
     yield "a type", [{"type": "😀" + "a" * ROOM}]
-    deep = [1] * 250_000
-    for _ in range(180):
-        deep = [deep]
-    yield "depth", deep
+    yield "a text that is rendered", "😀" + "a" * (2**21 - 2**19)
+    yield "control tokens", "😀" + "<|end|>" * 2**17
+    yield "messages that are rendered", [{"role": "user", "content": "😀<|end|>" + "a" * 190}] * 9_990
+    for levels in (50, 180):
+        yield f"{levels} levels", functools.reduce(lambda inner, _: [inner], range(levels), [1] * 250_000)
     wide = {f"{number:06}": 0.5 for number in range(MAX_STRINGS - MAX_CONTAINERS - 100)}
     floats = [0.5] * (MAX_VALUES - MAX_STRINGS - MAX_CONTAINERS)
     yield "some of each", [wide, floats, [{"a": 0.5}] * (MAX_CONTAINERS - 100)]
@@ -136,7 +153,9 @@ def places(route, value):
         return
     yield "content", BODIES[route] | {field: [{"role": "user", "content": value}]}
     yield "a type", BODIES[route] | {field: [{"type": value, "role": "user", "content": [{"type": value}]}]}
-    yield "a schema", BODIES[route] | {"tools": [tool(route, "f", {"a": value})]}
+    too_long = BODIES[route] | {field: [{"role": "user", "content": long}]}
+    yield "a schema", too_long | {"tools": [tool(route, "f", {"a": value})]}
+    yield "a variable", too_long | {"chat_template_kwargs": {"a": value}}
     body = calling(route, [json.dumps({"a": value}, separators=",:", ensure_ascii=False)])
     yield "arguments", body | {field: [*body[field], {"role": "user", "content": long}]}
 

@@ -43,6 +43,7 @@ def said(*content):
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
         (CHAT, {"stop": [""]}, "stop[0]"),
+        (CHAT, {"stop": "a" * 257}, "stop is 'aaa"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is missing"),

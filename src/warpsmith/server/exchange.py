@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import traceback
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -74,7 +75,9 @@ class Exchange(Response):
         try:
             await self._admit(self._desk.guard.identify(self._http), send)
         except Exception as error:
-            await error_response(self._http, self._failure(error))(scope, receive, send)
+            response = error_response(self._http, self._failure(error))
+            traceback.clear_frames(error.__traceback__)  # or a cycle keeps the parsed body until a collection
+            await response(scope, receive, send)
         finally:
             self._desk.metrics.requests.labels(scope["path"], self._status).inc()
 

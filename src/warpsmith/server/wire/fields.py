@@ -145,7 +145,7 @@ def _name(error: ErrorDetails, fields: Any) -> str:
         if isinstance(fields, list) and isinstance(step, int):
             name, fields = f"{name}[{step}]", fields[step]
         elif isinstance(fields, dict):
-            last = index == len(path) - 1
+            last = all(isinstance(later, int) for later in path[index + 1 :])  # a lone value may have become a list
             if isinstance(fields.get(step), dict | list) or (last and (step in fields or error["type"] == "missing")):
                 name, fields = f"{name}.{step!s:.100}", fields.get(step)
     return name.removeprefix(".")

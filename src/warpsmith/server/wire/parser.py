@@ -6,7 +6,7 @@ from warpsmith.dialects import Json
 from warpsmith.server.request import HttpError
 
 MAX_VALUES = 1_200_000  # a prompt may be a million token ids
-MAX_STRINGS = 300_000  # keys too
+MAX_STRINGS = 150_000  # keys too; they are the slowest to parse, and parsing holds the interpreter's lock
 MAX_CONTAINERS = 50_000
 
 _NOT_MARKUP = bytes(set(range(256)) - set(b'"{[,'))
