@@ -11,7 +11,7 @@ from tests.formats.blocks import GGUF_TYPES
 from tests.ops.attention.scenes import layer
 from tests.test_targets import KERNELS, includes, selection
 from warpsmith import jit
-from warpsmith.formats import LAYOUTS, Reader, quantized
+from warpsmith.formats import QUANT_FORMATS, Reader, quantized
 from warpsmith.jit.signature import read_parameters
 from warpsmith.ops.attention import decode
 from warpsmith.ops.attention.decode_tiles import Shape as AttentionShape
@@ -45,7 +45,7 @@ class Radeon(jit.Gpu):
 
 
 def reader_of(format):
-    return Reader(LAYOUTS[format].reader, LAYOUTS[format].run, LAYOUTS[format].bits)
+    return Reader(QUANT_FORMATS[format].reader, QUANT_FORMATS[format].run, QUANT_FORMATS[format].bits)
 
 
 def checked(variants):

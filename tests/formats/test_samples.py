@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from tests.formats.blocks import GGUF_TYPES
-from warpsmith.formats import LAYOUTS, samples
+from warpsmith.formats import QUANT_FORMATS, samples
 
 
-@pytest.mark.parametrize("format", LAYOUTS)
+@pytest.mark.parametrize("format", QUANT_FORMATS)
 def test_random_rows_are_centred_of_unit_length_and_differ_between_experts(format):
     values = samples.exact_values(samples.random_weight((3, 400, 512), format, torch.Generator().manual_seed(0)))
     assert values.shape == (3, 400, 512)

@@ -11,8 +11,9 @@ from torch import Tensor
 from warpsmith import jit, measure, progress
 from warpsmith.bench.report import OURS, Machine, Report, Row, Score
 from warpsmith.errors import ArgumentError, WarpsmithError
-from warpsmith.formats import LAYOUTS, Quantized, samples
-from warpsmith.formats.layouts import NON_LINEAR
+from warpsmith.formats import QUANT_FORMATS, Quantized, samples
+from warpsmith.formats.quant_formats import NON_LINEAR
+from warpsmith.formats.repack import GGUF_BLOCKS
 
 DTYPE = torch.bfloat16
 SCALAR = "scalar"
@@ -65,8 +66,8 @@ def copy_bandwidth(device: torch.device) -> float:
 
 def scalar(gpu: jit.Gpu, data: Tensor) -> Tensor:
     """IQ4_XS rows in a file's layout to BF16, by `scalar_iq4_xs.cu`."""
-    layout = LAYOUTS["IQ4_XS"]
-    result = data.new_empty((*data.shape[:-1], data.shape[-1] // layout.file_bytes * layout.block), dtype=DTYPE)
+    blocks = data.shape[-1] // GGUF_BLOCKS["IQ4_XS"].nbytes
+    result = data.new_empty((*data.shape[:-1], blocks * QUANT_FORMATS["IQ4_XS"].block), dtype=DTYPE)
     kernel = gpu.kernel(Path(__file__).with_name("scalar_iq4_xs.cu"), THREADS=_THREADS)
     kernel.launch(-(-result.numel() // _THREADS), _THREADS, data, _codebook(data.device), result.numel(), result)
     return result

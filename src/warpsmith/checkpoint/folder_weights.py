@@ -15,10 +15,10 @@ from warpsmith.checkpoint.stored import Stored
 from warpsmith.checkpoint.stored_weights import StoredWeights
 from warpsmith.checkpoint.weights import WeightName
 from warpsmith.errors import FileError
-from warpsmith.formats import LAYOUTS
+from warpsmith.formats import QUANT_FORMATS
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_FP8, _MXFP4 = LAYOUTS["FP8_BLOCK"], LAYOUTS["MXFP4"]
+_FP8, _MXFP4 = QUANT_FORMATS["FP8_BLOCK"], QUANT_FORMATS["MXFP4"]
 
 
 def open_weights(folder: Path, spec: ModelSpec) -> tuple[ModelSpec, StoredWeights]:

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from warpsmith import formats
-from warpsmith.formats import LAYOUTS, Quantized, Weight
+from warpsmith.formats import QUANT_FORMATS, Quantized, Weight
+from warpsmith.formats.repack import decode_gguf
 
 # The most that is converted at once: 64 MB in FP32, and enough to keep the link to the GPU busy.
 PIECE_VALUES = 16 * 2**20
 # What the CPU decodes at once, so that the temporaries stay in its cache.
 CACHED_VALUES = 2**18
 # A piece of a matrix is whole tiles of FP8's scales.
-BAND_ROWS = LAYOUTS["FP8_BLOCK"].block
+BAND_ROWS = QUANT_FORMATS["FP8_BLOCK"].block
 
 Index = tuple[slice, ...]  # of every dimension but the last
 
@@ -74,8 +75,7 @@ class Stored:
         if self.scales is not None:
             return Quantized(_upload(data, device), self.format, scales=self.scales[index])
         if data.ndim == 1 or (isinstance(destination, Tensor) and destination.is_cpu):
-            layout = LAYOUTS[self.format]  # packing it first would only be undone
-            return layout.decode(*layout.parse(data.reshape(-1, layout.file_bytes))).view(destination.shape)
+            return decode_gguf(data, self.format).view(destination.shape)  # packing it first would only be undone
         return Quantized(_upload(data, device), self.format)
 
     def _read_tiles(self, index: Index, scales: Tensor, device: torch.device) -> Quantized:

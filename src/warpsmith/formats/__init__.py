@@ -1,7 +1,7 @@
 """Weight formats: each one's Python decoder beside its device reader."""
 
 from warpsmith.formats.encoders import encodable, quantize, width_multiple
-from warpsmith.formats.layouts import LAYOUTS
+from warpsmith.formats.quant_formats import QUANT_FORMATS
 from warpsmith.formats.quantized import Quantized, copy, empty, packed_bytes
 from warpsmith.formats.weights import (
     ELEMENTS,
@@ -20,8 +20,8 @@ from warpsmith.formats.weights import (
 
 __all__ = [
     "ELEMENTS",
-    "LAYOUTS",
     "MAX_LOAD_BYTES",
+    "QUANT_FORMATS",
     "Matrix",
     "Quantized",
     "Reader",

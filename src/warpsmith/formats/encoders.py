@@ -7,7 +7,15 @@ from torch import Tensor
 
 from warpsmith.errors import ArgumentError
 from warpsmith.formats.bits import write
-from warpsmith.formats.layouts import DOUBLED_E2M1, FP8_BLOCK, LAYOUTS, NON_LINEAR, Fields, halved_power
+from warpsmith.formats.quant_formats import (
+    DOUBLED_E2M1,
+    FP8_BLOCK,
+    NON_LINEAR,
+    QUANT_FORMATS,
+    Fields,
+    Planes,
+    halved_power,
+)
 from warpsmith.formats.quantized import Quantized, assemble
 
 FP8_LARGEST = 448.0
@@ -17,25 +25,27 @@ _PLAIN = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 def quantize(weight: Tensor, format: str) -> Quantized:
     """`weight` [..., N, K] in "Q8_0", "IQ4_XS", "MXFP4" or "FP8_BLOCK" ("FP8" for short), on the same device."""
-    layout = LAYOUTS[encodable(format)]
+    quant = QUANT_FORMATS[encodable(format)]
     if not isinstance(weight, Tensor) or weight.dtype not in _PLAIN:
         found = weight.dtype if isinstance(weight, Tensor) else f"a {type(weight).__name__}"
         raise ArgumentError(f"weight is {found}; it should be a floating-point tensor of 16 bits or more")
-    multiple = width_multiple(layout.name)
+    multiple = width_multiple(quant.name)
     if weight.ndim < 2 or weight.numel() == 0 or weight.shape[-1] % multiple:
         raise ArgumentError(
-            f"weight has shape {list(weight.shape)}; for {layout.name} it should be [..., N, K], "
+            f"weight has shape {list(weight.shape)}; for {quant.name} it should be [..., N, K], "
             f"with K a multiple of {multiple}"
         )
     weight = weight.detach()
     if not torch.stack(weight.aminmax()).float().isfinite().all():
         raise ArgumentError("weight holds NaN or infinity; it should be finite in float32")
-    if layout.name == "FP8_BLOCK":
+    if quant.name == "FP8_BLOCK":
         return _fp8(weight)
-    rows, encode = weight.reshape(-1, weight.shape[-1]), _ENCODERS[layout.name]
-    return assemble(
-        weight.shape, layout, weight.device, lambda part: encode(rows[part].float().contiguous().view(-1, layout.block))
-    )
+    rows, encode = weight.reshape(-1, weight.shape[-1]), _ENCODERS[quant.name]
+
+    def read_rows(part: slice) -> Planes:
+        return quant.pack(*encode(rows[part].float().contiguous().view(-1, quant.block)))
+
+    return assemble(weight.shape, quant, weight.device, read_rows)
 
 
 def encodable(format: str) -> str:
@@ -49,7 +59,8 @@ def encodable(format: str) -> str:
 
 def width_multiple(format: str) -> int:
     """What the length of a row must be a multiple of."""
-    return LAYOUTS[format].run if format == "FP8_BLOCK" else max(LAYOUTS[format].block, LAYOUTS[format].run)
+    quant = QUANT_FORMATS[format]
+    return quant.run if format == "FP8_BLOCK" else max(quant.block, quant.run)  # FP8 pads its last block
 
 
 def _q8_0(blocks: Tensor) -> Fields:

@@ -1,4 +1,4 @@
-// The quantised types of GGUF, as `Packed` formats. Each `Header` is the one that `layouts.py` writes.
+// The quantised types of GGUF, as `Packed` formats. Each `Header` is the one that `quant_formats.py` writes.
 #pragma once
 
 #include "formats/packed.cuh"

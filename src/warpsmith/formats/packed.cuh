@@ -1,5 +1,5 @@
 // What block formats share. They lie in two planes: one load of codes a run, so that a warp's loads are whole
-// lines, and a header a block with everything else. `layouts.py` puts them there.
+// lines, and a header a block with everything else. `quant_formats.py` puts them there.
 #pragma once
 
 #include "formats/reader.cuh"

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
-from warpsmith.formats.layouts import LAYOUTS, Fields, Layout
-from warpsmith.formats.sources import open_rows
+from warpsmith.formats.quant_formats import QUANT_FORMATS, QuantFormat
+from warpsmith.formats.repack import RowReader, open_rows
 
 # Weights converted at once, which bounds the temporaries. On the CPU they then stay in its cache.
 CHUNK_WEIGHTS = {"cpu": 1 << 19, "cuda": 1 << 24}
@@ -31,16 +31,14 @@ class Quantized:
     """
 
     def __init__(self, data: Tensor, format: str, *, scales: Tensor | None = None) -> None:
-        layout = layout_of(format)
-        shape, read_rows = open_rows(data, layout, scales)
-        made = assemble(
-            shape, layout, data.device, lambda rows: layout.parse(read_rows(rows).reshape(-1, layout.file_bytes))
-        )
-        self._adopt(made._codes, made._headers, layout, shape[-1])
+        quant = quant_format(format)
+        shape, read_rows = open_rows(data, quant, scales)
+        made = assemble(shape, quant, data.device, read_rows)
+        self._adopt(made._codes, made._headers, quant, shape[-1])
 
-    def _adopt(self, codes: Tensor, headers: Tensor, layout: Layout, width: int) -> None:
+    def _adopt(self, codes: Tensor, headers: Tensor, quant: QuantFormat, width: int) -> None:
         self._codes, self._headers = codes, headers  # [..., blocks a row, bytes a block]
-        self._layout, self._width = layout, width
+        self._format, self._width = quant, width
 
     @property
     def shape(self) -> torch.Size:
@@ -48,7 +46,7 @@ class Quantized:
 
     @property
     def format(self) -> str:
-        return self._layout.name
+        return self._format.name
 
     @property
     def device(self) -> torch.device:
@@ -91,59 +89,59 @@ class Quantized:
         strides, size = self._codes.stride(), self._codes.shape[-1]
         return (
             self._codes,
-            self._headers if self._layout.header_bytes else None,
+            self._headers if self._format.header_bytes else None,
             strides[0] // size,
             strides[-3] // size,
         )
 
     def _decode_rows(self, result: Tensor) -> None:
-        layout, rows = self._layout, result.view(-1, self._width)
+        quant, rows = self._format, result.view(-1, self._width)
         codes, headers = (plane.reshape(len(rows), *plane.shape[-2:]) for plane in (self._codes, self._headers))
         for part in _chunks(len(rows), self._width, self.device):
-            fields = layout.unpack(codes[part].flatten(0, 1), headers[part].flatten(0, 1))
-            rows[part] = layout.decode(*fields).view(len(rows[part]), -1)[:, : self._width]
+            fields = quant.unpack(codes[part].flatten(0, 1), headers[part].flatten(0, 1))
+            rows[part] = quant.decode(*fields).view(len(rows[part]), -1)[:, : self._width]
 
     def _launch(self, gpu: jit.Gpu, result: Tensor) -> None:
         height = self.shape[-2] if len(self.shape) > 1 else 1
         experts = result.numel() // (height * self._width)
         stack = self._map(lambda plane: plane.reshape(experts, height, *plane.shape[-2:]))
-        runs = height * self._width // self._layout.run
-        kernel = _kernel(gpu, self._layout.reader, self._width, result.dtype)
+        runs = height * self._width // self._format.run
+        kernel = _kernel(gpu, self._format.reader, self._width, result.dtype)
         for first in range(0, experts, MAX_MATRICES):
             grid = -(-runs // (32 * WARPS * DEPTH)), min(experts - first, MAX_MATRICES)
             kernel.launch(grid, 32 * WARPS, stack[first:]._matrix(), runs, result.view(experts, -1)[first:])
 
 
-def layout_of(format: str) -> Layout:
-    if not isinstance(format, str) or format.upper() not in LAYOUTS:
-        raise ArgumentError(f"format is {format!r}; it should be one of {', '.join(LAYOUTS)}")
-    return LAYOUTS[format.upper()]
+def quant_format(format: str) -> QuantFormat:
+    if not isinstance(format, str) or format.upper() not in QUANT_FORMATS:
+        raise ArgumentError(f"format is {format!r}; it should be one of {', '.join(QUANT_FORMATS)}")
+    return QUANT_FORMATS[format.upper()]
 
 
 def from_planes(codes: Tensor, headers: Tensor, format: str, width: int) -> Quantized:
     weight = object.__new__(Quantized)
-    weight._adopt(codes, headers, LAYOUTS[format], width)
+    weight._adopt(codes, headers, QUANT_FORMATS[format], width)
     return weight
 
 
 def packed_bytes(shape: Sequence[int], format: str) -> int:
-    layout = layout_of(format)
-    return math.prod(shape[:-1]) * -(-shape[-1] // layout.block) * (layout.code_bytes + layout.header_bytes)
+    quant = quant_format(format)
+    return math.prod(shape[:-1]) * -(-shape[-1] // quant.block) * (quant.code_bytes + quant.header_bytes)
 
 
 def empty(shape: Sequence[int], format: str, device: torch.device) -> Quantized:
     """Room for weights, which `copy` fills part by part."""
-    layout = layout_of(format)
-    blocks = (*shape[:-1], -(-shape[-1] // layout.block))
-    if layout.header_bytes and math.prod(blocks) * layout.block > MAX_RUNS * layout.run:
+    quant = quant_format(format)
+    blocks = (*shape[:-1], -(-shape[-1] // quant.block))
+    if quant.header_bytes and math.prod(blocks) * quant.block > MAX_RUNS * quant.run:
         raise ArgumentError(
-            f"a weight of shape {list(shape)} has over the {MAX_RUNS * layout.run} values of {layout.name}"
+            f"a weight of shape {list(shape)} has over the {MAX_RUNS * quant.run} values of {quant.name}"
         )
     codes, headers = (
         torch.empty((*blocks, size), dtype=torch.uint8, device=device)
-        for size in (layout.code_bytes, layout.header_bytes)
+        for size in (quant.code_bytes, quant.header_bytes)
     )
-    return from_planes(codes, headers, layout.name, shape[-1])
+    return from_planes(codes, headers, quant.name, shape[-1])
 
 
 def copy(destination: Quantized, source: Quantized) -> None:
@@ -153,13 +151,11 @@ def copy(destination: Quantized, source: Quantized) -> None:
     destination._headers.copy_(source._headers)
 
 
-def assemble(
-    shape: Sequence[int], layout: Layout, device: torch.device, fields: Callable[[slice], Fields]
-) -> Quantized:
-    """A weight from the codes and scales of its rows, which are asked for a slice at a time."""
-    weight, count = empty(shape, layout.name, device), math.prod(shape[:-1])
+def assemble(shape: Sequence[int], quant: QuantFormat, device: torch.device, read_rows: RowReader) -> Quantized:
+    """Make a weight from the planes of its rows, which are asked for a slice at a time."""
+    weight, count = empty(shape, quant.name, device), math.prod(shape[:-1])
     for part in _chunks(count, shape[-1], device):
-        for plane, values in zip((weight._codes, weight._headers), layout.pack(*fields(part)), strict=True):
+        for plane, values in zip((weight._codes, weight._headers), read_rows(part), strict=True):
             plane.view(count, *plane.shape[-2:])[part].flatten(0, 1).copy_(values)
     return weight
 

@@ -1,4 +1,4 @@
-// Every reader that `layouts.py` may name.
+// Every reader that `quant_formats.py` may name.
 #pragma once
 
 #include "formats/dense.cuh"

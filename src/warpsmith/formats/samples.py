@@ -8,8 +8,9 @@ from torch import Tensor
 
 from warpsmith.errors import ArgumentError
 from warpsmith.formats.encoders import quantize
-from warpsmith.formats.layouts import FP8_BLOCK, LAYOUTS
+from warpsmith.formats.quant_formats import FP8_BLOCK, QUANT_FORMATS
 from warpsmith.formats.quantized import Quantized
+from warpsmith.formats.repack import GGUF_BLOCKS, decode_gguf
 from warpsmith.formats.weights import Weight
 
 # A packed weight repeats this many distinct rows in random order: one gather, where encoding would take seconds.
@@ -28,17 +29,17 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16}
 
 def format_named(name: str) -> str:
     full = {"FP8": "FP8_BLOCK"}.get(name.upper(), name.upper())
-    if full not in LAYOUTS:
-        known = ", ".join(format.removesuffix("_BLOCK") for format in LAYOUTS)
+    if full not in QUANT_FORMATS:
+        known = ", ".join(format.removesuffix("_BLOCK") for format in QUANT_FORMATS)
         raise ArgumentError(f"the format is {name!r}, and should be one of {known}")
     return full
 
 
 def file_bytes(format: str) -> float:
-    """Of one weight, with its share of the scales. In memory it may take a little more, which no limit excuses."""
+    """The bytes that one weight takes in a file, with its share of the scales. In memory it may take a little more."""
     if format == "FP8_BLOCK":
         return 1 + torch.float32.itemsize / FP8_BLOCK**2
-    return LAYOUTS[format].file_bytes / LAYOUTS[format].block
+    return GGUF_BLOCKS[format].nbytes / QUANT_FORMATS[format].block
 
 
 def random_weight(shape: Sequence[int], format: str, generator: torch.Generator) -> Weight:
@@ -60,8 +61,8 @@ def random_packed(shape: Sequence[int], format: str, generator: torch.Generator)
 
 def random_file_rows(shape: Sequence[int], format: str, generator: torch.Generator) -> Tensor:
     """uint8 [..., bytes a row] as a GGUF file has them: random codes, and FP16 scales of either sign."""
-    layout, device = LAYOUTS[format], generator.device
-    size = (math.prod(shape) // layout.block, layout.file_bytes)
+    device = generator.device
+    size = (math.prod(shape) // QUANT_FORMATS[format].block, GGUF_BLOCKS[format].nbytes)
     blocks = torch.randint(256, size, dtype=torch.uint8, generator=generator, device=device)
     scales = torch.rand(len(_SCALES_AT[format]), len(blocks), 1, generator=generator, device=device) - 0.5
     scales += 0.5 * scales.sign()
@@ -71,7 +72,7 @@ def random_file_rows(shape: Sequence[int], format: str, generator: torch.Generat
             blocks[:, at : at + 2] = (values * factor).half().view(torch.uint8)
 
     set_scales(1.0)
-    sample = layout.decode(*layout.parse(blocks[:_POOL_ROWS]))
+    sample = decode_gguf(blocks[:_POOL_ROWS], format)
     set_scales(float(sample.square().mean() * shape[-1]) ** -0.5)
     return blocks.view(*shape[:-1], -1)
 

@@ -35,8 +35,8 @@ class Reader(NamedTuple):
 def describe(weight: Weight) -> tuple[Reader, Matrix]:
     """The reader and the kernel's `Matrix` argument, for [rows, columns] or [experts, rows, columns]."""
     if isinstance(weight, Quantized):
-        layout = weight._layout
-        return Reader(layout.reader, layout.run, layout.bits), weight._matrix()
+        quant = weight._format
+        return Reader(quant.reader, quant.run, quant.bits), weight._matrix()
     strides = weight.stride()
     return _DENSE[weight.dtype, is_aligned(weight)], (weight, None, strides[0], strides[-2])
 

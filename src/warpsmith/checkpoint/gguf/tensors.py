@@ -15,7 +15,8 @@ from warpsmith.checkpoint.gguf.header import Entry, File, read_file, truncated
 from warpsmith.checkpoint.stored import Stored
 from warpsmith.checkpoint.unfinished import refuse_zero_tail
 from warpsmith.errors import FileError
-from warpsmith.formats import LAYOUTS
+from warpsmith.formats import QUANT_FORMATS
+from warpsmith.formats.repack import GGUF_BLOCKS
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 
@@ -24,9 +25,7 @@ _ROUTER = re.compile(r"\.ffn_gate_inp(_shexp)?\.weight$")
 MAX_WEIGHTS = 2**40  # of one tensor
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_NAMES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 12: "Q4_K", 13: "Q5_K"}
-_NAMES |= {10: "Q2_K", 11: "Q3_K", 14: "Q6_K", 18: "IQ3_XXS", 20: "IQ4_NL", 21: "IQ3_S", 23: "IQ4_XS"}
-_NAMES |= {30: "BF16", 39: "MXFP4"}
+_NAMES = {block.type: name for name, block in GGUF_BLOCKS.items()}
 
 
 class _Type(NamedTuple):
@@ -89,7 +88,7 @@ def _map_tensor(file: File, entry: Entry) -> Stored:
 
 def _type(path: Path, entry: Entry) -> _Type:
     if name := _NAMES.get(entry.type):
-        return _Type(name, LAYOUTS[name].block, LAYOUTS[name].file_bytes)
+        return _Type(name, QUANT_FORMATS[name].block, GGUF_BLOCKS[name].nbytes)
 
     import gguf  # slow to import, and the usual types need none of it
 
