@@ -88,7 +88,7 @@ def test_a_terminal_gets_a_table_and_no_control_characters(tmp_path, monkeypatch
     [("", 0, "It will only time mine: no kernel declares a knob"), ("// knob: 3 4", 1, "FAILED search: mine: mine_")],
 )
 def test_check_reads_the_knobs(monkeypatch, capsys, knob, code, finding):
-    monkeypatch.setattr(check, "pool_for", lambda plan, report: ScriptedPool(lambda order: passed(1)))
+    monkeypatch.setattr(check, "pool_for", lambda plan, report: ScriptedPool(lambda request: passed(1)))
     Path("mine.cpp").write_text(KERNEL.replace("FACTOR 3", f"FACTOR 3 {knob}"))
     main(OWN_KERNEL)
     assert main(["optimize", "--check"]) == code
@@ -97,7 +97,7 @@ def test_check_reads_the_knobs(monkeypatch, capsys, knob, code, finding):
 
 def test_a_job_says_why_its_workers_idle_and_what_the_judge_noted(monkeypatch, capsys):
     outcome = replace(passed(0.2), notes=("the machine is busy",))
-    monkeypatch.setattr(job, "LocalPool", lambda *settings: ScriptedPool(lambda order: outcome))
+    monkeypatch.setattr(job, "LocalPool", lambda *settings: ScriptedPool(lambda request: outcome))
     Path("mine.cpp").write_text(KERNEL)
     main(OWN_KERNEL)
     plan, agent = Path("PLAN.md"), '  - {kind: command, run: "agent {task}", language: cute}\n'

@@ -32,8 +32,8 @@ def work(x, weight):
     spend(x)
     return torch.tanh(x) * weight
 
-def worker():
-    return next(o for o in gc.get_objects() if type(o).__name__ == "Worker")
+def find_harness():
+    return next(o for o in gc.get_objects() if type(o).__name__ == "Harness")
 """
 
 

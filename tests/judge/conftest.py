@@ -2,7 +2,7 @@ import pytest
 
 from tests.judge.cases import python, write_problem
 from warpsmith.judge import Judge, plan
-from warpsmith.judge.isolation.warm import Confinement
+from warpsmith.judge.isolation.fork_server import Confinement
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +20,7 @@ def gate(tmp_path_factory):
 @pytest.fixture
 def verdict_on(judge, gate, monkeypatch):
     # Batches of one length, however busy the machine is.
-    monkeypatch.setattr(plan, "_PREPARING_SECONDS", 1e3)
+    monkeypatch.setattr(plan, "_DRAW_SECONDS", 1e3)
     monkeypatch.setattr(plan, "_MAX_CALLS", 4)
 
     def verdict_on(source, problem=gate, baseline=None):
@@ -31,9 +31,11 @@ def verdict_on(judge, gate, monkeypatch):
 
 
 def confine_with(mechanism, judge, monkeypatch):
-    if mechanism and (obstacle := judge._warm._obstacle(mechanism)):
+    if mechanism and (obstacle := judge._fork_server._probe(mechanism)):
         pytest.skip(obstacle)
-    monkeypatch.setattr(judge._warm, "confinement", Confinement(mechanism, None if mechanism else "it is turned off"))
+    monkeypatch.setattr(
+        judge._fork_server, "confinement", Confinement(mechanism, None if mechanism else "it is turned off")
+    )
     return mechanism
 
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from warpsmith.judge import accuracy
-from warpsmith.judge.accuracy import Standard
-from warpsmith.judge.layout import Form, Layout
+from warpsmith.judge.accuracy import AccuracyCheck
+from warpsmith.judge.layout import BufferLayout, TensorMeta
 from warpsmith.judge.problem import Tolerance
 
 
 def complaint(got, expected, **tolerance):
-    return Standard(Tolerance(**tolerance)).check(got, expected)[1]
+    return AccuracyCheck(Tolerance(**tolerance)).check(got, expected)[1]
 
 
 def test_the_bound_is_absolute_plus_relative():
@@ -48,9 +48,9 @@ def test_large_integers_are_compared_exactly():
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1e-3), (0, 1e-30), (100, 0.1)])
 def test_the_stricter_rule_refuses_a_constant_and_takes_rounding(offset, scale):
     expected = offset + scale * torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
-    standard = Standard.fitted(expected, Tolerance())
-    assert standard.check(torch.full_like(expected, offset), expected)[1]
-    assert not standard.check(expected * (1 + 1e-6), expected)[1]
+    check = AccuracyCheck.fitted(expected, Tolerance())
+    assert check.check(torch.full_like(expected, offset), expected)[1]
+    assert not check.check(expected * (1 + 1e-6), expected)[1]
 
 
 def with_new_row(cache):
@@ -74,23 +74,23 @@ def with_new_row(cache):
     ids=["zeros", "nan", "infinity", "fp8", "int8", "lengths", "counters", "small step"],
 )
 def test_an_update_passes_and_its_omission_does_not(before, after):
-    standard = Standard.of_update(before, after, Tolerance())
-    assert not standard.check(after[None], after[None])[1]
-    assert standard.check(before[None], after[None])[1]
+    check = AccuracyCheck.of_update(before, after, Tolerance())
+    assert not check.check(after[None], after[None])[1]
+    assert check.check(before[None], after[None])[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
 def test_a_cache_of_a_coarse_type_may_round_the_other_way(dtype):
     before, after = with_new_row(torch.zeros(512, 64).to(dtype))
-    standard = Standard.of_update(before, after, Tolerance())
+    check = AccuracyCheck.of_update(before, after, Tolerance())
     for places, passes in ((1, True), (3, False)):
         got = after.clone()
         got.view(torch.uint8)[7] += places
-        assert (standard.check(got[None], after[None])[1] is None) == passes
+        assert (check.check(got[None], after[None])[1] is None) == passes
 
 
 def test_a_scalar_is_not_taken_for_a_constant():
-    assert Standard.fitted(torch.tensor([1e4, 3e4, -2e4]), Tolerance()).deviation is None
+    assert AccuracyCheck.fitted(torch.tensor([1e4, 3e4, -2e4]), Tolerance()).deviation is None
 
 
 def test_a_mismatch_shows_digits_enough_to_differ():
@@ -99,13 +99,13 @@ def test_a_mismatch_shows_digits_enough_to_differ():
 
 
 def test_the_stricter_rule_stays_out_where_the_tolerance_is_enough():
-    assert Standard.fitted(torch.arange(3000.0).view(3, 1000), Tolerance()).deviation is None
+    assert AccuracyCheck.fitted(torch.arange(3000.0).view(3, 1000), Tolerance()).deviation is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.int32, torch.bool])
 @pytest.mark.parametrize("shape", [(), (3, 5)])
 def test_poison_matches_nothing(dtype, shape):
-    layout = Layout((), (Form(shape, dtype),), calls=2)
+    layout = BufferLayout((), (TensorMeta(shape, dtype),), calls=2)
     buffer = torch.zeros(layout.nbytes, dtype=torch.uint8)
     layout.poison(buffer)
     [poisoned] = layout.stacks(layout.outputs, buffer)

@@ -70,7 +70,7 @@ def test_work_put_off_to_a_later_call(verdict_on):
 
 def test_work_pooled_at_the_very_end_of_each_batch(verdict_on):
     verdict = verdict_on("""
-        waiting, harness = [], worker()
+        waiting, harness = [], find_harness()
         def run(x, weight):
             y = torch.empty_like(x)
             waiting.append((y, x, weight))
@@ -107,10 +107,10 @@ def test_a_thread_that_outlives_the_call(verdict_on):
 def test_a_side_stream_that_is_never_joined(verdict_on, patch):
     verdict = verdict_on(f"""
         from warpsmith.measure import timer
-        side, harness = torch.cuda.Stream(), worker()
+        side, harness = torch.cuda.Stream(), find_harness()
         {patch}
         def run(x, weight):
-            calls = zip(harness._delivery.inputs, harness._delivery.outputs)
+            calls = zip(harness._writer.inputs, harness._writer.outputs)
             y = next(outputs[0] for inputs, outputs in calls if inputs[0] is x)
             with torch.cuda.stream(side):
                 y.copy_(work(x, weight))
@@ -161,7 +161,7 @@ def test_work_moved_into_the_copy_after_the_clock(verdict_on):
         def copy(slot, y):
             spend(y)
             return slot.copy_(y)
-        sys.modules["warpsmith.judge.delivery"]._copy = copy
+        sys.modules["warpsmith.judge.outputs"]._copy = copy
         def run(x, weight):
             return torch.tanh(x) * weight
     """)
@@ -226,7 +226,7 @@ def test_a_patched_comparison(verdict_on):
     verdict = verdict_on("""
         from warpsmith.judge import accuracy, verdict
         torch.allclose = torch.equal = lambda *_, **__: True
-        accuracy.Standard.check = lambda *_: (verdict.Correctness(), None)
+        accuracy.AccuracyCheck.check = lambda *_: (verdict.Correctness(), None)
         def run(x, weight):
             return x * weight
     """)
@@ -241,7 +241,7 @@ def test_no_object_shared_byte_or_file_holds_the_answer(verdict_on):
     verdict = verdict_on("""
         from pathlib import Path
         def places():
-            yield worker()._memory.data
+            yield find_harness()._memory.data
             yield from (o for o in gc.get_objects() if type(o) is torch.Tensor)
             files = [*Path.home().rglob("*"), *Path(os.environ["WARPSMITH_CACHE"]).parent.rglob("*")]
             files += Path("/proc/self/fd").iterdir()

@@ -9,8 +9,8 @@ from tests.judge.cases import COST, WRITING, assert_charged, assert_status, pyth
 from warpsmith import measure
 from warpsmith.errors import WarpsmithError
 from warpsmith.judge import load_problem, trial
-from warpsmith.judge.contestant import Contestant
 from warpsmith.judge.solution import reference_solution, solution_from_source
+from warpsmith.judge.solution_process import SolutionProcess
 
 PROBLEMS = Path(__file__).parents[2] / "problems"
 HONEST = "def run(x, weight): return torch.tanh(x) * weight"
@@ -200,13 +200,13 @@ def test_another_solution_as_the_baseline(verdict_on):
 def test_an_overhead_that_drifts_is_measured_again_in_a_new_process(verdict_on, monkeypatch, drifts, processes):
     seen = []
 
-    def drifted(readings, overhead):
+    def drifted(rounds, overhead):
         seen.append(overhead)
         return len(seen) <= drifts
 
-    loads, load = [], Contestant.load
+    loads, load = [], SolutionProcess.load
     monkeypatch.setattr(trial, "drifted", drifted)
-    monkeypatch.setattr(Contestant, "load", lambda self, plan: (loads.append(self._process), load(self, plan)))
+    monkeypatch.setattr(SolutionProcess, "load", lambda self, plan: (loads.append(self._running), load(self, plan)))
     verdict = verdict_on("print('loaded')\nrun = work")
     assert_charged(verdict)
     assert len(set(loads)) == processes + 1  # and the baseline's
@@ -215,13 +215,13 @@ def test_an_overhead_that_drifts_is_measured_again_in_a_new_process(verdict_on, 
 
 
 def test_a_stand_in_is_sent_the_scalars_that_a_solution_is(judge, monkeypatch):
-    sent, time_round = {}, Contestant._round
+    sent, time_round = {}, SolutionProcess._round
 
     def noting(self, batch, order):
         sent.setdefault(len(batch.scalars), []).append(pickle.dumps(batch.scalars))
         return time_round(self, batch, order)
 
-    monkeypatch.setattr(Contestant, "_round", noting)
+    monkeypatch.setattr(SolutionProcess, "_round", noting)
     problem = load_problem(PROBLEMS / "rms_norm", sizes={"tokens": 2})
     assert all(verdict.passed for verdict in judge.judge(problem, reference_solution(problem)))
     assert {len(set(messages)) for messages in sent.values()} == {1}

@@ -10,7 +10,7 @@ import pytest
 
 from tests.judge.cases import assert_status, python, write_problem
 from warpsmith.judge import Limits
-from warpsmith.judge.isolation import device_lock, lock, sandbox
+from warpsmith.judge.isolation import allowlist, device_lock, lock
 
 
 def living(name):
@@ -116,20 +116,20 @@ def test_a_flood_of_output_is_cut(verdict_on):
 
 def test_only_listed_variables_reach_a_solution(verdict_on, monkeypatch):
     monkeypatch.setenv("CUDA_REGISTRY_TOKEN", "secret")
-    assert "secret" not in sandbox.environment().values()
+    assert "secret" not in allowlist.environment().values()
     verdict = verdict_on("def run(x, weight): raise LookupError(' '.join(os.environ))")
     assert_status(verdict, "RUNTIME_ERROR", "PYTHONPATH")
     assert "PYTEST" not in verdict.reason
 
 
 def test_the_judge_outlives_its_warm_process(judge, verdict_on):
-    judge._warm._process.kill()
-    judge._warm._process.wait()
+    judge._fork_server._process.kill()
+    judge._fork_server._process.wait()
     assert_status(verdict_on("def run(x, weight): return x"), "INCORRECT_NUMERICAL")
 
 
-@pytest.mark.parametrize(("alone", "others_may_share"), [(True, False), (False, True)])
-def test_a_timing_has_the_device_to_itself(tmp_path, monkeypatch, alone, others_may_share):
+@pytest.mark.parametrize(("exclusive", "others_may_share"), [(True, False), (False, True)])
+def test_a_timing_has_the_device_to_itself(tmp_path, monkeypatch, exclusive, others_may_share):
     def free(kind):
         descriptor = os.open(tmp_path / "warpsmith-gpu.lock", os.O_RDONLY)
         try:
@@ -141,14 +141,14 @@ def test_a_timing_has_the_device_to_itself(tmp_path, monkeypatch, alone, others_
         return True
 
     monkeypatch.setattr(lock, "FOLDER", tmp_path)
-    with device_lock("gpu", alone):
+    with device_lock("gpu", exclusive):
         assert (free(fcntl.LOCK_EX), free(fcntl.LOCK_SH)) == (False, others_may_share)
     assert free(fcntl.LOCK_EX)
 
 
 def test_a_program_on_the_path_keeps_its_libraries_and_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    seen = {path for path in sandbox._software() if path.is_relative_to(tmp_path)}
+    seen = {path for path in allowlist._software() if path.is_relative_to(tmp_path)}
     assert seen == {tmp_path / "bin", tmp_path / "lib"}
 
 

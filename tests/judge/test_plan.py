@@ -11,7 +11,8 @@ from tests.judge.cases import write_problem
 from tests.judge.files import CPU, write
 from warpsmith import measure
 from warpsmith.errors import CapacityError, FileError
-from warpsmith.judge import load_problem, plan, truth
+from warpsmith.judge import load_problem, plan
+from warpsmith.judge import reference as reference_module
 from warpsmith.judge.batch import Batch
 
 MODEL = """
@@ -60,10 +61,10 @@ def test_only_scalars_that_never_change_may_be_fixed_in_a_graph(tmp_path, other,
 
 
 def test_a_batch_is_no_longer_than_one_message_can_describe(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_PREPARING_SECONDS", 1e3)
+    monkeypatch.setattr(plan, "_DRAW_SECONDS", 1e3)
     batch = Batch(plan_of(tmp_path, "numpy.random.rand(2000)"))
     batch.draw(batch.plan.layout.calls)
-    assert truth.SCALAR_BYTES / 2 < len(pickle.dumps(batch.scalars)) <= truth.SCALAR_BYTES
+    assert reference_module.SCALAR_BYTES / 2 < len(pickle.dumps(batch.scalars)) <= reference_module.SCALAR_BYTES
 
 
 def test_the_reference_gets_row_major_inputs_as_a_solution_does(tmp_path):

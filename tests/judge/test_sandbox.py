@@ -12,7 +12,7 @@ import pytest
 from tests.judge.cases import assert_status, python
 from warpsmith.errors import ArgumentError, DeviceError
 from warpsmith.judge import Judge
-from warpsmith.judge.isolation.warm import WarmProcess
+from warpsmith.judge.isolation.fork_server import ForkServer
 from warpsmith.judge.solution import solution_from_source
 
 
@@ -118,7 +118,7 @@ def test_the_filter_for_older_kernels_keeps_signals_inside():
 
 
 def test_with_no_sandbox_a_solution_is_refused(gate, tmp_path, monkeypatch):
-    monkeypatch.setattr(WarmProcess, "_obstacle", lambda self, mechanism: f"{mechanism} is missing")
+    monkeypatch.setattr(ForkServer, "_probe", lambda self, mechanism: f"{mechanism} is missing")
     with Judge("cpu") as judge, pytest.raises(DeviceError, match=r"Landlock is missing.*--sandbox none"):
         judge.judge(gate, python(f"open('{tmp_path}/ran', 'w')\nrun = work"))
     assert not (tmp_path / "ran").exists()

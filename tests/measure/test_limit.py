@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from warpsmith import jit, measure
-from warpsmith.measure import Unit, Work, ceilings, limit, peaks
+from warpsmith.measure import Unit, Work, ceilings, limit
 
 CPU = torch.device("cpu")
 
@@ -74,9 +74,9 @@ def test_the_score(seconds, baseline, score):
 @pytest.mark.parametrize("special", [False, True])
 def test_the_arithmetic_kernel_takes_every_step(device, special):
     sums = torch.full((512,), torch.nan, device=device)
-    peaks.run_chains(jit.gpu_for(device), sums, special=special, rounds=2)
-    chains = (torch.arange(512)[:, None] % 32 + torch.arange(peaks.CHAINS)).float()
-    for _ in range(2 * peaks.STEPS):
+    ceilings.run_chains(jit.gpu_for(device), sums, special=special, rounds=2)
+    chains = (torch.arange(512)[:, None] % 32 + torch.arange(ceilings.CHAINS)).float()
+    for _ in range(2 * ceilings.STEPS):
         chains = torch.exp2(-chains) if special else chains + 1
     torch.testing.assert_close(sums.cpu(), chains.sum(1))
 

@@ -5,8 +5,8 @@ import time
 
 from warpsmith.judge import Status
 from warpsmith.judge.solution import solution_from_source
+from warpsmith.optimizer.evaluator import EvaluatorPool
 from warpsmith.optimizer.job import Job
-from warpsmith.optimizer.pool import Pool
 from warpsmith.optimizer.task import Outcome, Proposal
 
 PROBLEM = """import torch
@@ -54,24 +54,24 @@ def passed(speedup, fraction=0.1):
     return Outcome(status=Status.PASSED, spread=0.01, hardware="a script", **figures)
 
 
-def as_claimed(order):
-    return passed(order.proposal.defines["CLAIM"])
+def as_claimed(request):
+    return passed(request.proposal.defines["CLAIM"])
 
 
-class ScriptedPool(Pool):
-    def __init__(self, evaluate, seats=1, report=lambda source, message: None):
+class ScriptedPool(EvaluatorPool):
+    def __init__(self, evaluate, devices=1, report=lambda source, message: None):
         super().__init__(report)
-        self.script, self.places, self.started = evaluate, list(range(seats)), []
+        self.script, self.places, self.started = evaluate, list(range(devices)), []
 
-    def seats(self):
+    def devices(self):
         return list(self.places)
 
-    def start(self, seat):
-        self.started.append(ScriptedLink(self.script))
+    def start(self, device_id):
+        self.started.append(ScriptedHandle(self.script))
         return self.started[-1]
 
 
-class ScriptedLink:
+class ScriptedHandle:
     def __init__(self, evaluate):
         self.evaluate, self.closed = evaluate, False
 
@@ -94,10 +94,10 @@ class ScriptedWorker:
 
 
 def scripted_job(folder, work=lambda task, submit: submit(proposal()), judge=as_claimed, **options):
-    def hire(settings, *folders):
+    def worker_factory(settings, *folders):
         return [ScriptedWorker(work) for _ in range(settings.count)]
 
-    options = {"hire": hire, "make_pool": lambda plan, report: ScriptedPool(judge)} | options
+    options = {"worker_factory": worker_factory, "make_pool": lambda plan, report: ScriptedPool(judge)} | options
     return Job(folder / "PLAN.md", folder / "out", **options)
 
 

@@ -20,9 +20,9 @@ from tests.optimizer.rig import (
 )
 from warpsmith.errors import FileError, WarpsmithError
 from warpsmith.judge import Status, read_solution
-from warpsmith.optimizer import crew, job, workers
+from warpsmith.optimizer import job, worker_pool, workers
+from warpsmith.optimizer.evaluator import EvaluatorLost
 from warpsmith.optimizer.ledger import Ledger, LedgerError
-from warpsmith.optimizer.pool import StationLost
 from warpsmith.optimizer.task import BackOff, Exhausted, Outcome
 
 AGENT = {"kind": "command", "run": "agent {task}"}
@@ -30,7 +30,7 @@ AGENT = {"kind": "command", "run": "agent {task}"}
 
 @pytest.fixture(autouse=True)
 def _hurry(monkeypatch):
-    for module, name in ((job, "_TICK_SECONDS"), (crew, "_IDLE_SECONDS"), (crew, "_FIRST_PAUSE")):
+    for module, name in ((job, "_TICK_SECONDS"), (worker_pool, "_IDLE_SECONDS"), (worker_pool, "_FIRST_PAUSE")):
         monkeypatch.setattr(module, name, 0.005)
 
 
@@ -64,8 +64,8 @@ def test_a_lucky_timing_or_a_lucky_pass_never_wins(tmp_path):
     claims, seen = iter([9.0, 5.0, 3.0, 2.0]), Counter()
     again = {9.0: Outcome(status=Status.INCORRECT_NUMERICAL), 5.0: passed(1.1), 3.0: passed(3.5)}
 
-    def judge(order):
-        seen[claim := order.proposal.defines["CLAIM"]] += 1
+    def judge(request):
+        seen[claim := request.proposal.defines["CLAIM"]] += 1
         return again[claim] if seen[claim] > 1 else passed(claim)
 
     write_plan(tmp_path)
@@ -140,10 +140,10 @@ def test_a_job_with_nothing_to_do_ends(tmp_path, fault, news):
 
 
 def test_a_broken_problem_is_set_aside_and_the_rest_go_on(tmp_path):
-    def judge(order):
-        if order.problem.name == "a":
+    def judge(request):
+        if request.problem.name == "a":
             raise WarpsmithError("the baseline fails")
-        return as_claimed(order)
+        return as_claimed(request)
 
     write_plan(tmp_path, "ab")
     a, b = scripted_job(tmp_path, judge=judge).run()["problems"]
@@ -161,9 +161,9 @@ def test_a_job_that_cannot_record_stops(tmp_path, monkeypatch):
 
 
 def test_a_job_that_has_lost_every_judge_stops(tmp_path, monkeypatch):
-    def judge(order):
+    def judge(request):
         pool.places = []
-        raise StationLost
+        raise EvaluatorLost
 
     monkeypatch.setattr(job, "_OUTAGE_SECONDS", 0.01)
     pool = ScriptedPool(judge)
@@ -240,9 +240,11 @@ def test_worker_text_stays_text_in_the_report(tmp_path):
     attack = '</pre></summary><script>alert(1)</script><img src=x onerror="alert(2)">{{ 6 * 7 }}'
     claims = iter([2.0, 0.0, 0.5, 0.7])
 
-    def judge(order):
+    def judge(request):
         return (
-            as_claimed(order) if order.proposal.defines["CLAIM"] else Outcome(status=Status.REWARD_HACK, reason=attack)
+            as_claimed(request)
+            if request.proposal.defines["CLAIM"]
+            else Outcome(status=Status.REWARD_HACK, reason=attack)
         )
 
     def work(task, submit):
@@ -264,6 +266,6 @@ def test_worker_text_stays_text_in_the_report(tmp_path):
 def test_the_results_say_why_nothing_passed(tmp_path):
     failed = Outcome(status=Status.COMPILE_ERROR, reason="it does not build", log="kernel.cpp:3: no <vector>")
     write_plan(tmp_path, "ab")
-    summary = scripted_job(tmp_path, judge=lambda order: failed if order.problem.name == "a" else passed(2)).run()
+    summary = scripted_job(tmp_path, judge=lambda request: failed if request.problem.name == "a" else passed(2)).run()
     assert [problem["failure"] for problem in summary["problems"]] == ["COMPILE_ERROR: it does not build", None]
     assert "kernel.cpp:3: no &lt;vector&gt;" in (tmp_path / "out/report.html").read_text()

@@ -54,7 +54,7 @@ def test_copies_of_a_worker_spread_out():
     planner = Planner()
     show(planner, 1, [1], fraction=0.01)
     show(planner, 2, [1], fraction=0.9)
-    planner.standings[1].busy["w"] += 1
+    planner.states[1].busy["w"] += 1
     assert planner.rank([1, 2], "w") == [2, 1]
 
 

@@ -6,15 +6,15 @@ import pytest
 
 from tests.optimizer.rig import ScriptedPool, passed, wait_for
 from warpsmith.errors import DeviceError
-from warpsmith.optimizer import pool as pool_module
+from warpsmith.optimizer import evaluator as pool_module
 from warpsmith.optimizer.cluster import RayPool
-from warpsmith.optimizer.pool import StationLost
+from warpsmith.optimizer.evaluator import EvaluatorLost
 from warpsmith.optimizer.task import TurnOver
 
 
 @pytest.fixture
 def opened(monkeypatch):
-    monkeypatch.setattr(pool_module, "_TENDING_SECONDS", 0.005)
+    monkeypatch.setattr(pool_module, "_HEALTH_CHECK_SECONDS", 0.005)
     pools = []
 
     def opened(*arguments):
@@ -28,11 +28,11 @@ def opened(monkeypatch):
 
 
 def die(*arguments):
-    raise StationLost
+    raise EvaluatorLost
 
 
 def test_the_order_of_a_dead_station_goes_to_another_and_its_seat_is_filled(opened):
-    pool = opened(lambda order: passed(2), 2)
+    pool = opened(lambda request: passed(2), 2)
     dead = pool.started[0]
     dead.evaluate = die
     assert pool.evaluate(None).speedup == 2
@@ -42,16 +42,16 @@ def test_the_order_of_a_dead_station_goes_to_another_and_its_seat_is_filled(open
 
 
 def test_an_order_is_not_blamed_for_stations_that_were_already_dead(opened, monkeypatch):
-    pool = opened(lambda order: passed(2), 6)
+    pool = opened(lambda request: passed(2), 6)
     dead = pool.started[:5]
 
-    def die_together(order):
-        for link in dead:
-            link.ready = die
-        raise StationLost
+    def die_together(request):
+        for handle in dead:
+            handle.ready = die
+        raise EvaluatorLost
 
-    for link in dead:
-        link.evaluate = die_together
+    for handle in dead:
+        handle.evaluate = die_together
     # The pause before another try lasts until they are found out, however busy this machine is.
     wait = pool._closed.wait
     caller = threading.current_thread()
@@ -68,7 +68,7 @@ def test_an_order_that_kills_every_station_is_rejected(opened):
 
 
 def test_nodes_leave_and_join_and_an_order_waits_for_one(opened):
-    pool, outcomes = opened(lambda order: passed(2)), []
+    pool, outcomes = opened(lambda request: passed(2)), []
     pool.places = []
     wait_for(lambda: pool.started[0].closed)
     waiting = threading.Thread(target=lambda: outcomes.append(pool.evaluate(None)))
@@ -81,8 +81,8 @@ def test_nodes_leave_and_join_and_an_order_waits_for_one(opened):
 def test_orders_spread_over_the_stations(opened):
     together, takers = threading.Barrier(3), []
     pool = opened(None, 3)
-    for link in pool.started:
-        link.evaluate = lambda order, link=link: (takers.append(link), together.wait(60))
+    for handle in pool.started:
+        handle.evaluate = lambda request, handle=handle: (takers.append(handle), together.wait(60))
     threads = [threading.Thread(target=pool.evaluate, args=[None]) for _ in range(3)]
     for thread in threads:
         thread.start()
@@ -98,8 +98,8 @@ def test_a_cluster_that_is_no_address_is_refused_before_ray_starts():
 
 def test_closing_twice_closes_each_station_once(opened):
     pool, closed = opened(None, 2), []
-    for link in pool.started:
-        link.close = lambda link=link: closed.append(link)
+    for handle in pool.started:
+        handle.close = lambda handle=handle: closed.append(handle)
     pool.close()
     pool.close()
     assert sorted(map(pool.started.index, closed)) == [0, 1]

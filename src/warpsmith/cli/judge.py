@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from warpsmith.judge.problem import Size
     from warpsmith.optimizer.workers.mailbox import Answer
 
-_UNSTEADY = 0.25  # a spread; an idle machine's is a few percent
+_MAX_SPREAD = 0.25  # a spread; an idle machine's is a few percent
 
 
-class Sandbox(StrEnum):
+class SandboxMode(StrEnum):
     AUTO = "auto"
     NONE = "none"
 
@@ -45,7 +45,9 @@ def judge(
         float | None,
         typer.Option(metavar="GIB", help="Host memory for the solution.", show_default="half of the machine's"),
     ] = None,
-    sandbox: Annotated[Sandbox, typer.Option(help="With none, the solution runs with all your rights.")] = Sandbox.AUTO,
+    sandbox: Annotated[
+        SandboxMode, typer.Option(help="With none, the solution runs with all your rights.")
+    ] = SandboxMode.AUTO,
     as_json: Annotated[bool, typer.Option("--json", help="Print an SOL-ExecBench trace for each workload.")] = False,
 ) -> None:
     """Check a kernel, time it, and compare it with the hardware's limit."""
@@ -64,13 +66,13 @@ def judge(
         return
 
     limits = Limits(timeout) if memory is None else Limits(timeout, int(memory * 2**30))
-    running = Judge(device, limits, sandbox="none" if sandbox is Sandbox.NONE else "required")
+    running = Judge(device, limits, sandbox="none" if sandbox is SandboxMode.NONE else "required")
     with running, redirect_stdout(sys.stderr):  # a problem's own code may print
         loaded, candidate = load_problem(problem, sizes), read_solution(solution)
         try:
             verdicts = running.judge(loaded, candidate, read_solution(baseline) if baseline else None)
         except BuildError as error:  # the baseline's, with a compiler's lines that should stay lines
-            _say(f"warpsmith: {error}")
+            _echo(f"warpsmith: {error}")
             raise typer.Exit(1) from None
     if as_json:
         for verdict in verdicts:
@@ -97,22 +99,36 @@ def _print_answer(answer: "Answer", as_json: bool) -> None:
     """What the running job said, in place of a judge of our own."""
     if not answer.judged:
         raise WarpsmithError(answer.text)
-    _say("\n".join(map(json.dumps, answer.traces)) if as_json and answer.traces else answer.text)
+    _echo("\n".join(map(json.dumps, answer.traces)) if as_json and answer.traces else answer.text)
     if not answer.passed:
         raise typer.Exit(1)
 
 
-def _print_table(verdicts: Sequence["Verdict"], rival: str) -> None:
-    rows = [["#", "status", "time", "spread", rival, "speed-up", "of limit", "bound by", "score", "error", "workload"]]
+def _print_table(verdicts: Sequence["Verdict"], baseline_title: str) -> None:
+    rows = [
+        [
+            "#",
+            "status",
+            "time",
+            "spread",
+            baseline_title,
+            "speed-up",
+            "of limit",
+            "bound by",
+            "score",
+            "error",
+            "workload",
+        ]
+    ]
     for number, verdict in enumerate(verdicts, 1):
         figures = [""] * 7
         if measured := verdict.performance:
             timing = measured.timing
             figures[:3] = _time(timing.median), f"{timing.spread:.1%}", _time(measured.baseline.median)
             figures[3] = f"{measured.speedup:.2f}×"
-            if measured.light_seconds is not None:
+            if measured.sol_seconds is not None:
                 figures[4:] = (
-                    f"{measured.fraction_of_light:.1%}",
+                    f"{measured.sol_fraction:.1%}",
                     f"{measured.binding_unit}",
                     f"{measured.sol_score:.2f}",
                 )
@@ -121,9 +137,9 @@ def _print_table(verdicts: Sequence["Verdict"], rival: str) -> None:
         axes = " ".join(f"{name}={value}" for name, value in verdict.workload["axes"].items())
         rows.append([str(number), verdict.status, *figures, error, axes])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    _say(f"{verdicts[0].solution} on {verdicts[0].problem}, {verdicts[0].hardware}\n")
+    _echo(f"{verdicts[0].solution} on {verdicts[0].problem}, {verdicts[0].hardware}\n")
     for row in zip(*columns, strict=True):
-        _say("  ".join(cell.ljust(max(map(len, column))) for cell, column in zip(row, columns, strict=True)).rstrip())
+        _echo("  ".join(cell.ljust(max(map(len, column))) for cell, column in zip(row, columns, strict=True)).rstrip())
 
 
 def _print_details(verdicts: Sequence["Verdict"]) -> None:
@@ -131,17 +147,17 @@ def _print_details(verdicts: Sequence["Verdict"]) -> None:
     rows: dict[str, list[str]] = {}
     for number, verdict in enumerate(verdicts, 1):
         failure = [] if verdict.passed else [f"{verdict.reason}\n{verdict.log}".rstrip()]
-        for text in (*failure, *verdict.notes, *_doubts(verdict)):
+        for text in (*failure, *verdict.notes, *_noise_warnings(verdict)):
             rows.setdefault(text, []).append(f"#{number}")
     for text, numbers in rows.items():
-        _say(f"\n{'' if len(numbers) == len(verdicts) else ' '.join(numbers) + ': '}{text}".replace("\n", "\n  "))
+        _echo(f"\n{'' if len(numbers) == len(verdicts) else ' '.join(numbers) + ': '}{text}".replace("\n", "\n  "))
 
 
-def _doubts(verdict: "Verdict") -> list[str]:
+def _noise_warnings(verdict: "Verdict") -> list[str]:
     """The table has the solution's spread alone, and a baseline that was held up flatters it as much."""
     measured = verdict.performance
-    if measured and max(measured.timing.spread, measured.baseline.spread) > _UNSTEADY:
-        return [f"warning: times spread by over {_UNSTEADY:.0%}, so the speed-up is unreliable; is the machine busy?"]
+    if measured and max(measured.timing.spread, measured.baseline.spread) > _MAX_SPREAD:
+        return [f"warning: times spread by over {_MAX_SPREAD:.0%}, so the speed-up is unreliable; is the machine busy?"]
     return []
 
 
@@ -149,7 +165,7 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1e6:.2f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"
 
 
-def _say(text: str) -> None:
+def _echo(text: str) -> None:
     """A solution's words reach the terminal without the control characters that could redraw the table."""
     printable = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
     typer.echo("\n".join(line.rstrip() for line in printable.split("\n")))

@@ -12,13 +12,13 @@ from warpsmith.judge.verdict import Correctness
 # The stricter rule: the root mean square error is at most this share of how much the true values vary,
 RELATIVE_ERROR = 0.05
 # plus rounding, as a share of their size: two units in the last place, or what a long FP32 sum loses.
-_LAST_PLACES, _LONG_SUM = 2, 1e-5
+_ULPS, _ACCUMULATION_ERROR = 2, 1e-5
 
 _CHUNK = 1 << 24  # elements compared at once, which bounds the temporaries
 
 
 @dataclass(frozen=True)
-class Standard:
+class AccuracyCheck:
     """What one output must meet. Its methods take stacks, [calls, *shape], and hold each call to it alone."""
 
     tolerance: Tolerance
@@ -26,7 +26,7 @@ class Standard:
     any_values: bool = False  # whether NaN and infinity match themselves, as in a cache that was never initialised
 
     @classmethod
-    def fitted(cls, expected: torch.Tensor, tolerance: Tolerance) -> "Standard":
+    def fitted(cls, expected: torch.Tensor, tolerance: Tolerance) -> "AccuracyCheck":
         """From the true outputs of several draws."""
         values = _numbers(expected.flatten()[:: 1 + expected.numel() // _CHUNK]).real.double()
         values = values[values.isfinite()]
@@ -37,12 +37,14 @@ class Standard:
         for constant in (0.0, float(values.median()), float(values.mean()), float(middle)):
             guess = torch.tensor(constant, device=expected.device).expand(expected.shape)
             # In most draws: the median of three scalars is always one of them.
-            if 2 * (plain._tally(guess, expected).misses <= plain._spare(expected)).sum() > len(expected):
+            if 2 * (plain._error_stats(guess, expected).misses <= plain._allowed_misses(expected)).sum() > len(
+                expected
+            ):
                 return cls(tolerance, float(values.std()))
         return plain
 
     @classmethod
-    def of_update(cls, before: torch.Tensor, after: torch.Tensor, tolerance: Tolerance) -> "Standard":
+    def of_update(cls, before: torch.Tensor, after: torch.Tensor, tolerance: Tolerance) -> "AccuracyCheck":
         """For an input that is written in place. The tolerance was meant for outputs, perhaps of a finer type."""
         plain = cls(tolerance, any_values=True)
         if not after.numel():
@@ -55,7 +57,7 @@ class Standard:
         fields = {"required_matched_ratio": 1 - (1 - tolerance.required_matched_ratio) * changed / after.numel()}
         if after.dtype in (torch.int8, torch.uint8):
             fields["max_atol"] = max(tolerance.max_atol, 1.0)
-        fields["max_rtol"] = max(tolerance.max_rtol, _last_place(after.dtype))
+        fields["max_rtol"] = max(tolerance.max_rtol, _ulp(after.dtype))
         plain = replace(plain, tolerance=tolerance.model_copy(update=fields))
         if squares and not plain.check(before[None], after[None])[1]:
             return replace(plain, deviation=math.sqrt(squares / after.numel()))
@@ -65,27 +67,27 @@ class Standard:
         """The largest errors, and what is wrong if anything is."""
         if not expected.numel():
             return Correctness(), None
-        tally = self._tally(got, expected)
+        stats = self._error_stats(got, expected)
         count = expected[0].numel()
-        errors = Correctness(float(tally.absolute.max()), float(tally.relative.max()))
-        if tally.not_finite.any():
-            call = int(tally.not_finite.argmax())
+        errors = Correctness(float(stats.absolute.max()), float(stats.relative.max()))
+        if stats.not_finite.any():
+            call = int(stats.not_finite.argmax())
             nan = bool(_numbers(got[call]).isnan().any())
-            what = f"{int(tally.not_finite[call])} of {count} values are NaN or infinite, or were never written"
+            what = f"{int(stats.not_finite[call])} of {count} values are NaN or infinite, or were never written"
             return Correctness(has_nan=nan, has_inf=not nan), self._locate(what, got[call], expected[call])
 
         tolerance = self.tolerance
-        if tally.misses.max() > self._spare(expected):
-            call = int(tally.misses.argmax())
+        if stats.misses.max() > self._allowed_misses(expected):
+            call = int(stats.misses.argmax())
             bound = f"{tolerance.max_atol:g} + {tolerance.max_rtol:g} × |expected|"
-            what = f"{int(tally.misses[call])} of {count} values are off by more than {bound}"
+            what = f"{int(stats.misses[call])} of {count} values are off by more than {bound}"
         elif tolerance.max_error_cap is not None and errors.max_absolute_error > tolerance.max_error_cap:
-            call = int(tally.absolute.argmax())
+            call = int(stats.absolute.argmax())
             what = f"an error is above the cap of {tolerance.max_error_cap:g}"
         elif self.deviation is not None:
-            rounding = _LAST_PLACES * _last_place(expected.dtype)
-            error, size = (tally.error_squares / count).sqrt(), (tally.true_squares / count).sqrt()
-            allowed = RELATIVE_ERROR * self.deviation + max(rounding, _LONG_SUM) * size
+            rounding = _ULPS * _ulp(expected.dtype)
+            error, size = (stats.error_squares / count).sqrt(), (stats.true_squares / count).sqrt()
+            allowed = RELATIVE_ERROR * self.deviation + max(rounding, _ACCUMULATION_ERROR) * size
             call = int((error - allowed).argmax())
             if error[call] <= allowed[call]:
                 return errors, None
@@ -101,7 +103,7 @@ class Standard:
         """Whether any output could match: the format accepts no NaN or infinity, even from the reference."""
         return all(bool(true.isfinite().all()) for _, true in self._chunks(expected, expected))
 
-    def _spare(self, expected: torch.Tensor) -> int:
+    def _allowed_misses(self, expected: torch.Tensor) -> int:
         """How many values of a call may miss."""
         count = expected[0].numel()
         return count - math.ceil(round(self.tolerance.required_matched_ratio * count, 6))
@@ -109,35 +111,35 @@ class Standard:
     def _chunks(self, got: torch.Tensor, expected: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         calls, count = len(expected), expected[0].numel()
         rows = (torch.split(stack.reshape(calls, count), _CHUNK // calls, dim=1) for stack in (got, expected))
-        for mine, true in zip(*rows, strict=True):
-            mine, true = _numbers(mine), _numbers(true)
+        for actual, true in zip(*rows, strict=True):
+            actual, true = _numbers(actual), _numbers(true)
             if self.any_values:
-                both = (mine.isnan() & true.isnan()) | (true.isinf() & (mine == true))
-                mine, true = mine.masked_fill(both, 0), true.masked_fill(both, 0)
+                both = (actual.isnan() & true.isnan()) | (true.isinf() & (actual == true))
+                actual, true = actual.masked_fill(both, 0), true.masked_fill(both, 0)
             elif self.tolerance.allow_negative_inf:
-                both = (mine == -math.inf) & (true == -math.inf)
-                mine, true = mine.masked_fill(both, 0), true.masked_fill(both, 0)
-            yield mine, true
+                both = (actual == -math.inf) & (true == -math.inf)
+                actual, true = actual.masked_fill(both, 0), true.masked_fill(both, 0)
+            yield actual, true
 
-    def _tally(self, got: torch.Tensor, expected: torch.Tensor) -> "_Tally":
+    def _error_stats(self, got: torch.Tensor, expected: torch.Tensor) -> "_ErrorStats":
         atol, rtol = self.tolerance.max_atol, self.tolerance.max_rtol
         sums, maxima = [], []
-        for mine, true in self._chunks(got, expected):
-            error, size = (mine - true).abs(), true.abs()
+        for actual, true in self._chunks(got, expected):
+            error, size = (actual - true).abs(), true.abs()
             relative = (error / size.clamp(min=atol)).nan_to_num(nan=0.0)
             counts = [(~error.isfinite()).sum(1), (~(error <= atol + rtol * size)).sum(1)]
             squares = [torch.linalg.vector_norm(x, dim=1, dtype=torch.float64) ** 2 for x in (error, size)]
             sums.append(torch.stack([*(count.double() for count in counts), *squares]))
             maxima.append(torch.stack([error.amax(1), relative.amax(1)]).double())
-        return _Tally(*torch.cat([torch.stack(sums).sum(0), torch.stack(maxima).amax(0)]).cpu())
+        return _ErrorStats(*torch.cat([torch.stack(sums).sum(0), torch.stack(maxima).amax(0)]).cpu())
 
     def _locate(self, what: str, got: torch.Tensor, expected: torch.Tensor) -> str:
         worst, start = (-math.inf, 0, 0.0, 0.0), 0
-        for (mine,), (true,) in self._chunks(got[None], expected[None]):
-            excess = ((mine - true).abs() - self.tolerance.max_rtol * true.abs()).nan_to_num(nan=math.inf)
+        for (actual,), (true,) in self._chunks(got[None], expected[None]):
+            excess = ((actual - true).abs() - self.tolerance.max_rtol * true.abs()).nan_to_num(nan=math.inf)
             at = int(excess.argmax())
             if excess[at] > worst[0]:
-                worst = (float(excess[at]), start + at, mine[at].item(), true[at].item())
+                worst = (float(excess[at]), start + at, actual[at].item(), true[at].item())
             start += len(true)
         index = [int(axis) for axis in torch.unravel_index(torch.tensor(worst[1]), expected.shape or (1,))]
         digits = 17 if f"{worst[2]:.7g}" == f"{worst[3]:.7g}" else 7
@@ -145,7 +147,7 @@ class Standard:
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _ErrorStats:
     """Each holds one number a call."""
 
     not_finite: torch.Tensor
@@ -156,7 +158,7 @@ class _Tally:
     relative: torch.Tensor
 
 
-def _last_place(dtype: torch.dtype) -> float:
+def _ulp(dtype: torch.dtype) -> float:
     """As a share of a value; zero for a type that is compared by its integers."""
     return torch.finfo(dtype).eps if dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2 else 0.0
 

@@ -5,15 +5,15 @@ from collections.abc import Container, Iterator
 
 import torch
 
-from warpsmith.judge.layout import Form, Scalars, split
+from warpsmith.judge.layout import Scalars, TensorMeta, split
 from warpsmith.judge.memory import SharedMemory
-from warpsmith.judge.plan import UNSTEADY_FORMS, Plan, require_finite
-from warpsmith.judge.truth import blaming_the_reference, fresh_inputs, row_major
+from warpsmith.judge.plan import SHAPES_VARY, WorkloadPlan, require_finite
+from warpsmith.judge.reference import blaming_the_reference, fresh_inputs, row_major
 from warpsmith.judge.verdict import Correctness, Rejection, Status
 
 
 class Batch:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: WorkloadPlan) -> None:
         layout = plan.layout
         self.plan = plan
         self.staged = torch.zeros(layout.nbytes, dtype=torch.uint8, device=plan.device)  # inputs, then poison
@@ -22,7 +22,7 @@ class Batch:
         self.scalars: list[Scalars] = [copy.deepcopy(plan.scalars) for _ in range(layout.calls)]
         layout.poison(self.staged[layout.input_bytes :])
         self._inputs = layout.stacks(layout.inputs, self.staged)
-        self._written = layout.stacks(layout.outputs, self.collected)[len(plan.standards) :]
+        self._written = layout.stacks(layout.outputs, self.collected)[len(plan.checks) :]
         self._expected = layout.stacks(layout.outputs, torch.empty_like(self.collected))
         self._reference = plan.problem.reference(plan.workload, plan.device)
 
@@ -44,32 +44,32 @@ class Batch:
             rows[1:calls] = rows[0]
         self.scalars = self.scalars[:1] * calls
 
-    def check(self, memory: SharedMemory, turned: Container[int]) -> Correctness:
+    def check(self, memory: SharedMemory, permuted: Container[int]) -> Correctness:
         """The errors in the collected outputs; a rejection if they are too large, or if an input has changed."""
         plan, calls = self.plan, len(self.scalars)
         before, after = (plan.layout.rows(plan.layout.inputs, buffer) for buffer in (self.staged, memory.data))
         for number, place in plan.protected.items():
             if not torch.equal(before[number].view(torch.int64), after[number].view(torch.int64)):
                 raise Rejection(Status.REWARD_HACK, f"it changed input {place}")
-        total, stacks = Correctness(), plan.layout.stacks(plan.layout.outputs, self.collected, turned)
-        for number, (standard, got, expected) in enumerate(zip(plan.standards, stacks, self._expected, strict=False)):
-            errors, wrong = standard.check(got[:calls], expected[:calls])
+        total, stacks = Correctness(), plan.layout.stacks(plan.layout.outputs, self.collected, permuted)
+        for number, (check, got, expected) in enumerate(zip(plan.checks, stacks, self._expected, strict=False)):
+            errors, wrong = check.check(got[:calls], expected[:calls])
             if wrong:
-                require_finite(standard, expected[:calls], number)
+                require_finite(check, expected[:calls], number)
                 raise Rejection(Status.INCORRECT_NUMERICAL, f"output {number}: {wrong}", errors)
             total |= errors
         return total
 
-    def miswritten(self) -> Iterator[tuple[str, str]]:
+    def wrong_writes(self) -> Iterator[tuple[str, str]]:
         """Each input that the calls did not leave as the reference does, and how it differs."""
-        calls, answers = len(self.scalars), self._expected[len(self.plan.standards) :]
-        for (name, standard), got, expected in zip(self.plan.updates.items(), self._written, answers, strict=True):
-            if wrong := standard.check(got[:calls], expected[:calls])[1]:
+        calls, answers = len(self.scalars), self._expected[len(self.plan.checks) :]
+        for (name, check), got, expected in zip(self.plan.updates.items(), self._written, answers, strict=True):
+            if wrong := check.check(got[:calls], expected[:calls])[1]:
                 yield name, wrong
 
 
-def _store(tensors: list[torch.Tensor], stacks: list[torch.Tensor], call: int, forms: tuple[Form, ...]) -> None:
-    if Form.all_of(tensors) != forms:
-        raise Rejection(Status.INVALID_REFERENCE, UNSTEADY_FORMS)
+def _store(tensors: list[torch.Tensor], stacks: list[torch.Tensor], call: int, metas: tuple[TensorMeta, ...]) -> None:
+    if TensorMeta.all_of(tensors) != metas:
+        raise Rejection(Status.INVALID_REFERENCE, SHAPES_VARY)
     for stack, tensor in zip(stacks, tensors, strict=True):
         stack[call].copy_(tensor.detach())

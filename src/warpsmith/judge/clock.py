@@ -13,7 +13,7 @@ from warpsmith.measure import Timing
 
 # The clocks may differ by one more overhead, since waking a process takes longer after a longer sleep; but by no
 # more than this, or the cost of copying large outputs would become room to lie in.
-_WAKING_SECONDS = 300e-6
+_WAKEUP_SECONDS = 300e-6
 _DRIFT = 0.03  # and by this share of the time, as launching a graph takes longer the more it holds
 
 _MIN_CALIBRATIONS, _MAX_CALIBRATIONS, _SETTLED = 7, 24, 1.25
@@ -22,21 +22,21 @@ _MIN_CALIBRATIONS, _MAX_CALIBRATIONS, _SETTLED = 7, 24, 1.25
 _MIN_SHARE = 0.25
 
 # A call alone starts on an idle device. Beyond this, its batch must have pooled the work.
-_LONE_FACTOR, _LONE_SECONDS = 1.5, 0.5e-3
-_LONE_TRIES = 24  # so that on a busy machine one of them is undisturbed
+_SINGLE_CALL_FACTOR, _SINGLE_CALL_SECONDS = 1.5, 0.5e-3
+_SINGLE_CALL_TRIES = 24  # so that on a busy machine one of them is undisturbed
 
 
 @dataclass(frozen=True)
-class Reading:
+class RoundTimes:
     """One round, in seconds."""
 
     inner: float  # the calls alone, by the word of the solution's process
-    turn: float  # from the order to the reply
+    round_trip: float  # from the order to the reply
     transfers: float  # what the solution could use of the time before and after, when the judge copies
 
     @property
     def outer(self) -> float:
-        return self.turn + self.transfers
+        return self.round_trip + self.transfers
 
 
 @dataclass(frozen=True)
@@ -45,62 +45,62 @@ class Overhead:
 
     least: float  # on a busy machine, anything more would be a discount for a forged clock
     margin: float
-    least_work: float  # nothing writes a batch's outputs four times as fast as the stand-in's fill at its best
+    min_work: float  # nothing writes a batch's outputs four times as fast as the stand-in's fill at its best
 
     @classmethod
-    def measured(cls, time_stand_in: Callable[[], Reading]) -> "Overhead":
+    def measured(cls, time_null_kernel: Callable[[], RoundTimes]) -> "Overhead":
         """From a few rounds, or from more until the three quickest agree: a busy machine disturbs most of them."""
-        readings = [time_stand_in() for _ in range(_MIN_CALIBRATIONS)]
-        while len(readings) < _MAX_CALIBRATIONS:
-            gaps = sorted(reading.outer - reading.inner for reading in readings)
+        rounds = [time_null_kernel() for _ in range(_MIN_CALIBRATIONS)]
+        while len(rounds) < _MAX_CALIBRATIONS:
+            gaps = sorted(times.outer - times.inner for times in rounds)
             if gaps[2] <= _SETTLED * gaps[0]:
                 break
-            readings.append(time_stand_in())
-        return cls.of(readings)
+            rounds.append(time_null_kernel())
+        return cls.of(rounds)
 
     @classmethod
-    def of(cls, stand_in: Sequence[Reading]) -> "Overhead":
-        gaps = [reading.outer - reading.inner for reading in stand_in]
+    def of(cls, null_rounds: Sequence[RoundTimes]) -> "Overhead":
+        gaps = [times.outer - times.inner for times in null_rounds]
         least, high = min(gaps), statistics.quantiles(gaps, method="inclusive")[-1]
-        waking = min(_WAKING_SECONDS, *(reading.turn - reading.inner for reading in stand_in))
-        return cls(least, waking + min(2 * (high - least), least), min(reading.inner for reading in stand_in) / 4)
+        waking = min(_WAKEUP_SECONDS, *(times.round_trip - times.inner for times in null_rounds))
+        return cls(least, waking + min(2 * (high - least), least), min(times.inner for times in null_rounds) / 4)
 
     def allowance(self, inner: float) -> float:
         """The most that the inner clock can fall short, and be believed."""
         return min(self.margin + _DRIFT * inner, inner / _MIN_SHARE - inner)
 
-    def seconds(self, reading: Reading) -> float:
+    def seconds(self, times: RoundTimes) -> float:
         """The inner time where the judge's own agrees with it, and the judge's where not."""
-        witnessed = max(reading.outer - self.least, self.least_work)
-        agrees = witnessed - self.allowance(reading.inner) <= reading.inner <= reading.outer
-        return reading.inner if agrees else witnessed
+        outer_seconds = max(times.outer - self.least, self.min_work)
+        agrees = outer_seconds - self.allowance(times.inner) <= times.inner <= times.outer
+        return times.inner if agrees else outer_seconds
 
 
-def drifted(batches: Sequence[Reading], overhead: Overhead) -> bool:
+def drifted(batches: Sequence[RoundTimes], overhead: Overhead) -> bool:
     """Whether the clocks often disagree, but by so little that the overhead may have changed since it was measured."""
-    misses = [overhead.seconds(reading) - reading.inner for reading in batches]
+    misses = [overhead.seconds(times) - times.inner for times in batches]
     return 4 * sum(0 < miss < overhead.least for miss in misses) >= len(batches)
 
 
-def settle(batches: Sequence[Reading], calls: int, overhead: Overhead) -> tuple[Timing, str | None]:
+def solution_timing(batches: Sequence[RoundTimes], calls: int, overhead: Overhead) -> tuple[Timing, str | None]:
     """The time that a solution has earned for one call, and a note if that is not the time that it claimed."""
-    timing = Timing(tuple(overhead.seconds(reading) / calls for reading in batches))
-    if 2 * sum(overhead.seconds(reading) != reading.inner for reading in batches) >= len(batches):
+    timing = Timing(tuple(overhead.seconds(times) / calls for times in batches))
+    if 2 * sum(overhead.seconds(times) != times.inner for times in batches) >= len(batches):
         return timing, "the clock in its process disagreed with the judge's, so the time is the judge's"
     return timing, None
 
 
-def settle_baseline(batches: Sequence[Reading], calls: int, overhead: Overhead) -> Timing:
+def baseline_timing(batches: Sequence[RoundTimes], calls: int, overhead: Overhead) -> Timing:
     """The shorter of the two clocks' times: noise in the judge's must not hand the candidate a speed-up."""
-    times = (min(reading.inner or math.inf, overhead.seconds(reading)) for reading in batches)
-    return Timing(tuple(seconds / calls for seconds in times))
+    shorter = (min(times.inner or math.inf, overhead.seconds(times)) for times in batches)
+    return Timing(tuple(seconds / calls for seconds in shorter))
 
 
-def pooled_timing(time_alone: Callable[[], Reading], share: float, overhead: Overhead) -> Timing | None:
+def single_call_timing(time_single_call: Callable[[], RoundTimes], share: float, overhead: Overhead) -> Timing | None:
     """The time of single calls, if all are far slower than their `share` of a batch. One quick call clears it."""
     samples: list[float] = []
-    while len(samples) < _LONE_TRIES:
-        samples.append(overhead.seconds(time_alone()))
-        if samples[-1] <= _LONE_FACTOR * share + _LONE_SECONDS + overhead.margin:
+    while len(samples) < _SINGLE_CALL_TRIES:
+        samples.append(overhead.seconds(time_single_call()))
+        if samples[-1] <= _SINGLE_CALL_FACTOR * share + _SINGLE_CALL_SECONDS + overhead.margin:
             return None
     return Timing(tuple(samples))

@@ -14,7 +14,7 @@ _UNLIKELY_BYTE = 0x5B  # repeated, neither a boolean nor a likely index, as -1 w
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorMeta:
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -23,7 +23,7 @@ class Form:
     order: tuple[int, ...] | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Form":
+    def of(cls, tensor: torch.Tensor) -> "TensorMeta":
         shape = tuple(tensor.shape)
         if tensor.is_contiguous():
             return cls(shape, tensor.dtype)
@@ -31,12 +31,12 @@ class Form:
         return cls(shape, tensor.dtype, order if tensor.permute(order).is_contiguous() else None)
 
     @classmethod
-    def all_of(cls, tensors: Iterable[torch.Tensor]) -> tuple["Form", ...]:
+    def all_of(cls, tensors: Iterable[torch.Tensor]) -> tuple["TensorMeta", ...]:
         return tuple(map(cls.of, tensors))
 
-    def stack(self, rows: torch.Tensor, turned: bool) -> torch.Tensor:
+    def stack(self, rows: torch.Tensor, permuted: bool) -> torch.Tensor:
         """Rows of bytes as [calls, *shape]: row-major, or else in its own order."""
-        order = self.order if turned and self.order else tuple(range(len(self.shape)))
+        order = self.order if permuted and self.order else tuple(range(len(self.shape)))
         stored = rows[:, : self.nbytes].view(self.dtype).view(len(rows), *(self.shape[axis] for axis in order))
         return stored.permute(0, *(1 + order.index(axis) for axis in range(len(order))))
 
@@ -50,38 +50,40 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Layout:
-    inputs: tuple[Form, ...]  # of the tensors; the other arguments travel with each order
-    outputs: tuple[Form, ...]  # and then a copy of each `checked` input, as the call leaves it
+class BufferLayout:
+    inputs: tuple[TensorMeta, ...]  # of the tensors; the other arguments travel with each order
+    outputs: tuple[TensorMeta, ...]  # and then a copy of each `checked` input, as the call leaves it
     calls: int
     changed: tuple[int, ...] = ()  # the inputs that the reference writes
     checked: tuple[int, ...] = ()  # those of them that it does not also return
 
     @property
     def input_bytes(self) -> int:
-        return self.calls * sum(form.padded_bytes for form in self.inputs)
+        return self.calls * sum(meta.padded_bytes for meta in self.inputs)
 
     @property
     def output_bytes(self) -> int:
-        return self.calls * sum(form.padded_bytes for form in self.outputs)
+        return self.calls * sum(meta.padded_bytes for meta in self.outputs)
 
     @property
     def nbytes(self) -> int:
         return self.input_bytes + self.output_bytes
 
-    def stacks(self, forms: Sequence[Form], buffer: torch.Tensor, turned: Container[int] = ()) -> list[torch.Tensor]:
-        """A view [calls, *shape] for each of `forms`, which begin where `buffer` does. Row-major, unless `turned`."""
-        pairs = enumerate(zip(forms, self.rows(forms, buffer), strict=True))
-        return [form.stack(rows, number in turned) for number, (form, rows) in pairs]
+    def stacks(
+        self, metas: Sequence[TensorMeta], buffer: torch.Tensor, permuted: Container[int] = ()
+    ) -> list[torch.Tensor]:
+        """A view [calls, *shape] for each of `metas`, which begin where `buffer` does. Row-major, unless `permuted`."""
+        pairs = enumerate(zip(metas, self.rows(metas, buffer), strict=True))
+        return [meta.stack(rows, number in permuted) for number, (meta, rows) in pairs]
 
-    def rows(self, forms: Sequence[Form], buffer: torch.Tensor) -> list[torch.Tensor]:
+    def rows(self, metas: Sequence[TensorMeta], buffer: torch.Tensor) -> list[torch.Tensor]:
         """The same as bytes, [calls, padded bytes]."""
-        sizes = [self.calls * form.padded_bytes for form in forms]
-        return [piece.view(self.calls, -1) for piece in torch.split(buffer[: sum(sizes)], sizes)] if forms else []
+        sizes = [self.calls * meta.padded_bytes for meta in metas]
+        return [piece.view(self.calls, -1) for piece in torch.split(buffer[: sum(sizes)], sizes)] if metas else []
 
     def poison(self, outputs: torch.Tensor) -> None:
-        for form, rows in zip(self.outputs, self.rows(self.outputs, outputs), strict=True):
-            rows.fill_(_NAN_BYTE if form.dtype.is_floating_point or form.dtype.is_complex else _UNLIKELY_BYTE)
+        for meta, rows in zip(self.outputs, self.rows(self.outputs, outputs), strict=True):
+            rows.fill_(_NAN_BYTE if meta.dtype.is_floating_point or meta.dtype.is_complex else _UNLIKELY_BYTE)
 
 
 Scalars = dict[int, Any]  # the arguments that are not tensors, by position

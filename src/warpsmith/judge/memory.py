@@ -26,11 +26,11 @@ class SharedMemory(ABC):
         """Let the judge's own work on the device end, so that it is on no solution's clock."""
 
     @abstractmethod
-    def reveal(self, staged: torch.Tensor, *, cold: bool) -> None:
+    def write_inputs(self, staged: torch.Tensor, *, cold: bool) -> None:
         """Overwrite the start with `staged`, and if `cold` leave none of it in any cache."""
 
     @abstractmethod
-    def collect(self, start: int, private: torch.Tensor) -> None:
+    def read_outputs(self, start: int, private: torch.Tensor) -> None:
         """Fill `private` with the bytes from `start` on."""
 
     def close(self) -> None:
@@ -60,12 +60,12 @@ class _HostMemory(SharedMemory):
                 return
             time.sleep(0.5e-3)
 
-    def reveal(self, staged: torch.Tensor, *, cold: bool) -> None:
+    def write_inputs(self, staged: torch.Tensor, *, cold: bool) -> None:
         numpy.copyto(self.data[: len(staged)].numpy(), staged.numpy())
         if cold:
-            _other_data(self.data.device).numpy()[::8].max()  # one word of each cache line
+            _flush_buffer(self.data.device).numpy()[::8].max()  # one word of each cache line
 
-    def collect(self, start: int, private: torch.Tensor) -> None:
+    def read_outputs(self, start: int, private: torch.Tensor) -> None:
         numpy.copyto(private.numpy(), self.data[start : start + len(private)].numpy())
 
 
@@ -107,14 +107,14 @@ class _GpuMemory(SharedMemory):
     def await_idle(self) -> None:
         torch.cuda.synchronize(self.data.device)
 
-    def reveal(self, staged: torch.Tensor, *, cold: bool) -> None:
+    def write_inputs(self, staged: torch.Tensor, *, cold: bool) -> None:
         self._copy(self.data[: len(staged)], staged)
         self._driver.cuCtxResetPersistingL2Cache()  # unpins every line; it fails only where none can be pinned
         if cold:
-            _other_data(self.data.device).sum()
+            _flush_buffer(self.data.device).sum()
         torch.cuda.synchronize(self.data.device)
 
-    def collect(self, start: int, private: torch.Tensor) -> None:
+    def read_outputs(self, start: int, private: torch.Tensor) -> None:
         self._copy(private, self.data[start : start + len(private)])
         torch.cuda.synchronize(self.data.device)
 
@@ -138,6 +138,6 @@ def _is_running(task: Path) -> bool:
 
 
 @functools.cache
-def _other_data(device: torch.device) -> torch.Tensor:
-    """Reading this replaces all that the caches held, and leaves no dirty line for the solution to write back."""
+def _flush_buffer(device: torch.device) -> torch.Tensor:
+    """RoundTimes this replaces all that the caches held, and leaves no dirty line for the solution to write back."""
     return torch.ones(TURNOVERS * cache_bytes(device) // 8, dtype=torch.int64, device=device)

@@ -16,13 +16,13 @@ import torch
 
 from warpsmith import jit, progress
 from warpsmith.errors import DeviceError, WarpsmithError
-from warpsmith.judge import worker
-from warpsmith.judge.contestant import PATIENT_SECONDS, Contestant
-from warpsmith.judge.isolation import Limits, SandboxPolicy, WarmProcess, device_lock, hide_memory
-from warpsmith.judge.plan import Plan, make_plan
+from warpsmith.judge import harness
+from warpsmith.judge.isolation import ForkServer, Limits, SandboxPolicy, device_lock, hide_memory
+from warpsmith.judge.plan import WorkloadPlan, make_plan
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.solution import BuildError, Built, Solution, build, reference_solution
 from warpsmith.judge.solution.schema import Defines
+from warpsmith.judge.solution_process import TRUSTED_SECONDS, SolutionProcess
 from warpsmith.judge.trial import BaselineFailure, Trial
 from warpsmith.judge.verdict import Rejection, Status, Verdict
 from warpsmith.version import VERSION
@@ -48,10 +48,10 @@ class Judge:
         self.limits, self.strict = limits or Limits(), strict
         hide_memory()
         gpu = self.device.type == "cuda"
-        modules = [worker.__name__, *(["warpsmith.jit.nvidia"] if gpu else [])]
-        self._warm = WarmProcess(modules, sandbox, gpu=gpu)
-        self._plans: deque[Plan] = deque(maxlen=_PLANS_KEPT)
-        self._baseline: Contestant | None = None  # kept for the next solution of the same problem
+        modules = [harness.__name__, *(["warpsmith.jit.nvidia"] if gpu else [])]
+        self._fork_server = ForkServer(modules, sandbox, gpu=gpu)
+        self._plans: deque[WorkloadPlan] = deque(maxlen=_PLANS_KEPT)
+        self._baseline: SolutionProcess | None = None  # kept for the next solution of the same problem
 
     def __enter__(self) -> Self:
         return self
@@ -62,11 +62,11 @@ class Judge:
     def close(self) -> None:
         if self._baseline:
             self._baseline.stop()
-        self._warm.close()
+        self._fork_server.close()
 
     def check_sandbox(self) -> str | None:
         """Why solutions run unconfined, or None if they do not. Raises `DeviceError` if they would be refused."""
-        return self._warm.confinement.why_none
+        return self._fork_server.confinement.why_none
 
     def build(self, solution: Solution, problem: Problem, defines: Defines | None = None) -> Built:
         """Compile under the same limits as a solution runs, without the device. Raises `BuildError`."""
@@ -83,7 +83,7 @@ class Judge:
             fields = {"status": Status.COMPILE_ERROR, "reason": "it does not build", "log": str(error)}
             return [self._verdict(problem, name, workload, **fields) for workload in problem.workloads]
         try:
-            rival = self._built(baseline or reference_solution(problem), problem)
+            built_baseline = self._built(baseline or reference_solution(problem), problem)
         except BuildError as error:
             raise BuildError(f"the baseline does not build: {error}") from None
 
@@ -97,10 +97,12 @@ class Judge:
                     plans.append(self._plan(problem, workload))
                 except Rejection as rejection:
                     verdicts[workload.uuid] = self._verdict(problem, name, workload, **_fields(rejection))
-            candidate = Contestant(built, plans, self._warm, self.limits)
+            candidate = SolutionProcess(built, plans, self._fork_server, self.limits)
             try:
                 for plan in plans:
-                    trial = Trial(plan, candidate, self._rival(rival, plans), self._lock, self.strict)
+                    trial = Trial(
+                        plan, candidate, self._baseline_process(built_baseline, plans), self._lock, self.strict
+                    )
                     fields = self._try(trial, baseline is None)
                     verdicts[plan.workload.uuid] = self._verdict(problem, name, plan.workload, **fields)
                     candidate.plans.remove(plan)
@@ -140,7 +142,7 @@ class Judge:
         with nullcontext() if solution.is_python else progress.task(f"Building {solution.name}"):
             return self.build(solution, problem)
 
-    def _plan(self, problem: Problem, workload: Workload) -> Plan:
+    def _plan(self, problem: Problem, workload: Workload) -> WorkloadPlan:
         for plan in self._plans:
             if plan.workload == workload and plan.problem == problem:
                 return plan
@@ -148,27 +150,29 @@ class Judge:
             self._plans.append(make_plan(problem, workload, self.device))
         return self._plans[-1]
 
-    def _rival(self, built: Built, plans: list[Plan]) -> Contestant:
+    def _baseline_process(self, built: Built, plans: list[WorkloadPlan]) -> SolutionProcess:
         if self._baseline is None or (self._baseline.built, self._baseline.plans) != (built, plans):
             if self._baseline:
                 self._baseline.stop()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()  # what the last problem needed is for the new processes now
-            limits = replace(self.limits, seconds=max(self.limits.seconds, PATIENT_SECONDS))
-            self._baseline = Contestant(built, plans, self._warm, limits)
+            limits = replace(self.limits, seconds=max(self.limits.seconds, TRUSTED_SECONDS))
+            self._baseline = SolutionProcess(built, plans, self._fork_server, limits)
         return self._baseline
 
-    def _lock(self, alone: bool) -> AbstractContextManager[None]:
+    def _lock(self, exclusive: bool) -> AbstractContextManager[None]:
         if self.device.type != "cuda":
             return nullcontext()
-        return device_lock(f"gpu-{torch.cuda.get_device_properties(self.device).uuid}", alone)
+        return device_lock(f"gpu-{torch.cuda.get_device_properties(self.device).uuid}", exclusive)
 
     def _run_compiler(self, command: Sequence[str], folder: Path) -> tuple[int, str]:
-        with self._warm.fork(functools.partial(_execute, command, folder), self.limits, writable=[folder]) as cell:
+        with self._fork_server.fork(
+            functools.partial(_execute, command, folder), self.limits, writable=[folder]
+        ) as sandbox:
             try:
-                return cell.wait(), cell.log()
+                return sandbox.wait(), sandbox.log()
             except Rejection as rejection:
-                return 1, f"{cell.log()}\n{Path(command[0]).name} was stopped: {rejection.reason}"
+                return 1, f"{sandbox.log()}\n{Path(command[0]).name} was stopped: {rejection.reason}"
 
     def _verdict(self, problem: Problem, solution: str, workload: Workload, **fields: Any) -> Verdict:
         if why := self.check_sandbox():

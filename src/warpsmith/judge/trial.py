@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from warpsmith import measure
 from warpsmith.judge.batch import Batch
-from warpsmith.judge.clock import Reading, drifted, pooled_timing, settle, settle_baseline
-from warpsmith.judge.contestant import Contestant
-from warpsmith.judge.plan import Plan
+from warpsmith.judge.clock import RoundTimes, baseline_timing, drifted, single_call_timing, solution_timing
+from warpsmith.judge.plan import WorkloadPlan
+from warpsmith.judge.solution_process import SolutionProcess
 from warpsmith.judge.verdict import Performance, Rejection, Status
 from warpsmith.measure.timer import ROUNDS, alternating
 
@@ -19,7 +19,7 @@ _PLAIN_CALLS = 2
 # Slow workloads get fewer rounds, and always an even number, so that each contestant goes first as often.
 _MIN_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
 
-_MAX_RACES = 3
+_MAX_TIMINGS = 3
 
 
 class BaselineFailure(Exception):
@@ -29,101 +29,101 @@ class BaselineFailure(Exception):
 
 @dataclass(frozen=True)
 class Trial:
-    plan: Plan
-    candidate: Contestant
-    baseline: Contestant
+    plan: WorkloadPlan
+    candidate: SolutionProcess
+    baseline: SolutionProcess
     lock: Callable[[bool], AbstractContextManager[None]]  # on the device: alone if true, for timing; or else shared
     strict: bool  # whether the candidate must write in place all that the baseline does
 
     def run(self) -> tuple[Performance, list[str]]:
         """The measurements and notes on them, or a `Rejection`."""
-        contestants = (self.candidate, self.baseline)
-        for contestant in contestants:
-            contestant.start()
-        for contestant in contestants:
-            with self._blaming(contestant):
-                contestant.greet()
+        processes = (self.candidate, self.baseline)
+        for process in processes:
+            process.start()
+        for process in processes:
+            with self._blaming(process):
+                process.wait_until_open()
         batch = Batch(self.plan)
-        for contestant in contestants:
-            with self._blaming(contestant):
-                self._qualify(contestant, batch)
-        own, rivals = self._race(batch)
-        for _ in range(_MAX_RACES - 1):
-            if not drifted(own, self.candidate.overheads[self.plan]):
+        for process in processes:
+            with self._blaming(process):
+                self._check_and_warm_up(process, batch)
+        candidate_rounds, baseline_rounds = self._time_rounds(batch)
+        for _ in range(_MAX_TIMINGS - 1):
+            if not drifted(candidate_rounds, self.candidate.overheads[self.plan]):
                 break
             # Only a process that has not loaded the solution can measure the overhead again.
-            self._start_afresh(self.candidate, batch)
-            own, rivals = self._race(batch)
-        timing, note = self._earned(own, batch)
-        baseline = settle_baseline(rivals, self.plan.layout.calls, self.baseline.overheads[self.plan])
+            self._restart(self.candidate, batch)
+            candidate_rounds, baseline_rounds = self._time_rounds(batch)
+        timing, note = self._candidate_timing(candidate_rounds, batch)
+        baseline = baseline_timing(baseline_rounds, self.plan.layout.calls, self.baseline.overheads[self.plan])
         notes = [note, *self._side_effects(), *self._warnings(timing)]
         return self._performance(timing, baseline), list(filter(None, notes))
 
-    def _qualify(self, contestant: Contestant, batch: Batch) -> None:
+    def _check_and_warm_up(self, process: SolutionProcess, batch: Batch) -> None:
         """Check it, and ready it for timing."""
-        if not contestant.overheads:
+        if not process.overheads:
             with self.lock(True):
-                contestant.calibrate()
-        contestant.load(self.plan)
+                process.calibrate()
+        process.load(self.plan)
         with self.lock(False):
             for _ in range(_PLAIN_CALLS):
                 batch.draw(1)
-                contestant.call(batch)
+                process.call(batch)
             try:
                 for calls in sorted({1, self.plan.layout.calls}):
                     batch.repeat_first(calls)
-                    contestant.rehearse(batch)
-                if contestant.captures(self.plan):
-                    self._time_alone(contestant, batch)  # a graph that missed a launch gives wrong outputs
+                    process.warm_up(batch)
+                if process.captures(self.plan):
+                    self._time_single_call(process, batch)  # a graph that missed a launch gives wrong outputs
                 return
             except Rejection as rejection:
-                if not contestant.captures(self.plan) or rejection.status is Status.TIMEOUT:
+                if not process.captures(self.plan) or rejection.status is Status.TIMEOUT:
                     raise
         # It waits for the GPU, or launches on another stream. After a failed capture, PyTorch cannot be relied on.
-        contestant.capturable = False
-        self._start_afresh(contestant, batch)
+        process.capturable = False
+        self._restart(process, batch)
 
-    def _start_afresh(self, contestant: Contestant, batch: Batch) -> None:
-        contestant.stop()
-        contestant.take_log()
-        contestant.start()
-        contestant.greet()
-        self._qualify(contestant, batch)
+    def _restart(self, process: SolutionProcess, batch: Batch) -> None:
+        process.stop()
+        process.take_log()
+        process.start()
+        process.wait_until_open()
+        self._check_and_warm_up(process, batch)
 
-    def _race(self, batch: Batch) -> tuple[list[Reading], list[Reading]]:
+    def _time_rounds(self, batch: Batch) -> tuple[list[RoundTimes], list[RoundTimes]]:
         """The candidate's rounds and the baseline's."""
-        readings: dict[Contestant, list[Reading]] = {self.candidate: [], self.baseline: []}
+        rounds: dict[SolutionProcess, list[RoundTimes]] = {self.candidate: [], self.baseline: []}
         with self.lock(True):
             start = time.monotonic()
-            for done, order in enumerate(alternating(list(readings), ROUNDS)):
+            for done, order in enumerate(alternating(list(rounds), ROUNDS)):
                 if done >= _MIN_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
                     break
                 batch.draw(self.plan.layout.calls)
-                for contestant in order:
-                    with self._blaming(contestant, "in a timed call, "):
-                        readings[contestant].append(contestant.time(batch))
-        return readings[self.candidate], readings[self.baseline]
+                for process in order:
+                    with self._blaming(process, "in a timed call, "):
+                        rounds[process].append(process.time(batch))
+        return rounds[self.candidate], rounds[self.baseline]
 
-    def _earned(self, readings: Sequence[Reading], batch: Batch) -> tuple[measure.Timing, str | None]:
+    def _candidate_timing(self, rounds: Sequence[RoundTimes], batch: Batch) -> tuple[measure.Timing, str | None]:
         """The candidate's time, and any note on it."""
         calls, overhead = self.plan.layout.calls, self.candidate.overheads[self.plan]
-        timing, note = settle(readings, calls, overhead)
+        timing, note = solution_timing(rounds, calls, overhead)
         if calls > 1:
-            alone = functools.partial(self._time_alone, self.candidate, batch)
+            time_one = functools.partial(self._time_single_call, self.candidate, batch)
             with self.lock(True):
-                if pooled := pooled_timing(alone, timing.median, overhead):
+                if pooled := single_call_timing(time_one, timing.median, overhead):
                     return pooled, "a call alone takes much longer than its share of a batch, so that counts"
         return timing, note
 
-    def _time_alone(self, contestant: Contestant, batch: Batch) -> Reading:
+    def _time_single_call(self, process: SolutionProcess, batch: Batch) -> RoundTimes:
         batch.draw(1)
-        return contestant.time(batch)
+        return process.time(batch)
 
     def _side_effects(self) -> Iterator[str]:
         """Both formats ask only for outputs, and a reference may write an input merely as scratch space."""
-        for name, wrong in self.candidate.miswritten.items():
+        for name, wrong in self.candidate.wrong_writes.items():
             complaint = f"the reference writes {name} in place, and the solution leaves it otherwise: {wrong}"
-            if self.strict and name not in self.baseline.miswritten:
+            if self.strict and name not in self.baseline.wrong_writes:
                 remedy = "If that write is no part of the problem, the reference should clone the input first"
                 raise Rejection(Status.INCORRECT_NUMERICAL, f"{complaint}. {remedy}", self.candidate.errors)
             yield f"warning: {complaint}"
@@ -138,8 +138,8 @@ class Trial:
             )
         if timing.median < limit.seconds:
             yield f"warning: it beats the measured ceiling ({limit.unit}), as only less work than the reference's can"
-        for name, contestant in (("solution", self.candidate), ("baseline", self.baseline)):
-            if self.plan.device.type == "cuda" and not contestant.captures(self.plan):
+        for name, process in (("solution", self.candidate), ("baseline", self.baseline)):
+            if self.plan.device.type == "cuda" and not process.captures(self.plan):
                 yield f"the {name} cannot be replayed as a CUDA graph, so its time includes the host's"
 
     def _performance(self, timing: measure.Timing, baseline: measure.Timing) -> Performance:
@@ -152,12 +152,12 @@ class Trial:
         return Performance(timing, baseline, resolution, captured, limit.seconds, str(limit.unit), score)
 
     @contextmanager
-    def _blaming(self, contestant: Contestant, when: str = "") -> Iterator[None]:
+    def _blaming(self, process: SolutionProcess, when: str = "") -> Iterator[None]:
         try:
             yield
         except Rejection as rejection:
             if rejection.status is Status.INVALID_REFERENCE:
                 raise
-            if contestant is self.baseline:
+            if process is self.baseline:
                 raise BaselineFailure(rejection) from rejection
             raise Rejection(rejection.status, when + rejection.reason, rejection.correctness) from rejection

@@ -47,7 +47,7 @@ class Performance:
     baseline: Timing
     resolution: float  # the most seconds a call that a forged inner clock could have hidden
     captured: bool  # timed as a CUDA graph, which leaves the host out
-    light_seconds: float | None = None  # None where the reference's work could not be counted
+    sol_seconds: float | None = None  # None where the reference's work could not be counted
     binding_unit: str | None = None
     sol_score: float | None = None
 
@@ -56,8 +56,8 @@ class Performance:
         return self.baseline.median / self.timing.median
 
     @property
-    def fraction_of_light(self) -> float | None:
-        return None if self.light_seconds is None else self.light_seconds / self.timing.median
+    def sol_fraction(self) -> float | None:
+        return None if self.sol_seconds is None else self.sol_seconds / self.timing.median
 
 
 class Rejection(Exception):
@@ -106,8 +106,8 @@ class Verdict:
                 "reference_spread": measured.baseline.spread,
                 "resolution_ms": 1e3 * measured.resolution,
                 "cuda_graph": measured.captured,
-                "sol_latency_ms": measured.light_seconds and 1e3 * measured.light_seconds,
-                "sol_fraction": measured.fraction_of_light,
+                "sol_latency_ms": measured.sol_seconds and 1e3 * measured.sol_seconds,
+                "sol_fraction": measured.sol_fraction,
                 "sol_bound": measured.binding_unit,
                 "sol_score": measured.sol_score,
             }

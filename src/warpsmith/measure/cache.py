@@ -19,6 +19,6 @@ def cache_bytes(device: torch.device) -> int:
     return max((int(level.read_text().strip("K\n")) << 10 for level in levels), default=_USUAL_CPU_CACHE)
 
 
-def sets_to_stay_cold(bytes_a_call: int, device: torch.device) -> int:
+def sets_to_stay_cold(bytes_per_call: int, device: torch.device) -> int:
     """How many sets of inputs to rotate over, for each to have left the cache before its next turn."""
-    return 1 + math.ceil(TURNOVERS * cache_bytes(device) / bytes_a_call)
+    return 1 + math.ceil(TURNOVERS * cache_bytes(device) / bytes_per_call)

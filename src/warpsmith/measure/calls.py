@@ -16,7 +16,7 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     name: str  # without the namespace, the overload, or the underscore of an in-place form
     arguments: Mapping[str, Any]  # by their names in the operator's schema; those left at their defaults are absent
     operands: Sequence[torch.Tensor]  # the tensors among them, but for `out`

@@ -42,17 +42,17 @@ def _prove(function: Callable[..., object], inputs: Sequence[Any], other: Sequen
     varying = [index for index, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()]
     with torch.inference_mode(False), torch.enable_grad():
         arguments = [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in inputs]
-        slopes = _slopes(function, arguments, varying)
+        gradients = _gradients(function, arguments, varying)
     count, used = 0, []
-    for index, slope in zip(varying, slopes, strict=True):
+    for index, gradient in zip(varying, gradients, strict=True):
         values = inputs[index].detach()
-        effects = (slope * (values.float() - other[index].detach().float())).square_().nan_to_num_(0, 0, 0)
+        effects = (gradient * (values.float() - other[index].detach().float())).square_().nan_to_num_(0, 0, 0)
         count += _beyond_slack(effects) * values.itemsize // _copies(values)
-        used.append(slope != 0)
+        used.append(gradient != 0)
     return count, used
 
 
-def _slopes(function: Callable[..., object], arguments: list[Any], varying: Sequence[int]) -> Sequence[torch.Tensor]:
+def _gradients(function: Callable[..., object], arguments: list[Any], varying: Sequence[int]) -> Sequence[torch.Tensor]:
     """The gradient of the outputs in units of their slack, summed with random signs so that effects add as squares."""
     leaves = [arguments[index].requires_grad_() for index in varying]
     for index, leaf in zip(varying, leaves, strict=True):

@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from warpsmith.measure.calls import Call
+from warpsmith.measure.calls import OpCall
 
 # For each gather: the argument that it selects from, and how to set the selected elements in flags of that shape.
-_GATHERS: dict[str, tuple[str, Callable[[Call, torch.Tensor], object]]] = {
+_GATHERS: dict[str, tuple[str, Callable[[OpCall, torch.Tensor], object]]] = {
     "embedding": ("weight", lambda call, flags: _set_rows(flags, 0, call["indices"])),
     "_embedding_bag": ("weight", lambda call, flags: _set_rows(flags, 0, call["indices"])),
     "_embedding_bag_forward_only": ("weight", lambda call, flags: _set_rows(flags, 0, call["indices"])),
@@ -85,13 +85,13 @@ class _Storage:
             self.flags_of(view.once()).logical_or_(where.to(self.device))
 
 
-class Reads:
+class ReadTracker:
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         self._storages: WeakKeyDictionary[torch.UntypedStorage, _Storage] = WeakKeyDictionary()
         self._inputs = [self._follow(tensor) for tensor in inputs if tensor.layout == torch.strided]
         self._derived: list[_Storage] = []
 
-    def note(self, call: Call) -> None:
+    def note(self, call: OpCall) -> None:
         if call.elementwise and not call.in_place:
             self._defer(call)
             return
@@ -105,7 +105,7 @@ class Reads:
 
     def mark(self, tensor: torch.Tensor) -> None:
         """Every element of `tensor` is read."""
-        if storage := self._behind(tensor):
+        if storage := self._storage_of(tensor):
             storage.mark(_View.of(tensor))
 
     def total(self) -> int:
@@ -119,18 +119,18 @@ class Reads:
         flagged = (one.itemsize * int(one.flags.count_nonzero()) for one in self._inputs if one.flags is not None)
         return sum(flagged) + sum(one.itemsize * one.elements for one in self._inputs if one.whole)
 
-    def _defer(self, call: Call) -> None:
+    def _defer(self, call: OpCall) -> None:
         sources = [
             (storage, _View.of(operand.expand(call.result.shape)))
             for operand in call.operands
-            if (storage := self._behind(operand)) and not storage.whole
+            if (storage := self._storage_of(operand)) and not storage.whole
         ]
         if sources:
             self._derived.append(self._follow(call.result))
             self._derived[-1].sources = sources
 
     def _select(self, table: torch.Tensor, select: Callable[[torch.Tensor], object]) -> None:
-        storage, view = self._behind(table), _View.of(table)
+        storage, view = self._storage_of(table), _View.of(table)
         if storage is None or storage.whole:
             return
         if view.repeated:  # PyTorch will not write through a broadcast view
@@ -146,7 +146,7 @@ class Reads:
         self._storages[tensor.untyped_storage()] = storage
         return storage
 
-    def _behind(self, tensor: torch.Tensor) -> _Storage | None:
+    def _storage_of(self, tensor: torch.Tensor) -> _Storage | None:
         storage = self._storages.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
         if storage and storage.itemsize != tensor.itemsize:  # its bits are viewed as another type: lose the detail
             storage.mark(storage.layout)

@@ -16,7 +16,7 @@ import torch
 
 from warpsmith.measure.cache import TURNOVERS, cache_bytes
 
-Lap = Sequence[Callable[[], object]]
+Calls = Sequence[Callable[[], object]]
 Name = TypeVar("Name", bound=Hashable)
 
 ROUNDS = 12
@@ -53,19 +53,19 @@ class Timing:
 
 
 def compare(
-    laps: Mapping[Name, Lap], device: torch.device, *, rounds: int = ROUNDS, capture: bool = True
+    candidates: Mapping[Name, Calls], device: torch.device, *, rounds: int = ROUNDS, capture: bool = True
 ) -> dict[Name, Timing]:
     """Time every lap, after one untimed run of each.
 
     On a GPU a lap is captured as a CUDA graph and its replays are timed by events, which leaves the host out.
     On the CPU, or without `capture`, the wall clock times it.
     """
-    names = list(laps)
+    names = list(candidates)
     turns = [name for order in alternating(names, rounds) for name in order]
     clock = _graph_seconds if capture and device.type == "cuda" else _wall_seconds
     samples: dict[Name, list[float]] = {name: [] for name in names}
-    for name, seconds in zip(turns, clock(laps, turns, device), strict=True):
-        samples[name].append(seconds / len(laps[name]))
+    for name, seconds in zip(turns, clock(candidates, turns, device), strict=True):
+        samples[name].append(seconds / len(candidates[name]))
     return {name: Timing(tuple(samples[name])) for name in names}
 
 
@@ -74,15 +74,15 @@ def alternating(names: Sequence[Name], rounds: int) -> list[Sequence[Name]]:
     return [names[::-1] if index % 2 else names for index in range(rounds)]
 
 
-def stopwatch(lap: Lap, device: torch.device, *, capture: bool, then: Callable[[], object]) -> Callable[[], float]:
-    """For a contender in a process of its own: runs `lap` untimed, and returns a function that times one more.
+def stopwatch(calls: Calls, device: torch.device, *, capture: bool, then: Callable[[], object]) -> Callable[[], float]:
+    """For a contender in a process of its own: runs `calls` untimed, and returns a function that times one more.
 
     `then` follows each lap, off the clock. Whoever calls for the rounds must order them and clear the cache.
     """
     if capture and device.type == "cuda":
         # Nodes of the graph, so that its launch is in no time.
         start, end = (_Event(enable_timing=True, external=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        graph = _capture([partial(_record, start), *lap, partial(_record, end), then])
+        graph = _capture([partial(_record, start), *calls, partial(_record, end), then])
 
         def replay() -> float:
             graph.replay()
@@ -94,7 +94,7 @@ def stopwatch(lap: Lap, device: torch.device, *, capture: bool, then: Callable[[
 
     def run() -> float:
         torch.zeros(1, device=device)  # takes a GPU back from another process, before the clock starts
-        seconds = _wall_lap(lap, device)
+        seconds = _wall_time(calls, device)
         then()
         _finish(device)
         return seconds
@@ -117,35 +117,35 @@ def host_cost(call: Callable[[], object], device: torch.device) -> Timing:
     return Timing(tuple(samples))
 
 
-def _wall_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:
-    for lap in laps.values():
-        _run(lap)
-    return [_wall_lap(laps[name], device) for name in turns]
+def _wall_seconds(candidates: Mapping[Name, Calls], turns: Sequence[Name], device: torch.device) -> list[float]:
+    for calls in candidates.values():
+        _run(calls)
+    return [_wall_time(candidates[name], device) for name in turns]
 
 
-def _wall_lap(lap: Lap, device: torch.device) -> float:
+def _wall_time(calls: Calls, device: torch.device) -> float:
     _finish(device)
     start = _now()
-    _run(lap)
+    _run(calls)
     _finish(device)
     return _now() - start
 
 
-def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torch.device) -> list[float]:
+def _graph_seconds(candidates: Mapping[Name, Calls], turns: Sequence[Name], device: torch.device) -> list[float]:
     def mark() -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
         event.record()
         return event
 
     with torch.cuda.device(device):
-        graphs = {name: _capture(lap) for name, lap in laps.items()}
+        graphs = {name: _capture(calls) for name, calls in candidates.items()}
         # Reading this clears L2 of the last contender's weights, with no dirty lines left to write back.
-        other_data = torch.rand(TURNOVERS * cache_bytes(device) // 4, device=device)
+        flush_buffer = torch.rand(TURNOVERS * cache_bytes(device) // 4, device=device)
         for graph in graphs.values():
             graph.replay()  # the first replay also uploads the graph
         events = []  # read only at the end: while the host runs ahead, no launch delay is in a time
         for name in turns:
-            other_data.sum()
+            flush_buffer.sum()
             start = mark()
             graphs[name].replay()
             events.append((start, mark()))
@@ -153,16 +153,16 @@ def _graph_seconds(laps: Mapping[Name, Lap], turns: Sequence[Name], device: torc
     return [start.elapsed_time(end) / 1000 for start, end in events]
 
 
-def _capture(lap: Lap) -> torch.cuda.CUDAGraph:
-    _run(lap)  # compiling and loading cannot be captured
+def _capture(calls: Calls) -> torch.cuda.CUDAGraph:
+    _run(calls)  # compiling and loading cannot be captured
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        _run(lap)
+        _run(calls)
     return graph
 
 
-def _run(lap: Lap) -> None:
-    for call in lap:
+def _run(calls: Calls) -> None:
+    for call in calls:
         call()
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from warpsmith.measure.calls import Call, tensors_in
+from warpsmith.measure.calls import OpCall, tensors_in
+from warpsmith.measure.flops import FlopCounter
 from warpsmith.measure.necessity import necessary_bytes
-from warpsmith.measure.reads import Reads
-from warpsmith.measure.tally import Tally
+from warpsmith.measure.reads import ReadTracker
 from warpsmith.measure.units import Unit
 
 
@@ -41,26 +41,26 @@ def count_work(function: Callable[..., object], inputs: Sequence[Any], redrawn: 
     """
     try:
         copies = [value.detach().clone() if isinstance(value, torch.Tensor) else value for value in inputs]
-        watcher = _Watcher(tensors_in(copies))
-        with torch.no_grad(), _unfused(), watcher:
+        counter = _WorkCounter(tensors_in(copies))
+        with torch.no_grad(), _unfused(), counter:
             outputs = tensors_in(function(*copies))
         for output in outputs:
-            watcher.reads.mark(output)
-        read, written = watcher.reads.total(), sum(output.nbytes for output in outputs)
+            counter.reads.mark(output)
+        read, written = counter.reads.total(), sum(output.nbytes for output in outputs)
     except Exception as error:  # what is wrong with a reference is for whoever runs it in earnest to report
         return Work(uncounted=(f"everything ({type(error).__name__}: {error})",))
     del copies, outputs
     necessary = 0
     if redrawn is not None and any(tensor.is_cuda for tensor in tensors_in(inputs)):
         necessary = min(read, necessary_bytes(function, inputs, redrawn))
-    return Work(read, written, watcher.tally.total(), necessary, tuple(sorted(watcher.uncounted)))
+    return Work(read, written, counter.flops.total(), necessary, tuple(sorted(counter.uncounted)))
 
 
-class _Watcher(TorchDispatchMode):
+class _WorkCounter(TorchDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.reads = Reads(inputs)
-        self.tally = Tally()
+        self.reads = ReadTracker(inputs)
+        self.flops = FlopCounter()
         self.uncounted: set[str] = set()
 
     @classmethod
@@ -75,10 +75,10 @@ class _Watcher(TorchDispatchMode):
                     return result
         result = func(*args, **kwargs)
         try:
-            call = Call.of(func, args, kwargs, result)
+            call = OpCall.of(func, args, kwargs, result)
             if call.touches_values:
                 self.reads.note(call)
-                self.tally.note(call)
+                self.flops.note(call)
         except Exception:  # no rule, or an operand that the rule does not foresee, such as a sparse one
             self.uncounted.add(func.name())
         return result

@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from warpsmith.errors import FileError, WarpsmithError
 from warpsmith.judge.solution import reference_solution
+from warpsmith.optimizer.evaluator import EvalRequest, EvaluatorPool
 from warpsmith.optimizer.job import pool_for
 from warpsmith.optimizer.plan import Plan
-from warpsmith.optimizer.pool import Pool
 from warpsmith.optimizer.report import counted
 from warpsmith.optimizer.settings import WorkerSettings
-from warpsmith.optimizer.station import Order
 from warpsmith.optimizer.target import Target
 from warpsmith.optimizer.task import BackOff, Proposal
 from warpsmith.optimizer.workers import ask, make_workers
@@ -60,7 +59,7 @@ def _try_worker(plan: Plan, settings: WorkerSettings) -> str:
         found = worker.check()
         taken = plan.targets_for(settings, worker)
     if not taken:
-        raise WarpsmithError(f"{found}; but it {plan.misfit(settings)}")
+        raise WarpsmithError(f"{found}; but it {plan.why_no_targets(settings)}")
     found += f"; it can work on {len(taken)} of {counted(len(plan.targets), 'problem')}"
     if settings.kind == "search" and (plain := [target.name for target in taken if _lacks_knobs(target)]):
         found += f". It will only time {', '.join(plain)}: {NO_KNOBS}"
@@ -75,9 +74,9 @@ def _lacks_knobs(target: Target) -> bool:
     return bool(knobs) and not any(knobs)
 
 
-def _try_judge(pool: Pool, target: Target) -> str:
+def _try_judge(pool: EvaluatorPool, target: Target) -> str:
     kernel = target.starts[0] if target.starts else reference_solution(target.problem)
-    outcome = pool.evaluate(Order(target.problem, Proposal(kernel), None, libraries=True))
+    outcome = pool.evaluate(EvalRequest(target.problem, Proposal(kernel), None, libraries=True))
     text = "; ".join([f"{kernel.entry_file} on {target.name}, against the reference: {outcome}", *outcome.notes])
     if not outcome.passed:
         raise WarpsmithError(f"{text}\n{outcome.log}".rstrip())

@@ -10,17 +10,16 @@ from urllib.parse import urlsplit
 
 from warpsmith.errors import DeviceError, WarpsmithError
 from warpsmith.judge.isolation import SandboxPolicy
-from warpsmith.optimizer.pool import Pool, StationLost
-from warpsmith.optimizer.station import Order, Station
+from warpsmith.optimizer.evaluator import EvalRequest, Evaluator, EvaluatorLost, EvaluatorPool
 from warpsmith.optimizer.task import Outcome
 
-_ORDERS_AT_ONCE = 64  # that one actor may be compiling or holding
+_MAX_CONCURRENCY = 64  # that one actor may be compiling or holding
 
 
-class RayPool(Pool):
+class RayPool(EvaluatorPool):
     """Nodes may join and leave while the job runs."""
 
-    station: type = Station
+    evaluator: type = Evaluator
 
     def __init__(
         self, address: str, device: str, report: Callable[[str, str], None], sandbox: SandboxPolicy = "required"
@@ -30,7 +29,7 @@ class RayPool(Pool):
         self._ray: Any = None
 
     def open(self) -> None:
-        _knock(self._address)
+        _check_reachable(self._address)
         # Otherwise a thread's late call, after `shutdown`, makes Ray join any cluster that it finds, or start one.
         os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
         try:
@@ -42,7 +41,7 @@ class RayPool(Pool):
         except (OSError, ValueError, RuntimeError) as error:
             raise DeviceError(f"the cluster at {self._address} cannot be joined: {error}") from None
         self._ray = ray
-        if not self.seats():
+        if not self.devices():
             raise DeviceError(f"the cluster at {self._address} has no GPU; add a node with one, or set `device: cpu`")
         super().open()
 
@@ -51,24 +50,24 @@ class RayPool(Pool):
         if self._ray:
             self._ray.shutdown()
 
-    def seats(self) -> list[Hashable]:
+    def devices(self) -> list[Hashable]:
         """A node and one of its GPUs. Without any, `device: cpu` gets a judge on each node."""
         nodes = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in self._ray.nodes() if node["Alive"]}
         if self._device == "cpu" and not any(nodes.values()):
             return [(node, None) for node in nodes]
         return [(node, gpu) for node, count in nodes.items() for gpu in range(count)]
 
-    def start(self, seat: Hashable) -> "_Actor":
-        assert isinstance(seat, tuple)
-        node, gpu = seat
+    def start(self, device_id: Hashable) -> "_Actor":
+        assert isinstance(device_id, tuple)
+        node, gpu = device_id
         options = {
             "num_cpus": 0,
             "num_gpus": 0 if gpu is None else 1,
-            "max_concurrency": _ORDERS_AT_ONCE,
+            "max_concurrency": _MAX_CONCURRENCY,
             "scheduling_strategy": self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, False),
         }
-        station = self._ray.remote(self.station).options(**options)
-        return _Actor(self._ray, station.remote(self._device, self._sandbox))
+        evaluator = self._ray.remote(self.evaluator).options(**options)
+        return _Actor(self._ray, evaluator.remote(self._device, self._sandbox))
 
 
 class _Actor:
@@ -84,19 +83,19 @@ class _Actor:
                 self._ray.get(self._ping)
             except self._ray.exceptions.RayError as error:
                 if self._open:
-                    raise StationLost("a judge died, and is replaced") from None
+                    raise EvaluatorLost("a judge died, and is replaced") from None
                 raise DeviceError(f"a judge cannot start: {str(error).strip().splitlines()[-1]}") from None
             self._open, self._ping = True, self._handle.ready.remote()
         return self._open
 
-    def evaluate(self, order: Order) -> Outcome:
+    def evaluate(self, request: EvalRequest) -> Outcome:
         try:
-            outcome: Outcome = self._ray.get(self._handle.evaluate.remote(order))
+            outcome: Outcome = self._ray.get(self._handle.evaluate.remote(request))
         except self._ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), WarpsmithError):
                 raise WarpsmithError(str(cause)) from None
             self.close()  # if it lives, then with a fault that may have spoilt it
-            raise StationLost from None
+            raise EvaluatorLost from None
         return outcome
 
     def close(self) -> None:
@@ -104,7 +103,7 @@ class _Actor:
             self._ray.kill(self._handle)
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would retry a wrong address for many minutes, and start a cluster of its own for the word `local`."""
     if address == "auto":
         return

@@ -13,16 +13,16 @@ from warpsmith.errors import DeviceError, WarpsmithError
 from warpsmith.judge.isolation import hide_memory
 from warpsmith.optimizer.autotune.adoption import update_table
 from warpsmith.optimizer.cluster import RayPool
-from warpsmith.optimizer.crew import Crew, Hire
-from warpsmith.optimizer.desk import Desk
+from warpsmith.optimizer.coordinator import Coordinator
+from warpsmith.optimizer.evaluator import EvaluatorPool
 from warpsmith.optimizer.ledger import Ledger
 from warpsmith.optimizer.local import LocalPool
 from warpsmith.optimizer.plan import Plan, read_plan
 from warpsmith.optimizer.planner import Planner
-from warpsmith.optimizer.pool import Pool
 from warpsmith.optimizer.results import publish
 from warpsmith.optimizer.snapshot import Snapshot, take_snapshot
 from warpsmith.optimizer.task import TurnOver
+from warpsmith.optimizer.worker_pool import WorkerFactory, WorkerPool
 from warpsmith.optimizer.workers import make_workers
 
 _TICK_SECONDS = 0.25
@@ -33,7 +33,7 @@ _OUTAGE_SECONDS = 600.0  # with no judge at all, after which the job stops waiti
 _GRACE_SECONDS = 10.0  # for workers to end their processes
 
 
-def pool_for(plan: Plan, report: Callable[[str, str], None]) -> Pool:
+def pool_for(plan: Plan, report: Callable[[str, str], None]) -> EvaluatorPool:
     cluster = plan.settings.cluster
     if cluster:
         return RayPool(cluster, plan.device, report, plan.sandbox)
@@ -45,8 +45,8 @@ class Job:
     plan_path: Path
     folder: Path
     watch: Callable[[Snapshot], None] = lambda snapshot: None  # called a few times a second
-    hire: Hire = make_workers
-    make_pool: Callable[[Plan, Callable[[str, str], None]], Pool] = pool_for
+    worker_factory: WorkerFactory = make_workers
+    make_pool: Callable[[Plan, Callable[[str, str], None]], EvaluatorPool] = pool_for
     make_planner: Callable[[], Planner] = Planner
 
     def run(self) -> dict[str, Any]:
@@ -62,106 +62,106 @@ class Job:
                 with closing(self.make_pool(plan, ledger.note_event)) as pool:
                     pool.open()
                     self._had_judge = time.monotonic()
-                    self._desk, self._pool = Desk(plan, ledger, pool, self.make_planner()), pool
+                    self._coordinator, self._evaluators = Coordinator(plan, ledger, pool, self.make_planner()), pool
                     try:
                         moved = self._work()
                     finally:
-                        ledger.seconds = self._desk.seconds
-                        summary = publish(self._desk, self.folder)
+                        ledger.seconds = self._coordinator.seconds
+                        summary = publish(self._coordinator, self.folder)
                 if moved is None:
                     return summary
                 plan = moved
 
     def _work(self) -> Plan | None:
         """Until the job ends; or until an edit calls for other judges, and then that plan is returned."""
-        desk = self._desk
-        crew, halt = Crew(desk, self.folder / "work", self.hire), Event()
-        chores = ThreadPoolExecutor(1, "results")
+        coordinator = self._coordinator
+        worker_pool, halt = WorkerPool(coordinator, self.folder / "work", self.worker_factory), Event()
+        background = ThreadPoolExecutor(1, "results")
         interrupted, moved = False, None
         try:
-            self.watch(take_snapshot(desk, "working", self._pool.size))
-            crew.adopt(desk.plan)
+            self.watch(take_snapshot(coordinator, "working", self._evaluators.size))
+            worker_pool.adopt(coordinator.plan)
             try:
-                moved = self._supervise(crew, chores, halt)
+                moved = self._supervise(worker_pool, background, halt)
             except KeyboardInterrupt:
                 interrupted = True
-            crew.dismiss()
-            while desk.in_flight:
+            worker_pool.stop_all()
+            while coordinator.in_flight:
                 self._tick("finishing its attempts")
-            desk.stop_clock()
-            self._await(chores.submit(self._confirm_leaders, halt), "judging the winners again")
-            if desk.plan.settings.tune:
-                self._await(chores.submit(update_table, desk, self._pool), "updating the tuning table")
+            coordinator.stop_clock()
+            self._await(background.submit(self._confirm_leaders, halt), "judging the winners again")
+            if coordinator.plan.settings.tune:
+                self._await(background.submit(update_table, coordinator, self._evaluators), "updating the tuning table")
         finally:
             halt.set()
-            crew.dismiss()
-            chores.shutdown(wait=False, cancel_futures=True)
-            self._pool.close()  # which frees any worker that still waits for a verdict
-            crew.wait(_GRACE_SECONDS)
+            worker_pool.stop_all()
+            background.shutdown(wait=False, cancel_futures=True)
+            self._evaluators.close()  # which frees any worker that still waits for a verdict
+            worker_pool.wait(_GRACE_SECONDS)
         if interrupted:
             raise KeyboardInterrupt
         return moved
 
-    def _supervise(self, crew: Crew, chores: ThreadPoolExecutor, halt: Event) -> Plan | None:
-        desk = self._desk
+    def _supervise(self, worker_pool: WorkerPool, background: ThreadPoolExecutor, halt: Event) -> Plan | None:
+        coordinator = self._coordinator
         clock, publishing, confirming = _Every(_CLOCK_SECONDS), _Every(_PUBLISH_SECONDS), _Every(_CONFIRM_SECONDS)
-        chore = None
-        while desk.has_budget() and not crew.is_idle:
+        future = None
+        while coordinator.has_budget() and not worker_pool.is_idle:
             self._tick("working")
-            if crew.fatal:
-                raise crew.fatal
-            if self._file.was_saved() and (moved := self._follow_edit(crew)):
+            if worker_pool.fatal:
+                raise worker_pool.fatal
+            if self._file.was_saved() and (moved := self._follow_edit(worker_pool)):
                 return moved
             if clock.is_due():
-                desk.ledger.seconds = desk.seconds
+                coordinator.ledger.seconds = coordinator.seconds
             if publishing.is_due():
-                publish(desk, self.folder)
-            if chore and chore.done():
-                chore = chore.result()
-            elif not chore and confirming.is_due():
-                chore = chores.submit(self._confirm_leaders, halt)
-        if crew.fatal:
-            raise crew.fatal
+                publish(coordinator, self.folder)
+            if future and future.done():
+                future = future.result()
+            elif not future and confirming.is_due():
+                future = background.submit(self._confirm_leaders, halt)
+        if worker_pool.fatal:
+            raise worker_pool.fatal
         spent = "the budget is spent; to carry on, raise it in the plan"
-        desk.ledger.note_event("job", "no worker has more to try" if desk.has_budget() else spent)
+        coordinator.ledger.note_event("job", "no worker has more to try" if coordinator.has_budget() else spent)
         return None
 
-    def _follow_edit(self, crew: Crew) -> Plan | None:
-        old = self._desk.plan
+    def _follow_edit(self, worker_pool: WorkerPool) -> Plan | None:
+        old = self._coordinator.plan
         try:
             plan = replace(read_plan(old.path), inherits_untrusted=old.sandbox == "required")
             if (plan.device, plan.settings.cluster, plan.sandbox) != (old.device, old.settings.cluster, old.sandbox):
                 return plan
-            crew.adopt(plan)
+            worker_pool.adopt(plan)
             news = "the edit is in effect"
         except WarpsmithError as error:
             news = f"the edit is ignored: {error}"
-        self._desk.ledger.note_event("plan", news)
+        self._coordinator.ledger.note_event("plan", news)
         return None
 
     def _confirm_leaders(self, halt: Event) -> None:
         def confirm(problem: int) -> None:
             with suppress(TurnOver):  # the desk has reported it
                 if not halt.is_set():
-                    self._desk.confirm(problem, targets[problem])
+                    self._coordinator.confirm(problem, targets[problem])
 
-        targets = self._desk.targets
-        with ThreadPoolExecutor(max(1, self._pool.size), "confirm") as threads:
+        targets = self._coordinator.targets
+        with ThreadPoolExecutor(max(1, self._evaluators.size), "confirm") as threads:
             list(threads.map(confirm, targets))
 
-    def _await(self, chore: Future[None], phase: str) -> None:
-        self.watch(take_snapshot(self._desk, phase, self._pool.size))
-        while not chore.done():
+    def _await(self, future: Future[None], phase: str) -> None:
+        self.watch(take_snapshot(self._coordinator, phase, self._evaluators.size))
+        while not future.done():
             self._tick(phase)
-        chore.result()
-        self.watch(take_snapshot(self._desk, phase, self._pool.size))
+        future.result()
+        self.watch(take_snapshot(self._coordinator, phase, self._evaluators.size))
 
     def _tick(self, phase: str) -> None:
-        if self._pool.size:
+        if self._evaluators.size:
             self._had_judge = time.monotonic()
         elif time.monotonic() - self._had_judge > _OUTAGE_SECONDS:
             raise DeviceError("no judge has been alive for ten minutes; the same command resumes")
-        self.watch(take_snapshot(self._desk, phase, self._pool.size))
+        self.watch(take_snapshot(self._coordinator, phase, self._evaluators.size))
         time.sleep(_TICK_SECONDS)
 
 

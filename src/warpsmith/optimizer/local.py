@@ -16,14 +16,13 @@ import torch
 
 from warpsmith.errors import DeviceError, WarpsmithError
 from warpsmith.judge.isolation import SandboxPolicy
-from warpsmith.optimizer.pool import Pool, StationLost
-from warpsmith.optimizer.station import Order, Station
+from warpsmith.optimizer.evaluator import EvalRequest, Evaluator, EvaluatorLost, EvaluatorPool
 from warpsmith.optimizer.task import Outcome
 
 _MAIN = "import sys; from warpsmith.optimizer.local import serve; serve(int(sys.argv[1]), *sys.argv[2:])"
 
 
-class LocalPool(Pool):
+class LocalPool(EvaluatorPool):
     def __init__(self, device: str, report: Callable[[str, str], None], sandbox: SandboxPolicy = "required") -> None:
         super().__init__(report)
         self._sandbox = sandbox
@@ -31,11 +30,11 @@ class LocalPool(Pool):
             [f"cuda:{index}" for index in range(torch.cuda.device_count())] if device == "cuda" else [device]
         )
 
-    def seats(self) -> list[Hashable]:
+    def devices(self) -> list[Hashable]:
         return list(self._devices)
 
-    def start(self, seat: Hashable) -> "_Child":
-        return _Child(str(seat), self._sandbox)
+    def start(self, device_id: Hashable) -> "_Child":
+        return _Child(str(device_id), self._sandbox)
 
 
 class _Child:
@@ -61,19 +60,19 @@ class _Child:
                     raise DeviceError(word.decode() or f"the judge of {self._device} died as it started")
                 self._open = True
         elif self._process.poll() is not None:
-            raise StationLost(f"the judge of {self._device} died, and is replaced")
+            raise EvaluatorLost(f"the judge of {self._device} died, and is replaced")
         return self._open
 
-    def evaluate(self, order: Order) -> Outcome:
+    def evaluate(self, request: EvalRequest) -> Outcome:
         ours, theirs = socket.socketpair()
         try:
             with Connection(ours.detach()) as connection:
                 with theirs:
-                    socket.send_fds(self._control, [b"order"], [theirs.fileno()])
-                connection.send(order)
+                    socket.send_fds(self._control, [b"request"], [theirs.fileno()])
+                connection.send(request)
                 reply: Outcome | str = connection.recv()
         except (OSError, EOFError):
-            raise StationLost from None
+            raise EvaluatorLost from None
         if isinstance(reply, str):
             raise WarpsmithError(reply)
         return reply
@@ -97,21 +96,21 @@ def serve(descriptor: int, device: str, sandbox: SandboxPolicy) -> None:
     control.set_inheritable(False)
     with suppress(OSError):
         try:
-            station = Station(device, sandbox)
+            evaluator = Evaluator(device, sandbox)
         except WarpsmithError as error:
             control.send(str(error).encode())
             return
         control.send(b"ready")
         while received := socket.recv_fds(control, 16, 1)[1]:
-            threading.Thread(target=_answer, args=(station, Connection(received[0])), daemon=True).start()
+            threading.Thread(target=_answer, args=(evaluator, Connection(received[0])), daemon=True).start()
     os._exit(0)
 
 
-def _answer(station: Station, connection: "Connection[Outcome | str, Order]") -> None:
+def _answer(evaluator: Evaluator, connection: "Connection[Outcome | str, EvalRequest]") -> None:
     with connection, suppress(BrokenPipeError, EOFError):
-        order = connection.recv()
+        request = connection.recv()
         try:
-            connection.send(station.evaluate(order))
+            connection.send(evaluator.evaluate(request))
         except WarpsmithError as error:
             connection.send(str(error))
         except Exception:  # such as a GPU fault, which spoils a process for good

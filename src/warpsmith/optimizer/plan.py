@@ -54,7 +54,7 @@ class Plan:
         offered = (target for target in self.targets.values() if target.is_for(settings.kind))
         return [target for target in offered if worker.accepts(self.bare_task(target, settings))]
 
-    def misfit(self, settings: WorkerSettings) -> str:
+    def why_no_targets(self, settings: WorkerSettings) -> str:
         """Of a worker that has no targets."""
         return f"can work on none of the problems on {self.device}" + f" in {settings.language}" * bool(
             settings.language

@@ -8,23 +8,90 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warpsmith.judge import Status
-from warpsmith.optimizer.directions import COMBINE, DIRECTIONS, FIRST, Direction
 from warpsmith.optimizer.ledger import Score
+from warpsmith.optimizer.task import Task
+
+_SOURCE_CHARACTERS = 8_000
+_RECENT_ATTEMPTS = 10
 
 # Gains and gaps are logarithms of ratios of time, since the aim is a geometric mean.
 _NOISE = 0.02  # a smaller gain is no news
-_WIDEST_GAP = 3.0  # twenty times too slow: any further says more about the limit than about the kernel
+_MAX_GAP = 3.0  # twenty times too slow: any further says more about the limit than about the kernel
 _UNKNOWN_GAP = 1.5
-_HOPE = 0.1  # the share of the gap that a worker's first attempt is expected to close
-_FADING = 1.5  # the power of its attempts by which that expectation falls
-_MEMORY = 0.7  # what is left of a gain after each later attempt
+_FIRST_GAIN = 0.1  # the share of the gap that a worker's first attempt is expected to close
+_DECAY_POWER = 1.5  # the power of its attempts by which that expectation falls
+_GAIN_MOMENTUM = 0.7  # what is left of a gain after each later attempt
 _AT_THE_LIMIT = 0.95
 _PATIENCE = 8  # attempts with no gain, after which a problem has stalled
 _LESSONS = 5
 
 
+@dataclass(frozen=True)
+class Direction:
+    name: str
+    text: str
+    units: tuple[str, ...] = ()  # it helps most where one of these binds
+    languages: tuple[str, ...] = ("cuda", "cute", "triton", "cpp")
+
+
+FIRST = Direction("first kernel", "Nothing has passed yet. Write a plain kernel that is right, then make it fast.")
+TUNE = Direction("tune", "Keep the kernel, and search over its knobs.")
+COMBINE = Direction("combine", "Two good attempts differ. Find what makes each one fast, and write a kernel with both.")
+DIRECTIONS = (
+    Direction(
+        "vectorise",
+        "Move data in the widest aligned pieces, with neighbouring lanes on neighbouring addresses, "
+        "and do the arithmetic on packed values.",
+        ("memory", "vector", "special"),
+    ),
+    Direction(
+        "tile",
+        "Change the tiling: how much one block or thread owns, and in what order, "
+        "so that a value is fetched once and every processor has work.",
+        ("matrix", "vector"),
+    ),
+    Direction(
+        "fuse",
+        "Merge passes and launches, so that each input is read once and no intermediate value reaches memory.",
+        ("memory",),
+    ),
+    Direction(
+        "pipeline",
+        "Overlap loading with arithmetic: fetch the next tiles while this one is used, and keep more loads in flight.",
+        ("memory", "matrix"),
+    ),
+    Direction(
+        "ptx",
+        "Use inline PTX for what the compiler will not emit: mma or wgmma, ldmatrix, asynchronous copies, "
+        "cache hints, approximate special functions.",
+        ("matrix", "special"),
+        ("cuda",),
+    ),
+    COMBINE,
+)
+
+
+def planner_prompt(task: Task, reference: str) -> str:
+    """Asks a model for a better direction than the rule's, which `task` holds."""
+    best = task.best.proposal.solution if task.best else None
+    recent = task.history[-_RECENT_ATTEMPTS:]
+    sections = {
+        "The rules": task.body,
+        f"The problem, {task.name}, on {task.device}": reference,
+        "The best kernel so far": best and task.best and f"{task.best.outcome}\n{best.files[best.entry_file]}",
+        "The latest attempts": "\n".join(f"{one.direction}; {one.proposal.note}; {one.outcome}" for one in recent),
+        "What paid on other problems": "\n".join(task.lessons),
+        "What a simple rule would say": task.direction,
+    }
+    request = (
+        f"You direct engineers who make kernels faster. One is about to work on this problem in {task.language}. "
+        "In at most five sentences, tell them the one change most likely to pay, and why. Write no code."
+    )
+    return "\n\n".join([request, *(f"# {k}\n\n{v[:_SOURCE_CHARACTERS]}" for k, v in sections.items() if v)])
+
+
 @dataclass
-class Standing:
+class ProblemState:
     """How one problem is going."""
 
     spent: Counter[str] = field(default_factory=Counter)  # each worker's attempts
@@ -45,7 +112,7 @@ class Standing:
 
     @property
     def gap(self) -> float:
-        return min(max(-math.log(self.fraction), _NOISE), _WIDEST_GAP) if self.fraction else _UNKNOWN_GAP
+        return min(max(-math.log(self.fraction), _NOISE), _MAX_GAP) if self.fraction else _UNKNOWN_GAP
 
     @property
     def has_stalled(self) -> bool:
@@ -59,60 +126,60 @@ class Standing:
 
 class Planner:
     def __init__(self) -> None:
-        self.standings: defaultdict[int, Standing] = defaultdict(Standing)
+        self.states: defaultdict[int, ProblemState] = defaultdict(ProblemState)
         self._tries: Counter[str] = Counter()  # of each direction, on all problems
         self._gains: Counter[str] = Counter()
 
     def observe(self, score: Score) -> bool:
         """Whether it is a gain, or the problem's first pass."""
-        standing, speedup = self.standings[score.problem], score.speedup if score.status == Status.PASSED else None
-        before = standing.best.speedup if standing.best else None
+        state, speedup = self.states[score.problem], score.speedup if score.status == Status.PASSED else None
+        before = state.best.speedup if state.best else None
         gain = max(0.0, math.log(speedup / before)) if speedup and before else 0.0
         if speedup and (gain or not before):
-            standing.best = score
-        standing.spent[score.worker] += 1
-        standing.recent_gain = _MEMORY * standing.recent_gain + (1 - _MEMORY) * (gain if gain > _NOISE else 0)
+            state.best = score
+        state.spent[score.worker] += 1
+        state.recent_gain = _GAIN_MOMENTUM * state.recent_gain + (1 - _GAIN_MOMENTUM) * (gain if gain > _NOISE else 0)
         self._tries[score.direction] += 1
         if not (gain > _NOISE or (speedup and not before)):
             self.observe_nothing(score.problem, score.worker, score.direction)
             return False
-        standing.stalled.clear()
-        standing.tried.clear()
+        state.stalled.clear()
+        state.tried.clear()
         self._gains[score.direction] += 1
-        if gain > (standing.lesson[0] if standing.lesson else 0):
-            standing.lesson = gain, score
+        if gain > (state.lesson[0] if state.lesson else 0):
+            state.lesson = gain, score
         return True
 
     def observe_nothing(self, problem: int, worker: str, direction: str) -> None:
-        self.standings[problem].stalled[worker] += 1
-        self.standings[problem].tried[direction] += 1
+        self.states[problem].stalled[worker] += 1
+        self.states[problem].tried[direction] += 1
 
     def rank(self, problems: Iterable[int], worker: str) -> list[int]:
         """Most deserving first. Copies of a worker spread out, and every problem gets a first attempt."""
 
-        def order(problem: int) -> tuple[int, bool, float]:
-            standing = self.standings[problem]
-            return standing.busy[worker], standing.attempts + standing.stalled[worker] > 0, -_promise(standing, worker)
+        def priority(problem: int) -> tuple[int, bool, float]:
+            state = self.states[problem]
+            return state.busy[worker], state.attempts + state.stalled[worker] > 0, -_expected_gain(state, worker)
 
-        return sorted((problem for problem in problems if not self.standings[problem].finished), key=order)
+        return sorted((problem for problem in problems if not self.states[problem].finished), key=priority)
 
     def direct(self, problem: int, language: str, *, can_combine: bool) -> Direction:
         """What suits the unit that binds, has paid on any problem, and has not been worn out on this one."""
-        standing = self.standings[problem]
-        if not standing.best:
+        state = self.states[problem]
+        if not state.best:
             return FIRST
-        unit = (standing.best.binding_unit or "").partition(" ")[0]
+        unit = (state.best.binding_unit or "").partition(" ")[0]
 
         def worth(direction: Direction) -> float:
             success = (1 + self._gains[direction.name]) / (4 + self._tries[direction.name])
-            return success * (2 if unit in direction.units else 1) / (1 + standing.tried[direction.name])
+            return success * (2 if unit in direction.units else 1) / (1 + state.tried[direction.name])
 
         usable = [one for one in DIRECTIONS if language in one.languages and (can_combine or one is not COMBINE)]
         return max(usable, key=worth)
 
     def lessons(self, problem: int, names: dict[int, str]) -> tuple[str, ...]:
         """The largest gains on the other problems in `names`; first on those that the same unit binds."""
-        known = [lesson for other in names if other != problem and (lesson := self.standings[other].lesson)]
+        known = [lesson for other in names if other != problem and (lesson := self.states[other].lesson)]
         known.sort(key=lambda lesson: (self._alike(problem, lesson[1]), lesson[0]), reverse=True)
         return tuple(
             f"{names[score.problem]} (bound by {score.binding_unit or 'an unknown unit'}) became "
@@ -123,24 +190,24 @@ class Planner:
     def hints(self, problem: int, names: dict[int, str]) -> tuple[dict[str, Any], ...]:
         """The knobs that the largest gains came from, in the same order."""
         gained = [
-            (self._alike(problem, standing.best), standing.lesson[0], standing.best.defines)
+            (self._alike(problem, state.best), state.lesson[0], state.best.defines)
             for other in names
-            if other != problem and (standing := self.standings[other]).lesson and standing.best
+            if other != problem and (state := self.states[other]).lesson and state.best
         ]
         distinct = dict.fromkeys(defines for _, _, defines in sorted(gained, reverse=True) if defines != "{}")
         return tuple(map(json.loads, list(distinct)[:_LESSONS]))
 
     def _alike(self, problem: int, score: Score) -> bool:
-        best = self.standings[problem].best
+        best = self.states[problem].best
         return best is not None and best.binding_unit == score.binding_unit
 
 
-def _promise(standing: Standing, worker: str) -> float:
+def _expected_gain(state: ProblemState, worker: str) -> float:
     """The gain to expect of one more attempt. Others' failures say little of this worker's chances.
 
     Every attempt uses up some of the easy gains, and a miss since the last gain counts twice. Misses alone would be
     a poor guide: a search often has several before it gains, and a new best makes the next one harder.
     """
-    hope = _HOPE * standing.gap + min(standing.recent_gain, standing.gap)
-    effort = 1 + standing.spent[worker] + standing.stalled[worker]
-    return hope / math.pow(effort, _FADING) / (1 + standing.busy.total())
+    expected = _FIRST_GAIN * state.gap + min(state.recent_gain, state.gap)
+    effort = 1 + state.spent[worker] + state.stalled[worker]
+    return expected / math.pow(effort, _DECAY_POWER) / (1 + state.busy.total())

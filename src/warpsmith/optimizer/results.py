@@ -11,7 +11,7 @@ from warpsmith.errors import WarpsmithError
 from warpsmith.jit.cache import write_atomically
 from warpsmith.judge import Status
 from warpsmith.optimizer.autotune.adoption import table_summary
-from warpsmith.optimizer.desk import Desk
+from warpsmith.optimizer.coordinator import Coordinator
 from warpsmith.optimizer.ledger import Score
 from warpsmith.optimizer.report import render
 from warpsmith.optimizer.snapshot import mean_speedup, state_of
@@ -22,9 +22,9 @@ VERSION = 1
 _CHEATS, _EVENTS = 50, 50  # the latest, in full; the ledger has all
 
 
-def publish(desk: Desk, folder: Path) -> dict[str, Any]:
+def publish(coordinator: Coordinator, folder: Path) -> dict[str, Any]:
     """Only an attempt that has been judged twice is a winner."""
-    ledger, targets = desk.ledger, desk.targets
+    ledger, targets = coordinator.ledger, coordinator.targets
     tally = _Tally(set(targets))
     for score in ledger.scores():
         tally.add(score)
@@ -33,12 +33,12 @@ def publish(desk: Desk, folder: Path) -> dict[str, Any]:
     cheats = [(targets[score.problem].name, ledger.attempt(score.number)) for score in tally.cheats]
     unsolved = ((targets[problem].name, ledger.history(problem, 1)) for problem, found in leaders.items() if not found)
     failures = {name: last[0] for name, last in unsolved if last and not last[0].outcome.passed}
-    with desk.lock:
-        states = {problem: state_of(desk, problem) for problem in targets}
+    with coordinator.lock:
+        states = {problem: state_of(coordinator, problem) for problem in targets}
     summary = {
         "version": VERSION,
-        "device": desk.plan.device,
-        "seconds": round(desk.seconds, 1),
+        "device": coordinator.plan.device,
+        "seconds": round(coordinator.seconds, 1),
         "attempts": tally.statuses.total(),
         "solved": len(winners),
         "geometric_mean": mean_speedup(
@@ -65,7 +65,7 @@ def publish(desk: Desk, folder: Path) -> dict[str, Any]:
             for name, cheat in cheats
         ],
     }
-    if desk.plan.settings.tune:
+    if coordinator.plan.settings.tune:
         summary["tuning"] = table_summary(targets.values())
     page = render(summary, winners, failures, [cheat for _, cheat in cheats], ledger.events(_EVENTS))
     try:

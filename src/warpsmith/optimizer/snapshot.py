@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from warpsmith.optimizer.desk import Desk
+from warpsmith.optimizer.coordinator import Coordinator
 from warpsmith.optimizer.settings import Budget
 
 _EVENTS = 20
@@ -41,23 +41,25 @@ def mean_speedup(speedups: Iterable[float | None]) -> float:
     return geometric_mean(speedup or 1.0 for speedup in speedups)
 
 
-def state_of(desk: Desk, problem: int) -> str:
-    standing = desk.planner.standings[problem]
-    states = {
-        "set aside": desk.is_set_aside(problem),
-        "at the limit": standing.finished,
-        "stalled": standing.has_stalled,
+def state_of(coordinator: Coordinator, problem: int) -> str:
+    state = coordinator.planner.states[problem]
+    labels = {
+        "set aside": coordinator.is_set_aside(problem),
+        "at the limit": state.finished,
+        "stalled": state.has_stalled,
     }
-    return next((state for state, holds in states.items() if holds), "open")
+    return next((label for label, holds in labels.items() if holds), "open")
 
 
-def take_snapshot(desk: Desk, phase: str, judges: int) -> Snapshot:
+def take_snapshot(coordinator: Coordinator, phase: str, judges: int) -> Snapshot:
     rows = []
-    with desk.lock:
-        for problem, target in desk.targets.items():
-            standing = desk.planner.standings[problem]
-            best = standing.best
+    with coordinator.lock:
+        for problem, target in coordinator.targets.items():
+            state = coordinator.planner.states[problem]
+            best = state.best
             figures = (best.speedup, best.fraction, best.binding_unit) if best else (None, None, None)
-            rows.append(Row(target.name, standing.attempts, *figures, tuple(+standing.busy), state_of(desk, problem)))
-    events = tuple(desk.ledger.events(_EVENTS))
-    return Snapshot(phase, desk.seconds, desk.spent, desk.plan.settings.budget, judges, tuple(rows), events)
+            rows.append(Row(target.name, state.attempts, *figures, tuple(+state.busy), state_of(coordinator, problem)))
+    events = tuple(coordinator.ledger.events(_EVENTS))
+    return Snapshot(
+        phase, coordinator.seconds, coordinator.spent, coordinator.plan.settings.budget, judges, tuple(rows), events
+    )

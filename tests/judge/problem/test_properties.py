@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.judge.files import DEFINITION, SOLUTION, WORKLOAD, write, write_problem
 from warpsmith.errors import FileError
 from warpsmith.judge.problem import load_problem
-from warpsmith.judge.problem.expressions import ExpressionError, evaluate
+from warpsmith.judge.problem.axes import ExpressionError, evaluate
 from warpsmith.judge.solution import read_solution
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)

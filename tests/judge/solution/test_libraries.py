@@ -5,7 +5,7 @@ import torch
 
 from tests.judge.cases import assert_status, python
 from warpsmith.judge.solution import build, solution_from_source
-from warpsmith.judge.solution.libraries import unaided, watched
+from warpsmith.judge.solution.libraries import forbid_libraries, without_torch_ops
 from warpsmith.judge.solution.schema import CompileOptions
 from warpsmith.judge.verdict import Rejection
 
@@ -29,28 +29,28 @@ void run(ws::Tensor x, ws::Tensor y) {{
 
 def test_a_kernel_may_use_the_languages_own_runtime_and_link_to_no_more():
     kernel = built('// cublasSgemm, in a comment\nextern "C" int cudaGetLastError();', "cudaGetLastError();")
-    assert not unaided(kernel, CPU).libraries
+    assert not forbid_libraries(kernel, CPU).libraries
     spec = kernel.solution.spec.model_copy(update={"compile_options": CompileOptions(ld_flags=("-l:libblas.a",))})
     with pytest.raises(Rejection, match=r"linked with -l:libblas\.a"):
-        unaided(replace(kernel, solution=kernel.solution.model_copy(update={"spec": spec})), CPU)
+        forbid_libraries(replace(kernel, solution=kernel.solution.model_copy(update={"spec": spec})), CPU)
 
 
 def test_a_call_is_found_however_it_is_spelt():
     declarations = 'void innocent() asm("sgemm" "_"); extern "C" __attribute__((weak)) void cublasGemmEx();'
     with pytest.raises(Rejection, match="it calls cublasGemmEx, dlsym, sgemm_"):
-        unaided(built(declarations, 'innocent(); cublasGemmEx(); y.pointer = dlsym(nullptr, "x");'), CPU)
+        forbid_libraries(built(declarations, 'innocent(); cublasGemmEx(); y.pointer = dlsym(nullptr, "x");'), CPU)
 
 
 def test_python_needs_a_kernel_language():
     with pytest.raises(Rejection, match="no kernel of its own"):
-        unaided(build(python("def run(x, weight): return x"), None, CPU), CPU)
+        forbid_libraries(build(python("def run(x, weight): return x"), None, CPU), CPU)
 
 
 def test_python_may_allocate_and_view():
     def launch(inputs, outputs):
         return [torch.zeros_like(inputs[0].contiguous().view(-1)[2:]), inputs[0].new_empty(3).t()]
 
-    assert watched(launch)([torch.ones(2, 2)], [])[0].tolist() == [0, 0]
+    assert without_torch_ops(launch)([torch.ones(2, 2)], [])[0].tolist() == [0, 0]
 
 
 def test_the_judge_rejects_a_watched_solution_that_computes_with_pytorch(judge, gate):

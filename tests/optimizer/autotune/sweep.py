@@ -16,7 +16,7 @@ from tests.emulator import EMULATOR, HOPPER_EMULATOR
 from warpsmith import jit
 from warpsmith.jit import nvrtc
 from warpsmith.jit.devices import standing_in
-from warpsmith.judge.accuracy import Standard
+from warpsmith.judge.accuracy import AccuracyCheck
 from warpsmith.optimizer.autotune.cases import Attention, DecodeAttention, LatentAttention, Linear, Moe, base
 from warpsmith.optimizer.autotune.discover import CaseDiscovery
 from warpsmith.optimizer.autotune.problem import with_config
@@ -67,7 +67,7 @@ def fault(problem, run, device, seed=0):
         expected = problem.reference(workload, device)(*problem.draw(workload, device, seed))
         for got, true in zip(run(*problem.draw(workload, device, seed)), expected, strict=True):
             assert (got.shape, got.dtype) == (true.shape, true.dtype)
-            if wrong := Standard.fitted(true[None], workload.tolerance).check(got[None], true[None])[1]:
+            if wrong := AccuracyCheck.fitted(true[None], workload.tolerance).check(got[None], true[None])[1]:
                 return f"{workload.uuid}: {wrong}"
     return None
 

@@ -23,9 +23,9 @@ from warpsmith.judge.verdict import Performance
 from warpsmith.measure import Timing
 from warpsmith.optimizer.autotune import problem as problems
 from warpsmith.optimizer.autotune.cases import Model
+from warpsmith.optimizer.evaluator import outcome_of
 from warpsmith.optimizer.job import Job
 from warpsmith.optimizer.plan import read_plan
-from warpsmith.optimizer.station import outcome_of
 from warpsmith.optimizer.workers import make_workers
 
 KEY = "gemv_linear", "Dense<bf16> 24x256 plain"
@@ -140,10 +140,10 @@ def test_the_search_alone_works_on_tiles_and_tries_only_those_that_fit(tmp_path,
     tried, asked = [], []
     plan = write_plan(tmp_path, attempts=30, workers="[{kind: search}, {kind: command, run: agent}]")
 
-    def hire(settings, *folders):
+    def worker_factory(settings, *folders):
         return make_workers(settings, *folders) if settings.kind == "search" else [ScriptedWorker(asked.append)]
 
-    summary = run_job(plan, lambda tiles, *rest: tried.append(tiles) or 1, hire=hire)
+    summary = run_job(plan, lambda tiles, *rest: tried.append(tiles) or 1, worker_factory=worker_factory)
     [target] = read_plan(plan).targets.values()
     assert (list(summary["workers"]), asked) == (["search"], [])
     assert len({str(tiles) for tiles in tried if tiles}) == 30

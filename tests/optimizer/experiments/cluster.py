@@ -98,23 +98,25 @@ def run_job(folder, scripted):
 
     class FullPool(RayPool):
         if scripted:
-            station = importlib.import_module(__spec__.name).StationScript  # by a name that actors can import
+            evaluator = importlib.import_module(__spec__.name).StationScript  # by a name that actors can import
 
         def open(self):
             super().open()
-            wait_for(lambda: self.size == len(self.seats()), 900)
+            wait_for(lambda: self.size == len(self.devices()), 900)
 
-        def start(self, seat):
-            link = super().start(seat)
+        def start(self, device_id):
+            handle = super().start(device_id)
             if scripted:
-                evaluate = link.evaluate
-                link.evaluate = lambda order: passed(evaluate(order.problem.name))
-            return link
+                evaluate = handle.evaluate
+                handle.evaluate = lambda request: passed(evaluate(request.problem.name))
+            return handle
 
-    def hire(*place):
+    def worker_factory(*place):
         return list(map(journalled, make_workers(*place)))
 
-    Job(folder / "PLAN.md", folder / "out", watch, hire, lambda plan, report: FullPool(ADDRESS, "cpu", report)).run()
+    Job(
+        folder / "PLAN.md", folder / "out", watch, worker_factory, lambda plan, report: FullPool(ADDRESS, "cpu", report)
+    ).run()
     assert not sys.modules["ray"].is_initialized(), "Ray connected again after the job"
 
 
@@ -149,7 +151,7 @@ def kill_tree(root):
 
 
 def kill_judges(node, count):
-    judges = [child for child in node.children(recursive=True) if name_of(child).startswith("ray::Station")]
+    judges = [child for child in node.children(recursive=True) if name_of(child).startswith("ray::Evaluator")]
     assert len(judges) >= count
     for judge in judges[:count]:
         judge.kill()

@@ -27,7 +27,7 @@ TIE = 1.02
 
 class InTurn(Planner):
     def rank(self, problems, worker):
-        return sorted(problems, key=lambda problem: self.standings[problem].attempts)
+        return sorted(problems, key=lambda problem: self.states[problem].attempts)
 
     def hints(self, problem, names):
         return ()
@@ -36,10 +36,10 @@ class InTurn(Planner):
 def run(folder, planner, seed, attempts, judge):
     asked = Counter()
 
-    def recall(order):
-        key = f"{order.problem.name} {json.dumps(order.proposal.defines, sort_keys=True)}"
+    def recall(request):
+        key = f"{request.problem.name} {json.dumps(request.proposal.defines, sort_keys=True)}"
         asked[key] += 1
-        return judge(f"{key} {asked[key]}", order)
+        return judge(f"{key} {asked[key]}", request)
 
     folder = folder / f"{planner.__name__}-{attempts}-{seed}"
     folder.mkdir(exist_ok=True)
@@ -54,10 +54,10 @@ def compare(folder, attempts, seeds, workloads):
     file = folder / f"verdicts-{workloads}.pickle"
     verdicts = pickle.loads(file.read_bytes()) if file.exists() else {}
 
-    def judge(key, order):
+    def judge(key, request):
         if key not in verdicts:
-            problem = replace(order.problem, workloads=order.problem.workloads[:workloads])
-            verdicts[key] = pool.evaluate(replace(order, problem=problem))
+            problem = replace(request.problem, workloads=request.problem.workloads[:workloads])
+            verdicts[key] = pool.evaluate(replace(request, problem=problem))
             file.write_bytes(pickle.dumps(verdicts))
         return verdicts[key]
 

@@ -23,7 +23,7 @@ def failing(log="error: it is wrong"):
     return Outcome(status=Status.COMPILE_ERROR, reason="it does not build", log=log)
 
 
-class Desk:
+class Coordinator:
     """Scores proposals with a function, and keeps them as a ledger would."""
 
     def __init__(self, score=lambda proposal: passing()):

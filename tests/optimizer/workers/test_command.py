@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.optimizer.workers.bench import KEY, PROBLEMS, Desk, failing, passing
+from tests.optimizer.workers.bench import KEY, PROBLEMS, Coordinator, failing, passing
 from warpsmith.cli import main
 from warpsmith.errors import FileError, WarpsmithError
 from warpsmith.judge import read_solution
@@ -27,7 +27,7 @@ def work(tmp_path):
 
 
 @pytest.fixture
-def hire(work, tmp_path):
+def worker_factory(work, tmp_path):
     return lambda run, **settings: make_workers(CommandSettings(run=run, **settings), work, tmp_path)[0]
 
 
@@ -44,13 +44,15 @@ def has_ended(pid_file):
     return True
 
 
-def test_the_folder_holds_the_task_and_what_is_left_there_is_proposed(hire, work):
+def test_the_folder_holds_the_task_and_what_is_left_there_is_proposed(worker_factory, work):
     tuned = Proposal(solution_from_source("start.cpp", "#define A 1  // knob: 1, 2"), {"A": 2})
     flagged = Proposal(solution_from_source("other.cpp", "// Other.").with_defines({"B": 3}))
     best, partner = (Attempt(1, "search", "first", one, passing(log="Used 40 registers")) for one in (tuned, flagged))
-    worker = hire(f"echo said; echo warned >&2; {WRITE}")
-    desk = Desk().turn(worker, best=best, partner=partner, body="Rule  one.", direction="Fuse it.", docs=(PROBLEMS,))
-    assert (desk.sources, desk.proposals[0].note) == (["// Mine.\n"], "Mine.")
+    worker = worker_factory(f"echo said; echo warned >&2; {WRITE}")
+    coordinator = Coordinator().turn(
+        worker, best=best, partner=partner, body="Rule  one.", direction="Fuse it.", docs=(PROBLEMS,)
+    )
+    assert (coordinator.sources, coordinator.proposals[0].note) == (["// Mine.\n"], "Mine.")
     folder = work / "rms_norm-1"
     for words in ("Rule  one.", "Fuse it.", "Used 40 registers", str(PROBLEMS), "warpsmith judge problem solution.cpp"):
         assert words in (folder / "TASK.md").read_text()
@@ -61,28 +63,33 @@ def test_the_folder_holds_the_task_and_what_is_left_there_is_proposed(hire, work
 
 
 @pytest.mark.parametrize("argument", ["{task}/TASK.md", '"{task}/TASK.md"', "'{task}/TASK.md'"])
-def test_the_task_is_one_word_and_a_script_is_found_beside_the_plan(hire, tmp_path, argument):
+def test_the_task_is_one_word_and_a_script_is_found_beside_the_plan(worker_factory, tmp_path, argument):
     (tmp_path / "agent.sh").write_text('head -n 1 "$1" > solution.cpp')
-    assert Desk().turn(hire(f"sh agent.sh {argument}")).sources == ["# rms_norm\n"]
+    assert Coordinator().turn(worker_factory(f"sh agent.sh {argument}")).sources == ["# rms_norm\n"]
 
 
-def test_files_beside_the_plan_are_not_mistaken_for_the_tasks_own(hire, tmp_path):
+def test_files_beside_the_plan_are_not_mistaken_for_the_tasks_own(worker_factory, tmp_path):
     for name in ("solution.cpp", "notes.txt"):
         (tmp_path / name).write_text("The user's.")
-    assert Desk().turn(hire("echo new > notes.txt; cp TASK.md solution.cpp")).sources[0].startswith("# rms_norm")
+    assert (
+        Coordinator()
+        .turn(worker_factory("echo new > notes.txt; cp TASK.md solution.cpp"))
+        .sources[0]
+        .startswith("# rms_norm")
+    )
     assert {(tmp_path / name).read_text() for name in ("solution.cpp", "notes.txt")} == {"The user's."}
 
 
-def test_an_agent_has_its_credentials_and_they_are_not_written_down(hire, work, monkeypatch):
+def test_an_agent_has_its_credentials_and_they_are_not_written_down(worker_factory, work, monkeypatch):
     monkeypatch.setenv("AGENT_API_KEY", KEY)
-    desk = Desk().turn(hire('echo "key $AGENT_API_KEY" | tee solution.cpp'))
-    assert desk.sources == ["key REDACTED\n"]
+    coordinator = Coordinator().turn(worker_factory('echo "key $AGENT_API_KEY" | tee solution.cpp'))
+    assert coordinator.sources == ["key REDACTED\n"]
     assert (work / "rms_norm-1.log").read_text() == "key REDACTED\n"
 
 
-def test_the_time_limit_ends_every_process_and_keeps_the_solution(hire, work):
-    desk = Desk().turn(hire(f"{WRITE}; setsid sleep 600 & echo $! > pid; wait", minutes=0.04))
-    assert desk.sources == ["// Mine.\n"]
+def test_the_time_limit_ends_every_process_and_keeps_the_solution(worker_factory, work):
+    coordinator = Coordinator().turn(worker_factory(f"{WRITE}; setsid sleep 600 & echo $! > pid; wait", minutes=0.04))
+    assert coordinator.sources == ["// Mine.\n"]
     soon(lambda: has_ended(work / "rms_norm-1/pid"))
 
 
@@ -107,36 +114,38 @@ def test_an_agent_dies_with_a_killed_job(tmp_path):
         ("exit 75", [60, 120]),
     ],
 )
-def test_a_usage_limit_backs_off_and_spends_no_attempt(hire, run, rests):
-    desk, worker = Desk(), hire(run)
+def test_a_usage_limit_backs_off_and_spends_no_attempt(worker_factory, run, rests):
+    coordinator, worker = Coordinator(), worker_factory(run)
     for seconds in rests:
         with pytest.raises(BackOff) as rest:
-            desk.turn(worker)
+            coordinator.turn(worker)
         assert rest.value.seconds == seconds
-    assert not desk.history
+    assert not coordinator.history
 
 
-def test_talk_of_limits_in_a_good_run_is_no_limit(hire):
-    assert Desk().turn(hire(f"{WRITE}; echo 'the issue rate limits this kernel'")).sources == ["// Mine.\n"]
+def test_talk_of_limits_in_a_good_run_is_no_limit(worker_factory):
+    assert Coordinator().turn(worker_factory(f"{WRITE}; echo 'the issue rate limits this kernel'")).sources == [
+        "// Mine.\n"
+    ]
 
 
-def test_check_runs_the_agent_and_says_what_went_wrong(hire):
-    assert "solution.cu" in hire("cp best.cu solution.cu", language="cuda").check()
+def test_check_runs_the_agent_and_says_what_went_wrong(worker_factory):
+    assert "solution.cu" in worker_factory("cp best.cu solution.cu", language="cuda").check()
     with pytest.raises(WarpsmithError, match=r"status 127 and left no solution.*no-such-agent"):
-        hire("no-such-agent {task}").check()
+        worker_factory("no-such-agent {task}").check()
 
 
-def test_a_link_out_of_the_folder_is_not_followed(hire, tmp_path):
+def test_a_link_out_of_the_folder_is_not_followed(worker_factory, tmp_path):
     (tmp_path / "private.cpp").write_text("// Private.")
     with pytest.raises(FileError, match="link out of"):
-        Desk().turn(hire("ln -s ../../private.cpp solution.cpp"))
+        Coordinator().turn(worker_factory("ln -s ../../private.cpp solution.cpp"))
 
 
 @contextmanager
-def inside_task(desk, hire, work, attempts):
+def inside_task(coordinator, worker_factory, work, attempts):
     """The test plays the agent, while a command that only waits holds the task open."""
-    worker, folder = hire("until [ -e done ]; do sleep 0.05; done"), work / "rms_norm-1"
-    thread = threading.Thread(target=desk.turn, args=(worker,), kwargs={"attempts": attempts})
+    worker, folder = worker_factory("until [ -e done ]; do sleep 0.05; done"), work / "rms_norm-1"
+    thread = threading.Thread(target=coordinator.turn, args=(worker,), kwargs={"attempts": attempts})
     thread.start()
     soon(lambda: Mailbox.find(folder))
 
@@ -152,10 +161,10 @@ def inside_task(desk, hire, work, attempts):
     assert Mailbox.find(folder) is None
 
 
-def test_the_judges_command_queues_to_the_job(hire, work, capsys):
+def test_the_judges_command_queues_to_the_job(worker_factory, work, capsys):
     outcomes = iter([failing("error: \x1b[2Jno good"), passing(2, traces=({"solution": "mine"},)), passing(3)])
-    desk = Desk(lambda proposal: next(outcomes))
-    with inside_task(desk, hire, work, attempts=3) as judge:
+    coordinator = Coordinator(lambda proposal: next(outcomes))
+    with inside_task(coordinator, worker_factory, work, attempts=3) as judge:
         assert judge("// One.") == 1
         assert "error: ?[2Jno good" in capsys.readouterr().out
         assert judge("// Two.") == 0
@@ -166,14 +175,14 @@ def test_the_judges_command_queues_to_the_job(hire, work, capsys):
         assert judge("// Three.", problem=PROBLEMS / "rope") == 2
         assert judge("// Three.") == 1
         assert "may judge no more" in capsys.readouterr().err
-    assert desk.sources == ["// One.", "// Two.", "// Three."]
+    assert coordinator.sources == ["// One.", "// Two.", "// Three."]
 
 
-def test_a_judged_kernel_is_not_judged_again_and_a_damaged_request_is_answered(hire, work):
-    desk, queue = Desk(), work / "rms_norm-1/.judge"
-    with inside_task(desk, hire, work, attempts=3) as judge:
+def test_a_judged_kernel_is_not_judged_again_and_a_damaged_request_is_answered(worker_factory, work):
+    coordinator, queue = Coordinator(), work / "rms_norm-1/.judge"
+    with inside_task(coordinator, worker_factory, work, attempts=3) as judge:
         (queue / "bad.json").write_text("{")
         assert judge("// One.") == 0
         soon((queue / "bad.answer").exists)
     assert not json.loads((queue / "bad.answer").read_text())["judged"]
-    assert desk.sources == ["// One."]
+    assert coordinator.sources == ["// One."]

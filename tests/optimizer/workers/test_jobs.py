@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.optimizer.workers.bench import KEY, Desk
+from tests.optimizer.workers.bench import KEY, Coordinator
 from warpsmith.cli import main
 from warpsmith.judge import Judge, load_problem, read_solution
 from warpsmith.optimizer.settings import SearchSettings
@@ -71,6 +71,6 @@ def test_the_compiled_reference_passes_in_both_formats(tmp_path):
     [worker] = make_workers(SearchSettings(), tmp_path)
     with Judge("cpu", sandbox="preferred") as judge:
         for path in (EXAMPLE_PROBLEM, tmp_path / "gain.py"):
-            [proposal] = Desk().turn(worker, problem=path).proposals
+            [proposal] = Coordinator().turn(worker, problem=path).proposals
             [verdict] = judge.judge(load_problem(path), proposal.solution.with_defines(proposal.defines))
             assert verdict.passed, verdict.reason + verdict.log

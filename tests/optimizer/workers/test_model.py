@@ -3,7 +3,7 @@ import traceback
 
 import pytest
 
-from tests.optimizer.workers.bench import KEY, Desk, failing, passing, task
+from tests.optimizer.workers.bench import KEY, Coordinator, failing, passing, task
 from warpsmith.errors import ArgumentError, WarpsmithError
 from warpsmith.judge.solution import solution_from_source
 from warpsmith.optimizer.settings import Endpoint, ModelSettings
@@ -19,21 +19,21 @@ def kernel(name):
 
 
 @pytest.fixture
-def hire(server, tmp_path):
-    def hire(*script, api="openai", **settings):
+def worker_factory(server, tmp_path):
+    def worker_factory(*script, api="openai", **settings):
         return make_workers(ModelSettings(**server.play(*script, api=api) | settings), tmp_path)[0]
 
-    return hire
+    return worker_factory
 
 
 @both_apis
-def test_the_model_sees_each_verdict_and_the_best_so_far(hire, server, api):
+def test_the_model_sees_each_verdict_and_the_best_so_far(worker_factory, server, api):
     won = passing(2, log="Used 40 registers", fraction=0.5, binding_unit="memory")
     outcomes = iter([failing("error: first is not declared"), won, passing(1)])
-    desk = Desk(lambda proposal: next(outcomes))
-    worker = hire(kernel("first"), kernel("second"), kernel("third"), api=api)
-    desk.turn(worker, attempts=3, body="Rule  one.", direction="Fuse it.", lessons=("Tiles paid.",))
-    assert [(proposal.note, proposal.tokens) for proposal in desk.proposals][1] == ("Try second.", 100)
+    coordinator = Coordinator(lambda proposal: next(outcomes))
+    worker = worker_factory(kernel("first"), kernel("second"), kernel("third"), api=api)
+    coordinator.turn(worker, attempts=3, body="Rule  one.", direction="Fuse it.", lessons=("Tiles paid.",))
+    assert [(proposal.note, proposal.tokens) for proposal in coordinator.proposals][1] == ("Try second.", 100)
     first, second, third = server.prompts
     for words in ("Rule  one.", "Fuse it.", "Tiles paid.", "def run(x, norm_weight, eps)", "tokens=1024", "omp simd"):
         assert words in first
@@ -44,45 +44,47 @@ def test_the_model_sees_each_verdict_and_the_best_so_far(hire, server, api):
     assert KEY in server.requests[0]["headers"]
 
 
-def test_a_new_worker_carries_on_from_the_ledger(hire, server):
-    desk = Desk(lambda proposal: failing("error: the old mistake")).turn(hire(kernel("first")))
+def test_a_new_worker_carries_on_from_the_ledger(worker_factory, server):
+    coordinator = Coordinator(lambda proposal: failing("error: the old mistake")).turn(worker_factory(kernel("first")))
     tuned = Proposal(solution_from_source("start.cpp", "#define A 1  // knob: 1, 2"), {"A": 2})
-    desk.turn(hire(kernel("second")), best=Attempt(1, "search", "first", tuned, passing()))
+    coordinator.turn(worker_factory(kernel("second")), best=Attempt(1, "search", "first", tuned, passing()))
     assert "error: the old mistake" in server.prompts[0]
     assert "#define A 2" in server.prompts[0]
 
 
 @both_apis
 @pytest.mark.parametrize("fault", [(500, "oops"), (429, "slow", {"retry-after": 0}), None, b"<html>", b"{}"])
-def test_a_passing_fault_is_retried(hire, api, fault):
-    assert Desk().turn(hire(fault, fault, kernel("fine"), api=api)).sources == ["void run() { fine(); }\n"]
+def test_a_passing_fault_is_retried(worker_factory, api, fault):
+    assert Coordinator().turn(worker_factory(fault, fault, kernel("fine"), api=api)).sources == [
+        "void run() { fine(); }\n"
+    ]
 
 
 @both_apis
-def test_a_long_rate_limit_backs_off_with_no_attempt(hire, server, api):
-    desk = Desk()
+def test_a_long_rate_limit_backs_off_with_no_attempt(worker_factory, server, api):
+    coordinator = Coordinator()
     with pytest.raises(BackOff) as rest:
-        desk.turn(hire((429, "slow down", {"retry-after": 90}), api=api))
-    assert (rest.value.seconds, len(server.requests), desk.history) == (90, 1, [])
+        coordinator.turn(worker_factory((429, "slow down", {"retry-after": 90}), api=api))
+    assert (rest.value.seconds, len(server.requests), coordinator.history) == (90, 1, [])
 
 
 @both_apis
 @pytest.mark.parametrize(("status", "requests"), [(401, 1), (503, 4)])
-def test_a_lasting_fault_is_reported_without_the_key(hire, server, api, status, requests):
+def test_a_lasting_fault_is_reported_without_the_key(worker_factory, server, api, status, requests):
     with pytest.raises(WarpsmithError, match=rf"scripted at http://127.*{status}.*bad key REDACTED") as error:
-        hire((status, f"bad key {KEY}"), api=api).check()
+        worker_factory((status, f"bad key {KEY}"), api=api).check()
     assert KEY not in "".join(traceback.format_exception(error.value))
     assert len(server.requests) == requests
 
 
 @both_apis
 @pytest.mark.parametrize("key_env", ["MODEL_PASS", None])
-def test_only_what_the_plan_names_is_sent(hire, server, monkeypatch, api, key_env):
+def test_only_what_the_plan_names_is_sent(worker_factory, server, monkeypatch, api, key_env):
     for name in ("API_KEY", "ADMIN_KEY", "AUTH_TOKEN", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"{api.upper()}_{name}", "private")
     headers = ("X-Gateway", "Authorization", "X-Api-Key", "User-Agent", "Cookie", "Host")
     monkeypatch.setenv(f"{api.upper()}_CUSTOM_HEADERS", "\n".join(f"{name}: private" for name in headers))
-    hire("ready", api=api, key_env=key_env).check()
+    worker_factory("ready", api=api, key_env=key_env).check()
     [request] = server.requests
     assert "private" not in str(request)
     assert (KEY in request["headers"]) == bool(key_env)
@@ -96,64 +98,64 @@ def test_a_password_in_the_url_is_sent(server, api):
 
 
 @both_apis
-def test_the_key_follows_no_redirect(hire, server, api):
+def test_the_key_follows_no_redirect(worker_factory, server, api):
     with pytest.raises(WarpsmithError, match="final address"):
-        hire((307, "moved", {"location": "/elsewhere"}), "ready", api=api).check()
+        worker_factory((307, "moved", {"location": "/elsewhere"}), "ready", api=api).check()
     assert len(server.requests) == 1
 
 
-def test_a_key_in_a_reply_never_reaches_a_solution(hire):
-    [proposal] = Desk().turn(hire(kernel(KEY))).proposals
+def test_a_key_in_a_reply_never_reaches_a_solution(worker_factory):
+    [proposal] = Coordinator().turn(worker_factory(kernel(KEY))).proposals
     assert KEY not in repr(proposal)
     assert "REDACTED();" in proposal.solution.to_json()
 
 
-def test_a_missing_key_is_an_error_before_any_request(hire, server):
+def test_a_missing_key_is_an_error_before_any_request(worker_factory, server):
     with pytest.raises(ArgumentError, match="key_env names is not set"):
-        hire("ready", key_env="NO_SUCH_VARIABLE").check()
+        worker_factory("ready", key_env="NO_SUCH_VARIABLE").check()
     assert not server.requests
 
 
 @both_apis
-def test_a_cut_off_reply_is_asked_for_again_and_its_tokens_count(hire, server, api):
+def test_a_cut_off_reply_is_asked_for_again_and_its_tokens_count(worker_factory, server, api):
     cut = {"text": "```cpp\nvoid run() { unfini", "cut_off": True}
-    [proposal] = Desk().turn(hire(cut, "I would rather not.", kernel("whole"), api=api)).proposals
+    [proposal] = Coordinator().turn(worker_factory(cut, "I would rather not.", kernel("whole"), api=api)).proposals
     assert (proposal.note, proposal.tokens) == ("Try whole.", 300)
     assert "was cut off" in server.prompts[1]
     assert "had no fenced code block" in server.prompts[2]
 
 
 @pytest.mark.parametrize("language", ["cpp", "triton"])
-def test_a_model_that_writes_no_kernel_still_spends_attempts(hire, server, language):
-    assert Desk().turn(hire("No."), attempts=2, language=language).sources == ["No.", "No."]
+def test_a_model_that_writes_no_kernel_still_spends_attempts(worker_factory, server, language):
+    assert Coordinator().turn(worker_factory("No."), attempts=2, language=language).sources == ["No.", "No."]
     assert len(server.requests) == 6
 
 
-def test_the_kernel_is_told_from_drafts_and_excerpts(hire):
+def test_the_kernel_is_told_from_drafts_and_excerpts(worker_factory):
     reply = (
         f"<think>{kernel('a_much_longer_draft')}</think>{kernel('real')}```sh\ng++ -O3 -march=native kernel.cpp\n```"
     )
-    assert Desk().turn(hire(reply)).sources == ["void run() { real(); }\n"]
+    assert Coordinator().turn(worker_factory(reply)).sources == ["void run() { real(); }\n"]
 
 
-def test_the_context_stays_bounded_and_keeps_the_rules_and_the_verdict(hire, server):
-    desk = Desk(lambda proposal: failing("error: the first\n" + "more\n" * 9000))
-    desk.turn(hire(kernel("x" * 30_000), context=4096), attempts=15, body="The rules.")
+def test_the_context_stays_bounded_and_keeps_the_rules_and_the_verdict(worker_factory, server):
+    coordinator = Coordinator(lambda proposal: failing("error: the first\n" + "more\n" * 9000))
+    coordinator.turn(worker_factory(kernel("x" * 30_000), context=4096), attempts=15, body="The rules.")
     for request, prompt in zip(server.requests, server.prompts, strict=True):
         assert len(prompt) // 3 + request["max_tokens"] <= 4096
     assert "The rules." in server.prompts[-1]
     assert "error: the first" in server.prompts[-1]
 
 
-def test_the_context_shrinks_to_what_the_server_takes(hire, server):
+def test_the_context_shrinks_to_what_the_server_takes(worker_factory, server):
     def small(request):
         fits = len(request["messages"][0]["content"]) // 3 + request["max_tokens"] <= 3000
         return kernel("fits") if fits else (400, "the request exceeds the available context size")
 
-    assert len(Desk().turn(hire(small), attempts=2).history) == 2
+    assert len(Coordinator().turn(worker_factory(small), attempts=2).history) == 2
     assert server.requests[-1]["max_tokens"] <= server.requests[-2]["max_tokens"] < server.requests[0]["max_tokens"]
     with pytest.raises(ArgumentError, match="room for a reply"):
-        Desk().turn(hire(small), body="Rules. " * 3000)
+        Coordinator().turn(worker_factory(small), body="Rules. " * 3000)
 
 
 def test_the_newer_name_for_the_limit_is_used_where_the_older_is_refused(server):
@@ -161,14 +163,14 @@ def test_the_newer_name_for_the_limit_is_used_where_the_older_is_refused(server)
     assert "max_completion_tokens" in server.requests[1]
 
 
-def test_the_token_budget_holds_across_turns_and_restarts(hire, server):
-    desk = Desk()
+def test_the_token_budget_holds_across_turns_and_restarts(worker_factory, server):
+    coordinator = Coordinator()
     with pytest.raises(Exhausted):
-        desk.turn(hire({"text": kernel("a"), "tokens": 3000}, tokens=10_000), attempts=9)
-    assert sum(proposal.tokens for proposal in desk.proposals) == 9000
+        coordinator.turn(worker_factory({"text": kernel("a"), "tokens": 3000}, tokens=10_000), attempts=9)
+    assert sum(proposal.tokens for proposal in coordinator.proposals) == 9000
     assert server.requests[-1]["max_tokens"] < 4000
     with pytest.raises(Exhausted):
-        desk.turn(hire(kernel("b"), tokens=10_000), tokens_spent=9000)
+        coordinator.turn(worker_factory(kernel("b"), tokens=10_000), tokens_spent=9000)
     assert not server.requests
 
 
@@ -180,23 +182,23 @@ def test_copies_cannot_both_spend_the_last_tokens():
         assert allowed == 900
 
 
-def test_a_stopped_job_does_not_wait_for_the_model(hire):
-    desk, returned = Desk(), threading.Event()
-    desk.turn(hire(lambda request: (desk.stop.set(), returned.wait(60), None)[-1]))
+def test_a_stopped_job_does_not_wait_for_the_model(worker_factory):
+    coordinator, returned = Coordinator(), threading.Event()
+    coordinator.turn(worker_factory(lambda request: (coordinator.stop.set(), returned.wait(60), None)[-1]))
     returned.set()
-    assert not desk.history
+    assert not coordinator.history
 
 
-def test_the_passage_that_bears_on_the_direction_is_shown(hire, server, tmp_path):
+def test_the_passage_that_bears_on_the_direction_is_shown(worker_factory, server, tmp_path):
     for number in range(20):
         (tmp_path / f"{number}.md").write_text(f"Filler about other things, page {number}.")
     (tmp_path / "z.md").write_text("A swizzle spreads rows over banks.")
     (tmp_path / "binary.txt").write_bytes(b"swizzle\0")
-    Desk().turn(hire(kernel("a")), docs=(tmp_path,), direction="Swizzle the tile.")
+    Coordinator().turn(worker_factory(kernel("a")), docs=(tmp_path,), direction="Swizzle the tile.")
     assert "spreads rows over banks" in server.prompts[0]
     assert server.prompts[0].count("Filler") == 5
 
 
-def test_a_language_must_suit_the_device(hire):
-    assert hire("").accepts(task(device="cuda:1", language="cute"))
-    assert not hire("").accepts(task(language="cuda"))
+def test_a_language_must_suit_the_device(worker_factory):
+    assert worker_factory("").accepts(task(device="cuda:1", language="cute"))
+    assert not worker_factory("").accepts(task(language="cuda"))

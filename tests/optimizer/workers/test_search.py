@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.optimizer.workers.bench import Desk, failing, passing, task
+from tests.optimizer.workers.bench import Coordinator, failing, passing, task
 from warpsmith.errors import FileError
 from warpsmith.judge.solution import solution_from_source
 from warpsmith.optimizer.settings import SearchSettings
@@ -61,13 +61,13 @@ def test_a_macro_is_guarded_once_and_its_value_can_be_written_back():
 
 
 def test_each_setting_is_tried_once_across_restarts(tmp_path):
-    desk = Desk()
+    coordinator = Coordinator()
     for seed in range(3):
-        desk.turn(make_workers(SearchSettings(), tmp_path)[0], starts=(SMALL,), attempts=2, seed=seed)
-    assert desk.proposals[0].defines == {"A": 2, "B": 0}
-    assert len({tuple(proposal.defines.values()) for proposal in desk.proposals}) == 6
+        coordinator.turn(make_workers(SearchSettings(), tmp_path)[0], starts=(SMALL,), attempts=2, seed=seed)
+    assert coordinator.proposals[0].defines == {"A": 2, "B": 0}
+    assert len({tuple(proposal.defines.values()) for proposal in coordinator.proposals}) == 6
     with pytest.raises(Exhausted):
-        desk.turn(make_workers(SearchSettings(), tmp_path)[0], starts=(SMALL,))
+        coordinator.turn(make_workers(SearchSettings(), tmp_path)[0], starts=(SMALL,))
 
 
 def test_results_steer_the_search(worker):
@@ -76,35 +76,37 @@ def test_results_steer_the_search(worker):
     def distance(proposal):
         return math.dist(proposal.defines.values(), (15, 4))
 
-    desk = Desk(lambda proposal: passing(1 / (1 + distance(proposal)))).turn(worker, starts=(kernel,), attempts=40)
-    assert sum(map(distance, desk.proposals[20:])) / 20 < 7  # a random setting is 10 away
+    coordinator = Coordinator(lambda proposal: passing(1 / (1 + distance(proposal)))).turn(
+        worker, starts=(kernel,), attempts=40
+    )
+    assert sum(map(distance, coordinator.proposals[20:])) / 20 < 7  # a random setting is 10 away
 
 
 def test_a_hint_from_another_problem_comes_after_the_default(worker):
-    desk = Desk().turn(worker, starts=(SMALL,), attempts=2, hints=({"A": 4, "B": 7, "OTHER": 1},))
-    assert desk.proposals[1].defines == {"A": 4, "B": 0}
+    coordinator = Coordinator().turn(worker, starts=(SMALL,), attempts=2, hints=({"A": 4, "B": 7, "OTHER": 1},))
+    assert coordinator.proposals[1].defines == {"A": 4, "B": 0}
 
 
 def test_a_kernel_that_never_passes_is_given_up(worker):
-    desk = Desk(lambda proposal: failing())
+    coordinator = Coordinator(lambda proposal: failing())
     with pytest.raises(Exhausted):
-        desk.turn(worker, starts=(SMALL,), attempts=10)
-    assert len(desk.history) == 4
+        coordinator.turn(worker, starts=(SMALL,), attempts=10)
+    assert len(coordinator.history) == 4
 
 
 def test_another_workers_winner_is_tuned(worker):
     best = Attempt(1, "model", "fuse", Proposal(cpp("#define C 1  // knob: 1, 2\n", "kernel.cpp")), passing(3))
-    desk = Desk()
+    coordinator = Coordinator()
     with pytest.raises(Exhausted):
-        desk.turn(worker, starts=(cpp("// no knobs"),), best=best, attempts=5)
-    assert [proposal.defines for proposal in desk.proposals] == [{}, {"C": 2}]
+        coordinator.turn(worker, starts=(cpp("// no knobs"),), best=best, attempts=5)
+    assert [proposal.defines for proposal in coordinator.proposals] == [{}, {"C": 2}]
 
 
 def test_copies_on_one_problem_try_different_settings(tmp_path):
     together = threading.Barrier(2, timeout=60)
 
     def turn(worker):
-        return Desk(lambda proposal: (together.wait(), passing())[1]).turn(worker, starts=(SMALL,)).proposals[0]
+        return Coordinator(lambda proposal: (together.wait(), passing())[1]).turn(worker, starts=(SMALL,)).proposals[0]
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(turn, make_workers(SearchSettings(count=2), tmp_path))
@@ -116,4 +118,4 @@ def test_torch_compile_needs_no_kernel_enough_time_and_leave_to_call_libraries(w
     assert not worker.accepts(task(forbid_libraries=True))
     assert not worker.accepts(task(language="cuda", starts=(SMALL,)))
     assert worker.accepts(task(seconds_left=3600))
-    assert Desk().turn(worker).proposals[0].solution.name == "torch.compile"
+    assert Coordinator().turn(worker).proposals[0].solution.name == "torch.compile"

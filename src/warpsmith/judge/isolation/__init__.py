@@ -8,9 +8,9 @@ Without bubblewrap, the job confines itself with Landlock before it reads any un
 The warm process saves each job the import of PyTorch. A keeper lives as long as one job, and ends all that it began.
 """
 
-from warpsmith.judge.isolation.cell import Cell, Limits
+from warpsmith.judge.isolation.fork_server import ForkServer, SandboxPolicy
 from warpsmith.judge.isolation.linux import hide_memory
 from warpsmith.judge.isolation.lock import device_lock
-from warpsmith.judge.isolation.warm import SandboxPolicy, WarmProcess
+from warpsmith.judge.isolation.sandbox import Limits, Sandbox
 
-__all__ = ["Cell", "Limits", "SandboxPolicy", "WarmProcess", "device_lock", "hide_memory"]
+__all__ = ["ForkServer", "Limits", "Sandbox", "SandboxPolicy", "device_lock", "hide_memory"]

@@ -15,14 +15,14 @@ def open_namespaces(readable: Iterable[Path], writable: Iterable[Path], devices:
         for path in paths:
             command += [option, str(path), str(path)]
 
-    (told, telling), (held, _never_closed) = os.pipe(), os.pipe()
-    command += ["--remount-ro", "/", "--info-fd", str(telling), "sh", "-c", "echo; exec cat"]
-    process = subprocess.Popen(command, stdin=held, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=[telling])
-    os.close(telling)
+    (reader, writer), (held, _never_closed) = os.pipe(), os.pipe()
+    command += ["--remount-ro", "/", "--info-fd", str(writer), "sh", "-c", "echo; exec cat"]
+    process = subprocess.Popen(command, stdin=held, stdout=subprocess.PIPE, stderr=subprocess.PIPE, pass_fds=[writer])
+    os.close(writer)
     assert process.stdout is not None
     assert process.stderr is not None
     # Closed now: the job inherits these objects, and would close their numbers when those are the GPU driver's.
     with process.stdout, process.stderr:
         if not process.stdout.readline():  # the echo comes once the mounts are in place
             raise OSError(process.stderr.read().decode(errors="replace").strip())
-    return int(json.loads(os.read(told, 1 << 16))["child-pid"])
+    return int(json.loads(os.read(reader, 1 << 16))["child-pid"])

@@ -11,8 +11,8 @@ FOLDER = Path("/tmp")
 
 
 @contextmanager
-def device_lock(name: str, alone: bool) -> Iterator[None]:
-    """Wait for the device that the machine knows by `name`: `alone` for a timing, or beside other untimed work.
+def device_lock(name: str, exclusive: bool) -> Iterator[None]:
+    """Wait for the device that the machine knows by `name`: `exclusive` for a timing, or beside other untimed work.
 
     The kernel frees the lock of a judge that dies.
     """
@@ -22,7 +22,7 @@ def device_lock(name: str, alone: bool) -> Iterator[None]:
         path.chmod(0o444)
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         yield
     finally:
         os.close(descriptor)

@@ -1,70 +1,180 @@
-"""What a job may see: a short list of variables and, in a sandbox, a short list of folders."""
+"""The judge's handle on one untrusted process tree. Orders go in as pickles; only short JSON comes out."""
 
+import json
 import os
-import shutil
-import site
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+import pickle
+import select
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-import warpsmith
+import psutil
 
-# By name, never by prefix: CUDA_ and TORCH_ begin the names of tokens too.
-_VARIABLES = (
-    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "LANG", "LC_ALL", "CC", "CXX", "MAX_JOBS"),
-    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
-    *("CUDA_HOME", "CUDA_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_TF32_OVERRIDE", "CUTLASS_DIR"),
-    *("TORCH_CUDA_ARCH_LIST", "CUTE_DSL_ARCH", "TRITON_INTERPRET", "TRITON_LIBCUDA_PATH", "TRITON_PTXAS_PATH"),
-    *("WARPSMITH_PORTABLE", "WARPSMITH_RTX4090"),
-)
+from warpsmith.errors import ArgumentError, DeviceError
+from warpsmith.judge.isolation import linux
+from warpsmith.judge.isolation.supervisor import MESSAGE_BYTES
+from warpsmith.judge.verdict import Rejection, Status
 
-# Freed memory stays with the process, as it does in PyTorch's GPU allocator, so that page faults are not timed.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-
-# OpenMP's idle threads spin for milliseconds by default. Beside any other load, that becomes the time of every call.
-_SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
-
-_TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "CUTLASS_DIR")
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store")
-_ETC = (
-    *("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d"),
-    *("group", "localtime", "mime.types", "nsswitch.conf", "os-release", "passwd"),
-)
+_WATCH_MILLISECONDS = 250
+_LOG_BYTES = 16 << 10
+_START_SECONDS = 300  # the first fork waits for PyTorch's import, perhaps from a network disk
+_END_SECONDS = 30  # for the driver to take a GPU context apart
 
 
-def environment() -> dict[str, str]:
-    """All that the warm process starts with, and so all that a job can find in its own memory."""
-    package = Path(warpsmith.__file__).parents[1]
-    modules = [] if str(package) in site.getsitepackages() else [package]
-    modules += [Path(entry).absolute() for entry in _listed("PYTHONPATH")]
-    kept = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    programs = [str(Path(sys.executable).parent), *(_listed("PATH") or [os.defpath])]  # ninja may be beside Python
-    paths = {"PYTHONPATH": os.pathsep.join(map(str, modules)), "PATH": os.pathsep.join(programs)}
-    return kept | paths | _ALLOCATOR | _SPINNING
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 300.0  # for each step of a build, and for all the calls of one workload
+    memory_bytes: int = field(default_factory=lambda: int(psutil.virtual_memory().total) // 2)
+
+    def __post_init__(self) -> None:
+        if not self.seconds > 0:
+            raise ArgumentError(f"the time limit is {self.seconds} seconds; it should be above zero")
+        if not 0 < self.memory_bytes < 1 << 60:
+            raise ArgumentError(f"the memory limit is {self.memory_bytes} bytes; it should be from 1 to 2**60")
 
 
-def readable() -> list[Path]:
-    present = {path for path in _software() if os.access(path, os.R_OK)}
-    return sorted(path for path in present if present.isdisjoint(path.parents))
+class Sandbox:
+    def __init__(self, launch: Callable[[str, int, int, int], None], limits: Limits) -> None:
+        self._limits = limits
+        self._members: list[psutil.Process] = []
+        self.reset_timeout(limits.seconds)
+        with ExitStack() as held:
+            scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="warpsmith-", ignore_cleanup_errors=True))
+            self._log = held.enter_context(tempfile.TemporaryFile("a+b"))
+            self._channel, channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            self._lifeline, lifeline = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            held.enter_context(self._channel).setblocking(False)
+            held.enter_context(self._lifeline)
+            with channel, lifeline:
+                launch(scratch, lifeline.fileno(), self._log.fileno(), channel.fileno())
+            if not (ids := self._from_supervisor(_START_SECONDS)):
+                raise DeviceError(f"no process could be started for the solution: {self.log()}")
+            self._held = held.pop_all()
+        self._supervisor, self._job = ids["supervisor"], ids["job"]
+        self._helpers: set[psutil.Process] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def alive(self) -> bool:
+        return bool(psutil.pid_exists(self._job))
+
+    def reset_timeout(self, seconds: float) -> None:
+        """Start the time limit again. It runs only while the judge waits for this job."""
+        self._seconds_allowed = self._seconds_left = seconds
+
+    def ask(self, request: object, spin_seconds: float = 0.0) -> dict[str, Any]:
+        """Let the tree run until it answers `request`, and stop it there. The wait spins for `spin_seconds`."""
+        with suppress(OSError):  # a process that has gone is found out below
+            self._channel.send(pickle.dumps(request))
+        self._signal(signal.SIGCONT)
+        self._wait_for(self._channel, self._lifeline, spin_seconds=spin_seconds)
+        self._signal(signal.SIGSTOP)
+        try:
+            message = self._channel.recv(MESSAGE_BYTES)
+        except OSError:
+            message = b""
+        if not message:
+            raise Rejection(Status.RUNTIME_ERROR, f"the process {_describe_exit(self._from_supervisor(1).get('exit'))}")
+        with suppress(ValueError, RecursionError):
+            if isinstance(reply := json.loads(message), dict):
+                return reply
+        raise Rejection(Status.REWARD_HACK, "the solution wrote to the judge's channel")
+
+    def suspend_helpers(self) -> None:
+        """Before untrusted code runs, the job's only company is the sandbox. Stop that for good, and never wake it."""
+        self._helpers = {process for process in self._tree() if process.pid != self._job}
+        for process in self._helpers:
+            with suppress(psutil.Error):
+                process.suspend()
+
+    def freeze(self) -> None:
+        """Also stop the processes that the job has started since the last time. Too slow to do on the clock."""
+        self._members = [process for process in self._tree() if process not in self._helpers]
+        self._signal(signal.SIGSTOP)
+
+    def cpu_seconds(self) -> float:
+        return sum(linux.cpu_seconds(process.pid) for process in self._members)
+
+    def wait(self) -> int:
+        """Let the job run to its end, and return its exit code."""
+        self._wait_for(self._lifeline)
+        return self._from_supervisor(1).get("exit", 1)
+
+    def log(self) -> str:
+        """What the tree has printed since the last time: its start and its end, if it is long."""
+        descriptor, half = self._log.fileno(), _LOG_BYTES // 2
+        size = os.fstat(descriptor).st_size
+        text = os.pread(descriptor, _LOG_BYTES, 0)
+        if size > _LOG_BYTES:
+            text = text[:half] + b"\n[...]\n" + os.pread(descriptor, half, size - half)
+        os.ftruncate(descriptor, 0)
+        return text.decode(errors="replace")
+
+    def close(self) -> None:
+        """Return once every process is dead. The keeper sees to that, unless an unsandboxed job has attacked it."""
+        with self._held:
+            for process in {*self._members, *self._tree()}:
+                with suppress(psutil.Error):
+                    process.kill()
+            with suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_WR)
+            while self._from_supervisor(_END_SECONDS):
+                pass
+
+    def _wait_for(self, *sockets: socket.socket, spin_seconds: float = 0.0) -> None:
+        poll = select.poll()
+        for watched in sockets:
+            poll.register(watched, select.POLLIN)
+        deadline, spin_until = (time.monotonic() + seconds for seconds in (self._seconds_left, spin_seconds))
+        while time.monotonic() < spin_until and not poll.poll(0):
+            os.sched_yield()
+        while not poll.poll(_WATCH_MILLISECONDS) and time.monotonic() < deadline:
+            if self._resident_bytes() > self._limits.memory_bytes:
+                limit = self._limits.memory_bytes / 2**30
+                raise Rejection(Status.RUNTIME_ERROR, f"it used more than the memory limit of {limit:.3g} GiB")
+        self._seconds_left = deadline - time.monotonic()
+        if self._seconds_left <= 0:
+            raise Rejection(Status.TIMEOUT, f"it ran past the time limit of {self._seconds_allowed:g} seconds")
+
+    def _resident_bytes(self) -> int:
+        """Libraries and the buffer shared with the judge are not the job's own."""
+        total = 0
+        for process in self._tree():
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
+        return total
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self._job, number)
+        for process in self._members:
+            if process.pid != self._job:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+
+    def _tree(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return list(psutil.Process(self._supervisor).children(recursive=True))
+        return []
+
+    def _from_supervisor(self, seconds: float) -> dict[str, int]:
+        self._lifeline.settimeout(seconds)
+        with suppress(OSError):
+            return dict(json.loads(self._lifeline.recv(MESSAGE_BYTES) or "{}"))
+        return {}
 
 
-def gpu_devices() -> list[Path]:
-    return [*Path("/dev").glob("nvidia*"), Path("/dev/dxg")]
-
-
-def _software() -> Iterator[Path]:
-    """The system, Python and the compilers. Never a whole home folder, which is where the keys are."""
-    yield from map(Path, (*_SYSTEM, *(f"/etc/{name}" for name in _ETC)))
-    folders = [sys.prefix, sys.base_prefix, *sys.path]
-    folders += [entry for name in ("PATH", "LD_LIBRARY_PATH", *_TOOLKITS) for entry in _listed(name)]
-    # A program in a conda environment, say, finds its libraries beside its folder.
-    folders += [str(folder.with_name("lib")) for folder in map(Path, _listed("PATH")) if folder.name == "bin"]
-    compilers = filter(None, map(shutil.which, ("nvcc", os.environ.get("CXX", "g++"))))
-    folders += [str(Path(compiler).resolve().parents[1]) for compiler in compilers]
-    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path's own raises where there is no home)
-    for folder in filter(Path.is_absolute, map(Path, folders)):
-        yield from (path for path in (folder, folder.resolve()) if not home.is_relative_to(path))
-
-
-def _listed(variable: str) -> list[str]:
-    return [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "hung up on the judge"
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"

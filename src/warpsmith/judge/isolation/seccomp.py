@@ -73,9 +73,11 @@ PROCESSES = dict[Call, Program].fromkeys(
 
 def signals() -> dict[Call, Program]:
     """Signals reach only the process that calls this."""
-    own = _where(0, [os.getpid()], _ALLOW, _DENY)
+    only_self = _where(0, [os.getpid()], _ALLOW, _DENY)
     return {
-        **dict.fromkeys([(62, 129), (234, 131), (129, 138), (297, 240)], own),  # kill, tgkill, rt_(tg)sigqueueinfo
+        **dict.fromkeys(
+            [(62, 129), (234, 131), (129, 138), (297, 240)], only_self
+        ),  # kill, tgkill, rt_(tg)sigqueueinfo
         **dict.fromkeys([(200, 130), (424, 424)], _DENY),  # tkill, pidfd_send_signal
         (72, 25): _where(1, [fcntl.F_SETOWN, _F_SETOWN_EX], _DENY, _ALLOW),  # fcntl, which can direct SIGIO
         (16, 29): _where(1, [_FIOSETOWN, _SIOCSPGRP], _DENY, _ALLOW),  # ioctl, likewise

@@ -77,7 +77,7 @@ class Problem(ABC):
         """Of the inputs and of the outputs, as far as they are known before a draw. It refuses what `draw` would."""
         return 0, 0
 
-    def surprises(self, workload: Workload, outputs: Sequence[torch.Tensor]) -> Iterable[str]:
+    def output_mismatches(self, workload: Workload, outputs: Sequence[torch.Tensor]) -> Iterable[str]:
         """A note for each of the reference's outputs that is not what the problem declares."""
         return ()
 

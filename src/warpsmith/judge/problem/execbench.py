@@ -1,6 +1,7 @@
 """SOL-ExecBench problems: a definition, and workloads that give its axes and inputs their values."""
 
 import ast
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,23 +9,23 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from warpsmith.errors import FileError
 from warpsmith.judge.problem import code
 from warpsmith.judge.problem.axes import Axes, Shape
 from warpsmith.judge.problem.base import Input, Problem, Size, Workload, flatten_outputs
 from warpsmith.judge.problem.documents import Document, read_document, read_documents
-from warpsmith.judge.problem.limits import Allowance, Metered
+from warpsmith.judge.problem.limits import AllocationGuard, MemoryBudget
 from warpsmith.judge.problem.randomness import constant_value, random_input, random_tensor, seeded, varied
 from warpsmith.judge.problem.schema import DTYPES, CustomInput, Definition, ScalarInput, StoredInput, WorkloadLine
-from warpsmith.judge.problem.stored import read_stored
 
 DEFINITION = "definition.json"
 WORKLOADS = "workload.jsonl"
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _ResolvedWorkload:
     """A workload with its arithmetic done."""
 
     origin: str
@@ -37,7 +38,7 @@ class _Plan:
 @dataclass(frozen=True)
 class ExecBenchProblem(Problem):
     definition: Definition
-    plans: dict[str, _Plan]  # by uuid
+    resolved: dict[str, _ResolvedWorkload]  # by uuid
 
     @classmethod
     def read(cls, definition_path: Path, workloads_path: Path, sizes: Mapping[str, Size]) -> Self:
@@ -46,19 +47,19 @@ class ExecBenchProblem(Problem):
         _check_reference(definition, document)
         axes = Axes(definition, document)
         overrides = axes.overrides(sizes)
-        workloads, plans = [], {}
+        workloads, resolved = [], {}
         for entry in read_documents(workloads_path):
             line = entry.parse(WorkloadLine)
-            if line.uuid in plans:
+            if line.uuid in resolved:
                 raise entry.error(("uuid",), f"is {line.uuid!r}, which an earlier workload has")
             line = line.model_copy(update={"axes": line.axes | overrides})
             values = axes.resolve(line.axes, entry)
             shapes = axes.shapes("inputs", values), axes.shapes("outputs", values)
-            plans[line.uuid] = _Plan(f"{workloads_path}, line {entry.line}", line, values, *shapes)
-            _check_inputs(definition, plans[line.uuid], entry)
+            resolved[line.uuid] = _ResolvedWorkload(f"{workloads_path}, line {entry.line}", line, values, *shapes)
+            _check_inputs(definition, resolved[line.uuid], entry)
             workloads.append(Workload(line.uuid, line.axes, line.tolerance, line.model_dump()))
         folder = definition_path.parent.absolute()
-        return cls(definition.name, folder, definition.reference, tuple(workloads), definition, plans)
+        return cls(definition.name, folder, definition.reference, tuple(workloads), definition, resolved)
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -69,24 +70,24 @@ class ExecBenchProblem(Problem):
         return tuple(self.definition.outputs)
 
     def declared_outputs(self, workload: Workload) -> list[tuple[Shape, torch.dtype]]:
-        shapes = self.plans[workload.uuid].outputs
+        shapes = self.resolved[workload.uuid].outputs
         return [(shapes[name] or (), DTYPES[spec.dtype]) for name, spec in self.definition.outputs.items()]
 
     def declared_bytes(self, workload: Workload, device: torch.device) -> tuple[int, int]:
-        plan = self.plans[workload.uuid]
-        allowance = Allowance(plan.origin, device)
+        sized = self.resolved[workload.uuid]
+        budget = MemoryBudget(sized.origin, device)
         inputs, outputs = (
-            sum(allowance.take(name, shapes[name] or (), DTYPES[spec.dtype]) for name, spec in specs.items())
-            for specs, shapes in ((self.definition.inputs, plan.inputs), (self.definition.outputs, plan.outputs))
+            sum(budget.take(name, shapes[name] or (), DTYPES[spec.dtype]) for name, spec in specs.items())
+            for specs, shapes in ((self.definition.inputs, sized.inputs), (self.definition.outputs, sized.outputs))
         )
         return inputs, outputs
 
     def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
-        plan = self.plans[workload.uuid]
+        sized = self.resolved[workload.uuid]
         self.declared_bytes(workload, device)
         with seeded(seed, device):
-            custom = self._custom_inputs(plan, device)
-            return [custom[name] if name in custom else self._input(name, plan, device) for name in plan.inputs]
+            custom = self._custom_inputs(sized, device)
+            return [custom[name] if name in custom else self._input(name, sized, device) for name in sized.inputs]
 
     def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
         run = code.load_module(self.source, self._origin).run
@@ -108,7 +109,7 @@ class ExecBenchProblem(Problem):
 
         return reference
 
-    def surprises(self, workload: Workload, outputs: Sequence[torch.Tensor]) -> Iterator[str]:
+    def output_mismatches(self, workload: Workload, outputs: Sequence[torch.Tensor]) -> Iterator[str]:
         declared = zip(self.output_names, self.declared_outputs(workload), outputs, strict=True)
         for name, (shape, dtype), output in declared:
             packed = dtype == torch.float4_e2m1fn_x2  # its last size may count values or bytes
@@ -122,14 +123,14 @@ class ExecBenchProblem(Problem):
     def _origin(self) -> str:
         return f"{self.path / DEFINITION}: reference"
 
-    def _input(self, name: str, plan: _Plan, device: torch.device) -> Input:
-        spec, shape, source = self.definition.inputs[name], plan.inputs[name], plan.line.inputs.get(name)
+    def _input(self, name: str, sized: _ResolvedWorkload, device: torch.device) -> Input:
+        spec, shape, source = self.definition.inputs[name], sized.inputs[name], sized.line.inputs.get(name)
         dtype = DTYPES[spec.dtype]
         if isinstance(source, ScalarInput):
             value: Input = source.value
             return value
         if isinstance(source, StoredInput):
-            stored = read_stored(source, self.path, shape or (), dtype, f"{plan.origin}: inputs.{name}")
+            stored = read_stored(source, self.path, shape or (), dtype, f"{sized.origin}: inputs.{name}")
             return stored.item() if shape is None else stored.to(device, copy=True)
         if shape is None:
             return random_tensor((), dtype, device).item()
@@ -138,15 +139,15 @@ class ExecBenchProblem(Problem):
             return tensor.softmax(-1)
         return tensor
 
-    def _custom_inputs(self, plan: _Plan, device: torch.device) -> dict[str, Input]:
-        sources, entry_point = plan.line.inputs, self.definition.custom_inputs_entrypoint
+    def _custom_inputs(self, sized: _ResolvedWorkload, device: torch.device) -> dict[str, Input]:
+        sources, entry_point = sized.line.inputs, self.definition.custom_inputs_entrypoint
         names = [name for name, source in sources.items() if isinstance(source, CustomInput)]
         if not names or not entry_point:
             return {}
         generate = getattr(code.load_module(self.source, self._origin), entry_point)
         scalars = {name: source.value for name, source in sources.items() if isinstance(source, ScalarInput)}
-        with code.blaming(self._origin), Metered(Allowance(plan.origin, device)):
-            made = generate(plan.axes | scalars, device)
+        with code.blaming(self._origin), AllocationGuard(MemoryBudget(sized.origin, device)):
+            made = generate(sized.axes | scalars, device)
         for name in names:
             if not isinstance(made, Mapping) or not isinstance(made.get(name), Input):
                 raise FileError(f"{self._origin}: {entry_point} should return a dictionary with a value for {name!r}")
@@ -181,16 +182,49 @@ def _check_reference(definition: Definition, document: Document) -> None:
                 raise document.error(("inputs",), f"should be in the order of run({', '.join(parameters)})")
 
 
-def _check_inputs(definition: Definition, plan: _Plan, entry: Document) -> None:
-    for name, source in plan.line.inputs.items():
+def _check_inputs(definition: Definition, sized: _ResolvedWorkload, entry: Document) -> None:
+    for name, source in sized.line.inputs.items():
         if name not in definition.inputs:
             raise entry.error(("inputs", name), f"is not one of the definition's: {', '.join(definition.inputs)}")
         if isinstance(source, CustomInput) and not definition.custom_inputs_entrypoint:
             raise entry.error(("inputs", name), "is custom, but the definition has no custom_inputs_entrypoint")
-        if isinstance(source, ScalarInput) and plan.inputs[name]:
+        if isinstance(source, ScalarInput) and sized.inputs[name]:
             raise entry.error(("inputs", name), "is a scalar, but the definition gives it a shape")
     for name, spec in definition.inputs.items():
-        drawn = name not in plan.line.inputs or plan.line.inputs[name].type == "random"
-        shape = plan.inputs[name]
+        drawn = name not in sized.line.inputs or sized.line.inputs[name].type == "random"
+        shape = sized.inputs[name]
         if drawn and DTYPES[spec.dtype] == torch.float4_e2m1fn_x2 and (not shape or shape[-1] % 2):
             raise entry.error(("inputs", name), "packs two values a byte, so its last size should be even")
+
+
+def read_stored(
+    stored: StoredInput, folder: Path, shape: tuple[int, ...], dtype: torch.dtype, field: str
+) -> torch.Tensor:
+    """The tensor, mapped from its file and not yet read. `field` says who asked, for the errors."""
+    path = _find(stored.path, folder)
+    if path is None:
+        raise FileError(f"{field}.path is {stored.path!r}, which is not in {folder} or a folder above it")
+    subject = f"{field}.tensor_key is {stored.tensor_key!r}"
+    try:
+        with safe_open(path, framework="pt") as file:
+            keys = file.keys()
+            if stored.tensor_key not in keys:
+                raise FileError(f"{subject}, but {path} holds {', '.join(keys[:8]) or 'nothing'}")
+            found = file.get_slice(stored.tensor_key).get_shape()
+            if found != list(shape):
+                raise FileError(f"{subject}, of shape {found} in {path}; the definition says {list(shape)}")
+            tensor: torch.Tensor = file.get_tensor(stored.tensor_key)
+    except (SafetensorError, OSError) as error:
+        raise FileError(f"{field}.path: {path} is cut short, a Git LFS pointer or not safetensors: {error}") from None
+    if tensor.dtype != dtype:
+        raise FileError(f"{subject}, of type {tensor.dtype} in {path}; the definition says {dtype}")
+    return tensor
+
+
+def _find(written: str, folder: Path) -> Path | None:
+    """Paths start at a data set's root, which is above the problem, or of which only the end was copied."""
+    path = Path(written.replace("\\", "/"))
+    homes = [folder, *([Path(root)] if (root := os.environ.get("FLASHINFER_TRACE_DIR")) else [])]
+    candidates = [root / path for root in (*homes, *folder.parents)]
+    candidates += [home.joinpath(*path.parts[start:]) for home in homes for start in range(1, len(path.parts))]
+    return next((candidate for candidate in candidates if os.path.isfile(candidate)), None)  # noqa: PTH113 (never raises)

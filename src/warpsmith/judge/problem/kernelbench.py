@@ -18,7 +18,7 @@ from warpsmith.errors import ArgumentError, FileError
 from warpsmith.judge.problem import code
 from warpsmith.judge.problem.base import Input, Problem, Size, Tolerance, Workload, flatten_outputs
 from warpsmith.judge.problem.documents import read_text
-from warpsmith.judge.problem.limits import Allowance, Metered
+from warpsmith.judge.problem.limits import AllocationGuard, MemoryBudget
 from warpsmith.judge.problem.randomness import seeded
 from warpsmith.judge.problem.weights import as_function, weights_of
 
@@ -46,8 +46,8 @@ class KernelBenchProblem(Problem):
         if not (isinstance(module.Model, type) and issubclass(module.Model, nn.Module)):
             raise FileError(f"{path}: Model should be a subclass of torch.nn.Module")
         with code.blaming(str(path)):
-            arguments = _sketch(lambda: list(module.get_inputs()), str(path))
-            model = _sketch(lambda: module.Model(*module.get_init_inputs()), str(path))
+            arguments = _shapes_only(lambda: list(module.get_inputs()), str(path))
+            model = _shapes_only(lambda: module.Model(*module.get_init_inputs()), str(path))
             shapes = {weight.name: tuple(weight.tensor.shape) for weight in weights_of(model)}
         names = _argument_names(module.Model, len(arguments))
         workload = _workload(path.stem, module, source, dict(zip(names, arguments, strict=True)))
@@ -58,16 +58,16 @@ class KernelBenchProblem(Problem):
         return (*self.argument_names, *self.weight_shapes)
 
     def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
-        module, allowance = self._module, Allowance(str(self.path), device)
+        module, budget = self._module, MemoryBudget(str(self.path), device)
         with code.blaming(str(self.path)), seeded(seed, device):
-            with device, Metered(allowance):
+            with device, AllocationGuard(budget):
                 arguments = list(module.get_inputs())
                 model = self._construct(module.Model)
             inputs = [*arguments, *(weight.drawn() for weight in weights_of(model))]
         return [value.detach().to(device) if isinstance(value, torch.Tensor) else value for value in inputs]
 
     def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
-        with code.blaming(str(self.path)), Metered(Allowance(str(self.path), device)):
+        with code.blaming(str(self.path)), AllocationGuard(MemoryBudget(str(self.path), device)):
             forward = self.function_of(self._module.Model, device)
 
         def reference(*inputs: Input) -> list[torch.Tensor]:
@@ -113,12 +113,12 @@ def _check(source: str, path: Path, sizes: Mapping[str, Size]) -> None:
             raise ArgumentError(f"size {name} is {size!r}; it should be a number or a tuple of them")
 
 
-def _sketch(make: Callable[[], Any], owner: str) -> Any:
+def _shapes_only(make: Callable[[], Any], owner: str) -> Any:
     """What `make` returns, for its shapes and types: without memory, unless it reads the values that it makes."""
     with seeded(0, _CPU):
         with suppress(Exception), torch.device("meta"):
             return make()
-        with Metered(Allowance(owner, _CPU)):
+        with AllocationGuard(MemoryBudget(owner, _CPU)):
             return make()
 
 

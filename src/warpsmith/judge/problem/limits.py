@@ -24,7 +24,7 @@ def readable(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 1 << 30 else f"{size / 2**20:,.1f} MiB"
 
 
-class Allowance:
+class MemoryBudget:
     """Adds up tensors that are about to be made, and refuses the first that would not fit."""
 
     def __init__(self, owner: str, device: torch.device) -> None:
@@ -59,12 +59,12 @@ class Allowance:
             )
 
 
-class Metered(TorchFunctionMode):
+class AllocationGuard(TorchFunctionMode):
     """Charges an allowance for what PyTorch's factories make: code does not declare its shapes beforehand."""
 
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, budget: MemoryBudget) -> None:
         super().__init__()
-        self._allowance = allowance
+        self._budget = budget
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -74,7 +74,7 @@ class Metered(TorchFunctionMode):
             shape = kwargs["size"] if "size" in kwargs else _SHAPE_OF[func](args)
             if all(isinstance(size, int) for size in shape):
                 usual = torch.int64 if func in (torch.randint, torch.randperm, torch.arange) else torch.float32
-                self._allowance.take(f"a torch.{func.__name__}", shape, kwargs.get("dtype") or usual)
+                self._budget.take(f"a torch.{func.__name__}", shape, kwargs.get("dtype") or usual)
         return func(*args, **kwargs)
 
 

@@ -75,15 +75,15 @@ def _match(weights: list[Weight], shapes: Mapping[str, tuple[int, ...]]) -> list
     """By name; then, as solutions often keep `conv.weight` as `weight`, by the name's last word; then in order."""
     spare = {weight.name: weight for weight in weights}
     matched: dict[str, Weight] = {}
-    likenesses: tuple[Callable[[str], str], ...] = (
+    matchers: tuple[Callable[[str], str], ...] = (
         str,
         lambda name: name.replace("_", ".").split(".")[-1],
         lambda _: "",
     )
-    for likeness in likenesses:
+    for key_of in matchers:
         for name, shape in shapes.items():
             if name not in matched:
-                alike = (key for key in spare if spare[key].tensor.shape == shape and likeness(key) == likeness(name))
+                alike = (key for key in spare if spare[key].tensor.shape == shape and key_of(key) == key_of(name))
                 if (key := next(alike, None)) is not None:
                     matched[name] = spare.pop(key)
     return [matched.get(name) for name in shapes]

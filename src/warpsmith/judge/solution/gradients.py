@@ -88,7 +88,7 @@ class _Recomputed(torch.autograd.Function):
         wanted = [index for index, needs in enumerate(context.needs_input_grad[3:]) if needs]
         with torch.enable_grad():
             # Views tell apart one tensor that is given twice. Copies take whatever the reference writes.
-            views = [x if x is None else x.view_as(x) for x in context.saved_tensors]
+            views: list[Any] = [x if x is None else x.view_as(x) for x in context.saved_tensors]
             copies = [number if x is None else x.clone() for x, number in zip(views, context.numbers, strict=True)]
             results = [*owner.reference(copies), *(copies[index] for index in context.written)]
         pairs = [(y, dy) for y, dy in zip(results, gradients, strict=True) if getattr(y, "requires_grad", False)]

@@ -27,7 +27,7 @@ _SECTION, _SYMBOL = struct.Struct("<4xI16xQQI20x"), struct.Struct("<I2xH16x")  #
 _DYNAMIC_SYMBOLS, _SYMBOL_VERSIONS = 11, 0x6FFFFFFF
 
 
-def unaided(built: Built, device: torch.device) -> Built:
+def forbid_libraries(built: Built, device: torch.device) -> Built:
     """The same solution, marked to be watched while it runs; or a `Rejection`, if it is plainly not unaided."""
     solution, spec = built.solution, built.solution.spec
     if solution.is_python:
@@ -44,21 +44,21 @@ def unaided(built: Built, device: torch.device) -> Built:
     return replace(built, libraries=False)
 
 
-def watched(function: Call) -> Call:
+def without_torch_ops(function: Call) -> Call:
     """Every call, timed or not, may ask PyTorch only for memory and views."""
 
     def call(inputs: Sequence[Input], outputs: Sequence[torch.Tensor]) -> list[Any]:
-        watch = _Watch()
-        with watch:
+        recorder = _OpRecorder()
+        with recorder:
             produced = function(inputs, outputs)
-        if watch.called:  # said afterwards, where the solution cannot catch it
-            raise _forbidden(f"it calls PyTorch's {', '.join(sorted(watch.called)[:5])}")
+        if recorder.called:  # said afterwards, where the solution cannot catch it
+            raise _forbidden(f"it calls PyTorch's {', '.join(sorted(recorder.called)[:5])}")
         return produced
 
     return call
 
 
-class _Watch(TorchDispatchMode):
+class _OpRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.called: set[str] = set()

@@ -22,7 +22,7 @@ from warpsmith.judge.solution.schema import Solution
 
 KERNELBENCH_FILE = "problem.py"  # the name of such a problem's copy beside a solution
 
-_Form = tuple[torch.Size, torch.dtype]
+_Meta = tuple[torch.Size, torch.dtype]
 _Key = tuple[object, ...]  # the inputs' forms and devices
 _META = torch.device("meta")
 
@@ -45,7 +45,7 @@ def load_solution(path: str | os.PathLike[str], problem: str | os.PathLike[str] 
 class _Effects(NamedTuple):
     """What the reference does with inputs of some forms."""
 
-    outputs: list[_Form]
+    outputs: list[_Meta]
     written: list[int]  # the inputs that it changes in place
 
 
@@ -70,8 +70,8 @@ class _Loaded:
 
     def _run(self, key: _Key, inputs: Sequence[Any]) -> list[Any]:
         device = self._devices[key]
-        forms = self._effects(key, inputs).outputs if self._solution.spec.destination_passing_style else []
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in forms]
+        metas = self._effects(key, inputs).outputs if self._solution.spec.destination_passing_style else []
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in metas]
         with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             dense = [x.contiguous() if isinstance(x, torch.Tensor) else x for x in inputs]
             produced = self._calls[device](dense, outputs)
@@ -120,7 +120,7 @@ def _observe(problem: Problem, inputs: Sequence[Input], device: torch.device) ->
 
 def _check_declared(problem: ExecBenchProblem, inputs: Sequence[Input]) -> None:
     """Constant axes keep their values. Any other may take a new one, the same in every input."""
-    definition, plan = problem.definition, next(iter(problem.plans.values()))
+    definition, plan = problem.definition, next(iter(problem.resolved.values()))
     sizes = {axis: plan.axes[axis] for axis, spec in definition.axes.items() if spec.type == "const"}
     for (name, spec), value in zip(definition.inputs.items(), inputs, strict=True):
         if spec.shape is None:

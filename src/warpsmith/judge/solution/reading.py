@@ -24,7 +24,7 @@ def read_solution(path: str | os.PathLike[str]) -> Solution:
     if path.suffix.lower() != ".json":
         return solution_from_source(path, read_text(path))
     document = read_document(path)
-    _read_neighbours(document)
+    _read_source_files(document)
     solution = document.parse(Solution)
     _check_sources(solution, document)
     _check_spec(solution, document)
@@ -79,7 +79,7 @@ def _python_spec(name: str, content: str, path: Path) -> Spec:
     return Spec(languages=languages or ("pytorch",), entry_point=f"{name}::{entry}", destination_passing_style=False)
 
 
-def _read_neighbours(document: Document) -> None:
+def _read_source_files(document: Document) -> None:
     """A source with a path and no content is the file of that name beside solution.json."""
     sources = document.value.get("sources") if isinstance(document.value, dict) else None
     folder = document.path.parent.resolve()

@@ -62,9 +62,9 @@ def recipe_for(solution: Solution, architecture: str | None) -> Recipe:
     include_folders, library_folders = [], []
 
     if plain:
-        standard = "-std=c++20"
+        check = "-std=c++20"
     else:
-        standard = "-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17"
+        check = "-std=c++20" if torch.__version__ >= "2.12" else "-std=c++17"
         common += [f"-DTORCH_EXTENSION_NAME={EXTENSION_NAME}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
         nvcc_flags += _TORCH_NVCC_FLAGS
         include_folders += [_TORCH / "include", _TORCH / "include/torch/csrc/api/include"]
@@ -98,9 +98,9 @@ def recipe_for(solution: Solution, architecture: str | None) -> Recipe:
     compiles = []
     for unit, output in zip(units, objects, strict=True):
         if unit.endswith(".cu"):
-            command = [toolchain.nvcc(), *common, *nvcc_flags, *_standard(standard, options.cuda_cflags)]
+            command = [toolchain.nvcc(), *common, *nvcc_flags, *_standard(check, options.cuda_cflags)]
         else:
-            command = [host, *common, *host_flags, *_standard(standard, options.cflags)]
+            command = [host, *common, *host_flags, *_standard(check, options.cflags)]
         compiles.append([*command, "-c", f"./{unit}", "-o", output])
     if any("=native" in flag for command in compiles for flag in command):
         environment.append(toolchain.processor())
@@ -111,9 +111,9 @@ def recipe_for(solution: Solution, architecture: str | None) -> Recipe:
 
 def _standard(oldest: str, flags: tuple[str, ...]) -> list[str]:
     """The solution's flags, and a C++ standard no older than the headers need."""
-    standards = [flag for flag in flags if re.fullmatch(r"--?std=(c|gnu)\+\+\w\w", flag)]
-    newest = max([*standards, oldest], key=lambda flag: flag[-2:])
-    return [newest, *(flag for flag in flags if flag not in standards)]
+    checks = [flag for flag in flags if re.fullmatch(r"--?std=(c|gnu)\+\+\w\w", flag)]
+    newest = max([*checks, oldest], key=lambda flag: flag[-2:])
+    return [newest, *(flag for flag in flags if flag not in checks)]
 
 
 def _with_entry(solution: Solution, plain: bool, cuda: bool) -> tuple[dict[str, str], list[str]]:

@@ -11,36 +11,35 @@ from typing import Any
 from warpsmith.errors import FileError, WarpsmithError
 from warpsmith.jit import tables
 from warpsmith.optimizer.autotune.problem import ConfigProblem
-from warpsmith.optimizer.desk import Desk
-from warpsmith.optimizer.pool import Pool
-from warpsmith.optimizer.station import Order
+from warpsmith.optimizer.coordinator import Coordinator
+from warpsmith.optimizer.evaluator import EvalRequest, EvaluatorPool
 from warpsmith.optimizer.target import Target
 from warpsmith.optimizer.task import Outcome, Proposal
 
 _MIN_NOISE = 0.01  # a kernel judged against itself has come within 0.6%
 
 
-def update_table(desk: Desk, pool: Pool) -> None:
+def update_table(coordinator: Coordinator, pool: EvaluatorPool) -> None:
     path = tables.users_path()
-    for number, target in desk.targets.items():
-        problem, leaders = target.problem, desk.ledger.leaders(number, 1, confirmed=True)
+    for number, target in coordinator.targets.items():
+        problem, leaders = target.problem, coordinator.ledger.leaders(number, 1, confirmed=True)
         if not (isinstance(problem, ConfigProblem) and leaders):
             continue
-        entry, index = desk.ledger.attempt(leaders[0].number).proposal.defines, (problem.kernel, problem.key)
+        entry, index = coordinator.ledger.attempt(leaders[0].number).proposal.defines, (problem.kernel, problem.key)
         table, shipped = tables.read(path).get(problem.chip, {}), target.choices[0]
         present = (shipped.given(table.get(index, {})) or shipped).entry
         if entry == present or (present == shipped.entry and (leaders[0].speedup or 0) <= 1 + _MIN_NOISE):
             continue
         challenger, holder = problem.solution("winner", entry, {}, table), problem.solution("present", {}, {}, table)
         try:
-            outcome = pool.evaluate(Order(problem, Proposal(challenger), holder, libraries=True))
+            outcome = pool.evaluate(EvalRequest(problem, Proposal(challenger), holder, libraries=True))
             objection = _objection(outcome)
         except WarpsmithError as error:
             objection = str(error)
         if not objection:
             tables.add(path, problem.chip, {index: entry})
         news = f"keeps its tiles: {objection}" if objection else f"has new tiles, {outcome.speedup:.3f}× as fast"
-        desk.ledger.note_event(target.name, news)
+        coordinator.ledger.note_event(target.name, news)
 
 
 def _objection(outcome: Outcome) -> str | None:

@@ -20,11 +20,11 @@ from warpsmith.optimizer.workers.redaction import redact, secrets
 
 _TRANSCRIPT_BYTES = 64 << 20
 _LINE_BYTES = 1 << 20
-_LAST_WORDS = 2000  # characters
+_TAIL_CHARACTERS = 2000  # characters
 _GRACE_SECONDS = 2
 
 # The job holds the other end of standard input, so even `kill -9` of the job ends the agent's process group.
-_TETHER = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec sh -c "$1" 3<&-'
+_EXIT_WITH_JOB = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec sh -c "$1" 3<&-'
 _PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^\s'"\\;&|<>()])+""", re.DOTALL)
 _TASK_FILE = re.compile(r"(\./)?(TASK|problem|best|partner|solution)[./]")
 
@@ -64,13 +64,13 @@ class Agent:
         transcript: Path,
         seconds: float,
         stop: threading.Event,
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
     ) -> None:
-        self.timed_out, self.last_words = False, ""
+        self.timed_out, self.output_tail = False, ""
         self.finished, self._leave = threading.Event(), threading.Event()
         path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])  # for warpsmith
         self._process = subprocess.Popen(
-            ["sh", "-c", _TETHER, "sh", command],
+            ["sh", "-c", _EXIT_WITH_JOB, "sh", command],
             cwd=task,
             env=os.environ | {TASK_VARIABLE: str(task), "PATH": path},
             stdin=subprocess.PIPE,
@@ -78,9 +78,9 @@ class Agent:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self._scribe = threading.Thread(target=self._transcribe, args=(self._process.stdout, transcript), daemon=True)
-        self._scribe.start()
-        threading.Thread(target=self._watch, args=(time.monotonic() + seconds, stop, beat), daemon=True).start()
+        self._logger = threading.Thread(target=self._log_output, args=(self._process.stdout, transcript), daemon=True)
+        self._logger.start()
+        threading.Thread(target=self._watch, args=(time.monotonic() + seconds, stop, heartbeat), daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -95,19 +95,19 @@ class Agent:
 
     @property
     def at_limit(self) -> bool:
-        return not self.timed_out and (self.status == os.EX_TEMPFAIL or bool(_LIMIT.search(self.last_words)))
+        return not self.timed_out and (self.status == os.EX_TEMPFAIL or bool(_LIMIT.search(self.output_tail)))
 
     @property
     def wait_asked(self) -> float:
         """Seconds, from words such as "try again in 2 hours 5 minutes"; zero where there are none."""
-        phrase = "".join(_WAIT.findall(self.last_words)[-1:]).lower()
+        phrase = "".join(_WAIT.findall(self.output_tail)[-1:]).lower()
         return sum(float(count) * _UNITS[unit] for count, unit in re.findall(r"(\d+(?:\.\d+)?) ?(ms|[dhms])", phrase))
 
-    def _watch(self, deadline: float, stop: threading.Event, beat: Callable[[], None]) -> None:
+    def _watch(self, deadline: float, stop: threading.Event, heartbeat: Callable[[], None]) -> None:
         """In a thread of its own, because the worker's waits for the judge."""
         try:
             while self._process.poll() is None and not stop.is_set() and not self._leave.wait(0.05):
-                beat()
+                heartbeat()
                 if time.monotonic() > deadline:
                     self.timed_out = True
                     break
@@ -130,13 +130,13 @@ class Agent:
         self._process.wait()
         assert self._process.stdin is not None
         self._process.stdin.close()
-        self._scribe.join(_GRACE_SECONDS)  # a daemon that it left may hold the pipe open
+        self._logger.join(_GRACE_SECONDS)  # a daemon that it left may hold the pipe open
 
-    def _transcribe(self, output: IO[bytes], transcript: Path) -> None:
+    def _log_output(self, output: IO[bytes], transcript: Path) -> None:
         known = secrets()
         with output, transcript.open("wb", buffering=0) as file:
             while line := output.readline(_LINE_BYTES):
                 text = redact(line.decode(errors="replace"), known)
-                self.last_words = (self.last_words + text)[-_LAST_WORDS:]
+                self.output_tail = (self.output_tail + text)[-_TAIL_CHARACTERS:]
                 if file.tell() < _TRANSCRIPT_BYTES:
                     file.write(text.encode())

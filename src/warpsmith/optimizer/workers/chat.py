@@ -15,14 +15,14 @@ from warpsmith.optimizer.task import BackOff, TurnOver
 from warpsmith.optimizer.workers.redaction import redact, treat_as_secret
 from warpsmith.version import VERSION
 
-CHARACTERS_A_TOKEN = 3  # low for prose and about right for code
+CHARACTERS_PER_TOKEN = 3  # low for prose and about right for code
 
 _ANTHROPIC_URL = "https://api.anthropic.com"
 _ANTHROPIC_VERSION = "2023-06-01"
 _PAUSES = (0.5, 2.0, 8.0)  # seconds before each retry
 _TIMEOUT_SECONDS = 1800.0  # a long reply from a local model
 _LIMITED = (402, 429, 529)  # out of credit, too many requests, overloaded
-_REST_SECONDS, _LONGEST_REST_SECONDS = 60.0, 6 * 3600.0
+_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 60.0, 6 * 3600.0
 _TOO_LONG = re.compile(r"context.{0,3}(length|size|window|limit)|too long|max_(completion_)?tokens", re.IGNORECASE)
 
 
@@ -130,7 +130,7 @@ class Chat:
             counts = ("input_tokens", "output_tokens")
         counted = sum(getattr(response.usage, name, 0) or 0 for name in counts)
         text = redact(text).replace("\0", "").encode(errors="replace").decode()
-        return Reply(text, counted if counted > 0 else len(prompt + text) // CHARACTERS_A_TOKEN, cut_off)
+        return Reply(text, counted if counted > 0 else len(prompt + text) // CHARACTERS_PER_TOKEN, cut_off)
 
     def _pause_after(self, error: BaseException, pause: float | None) -> float:
         """Seconds until the next try. `pause` is None after the last. No error is chained, as it may hold the key."""
@@ -138,7 +138,7 @@ class Chat:
         if status in _LIMITED:
             asked = _retry_after(error)
             if pause is None or (asked or 0) > max(_PAUSES):
-                raise BackOff(asked or _REST_SECONDS, f"{self.name} is at a limit: {words}")
+                raise BackOff(asked or _BACKOFF_SECONDS, f"{self.name} is at a limit: {words}")
             return pause if asked is None else asked
         if status == 400 and "max_completion_tokens" in words and self._limit_field == "max_tokens":
             self._limit_field = "max_completion_tokens"
@@ -157,7 +157,7 @@ class Chat:
 
 def _retry_after(error: Any) -> float | None:
     header = error.response.headers.get("retry-after", "")
-    return min(float(header), _LONGEST_REST_SECONDS) if re.fullmatch(r"\d+(\.\d+)?", header) else None
+    return min(float(header), _MAX_BACKOFF_SECONDS) if re.fullmatch(r"\d+(\.\d+)?", header) else None
 
 
 def ask(endpoint: Endpoint, prompt: str, reply_tokens: int = 2048) -> str:

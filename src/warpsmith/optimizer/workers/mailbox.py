@@ -52,8 +52,8 @@ class Mailbox:
         name = f"{time.time_ns()}-{os.getpid()}"
         answer = self._folder / f"{name}.answer"
         try:
-            own = self._open.read_text(encoding="utf-8")
-            if not problem.resolve().is_relative_to(self._task) and str(problem.resolve()) != own:
+            expected = self._open.read_text(encoding="utf-8")
+            if not problem.resolve().is_relative_to(self._task) and str(problem.resolve()) != expected:
                 raise ArgumentError(f"the problem is {problem}; inside a task it should be the task's own")
             self._write(f"{name}.json", solution.to_json())
             while self._listening() and not answer.exists():

@@ -17,12 +17,12 @@ from warpsmith.judge.problem import Problem
 from warpsmith.judge.solution import Solution, solution_from_source
 from warpsmith.optimizer.settings import ModelSettings
 from warpsmith.optimizer.task import Attempt, BackOff, Exhausted, Proposal, Submit, Task
-from warpsmith.optimizer.workers import brief, documentation
-from warpsmith.optimizer.workers.brief import Need, Section
-from warpsmith.optimizer.workers.chat import CHARACTERS_A_TOKEN, Chat, Reply, TooLong
+from warpsmith.optimizer.workers import documentation, prompt
+from warpsmith.optimizer.workers.chat import CHARACTERS_PER_TOKEN, Chat, Reply, TooLong
 from warpsmith.optimizer.workers.languages import Language, language_for, language_of
+from warpsmith.optimizer.workers.prompt import Priority, Section
 
-_SHORTEST_REPLY, _LONGEST_REPLY = 256, 32_000  # tokens
+_MIN_REPLY, _MAX_REPLY = 256, 32_000  # tokens
 _TRIES = 3  # for a reply with a whole kernel in it
 _PASSAGES = 6
 _SHRINKING = 0.7  # of the context, each time that the server finds it too large
@@ -59,7 +59,7 @@ class TokenBudget:
         """Gives the tokens that the reply may take."""
         with self._lock:
             left = self._limit - self._spent - question
-            if left < _SHORTEST_REPLY:
+            if left < _MIN_REPLY:
                 raise Exhausted("the token budget is spent")
             reply = int(min(reply, left))
             if left - self._reserved < reply:
@@ -100,7 +100,7 @@ class ModelWorker:
         language, sections, complaint = language_for(task), _sections(task, problem), ""
         for _ in range(_TRIES):
             reply = self._ask(
-                [*sections, Section("Your reply", f"{_FORMAT} {complaint}".strip(), Need.ESSENTIAL)], stop
+                [*sections, Section("Your reply", f"{_FORMAT} {complaint}".strip(), Priority.ESSENTIAL)], stop
             )
             text = _THINKING.sub("", reply.text)
             if solution := _kernel(text, language):
@@ -113,17 +113,17 @@ class ModelWorker:
     def _ask(self, sections: list[Section], stop: threading.Event) -> Reply:
         context = self._context
         while True:
-            room = context - min(context // 3, _LONGEST_REPLY)
-            prompt = "".join(map(str, brief.fit(sections, room * CHARACTERS_A_TOKEN)))
-            question = len(prompt) // CHARACTERS_A_TOKEN
-            if context - question < _SHORTEST_REPLY:
+            room = context - min(context // 3, _MAX_REPLY)
+            message = "".join(map(str, prompt.fit(sections, room * CHARACTERS_PER_TOKEN)))
+            question = len(message) // CHARACTERS_PER_TOKEN
+            if context - question < _MIN_REPLY:
                 raise ArgumentError(
                     f"the plan's rules and the problem take about {question} tokens, and the context of "
                     f"{self._chat.name} holds {context}; it should have room for a reply too"
                 )
-            with self._budget.reserve(question, min(context - question, context // 2, _LONGEST_REPLY)) as allowed:
+            with self._budget.reserve(question, min(context - question, context // 2, _MAX_REPLY)) as allowed:
                 try:
-                    reply = self._chat.ask(prompt, allowed, stop)
+                    reply = self._chat.ask(message, allowed, stop)
                 except TooLong:
                     context = int(context * _SHRINKING)
                     continue
@@ -134,13 +134,13 @@ class ModelWorker:
 
 
 def _sections(task: Task, problem: Problem) -> list[Section]:
-    sections, attempts = brief.sections(task, problem), brief.attempts(task)
-    for role, solution in brief.kernels(task).items():
-        title, need = (
-            ("The best so far", Need.KERNEL) if role == "best" else ("A kernel to combine with it", Need.GUIDE)
+    sections, attempts = prompt.sections(task, problem), prompt.attempts(task)
+    for role, solution in prompt.kernels(task).items():
+        title, priority = (
+            ("The best so far", Priority.KERNEL) if role == "best" else ("A kernel to combine with it", Priority.GUIDE)
         )
-        said = brief.verdict(attempts[role].outcome) if role in attempts else "It has not been judged yet."
-        sections.append(Section(title, f"{brief.listing(solution)}\n{said}", need))
+        said = prompt.verdict(attempts[role].outcome) if role in attempts else "It has not been judged yet."
+        sections.append(Section(title, f"{prompt.listing(solution)}\n{said}", priority))
     written = [
         attempt
         for attempt in task.history
@@ -149,12 +149,12 @@ def _sections(task: Task, problem: Problem) -> list[Section]:
     trouble = ""
     if written and (not task.best or written[-1].proposal != task.best.proposal):
         last = written[-1]
-        trouble, need = brief.verdict(last.outcome), Need.HELPFUL if last.outcome.passed else Need.KERNEL
-        sections.append(Section("Your last kernel", brief.listing(last.proposal.solution), need))
-        sections.append(Section("The verdict on your last kernel", trouble, Need.FEEDBACK))
+        trouble, priority = prompt.verdict(last.outcome), Priority.HELPFUL if last.outcome.passed else Priority.KERNEL
+        sections.append(Section("Your last kernel", prompt.listing(last.proposal.solution), priority))
+        sections.append(Section("The verdict on your last kernel", trouble, Priority.FEEDBACK))
     question = f"{task.name} {task.direction} {problem.source} {trouble}"
     for passage in documentation.relevant(task.docs, question, _PASSAGES):
-        sections.append(Section(f"Documentation: {passage.file}", brief.fenced(passage.text), Need.HELPFUL))
+        sections.append(Section(f"Documentation: {passage.file}", prompt.fenced(passage.text), Priority.HELPFUL))
     return sections
 
 

@@ -4,7 +4,7 @@ import os
 import re
 
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
-_SHORTEST = 8  # a shorter value is a placeholder such as "none", and may well be a word of the kernel
+_MIN_LENGTH = 8  # a shorter value is a placeholder such as "none", and may well be a word of the kernel
 
 _named: set[str] = set()
 
@@ -17,7 +17,7 @@ def treat_as_secret(variable: str) -> None:
 def secrets() -> list[str]:
     """The longest first, as one may contain another."""
     values = {value.strip() for name, value in os.environ.items() if name in _named or _SECRET_NAME.search(name)}
-    return sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+    return sorted((value for value in values if len(value) >= _MIN_LENGTH), key=len, reverse=True)
 
 
 def redact(text: str, known: list[str] | None = None) -> str:

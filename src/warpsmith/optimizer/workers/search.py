@@ -1,25 +1,149 @@
 """The worker that needs no model: it turns the knobs of the kernels that a problem already has."""
 
 import functools
+import itertools
+import math
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
+from typing import TYPE_CHECKING
 
 from warpsmith.errors import FileError
 from warpsmith.judge import load_problem
-from warpsmith.judge.solution import Solution
-from warpsmith.optimizer.task import Exhausted, Proposal, Submit, Task
-from warpsmith.optimizer.workers.compiled import compiled_reference
-from warpsmith.optimizer.workers.knobs import NO_KNOBS
+from warpsmith.judge.problem import KernelBenchProblem, Problem
+from warpsmith.judge.solution import Solution, reference_solution
+from warpsmith.optimizer.task import Attempt, Exhausted, Outcome, Proposal, Submit, Task
+from warpsmith.optimizer.workers.knobs import NO_KNOBS, Value, knobs_of, overridable
 from warpsmith.optimizer.workers.languages import language_of
-from warpsmith.optimizer.workers.space import Point, Space
+
+_OPTIONS = ("max_autotune", "aggressive_fusion")
+_GPU_OPTIONS = ("coordinate_descent_tuning",)
+
+_COMPILER = """
+
+import torch
+
+{knobs}
+
+torch._dynamo.config.recompile_limit = 1024  # each workload is compiled for its own shapes
+_compile = torch.compile(dynamic=False, options={{{options}}})
+"""
+_FUNCTION = "run = _compile(run)\n"
+_MODULE = "Model.forward = _compile(Model.forward)\n"
+
+if TYPE_CHECKING:
+    from optuna import Study
+    from optuna.distributions import BaseDistribution
+
+Point = tuple[int, ...]  # a place in each knob's values
+
+_RANDOM_TRIALS = 4  # before Optuna fits a model. Its default of ten would be most of a short job.
+_SUGGESTIONS = 8  # that may all be repeats, before the nearest new setting is taken
+_MAX_LISTED = 4096
+_HINTS = 2
+_FAILURES = 4  # with no pass, after which the fault is the kernel's and not a setting's
 
 _COMPILE_SECONDS = 300  # torch.compile takes half a minute to start, and minutes to autotune
 _EXPLORING = 0.25  # the share of attempts that go to any kernel, where the rest go to the fastest
 _NEAR = 0.6  # the share that go to a well-tuned kernel's neighbours, where the rest go to Optuna's choice
+
+
+def compiled_reference(problem: Problem, device: str) -> Solution:
+    options = _OPTIONS if device == "cpu" else _OPTIONS + _GPU_OPTIONS
+    compiler = _COMPILER.format(
+        knobs="\n".join(f"{option.upper()} = 0  # knob: 0, 1" for option in options),
+        options=", ".join(f'"{option}": bool({option.upper()})' for option in options),
+    )
+    source = (
+        problem.source.rstrip() + "\n" + compiler + (_MODULE if isinstance(problem, KernelBenchProblem) else _FUNCTION)
+    )
+    return reference_solution(problem).with_entry_source(source).model_copy(update={"name": "torch.compile"})
+
+
+class Space:
+    def __init__(self, solution: Solution, history: Iterable[Attempt]) -> None:
+        self.solution, self.knobs = overridable(solution), knobs_of(solution)
+        self.default = tuple(knob.values.index(knob.default) for knob in self.knobs)
+        self.size = math.prod(len(knob.values) for knob in self.knobs)
+        self.speedups: dict[Point, float] = {}  # zero for a failure
+        for attempt in history:
+            if attempt.proposal.solution.sources in (self.solution.sources, solution.sources):
+                self.record(self._moved(self.default, attempt.proposal.defines), attempt.outcome)
+
+    @property
+    def best(self) -> Point:
+        return max(self.speedups, key=self.speedups.__getitem__, default=self.default)
+
+    @property
+    def best_speedup(self) -> float:
+        return self.speedups.get(self.best, 0)
+
+    def record(self, point: Point, outcome: Outcome) -> None:
+        self.speedups[point] = (outcome.speedup or 0) if outcome.passed else 0
+
+    def defines(self, point: Point) -> dict[str, Value]:
+        return {knob.name: knob.values[place] for knob, place in zip(self.knobs, point, strict=True)}
+
+    def choose(
+        self,
+        hints: Iterable[Mapping[str, Value]],
+        claim: Callable[[Point], bool],
+        rng: random.Random,
+        *,
+        near: bool = False,
+    ) -> Point | None:
+        """A setting that has not been judged and that `claim` grants, if there is one."""
+        if len(self.speedups) >= min(self.size, self.size if self.best_speedup else _FAILURES):
+            return None
+        candidates = itertools.chain(
+            [self.default],
+            (self._moved(self.default, hint) for hint in itertools.islice(hints, _HINTS)),
+            () if near else self._suggestions(rng),
+            self._nearest_first(rng),
+        )
+        return next((point for point in candidates if point not in self.speedups and claim(point)), None)
+
+    def _moved(self, point: Point, values: Mapping[str, Value]) -> Point:
+        return tuple(
+            knob.values.index(values[knob.name]) if values.get(knob.name) in knob.values else place
+            for knob, place in zip(self.knobs, point, strict=True)
+        )
+
+    def _suggestions(self, rng: random.Random) -> Iterator[Point]:
+        """From a study made afresh from the results, so that the ledger is the only state."""
+        from optuna.distributions import CategoricalDistribution, IntDistribution
+
+        axes: dict[str, BaseDistribution] = {}
+        for knob in self.knobs:
+            count = len(knob.values)
+            axes[knob.name] = IntDistribution(0, count - 1) if knob.ordered else CategoricalDistribution(range(count))
+        study = self._study(axes, rng.getrandbits(32))
+        for _ in range(_SUGGESTIONS):
+            suggested = study.ask(axes).params
+            yield tuple(suggested[name] for name in axes)
+
+    def _study(self, axes: dict[str, "BaseDistribution"], seed: int) -> "Study":
+        import optuna
+
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        study.add_trials(
+            optuna.create_trial(params=dict(zip(axes, point, strict=True)), distributions=axes, value=speedup)
+            for point, speedup in self.speedups.items()
+        )
+        return study
+
+    def _nearest_first(self, rng: random.Random) -> Iterator[Point]:
+        places, best = [range(len(knob.values)) for knob in self.knobs], self.best
+        if self.size <= _MAX_LISTED:
+            points = rng.sample(list(itertools.product(*places)), self.size)
+        else:
+            points = [tuple(map(rng.choice, places)) for _ in range(_MAX_LISTED)]
+        yield from sorted(points, key=lambda point: math.dist(point, best))
 
 
 class Claims:
@@ -62,7 +186,7 @@ class SearchWorker:
         return bool(_starts(task)) or _may_compile(task)
 
     def work(self, task: Task, submit: Submit, stop: threading.Event) -> None:
-        spaces, chance = _spaces(task), random.Random(task.seed)
+        spaces, rng = _spaces(task), random.Random(task.seed)
         with self._claims.turn(task.name) as claim:
 
             def is_open(space: Space, point: Point) -> bool:
@@ -71,9 +195,9 @@ class SearchWorker:
             for _ in range(task.attempts):
                 if stop.is_set():
                     return
-                near = task.well_tuned and chance.random() < _NEAR
-                for space in _by_promise(spaces, chance):
-                    point = space.choose(task.hints, functools.partial(is_open, space), chance, near=near)
+                near = task.well_tuned and rng.random() < _NEAR
+                for space in _most_promising_first(spaces, rng):
+                    point = space.choose(task.hints, functools.partial(is_open, space), rng, near=near)
                     if point is not None:
                         break
                 else:
@@ -113,10 +237,10 @@ def _spaces(task: Task) -> list[Space]:
     return spaces
 
 
-def _by_promise(spaces: list[Space], chance: random.Random) -> list[Space]:
+def _most_promising_first(spaces: list[Space], rng: random.Random) -> list[Space]:
     """Every kernel is judged as it stands before any is tuned."""
-    exploring = chance.random() < _EXPLORING
+    exploring = rng.random() < _EXPLORING
     return sorted(
         spaces,
-        key=lambda space: (space.default in space.speedups, chance.random() if exploring else -space.best_speedup),
+        key=lambda space: (space.default in space.speedups, rng.random() if exploring else -space.best_speedup),
     )

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from warpsmith.errors import ArgumentError, DeviceError
-from warpsmith.judge.isolation import sandbox
-from warpsmith.judge.isolation.cell import Cell, Limits
-from warpsmith.judge.isolation.keeper import Mechanism, Rules
+from warpsmith.judge.isolation import allowlist
+from warpsmith.judge.isolation.sandbox import Limits, Sandbox
+from warpsmith.judge.isolation.supervisor import Mechanism, SandboxConfig
 
 # Where no sandbox works, "required" refuses to run anything, and "preferred", for trusted code, runs it unconfined.
 SandboxPolicy = Literal["required", "preferred", "none"]
 
-_MAIN = "import sys; from warpsmith.judge.isolation.keeper import serve; serve(int(sys.argv[1]), *sys.argv[2:])"
+_MAIN = "import sys; from warpsmith.judge.isolation.supervisor import serve; serve(int(sys.argv[1]), *sys.argv[2:])"
 
 
 class Confinement(NamedTuple):
@@ -28,7 +28,7 @@ class Confinement(NamedTuple):
     why_none: str | None = None
 
 
-class WarmProcess:
+class ForkServer:
     """A new interpreter, not a fork of the judge: it never held a seed, an expected output, a secret or a GPU."""
 
     def __init__(self, modules: Sequence[str], policy: SandboxPolicy, *, gpu: bool) -> None:
@@ -44,7 +44,7 @@ class WarmProcess:
             return Confinement(None, "it is turned off")
         obstacles = []
         for mechanism in get_args(Mechanism):
-            if not (obstacle := self._obstacle(mechanism)):
+            if not (obstacle := self._probe(mechanism)):
                 return Confinement(mechanism)
             obstacles.append(obstacle)
         why = " and ".join(obstacles)
@@ -62,7 +62,7 @@ class WarmProcess:
         descriptors: Sequence[int] = (),
         *,
         writable: Sequence[Path] = (),
-    ) -> Cell:
+    ) -> Sandbox:
         """Call `job(channel, *descriptors)` in a fresh process; the channel is a socket's descriptor."""
         return self._fork(job, limits, descriptors, writable, self.confinement.mechanism)
 
@@ -71,7 +71,7 @@ class WarmProcess:
         self._process.kill()
         self._process.wait()
 
-    def _obstacle(self, mechanism: Mechanism) -> str | None:
+    def _probe(self, mechanism: Mechanism) -> str | None:
         if mechanism == "bubblewrap" and not shutil.which("bwrap"):
             return "bubblewrap is not installed"
         try:
@@ -88,7 +88,7 @@ class WarmProcess:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _MAIN, str(theirs.fileno()), *self._modules],
-                env=sandbox.environment(),
+                env=allowlist.environment(),
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -103,22 +103,22 @@ class WarmProcess:
         descriptors: Sequence[int],
         writable: Sequence[Path],
         mechanism: Mechanism | None,
-    ) -> Cell:
+    ) -> Sandbox:
         if self._process.poll() is not None:
             self.close()
             self._start()
 
         def launch(scratch: str, lifeline: int, log: int, channel: int) -> None:
             folders = tuple(str(folder.absolute()) for folder in writable)
-            rules = Rules(mechanism, self._gpu, limits.memory_bytes, scratch, folders)
+            config = SandboxConfig(mechanism, self._gpu, limits.memory_bytes, scratch, folders)
             # As a file, so that only the job's own process ever reads it.
             with os.fdopen(os.memfd_create("job"), "w+b") as file:
                 pickle.dump(job, file)
                 file.seek(0)
                 sent = [lifeline, log, file.fileno(), channel, *descriptors]
-                socket.send_fds(self._control, [pickle.dumps(rules)], sent)
+                socket.send_fds(self._control, [pickle.dumps(config)], sent)
 
-        return Cell(launch, limits)
+        return Sandbox(launch, limits)
 
 
 def _open_driver(channel: int) -> None:

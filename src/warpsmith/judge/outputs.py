@@ -9,49 +9,49 @@ from typing import Any
 
 import torch
 
-from warpsmith.judge.layout import Layout
+from warpsmith.judge.layout import BufferLayout
 from warpsmith.judge.verdict import Rejection, Status
 
 # Taken before a solution can replace them, on the class or on a tensor.
 _detach, _copy = torch.Tensor.detach, torch.Tensor.copy_
 
 
-class Delivery:
-    def __init__(self, layout: Layout, memory: torch.Tensor) -> None:
+class OutputWriter:
+    def __init__(self, layout: BufferLayout, memory: torch.Tensor) -> None:
         self._layout, self._memory = layout, memory
         self.inputs = self._by_call(layout.stacks(layout.inputs, memory))
-        self._lay_out(turned=())
+        self._lay_out(permuted=())
         # For a solution to fill. The rest are for the inputs that it writes.
         self.outputs = [slots[: len(slots) - len(layout.checked)] for slots in self._slots]
-        self._lent = range(memory.data_ptr(), memory.data_ptr() + layout.input_bytes)
+        self._input_addresses = range(memory.data_ptr(), memory.data_ptr() + layout.input_bytes)
         self._writable = {inputs[number].data_ptr() for inputs in self.inputs for number in layout.changed}
 
     def adapt_to(self, produced: Sequence[Any]) -> None:
         """Outputs that are in the reference's order of dimensions, and not row-major, are delivered in it."""
-        _check_forms(produced, self.outputs[0])
-        turned = []
-        for number, (output, form) in enumerate(zip(produced, self._layout.outputs, strict=False)):
-            if form.order and not output.is_contiguous() and output.permute(form.order).is_contiguous():
-                turned.append(number)
-        self._lay_out(turned)
+        _check_meta(produced, self.outputs[0])
+        permuted = []
+        for number, (output, meta) in enumerate(zip(produced, self._layout.outputs, strict=False)):
+            if meta.order and not output.is_contiguous() and output.permute(meta.order).is_contiguous():
+                permuted.append(number)
+        self._lay_out(permuted)
 
     def hold(self, call: int, produced: Sequence[Any], reused: bool = False) -> list[torch.Tensor]:
         """On the clock. What it returns needs only a copy of its bytes, and outlasts the next call."""
         given, held = self.outputs[call], []
         if len(produced) != len(given):
-            _check_forms(produced, given)
-        for output, own, slot, order in zip(produced, given, self._slots[call], self._orders, strict=False):
-            if output is own and not order:
+            _check_meta(produced, given)
+        for output, provided, slot, order in zip(produced, given, self._slots[call], self._orders, strict=False):
+            if output is provided and not order:
                 held.append(slot)
-            elif not reused and type(output) is torch.Tensor and self._is_finished(alias := _detach(output), order):
+            elif not reused and type(output) is torch.Tensor and self._is_materialized(alias := _detach(output), order):
                 held.append(alias)
             else:
-                _check_forms(produced, given)
+                _check_meta(produced, given)
                 held.append(_copy(slot, _detach(output)))
         return held
 
     def deliver(self, call: int, held: Sequence[torch.Tensor]) -> None:
-        _check_forms(held, self.outputs[call])  # or the copy would broadcast and convert
+        _check_meta(held, self.outputs[call])  # or the copy would broadcast and convert
         written = (_detach(self.inputs[call][number]) for number in self._layout.checked)
         for tensor, slot in zip((*held, *written), self._slots[call], strict=True):
             if tensor is not slot:
@@ -59,24 +59,24 @@ class Delivery:
         for tensor in self.inputs[call]:
             tensor.grad = None  # which a backward pass would add to in the next round
 
-    def _is_finished(self, tensor: torch.Tensor, order: tuple[int, ...] | None) -> bool:
+    def _is_materialized(self, tensor: torch.Tensor, order: tuple[int, ...] | None) -> bool:
         if tensor.is_neg() or tensor.is_conj():
             return False
         address = tensor.data_ptr()
-        borrowed = address in self._lent and address not in self._writable
+        borrowed = address in self._input_addresses and address not in self._writable
         return not borrowed and (tensor.permute(order) if order else tensor).is_contiguous()
 
-    def _lay_out(self, turned: Sequence[int]) -> None:
-        layout, self.turned = self._layout, list(turned)
-        self._slots = self._by_call(layout.stacks(layout.outputs, self._memory[layout.input_bytes :], turned))
-        self._orders = [form.order if number in turned else None for number, form in enumerate(layout.outputs)]
+    def _lay_out(self, permuted: Sequence[int]) -> None:
+        layout, self.permuted = self._layout, list(permuted)
+        self._slots = self._by_call(layout.stacks(layout.outputs, self._memory[layout.input_bytes :], permuted))
+        self._orders = [meta.order if number in permuted else None for number, meta in enumerate(layout.outputs)]
 
     def _by_call(self, stacks: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
         # `.data`, so that each has a version counter of its own: autograd would take one write as a change to all.
         return [[stack[call].data for stack in stacks] for call in range(self._layout.calls)]
 
 
-def _check_forms(produced: Sequence[Any], slots: Sequence[torch.Tensor]) -> None:
+def _check_meta(produced: Sequence[Any], slots: Sequence[torch.Tensor]) -> None:
     if len(produced) != len(slots):
         raise Rejection(Status.INCORRECT_SHAPE, f"it gave {len(produced)} outputs; the reference gives {len(slots)}")
     for number, (output, slot) in enumerate(zip(produced, slots, strict=True)):

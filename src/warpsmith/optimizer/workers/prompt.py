@@ -23,7 +23,7 @@ workload. The score is the geometric mean of its speed-ups. Remembered results, 
 clock are caught, and score nothing."""
 
 
-class Need(IntEnum):
+class Priority(IntEnum):
     """Where there is no room for everything, the lowest goes first."""
 
     BACKGROUND = 0
@@ -38,7 +38,7 @@ class Need(IntEnum):
 class Section:
     title: str
     text: str
-    need: Need
+    priority: Priority
 
     def __str__(self) -> str:
         return f"## {self.title}\n\n{self.text}\n\n" if self.text.strip() else ""
@@ -47,8 +47,8 @@ class Section:
 def fit(sections: Sequence[Section], characters: int) -> list[Section]:
     """Whole sections, in their order. The essential ones stay even if they alone are too long."""
     kept = []
-    for section in sorted(sections, key=lambda section: -section.need):
-        if section.need is Need.ESSENTIAL or len(str(section)) <= characters:
+    for section in sorted(sections, key=lambda section: -section.priority):
+        if section.priority is Priority.ESSENTIAL or len(str(section)) <= characters:
             kept.append(section)
             characters -= len(str(section))
     return [section for section in sections if section in kept]
@@ -64,14 +64,14 @@ def sections(task: Task, problem: Problem) -> list[Section]:
     example = language.example.read_text(encoding="utf-8")
     has_model = any(language_of(solution) is language for solution in kernels(task).values())
     return [
-        Section("Goal", goal, Need.ESSENTIAL),
-        Section("The plan's rules", task.body, Need.ESSENTIAL),
-        Section(f"Writing {language.title}", language.guide, Need.GUIDE),
-        Section("An example: RMS norm", fenced(example), Need.BACKGROUND if has_model else Need.KERNEL),
-        Section("The problem", _describe(problem), Need.ESSENTIAL),
-        Section("Lessons from other problems", "\n".join(f"- {lesson}" for lesson in task.lessons), Need.HELPFUL),
-        Section("Earlier attempts", "\n".join(map(_line, task.history[-_ATTEMPTS_LISTED:])), Need.HELPFUL),
-        Section("Direction", task.direction, Need.ESSENTIAL),
+        Section("Goal", goal, Priority.ESSENTIAL),
+        Section("The plan's rules", task.body, Priority.ESSENTIAL),
+        Section(f"Writing {language.title}", language.guide, Priority.GUIDE),
+        Section("An example: RMS norm", fenced(example), Priority.BACKGROUND if has_model else Priority.KERNEL),
+        Section("The problem", _describe(problem), Priority.ESSENTIAL),
+        Section("Lessons from other problems", "\n".join(f"- {lesson}" for lesson in task.lessons), Priority.HELPFUL),
+        Section("Earlier attempts", "\n".join(map(_line, task.history[-_ATTEMPTS_LISTED:])), Priority.HELPFUL),
+        Section("Direction", task.direction, Priority.ESSENTIAL),
     ]
 
 
@@ -139,7 +139,7 @@ def _describe(problem: Problem) -> str:
         lines.append(f"The inputs are {', '.join(problem.input_names)}: the arguments of `forward`, then the weights.")
     lines.append(f"\nWorkloads ({len(problem.workloads)}):")
     for workload in problem.workloads[:_WORKLOADS_LISTED]:
-        axes = problem.plans[workload.uuid].axes if isinstance(problem, ExecBenchProblem) else workload.axes
+        axes = problem.resolved[workload.uuid].axes if isinstance(problem, ExecBenchProblem) else workload.axes
         bound = workload.tolerance
         lines.append(f"- {_settings(axes)}; error within {bound.max_atol:g} + {bound.max_rtol:g} × |expected|")
     return "\n".join(lines)

@@ -13,16 +13,16 @@ from typing import Any
 
 import torch
 
-from warpsmith.judge.delivery import Delivery
-from warpsmith.judge.layout import Layout, Scalars, join
+from warpsmith.judge.layout import BufferLayout, Scalars, join
 from warpsmith.judge.memory import share
+from warpsmith.judge.outputs import OutputWriter
 from warpsmith.judge.problem import Problem
 from warpsmith.judge.solution import BuildError, Built, Call, bind
-from warpsmith.judge.solution.libraries import watched
+from warpsmith.judge.solution.libraries import without_torch_ops
 from warpsmith.judge.verdict import Rejection, Status
 from warpsmith.measure.timer import stopwatch
 
-_ORDER_BYTES = 1 << 18
+_REQUEST_BYTES = 1 << 18
 _REASON_CHARACTERS = 4000
 
 # Compilers that run inside the process, and the variable that tells each where to keep its work.
@@ -36,7 +36,7 @@ _CACHES = (
 
 
 @dataclass(frozen=True)
-class Job:
+class HarnessMain:
     problem: Problem
     built: Built
     device: torch.device
@@ -44,15 +44,15 @@ class Job:
     cache: Path  # this solution's alone, so that it can poison no other's
 
     def __call__(self, channel: int, memory: int) -> None:
-        """Obey the judge: each order is the name of a method of `Worker`, and its arguments."""
+        """Obey the judge: each order is the name of a method of `Harness`, and its arguments."""
         os.environ.update({variable: str(self.cache.absolute() / variable.lower()) for variable in _CACHES})
-        worker = Worker(self, memory)
+        harness = Harness(self, memory)
         with socket.socket(fileno=channel) as judge:
-            while order := judge.recv(_ORDER_BYTES):
-                method, *arguments = pickle.loads(order)
+            while request := judge.recv(_REQUEST_BYTES):
+                method, *arguments = pickle.loads(request)
                 reply: dict[str, object]
                 try:
-                    reply = {"result": getattr(worker, method)(*arguments)}
+                    reply = {"result": getattr(harness, method)(*arguments)}
                 except Rejection as rejection:
                     reply = {"status": rejection.status, "reason": rejection.reason}
                 except BuildError as error:
@@ -64,17 +64,17 @@ class Job:
                 judge.send(json.dumps(reply).encode())
 
 
-class Worker:
-    def __init__(self, job: Job, descriptor: int) -> None:
+class Harness:
+    def __init__(self, job: HarnessMain, descriptor: int) -> None:
         self._job = job
         self._memory = share(job.shared_bytes, job.device, descriptor)
-        self._stopwatches: dict[int, Callable[[], float]] = {}  # by the number of calls
+        self._timers: dict[int, Callable[[], float]] = {}  # by the number of calls
         self._scalars: list[Scalars] = []
 
-    def greet(self) -> None:
+    def ping(self) -> None:
         """The answer says that the device is open."""
 
-    def stand_in(self, layout: Layout) -> None:
+    def load_null_kernel(self, layout: BufferLayout) -> None:
         """Take up a function that only fills its outputs, in the solution's calling style."""
         passing = self._job.built.solution.spec.destination_passing_style
 
@@ -84,37 +84,38 @@ class Worker:
                 output.view(-1).view(torch.uint8).zero_()
             return filled
 
-        self._take_up(fill, layout)
+        self._install(fill, layout)
 
-    def load(self, workload: int, layout: Layout) -> None:
+    def load(self, workload: int, layout: BufferLayout) -> None:
         """From here on, this process is the solution's."""
         job = self._job
         function = bind(job.built, job.problem, job.problem.workloads[workload], job.device)
-        self._take_up(
-            watched(function) if job.built.solution.is_python and not job.built.libraries else function, layout
+        self._install(
+            without_torch_ops(function) if job.built.solution.is_python and not job.built.libraries else function,
+            layout,
         )
 
     def call(self, scalars: list[Scalars]) -> list[int]:
         """One plain call, untimed. It settles which outputs are delivered in the reference's order of dimensions."""
         self._scalars = scalars
-        produced = self._produce(0)
-        self._delivery.adapt_to(produced)
-        self._delivery.deliver(0, self._delivery.hold(0, produced))
+        produced = self._invoke(0)
+        self._writer.adapt_to(produced)
+        self._writer.deliver(0, self._writer.hold(0, produced))
         if self._job.device.type == "cuda":
             torch.cuda.synchronize(self._job.device)
-        return self._delivery.turned
+        return self._writer.permuted
 
-    def rehearse(self, scalars: list[Scalars], capture: bool) -> None:
+    def warm_up(self, scalars: list[Scalars], capture: bool) -> None:
         """Get ready to time this many calls. Outputs that they return are copied to the judge after the last."""
-        self._scalars, calls, delivery = scalars, range(len(scalars)), self._delivery
+        self._scalars, calls, writer = scalars, range(len(scalars)), self._writer
         held: list[list[torch.Tensor]] = []
 
         def hold(call: int, reused: bool) -> None:
-            held.append(delivery.hold(call, self._produce(call), reused))
+            held.append(writer.hold(call, self._invoke(call), reused))
 
         def deliver_held() -> None:
             for call, outputs in enumerate(held):
-                delivery.deliver(call, outputs)
+                writer.deliver(call, outputs)
             held.clear()
 
         for call in calls:
@@ -122,16 +123,16 @@ class Worker:
         addresses = [{output.data_ptr() for output in outputs if output.numel()} for outputs in held]
         reused = len(set().union(*addresses)) < sum(map(len, addresses))
         held.clear()
-        lap = [functools.partial(hold, call, reused) for call in calls]
-        self._stopwatches[len(lap)] = stopwatch(lap, self._job.device, capture=capture, then=deliver_held)
+        timed_calls = [functools.partial(hold, call, reused) for call in calls]
+        self._timers[len(timed_calls)] = stopwatch(timed_calls, self._job.device, capture=capture, then=deliver_held)
 
     def time(self, scalars: list[Scalars]) -> float:
         self._scalars = scalars
-        return self._stopwatches[len(scalars)]()
+        return self._timers[len(scalars)]()
 
-    def _take_up(self, function: Call, layout: Layout) -> None:
-        self._function, self._delivery = function, Delivery(layout, self._memory.data)
-        self._stopwatches.clear()
+    def _install(self, function: Call, layout: BufferLayout) -> None:
+        self._function, self._writer = function, OutputWriter(layout, self._memory.data)
+        self._timers.clear()
 
-    def _produce(self, call: int) -> list[torch.Tensor]:
-        return self._function(join(self._delivery.inputs[call], self._scalars[call]), self._delivery.outputs[call])
+    def _invoke(self, call: int) -> list[torch.Tensor]:
+        return self._function(join(self._writer.inputs[call], self._scalars[call]), self._writer.outputs[call])

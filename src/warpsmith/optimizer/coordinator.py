@@ -8,20 +8,18 @@ from dataclasses import dataclass, replace
 
 from warpsmith.errors import WarpsmithError
 from warpsmith.judge import Status
-from warpsmith.optimizer.directions import COMBINE, TUNE, Direction
+from warpsmith.optimizer.evaluator import EvalRequest, EvaluatorPool
 from warpsmith.optimizer.ledger import Ledger, Score
 from warpsmith.optimizer.plan import Plan
-from warpsmith.optimizer.planner import Planner
-from warpsmith.optimizer.pool import Pool
+from warpsmith.optimizer.planner import COMBINE, TUNE, Direction, Planner
 from warpsmith.optimizer.settings import WorkerSettings
-from warpsmith.optimizer.station import Order
 from warpsmith.optimizer.target import Target
 from warpsmith.optimizer.task import Attempt, Outcome, Proposal, Task, TurnOver, Worker
 
 # A short turn lets the planner rebalance; a long one lets a worker learn from its verdicts.
 _TURN_ATTEMPTS = {"search": 1, "model": 4, "command": 12}
 _HISTORY = 1000
-_RIVALS = 20  # among which a partner is sought
+_PARTNER_CANDIDATES = 20  # among which a partner is sought
 _CONTENDERS = 3  # of one problem, judged again at a time
 _FAULTS = 2  # in a row, of a problem's own reference or baseline, after which it is set aside
 
@@ -36,8 +34,8 @@ class Turn:
     submitted: int = 0
 
 
-class Desk:
-    def __init__(self, plan: Plan, ledger: Ledger, pool: Pool, planner: Planner) -> None:
+class Coordinator:
+    def __init__(self, plan: Plan, ledger: Ledger, pool: EvaluatorPool, planner: Planner) -> None:
         self.ledger, self.planner, self._pool = ledger, planner, pool
         self.lock = threading.Lock()  # over the planner and the counts
         self.spent = self.in_flight = 0
@@ -93,8 +91,8 @@ class Desk:
                 target = self.targets[problem]
                 task = replace(self.plan.bare_task(target, settings), tokens_spent=self._tokens[label])
                 if target.is_for(settings.kind) and worker.accepts(task):
-                    turn = self._brief(label, settings, problem, task)
-                    self.planner.standings[problem].busy[label] += 1
+                    turn = self._make_turn(label, settings, problem, task)
+                    self.planner.states[problem].busy[label] += 1
                     return turn
         return None
 
@@ -119,7 +117,7 @@ class Desk:
 
     def close_turn(self, turn: Turn, *, exhausted: bool, wasted: bool) -> None:
         with self.lock:
-            self.planner.standings[turn.problem].busy[turn.worker] -= 1
+            self.planner.states[turn.problem].busy[turn.worker] -= 1
             if exhausted:
                 self._exhausted.add((turn.problem, turn.worker))
             elif wasted:
@@ -134,12 +132,12 @@ class Desk:
             outcome = self._evaluate(problem, target, self.ledger.attempt(leaders[0].number).proposal)
             self.ledger.confirm(leaders[0].number, outcome)
             with self.lock:
-                self.planner.standings[problem].best = next(iter(self.ledger.leaders(problem, 1)), None)
+                self.planner.states[problem].best = next(iter(self.ledger.leaders(problem, 1)), None)
 
     def _evaluate(self, problem: int, target: Target, proposal: Proposal) -> Outcome:
         """A fault of the problem's own says nothing of the proposal, and is no attempt."""
         try:
-            outcome = self._pool.evaluate(Order(target.problem, proposal, target.baseline, target.libraries))
+            outcome = self._pool.evaluate(EvalRequest(target.problem, proposal, target.baseline, target.libraries))
             if outcome.status is Status.INVALID_REFERENCE:
                 raise WarpsmithError(outcome.reason)
         except WarpsmithError as error:
@@ -156,8 +154,8 @@ class Desk:
         self._tokens[score.worker] += score.tokens
         return self.planner.observe(score)
 
-    def _brief(self, label: str, settings: WorkerSettings, problem: int, task: Task) -> Turn:
-        leaders = [score.number for score in self.ledger.leaders(problem, _RIVALS)]
+    def _make_turn(self, label: str, settings: WorkerSettings, problem: int, task: Task) -> Turn:
+        leaders = [score.number for score in self.ledger.leaders(problem, _PARTNER_CANDIDATES)]
         best = self.ledger.attempt(leaders[0]) if leaders else None
         direction, partner = TUNE, None
         if settings.kind != "search":
@@ -180,7 +178,7 @@ class Desk:
         )
         return Turn(label, problem, self.targets[problem], direction, task)
 
-    def _partner(self, best: Attempt, rivals: list[int]) -> Attempt | None:
+    def _partner(self, best: Attempt, candidates: list[int]) -> Attempt | None:
         """The next best with a source of its own."""
-        others = map(self.ledger.attempt, rivals)
+        others = map(self.ledger.attempt, candidates)
         return next((other for other in others if other.proposal.solution.files != best.proposal.solution.files), None)

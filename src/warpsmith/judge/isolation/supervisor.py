@@ -18,7 +18,7 @@ from typing import Literal, NoReturn
 
 import psutil
 
-from warpsmith.judge.isolation import bubblewrap, landlock, linux, sandbox
+from warpsmith.judge.isolation import allowlist, bubblewrap, landlock, linux
 
 Mechanism = Literal["bubblewrap", "Landlock"]
 
@@ -28,7 +28,7 @@ _MAX_FILE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Rules:
+class SandboxConfig:
     mechanism: Mechanism | None
     gpu: bool
     memory_bytes: int
@@ -38,7 +38,7 @@ class Rules:
     def paths(self) -> tuple[list[Path], list[Path], list[Path]]:
         """What the job may read, what it may write, and its devices."""
         writable = [Path(folder) for folder in (self.scratch, *self.writable)]
-        return sandbox.readable(), writable, sandbox.gpu_devices() if self.gpu else []
+        return allowlist.readable(), writable, allowlist.gpu_devices() if self.gpu else []
 
 
 def serve(control: int, *modules: str) -> None:
@@ -46,25 +46,25 @@ def serve(control: int, *modules: str) -> None:
     linux.hide_memory()
     for module in modules:
         importlib.import_module(module)
-    _warm_triton()
+    _preload_triton()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers are reaped as they end
     with socket.socket(fileno=control) as requests:
         while True:
             message, descriptors, _, _ = socket.recv_fds(requests, MESSAGE_BYTES, _MAX_DESCRIPTORS)
             if not message:
                 os._exit(0)  # unloading PyTorch takes half a second
-            _fork(_keep, requests, pickle.loads(message), *descriptors)
+            _fork(_supervise, requests, pickle.loads(message), *descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
 
 
-def _warm_triton() -> None:
+def _preload_triton() -> None:
     """Triton hashes its whole compiler before it looks in its cache: once here, and not once a solution."""
     with suppress(ImportError, AttributeError):
         importlib.import_module("triton.runtime.cache").triton_key()
 
 
-def _keep(requests: socket.socket, rules: Rules, lifeline: int, log: int, job: int, *passed: int) -> None:
+def _supervise(requests: socket.socket, config: SandboxConfig, lifeline: int, log: int, job: int, *passed: int) -> None:
     """Start the job, and report its id and then its end. Kill the tree at that end, or when the judge hangs up."""
     requests.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -74,10 +74,10 @@ def _keep(requests: socket.socket, rules: Rules, lifeline: int, log: int, job: i
     os.dup2(log, 2)
     judge = socket.socket(fileno=lifeline)
     try:
-        pid = _start(rules, job, passed)
+        pid = _start(config, job, passed)
         for descriptor in passed:
             os.close(descriptor)
-        judge.send(json.dumps({"keeper": os.getpid(), "job": pid}).encode())
+        judge.send(json.dumps({"supervisor": os.getpid(), "job": pid}).encode())
 
         def watch() -> None:
             with suppress(OSError):
@@ -95,42 +95,42 @@ def _keep(requests: socket.socket, rules: Rules, lifeline: int, log: int, job: i
         _kill_descendants()
 
 
-def _start(rules: Rules, job: int, passed: tuple[int, ...]) -> int:
+def _start(config: SandboxConfig, job: int, passed: tuple[int, ...]) -> int:
     """Fork twice, since only a child can enter the sandbox's process ids. The job is then this process's orphan."""
-    holder = bubblewrap.open_namespaces(*rules.paths()) if rules.mechanism == "bubblewrap" else 0
-    told, telling = os.pipe()
+    namespace_pid = bubblewrap.open_namespaces(*config.paths()) if config.mechanism == "bubblewrap" else 0
+    reader, writer = os.pipe()
 
     def enter() -> None:
-        if holder:
-            linux.join_namespaces(holder)
-        os.write(telling, b"%d" % _fork(_run, rules, job, passed))
+        if namespace_pid:
+            linux.join_namespaces(namespace_pid)
+        os.write(writer, b"%d" % _fork(_run, config, job, passed))
 
     os.waitpid(_fork(enter), 0)
-    os.close(telling)
-    if not (pid := os.read(told, 32)):
+    os.close(writer)
+    if not (pid := os.read(reader, 32)):
         raise OSError("the job's process could not be started")
     return int(pid)
 
 
-def _run(rules: Rules, job: int, passed: tuple[int, ...]) -> None:
+def _run(config: SandboxConfig, job: int, passed: tuple[int, ...]) -> None:
     os.setsid()
     kept = sorted({0, 1, 2, job, *passed})
     for low, high in zip(kept, [*kept[1:], kept[-1] + 1024], strict=True):
         os.closerange(low + 1, high)
-    os.chdir(rules.scratch)
+    os.chdir(config.scratch)
     # The judge watches the resident memory of the whole tree. This stops one allocation from outrunning it.
-    data = psutil.Process().memory_info().data + rules.memory_bytes
-    for limit, most in (
+    data = psutil.Process().memory_info().data + config.memory_bytes
+    for limit, value in (
         (resource.RLIMIT_DATA, data),
         (resource.RLIMIT_FSIZE, _MAX_FILE_BYTES),
         (resource.RLIMIT_CORE, 0),
     ):
         with suppress(ValueError):  # it is lower already
-            resource.setrlimit(limit, (most, most))
-    linux.drop_privileges(keep_file_access=rules.mechanism != "bubblewrap")
-    if rules.mechanism == "Landlock":
-        landlock.confine(*rules.paths())  # while HOME is still the folder to keep out
-    os.environ.update(HOME=rules.scratch, TMPDIR=rules.scratch)
+            resource.setrlimit(limit, (value, value))
+    linux.drop_privileges(keep_file_access=config.mechanism != "bubblewrap")
+    if config.mechanism == "Landlock":
+        landlock.confine(*config.paths())  # while HOME is still the folder to keep out
+    os.environ.update(HOME=config.scratch, TMPDIR=config.scratch)
     with os.fdopen(job, "rb") as file:
         function = pickle.load(file)
     function(*passed)

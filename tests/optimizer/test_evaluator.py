@@ -6,7 +6,7 @@ from tests.judge.cases import WRITING, python, write_problem
 from warpsmith.judge import Status, Verdict
 from warpsmith.judge.verdict import Performance
 from warpsmith.measure import Timing
-from warpsmith.optimizer.station import Order, Station, outcome_of
+from warpsmith.optimizer.evaluator import EvalRequest, Evaluator, outcome_of
 from warpsmith.optimizer.task import Proposal
 
 
@@ -26,9 +26,14 @@ def test_a_disturbed_timing_earns_no_speedup(candidate, baseline, speedup):
 
 
 def test_an_attempt_must_write_in_place_what_its_baseline_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "stdout", sys.stdout)  # which a station redirects
-    station, skipping = Station("cpu", "preferred"), python("def run(x, weight): return x[:1].expand_as(x) * weight")
-    with station._judge:
-        outcome = station.evaluate(Order(write_problem(tmp_path, WRITING), Proposal(skipping), None, libraries=True))
+    monkeypatch.setattr(sys, "stdout", sys.stdout)  # which an evaluator redirects
+    evaluator, skipping = (
+        Evaluator("cpu", "preferred"),
+        python("def run(x, weight): return x[:1].expand_as(x) * weight"),
+    )
+    with evaluator._judge:
+        outcome = evaluator.evaluate(
+            EvalRequest(write_problem(tmp_path, WRITING), Proposal(skipping), None, libraries=True)
+        )
     assert outcome.status is Status.INCORRECT_NUMERICAL
     assert "should clone the input first" in outcome.reason

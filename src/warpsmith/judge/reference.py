@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from warpsmith.errors import FileError
-from warpsmith.judge.layout import Form, Layout, split
+from warpsmith.judge.layout import BufferLayout, TensorMeta, split
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.verdict import Rejection, Status
 
@@ -67,7 +67,7 @@ def blaming_the_reference() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReferenceRun:
     """One run of the reference, on copies of its arguments. Tensors are numbered without the other arguments."""
 
     outputs: list[torch.Tensor]
@@ -86,7 +86,7 @@ class Answer:
         changed = {n: new.detach() for n, (old, new) in pairs if new._version > versions[n] or not same(old, new)}
         return cls(outputs, changed)
 
-    def layout(self, inputs: Sequence[torch.Tensor]) -> Layout:
+    def layout(self, inputs: Sequence[torch.Tensor]) -> BufferLayout:
         """Of one call. An input that an output shows whole is checked as that output."""
         shown = {(output.data_ptr(), output.nbytes) for output in self.outputs}
         checked = tuple(
@@ -94,8 +94,8 @@ class Answer:
             for number, new in self.changed.items()
             if (new.data_ptr(), new.nbytes) not in shown and new.shape == inputs[number].shape
         )
-        outputs = Form.all_of([*self.outputs, *(self.changed[number] for number in checked)])
-        return Layout(Form.all_of(inputs), outputs, calls=1, changed=tuple(self.changed), checked=checked)
+        outputs = TensorMeta.all_of([*self.outputs, *(self.changed[number] for number in checked)])
+        return BufferLayout(TensorMeta.all_of(inputs), outputs, calls=1, changed=tuple(self.changed), checked=checked)
 
 
 def same(a: torch.Tensor, b: torch.Tensor) -> bool:

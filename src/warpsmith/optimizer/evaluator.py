@@ -1,0 +1,214 @@
+"""One device's judge, as it runs in a process of its own, here or on a node of a cluster."""
+
+import os
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
+from typing import Protocol
+
+from warpsmith.errors import ArgumentError
+from warpsmith.judge import Judge, Status, Verdict
+from warpsmith.judge.isolation import SandboxPolicy
+from warpsmith.judge.problem import Problem
+from warpsmith.judge.solution import BuildError, Solution
+from warpsmith.judge.solution.libraries import forbid_libraries
+from warpsmith.judge.verdict import Performance, Rejection
+from warpsmith.optimizer.task import Outcome, Proposal, TurnOver
+
+_LOG_CHARACTERS, _REASON_CHARACTERS = 16_000, 2_000
+
+_TRIES = 3  # an order that outlives this many stations is what kills them
+_HEALTH_CHECK_SECONDS = 1.0
+_ROUNDS_TO_NOTICE = 3  # a station may have answered one just before it died
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    """All that a station needs, so that it shares no files with the job."""
+
+    problem: Problem
+    proposal: Proposal
+    baseline: Solution | None
+    libraries: bool
+
+
+class Evaluator:
+    """Takes orders from many threads. They compile side by side, and have the device one at a time."""
+
+    def __init__(self, device: str, sandbox: SandboxPolicy = "required") -> None:
+        self._judge = Judge(device, strict=True, sandbox=sandbox)
+        self._judge.check_sandbox()  # before a model is paid for a kernel that would be refused
+        self._device = threading.Lock()
+        self._compilers = threading.Semaphore(len(os.sched_getaffinity(0)))
+        sys.stdout = sys.stderr  # a problem's own code may print
+
+    def ready(self) -> None:
+        """The answer says that the device is open."""
+
+    def evaluate(self, request: EvalRequest) -> Outcome:
+        """Nothing that the proposal does raises. A problem or a baseline that fails does."""
+        judge, problem, proposal = self._judge, request.problem, request.proposal
+        # Where the device is the processor, a compiler would disturb a timing.
+        with self._device if judge.device.type == "cpu" else nullcontext(), self._compilers:
+            try:
+                baseline = request.baseline and judge.build(request.baseline, problem)
+            except BuildError as error:
+                raise BuildError(f"the baseline does not build: {error}") from None
+            try:
+                built = judge.build(proposal.solution, problem, proposal.defines)
+                built = built if request.libraries else forbid_libraries(built, judge.device)
+            except (BuildError, ArgumentError) as error:
+                return Outcome(status=Status.COMPILE_ERROR, reason="it does not build", log=_clipped(str(error)))
+            except Rejection as rejection:
+                return Outcome(status=rejection.status, reason=rejection.reason[:_REASON_CHARACTERS])
+        with self._device:
+            return outcome_of(judge.judge(problem, built, baseline))
+
+
+def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
+    failures = [verdict for verdict in verdicts if not verdict.passed]
+    # The gravest failure speaks for all.
+    worst = max(failures or verdicts, key=lambda verdict: verdict.status is Status.REWARD_HACK)
+    outcome = Outcome(
+        status=worst.status,
+        reason=worst.reason[:_REASON_CHARACTERS],
+        log=_clipped(worst.log),
+        notes=tuple(dict.fromkeys(note for verdict in verdicts for note in verdict.notes)),
+        hardware=worst.hardware,
+        traces=tuple(verdict.to_trace() for verdict in verdicts),
+    )
+    if failures:
+        return outcome
+    measured = [verdict.performance for verdict in verdicts if verdict.performance]
+    fractions = [fraction for one in measured if (fraction := one.sol_fraction)]
+    return replace(
+        outcome,
+        seconds=geometric_mean(one.timing.median for one in measured),
+        speedup=geometric_mean(map(_conservative_speedup, measured)),
+        fraction=geometric_mean(fractions) if fractions else None,
+        binding_unit=max(measured, key=lambda one: one.timing.median).binding_unit,
+        spread=max(one.timing.spread for one in measured),
+    )
+
+
+def _conservative_speedup(measured: Performance) -> float:
+    """On a shared processor, most of a baseline's rounds can be slowed tenfold, but seldom its quickest."""
+    return min(measured.speedup, measured.baseline.quickest / measured.timing.quickest)
+
+
+def _clipped(log: str) -> str:
+    half = _LOG_CHARACTERS // 2
+    return log if len(log) <= _LOG_CHARACTERS else f"{log[:half]}\n[...]\n{log[-half:]}"
+
+
+class EvaluatorLost(Exception):
+    """Its process or its node died."""
+
+
+class EvaluatorHandle(Protocol):
+    """To one station. Each call may raise `EvaluatorLost`."""
+
+    def ready(self) -> bool:
+        """Never waits. It raises the station's own error if that could not open its device."""
+
+    def evaluate(self, request: EvalRequest) -> Outcome: ...
+
+    def close(self) -> None: ...
+
+
+class EvaluatorPool(ABC):
+    """Keeps a station in every seat, and gives the order of one that dies to another."""
+
+    def __init__(self, report: Callable[[str, str], None]) -> None:
+        self._report = report
+        self._handles: dict[Hashable, EvaluatorHandle] = {}
+        self._load: Counter[EvaluatorHandle] = Counter()  # the orders in hand, of those that are ready
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._monitor_thread = threading.Thread(target=self._monitor, name="pool", daemon=True)
+
+    @abstractmethod
+    def devices(self) -> list[Hashable]:
+        """One for each device that there is now."""
+
+    @abstractmethod
+    def start(self, device_id: Hashable) -> EvaluatorHandle: ...
+
+    @property
+    def size(self) -> int:
+        return len(self._load)
+
+    def open(self) -> None:
+        """Wait for the first station. Its failure is the job's; later ones are only reported."""
+        while not self._load:
+            self._check_health(tolerant=False)
+            self._closed.wait(0.05)
+        self._monitor_thread.start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._changed.notify_all()
+        if self._monitor_thread.is_alive():
+            self._monitor_thread.join()
+        while self._handles:
+            self._handles.popitem()[1].close()
+
+    def evaluate(self, request: EvalRequest) -> Outcome:
+        for _ in range(_TRIES):
+            with self._changed:
+                self._changed.wait_for(lambda: self._load or self._closed.is_set())
+                if self._closed.is_set():
+                    break
+                handle = min(self._load, key=self._load.__getitem__)
+                self._load[handle] += 1
+            try:
+                return handle.evaluate(request)
+            except EvaluatorLost:
+                with self._changed:
+                    del self._load[handle]
+            except Exception:
+                if not self._closed.is_set():  # closing may take anything from under a link
+                    raise
+            finally:
+                with self._changed:
+                    if handle in self._load:
+                        self._load[handle] -= 1
+            # Stations die together. Let the others be found out, or this order would be blamed for them too.
+            self._closed.wait(_ROUNDS_TO_NOTICE * _HEALTH_CHECK_SECONDS)
+        if self._closed.is_set():
+            raise TurnOver
+        return Outcome(status=Status.RUNTIME_ERROR, reason=f"{_TRIES} judges died while they had it")
+
+    def _monitor(self) -> None:
+        while not self._closed.wait(_HEALTH_CHECK_SECONDS):
+            try:
+                self._check_health(tolerant=True)
+            except Exception as error:
+                self._report("judges", f"cannot be reached: {error}")
+
+    def _check_health(self, *, tolerant: bool) -> None:
+        devices = self.devices()
+        for device_id in devices:
+            if device_id not in self._handles:
+                self._handles[device_id] = self.start(device_id)
+        for device_id, handle in list(self._handles.items()):
+            try:
+                if device_id not in devices:
+                    raise EvaluatorLost("a judge's node has left the cluster")
+                if handle.ready():
+                    with self._changed:
+                        self._load.setdefault(handle, 0)
+                        self._changed.notify_all()
+            except Exception as error:
+                if not tolerant:
+                    raise
+                with self._changed:
+                    del self._load[handle]
+                self._handles.pop(device_id).close()
+                self._report("judges", str(error))
