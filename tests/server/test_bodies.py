@@ -133,7 +133,7 @@ def worst_values():
     yield "a key", {"😀" + "a" * ROOM: 1}
     yield "a type", [{"type": "😀" + "a" * ROOM}]
     yield "a text that is rendered", "😀" + "a" * (2**21 - 2**19)
-    yield "control tokens", "😀" + "<|end|>" * 2**17
+    yield "control tokens", "😀" + "<|end|>" * 2**18
     yield "messages that are rendered", [{"role": "user", "content": "😀<|end|>" + "a" * 190}] * 9_990
     for levels in (50, 180):
         yield f"{levels} levels", functools.reduce(lambda inner, _: [inner], range(levels), [1] * 250_000)
@@ -152,7 +152,8 @@ def places(route, value):
     if route == COMPLETIONS:
         return
     yield "content", BODIES[route] | {field: [{"role": "user", "content": value}]}
-    yield "a type", BODIES[route] | {field: [{"type": value, "role": "user", "content": [{"type": value}]}]}
+    typed = {"type": value} if route == RESPONSES else {"role": "user", "content": [{"type": value}]}
+    yield "a type", BODIES[route] | {field: [typed]}
     too_long = BODIES[route] | {field: [{"role": "user", "content": long}]}
     yield "a schema", too_long | {"tools": [tool(route, "f", {"a": value})]}
     yield "a variable", too_long | {"chat_template_kwargs": {"a": value}}

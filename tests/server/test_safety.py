@@ -66,6 +66,7 @@ def said(*content):
         (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id is missing"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
         (MESSAGES, said({"type": "image"}), "messages[0].content[0] has the type 'image'"),
+        (MESSAGES, said({"type": ["image"] * 999}), "messages[0].content[0] has the type"),
         (MESSAGES, said({"type": "text", "text": 5}), "messages[0].content[0].text is 5"),
         (MESSAGES, said({"type": "text", "text": "a" * 600}), "prompt is too long"),
         (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),

@@ -40,11 +40,13 @@ class Part(BaseModel):
     def _drop_idle_fields(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
-        return cls._to_check({key: value for key, value in fields.items() if not cls._is_idle(key, value)})
-
-    @classmethod
-    def _is_idle(cls, key: str, value: object) -> bool:
-        return value is None or key in cls.harmless or value == cls.neutral.get(key)
+        kept = {key: value for key, value in fields.items() if value is not None}
+        for key in cls.harmless:
+            kept.pop(key, None)
+        for key, value in cls.neutral.items():
+            if kept.get(key) == value:
+                del kept[key]
+        return cls._to_check(kept)
 
     @classmethod
     def _to_check(cls, fields: Json) -> Json:
@@ -79,6 +81,13 @@ def as_list(value: object) -> object:
 
 def as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def with_short_type(part: object) -> object:
+    """Pydantic's error for a union's unknown type holds several copies of it, however long."""
+    if not isinstance(part, dict) or (isinstance(kind := part.get("type", ""), str) and len(kind) <= 100):
+        return part
+    return part | {"type": shown(kind)}
 
 
 def _parse_arguments(text: object, info: ValidationInfo) -> object:

@@ -20,6 +20,7 @@ from warpsmith.server.wire.fields import (
     ToolName,
     as_parts,
     joined,
+    with_short_type,
 )
 from warpsmith.server.wire.parser import arguments_of
 from warpsmith.server.wire.reply import Block, Body, Frames, Reply, frame
@@ -55,7 +56,9 @@ class _ToolResult(Part):
         return Turn("tool", "Error: " * self.is_error + joined(self.content), call_id=self.tool_use_id)
 
 
-_Block = Annotated[Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[
+    Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type"), BeforeValidator(with_short_type)
+]
 
 
 class _Message(Part):

@@ -21,7 +21,7 @@ class Parser:
     def body(self, text: bytes) -> object:
         self._count(text)
         try:
-            return from_json(text, allow_inf_nan=False)
+            return from_json(text, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             raise HttpError(400, f"the body is not valid JSON: {error}") from None
 

@@ -19,6 +19,7 @@ from warpsmith.server.wire.fields import (
     Part,
     Settings,
     joined,
+    with_short_type,
 )
 from warpsmith.server.wire.reply import Block, Body, Frames, Reply, frame, logprobs_of
 
@@ -77,7 +78,9 @@ class _TextSettings(Settings):
     neutral: ClassVar[Json] = {"format": {"type": "text"}, "verbosity": "medium"}
 
 
-_Item = Annotated[_Message | _Reasoning | _Call | _Result, Field(discriminator="type")]
+_Item = Annotated[
+    _Message | _Reasoning | _Call | _Result, Field(discriminator="type"), BeforeValidator(with_short_type)
+]
 
 
 class ResponsesBody(Body):
