@@ -214,7 +214,7 @@ def test_an_overhead_that_drifts_is_measured_again_in_a_new_process(verdict_on, 
     assert verdict.log.count("loaded") == 1
 
 
-def test_a_stand_in_is_sent_the_scalars_that_a_solution_is(judge, monkeypatch):
+def test_the_null_kernel_is_sent_the_scalars_that_a_solution_is(judge, monkeypatch):
     sent, time_round = {}, SolutionProcess._round
 
     def noting(self, batch, order):

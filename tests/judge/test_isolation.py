@@ -122,7 +122,7 @@ def test_only_listed_variables_reach_a_solution(verdict_on, monkeypatch):
     assert "PYTEST" not in verdict.reason
 
 
-def test_the_judge_outlives_its_warm_process(judge, verdict_on):
+def test_the_judge_outlives_its_fork_server(judge, verdict_on):
     judge._fork_server._process.kill()
     judge._fork_server._process.wait()
     assert_status(verdict_on("def run(x, weight): return x"), "INCORRECT_NUMERICAL")

@@ -84,7 +84,7 @@ def test_work_is_counted_on_inputs_that_still_show_their_broadcasting(tmp_path, 
     assert strides == [(0, 1), (0, 1)]
 
 
-def test_a_short_list_of_tensors_travels_with_the_order(tmp_path):
+def test_a_short_list_of_tensors_travels_with_the_request(tmp_path):
     assert plan_of(tmp_path, "[torch.randn(64)]", "return x * other[0]").protected == {0: 0}
 
 

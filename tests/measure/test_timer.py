@@ -24,7 +24,7 @@ def test_contenders_take_turns_and_alternate_after_a_warm_up():
     assert "".join(log) == "abc" + "abc" + "cba" + "abc"
 
 
-def test_a_timing_is_for_one_call_of_the_lap(spend):
+def test_a_timing_is_for_one_call(spend):
     timings = compare({"two": [lambda: spend(1), lambda: spend(5)], "one": [lambda: spend(4)]}, CPU, rounds=2)
     assert timings == {"two": Timing((3, 3)), "one": Timing((4, 4))}
 

@@ -31,7 +31,7 @@ def die(*arguments):
     raise EvaluatorLost
 
 
-def test_the_order_of_a_dead_station_goes_to_another_and_its_seat_is_filled(opened):
+def test_a_dead_evaluator_is_replaced_and_its_request_goes_to_another(opened):
     pool = opened(lambda request: passed(2), 2)
     dead = pool.started[0]
     dead.evaluate = die
@@ -41,7 +41,7 @@ def test_the_order_of_a_dead_station_goes_to_another_and_its_seat_is_filled(open
     assert dead.closed
 
 
-def test_an_order_is_not_blamed_for_stations_that_were_already_dead(opened, monkeypatch):
+def test_a_request_is_not_blamed_for_evaluators_that_were_already_dead(opened, monkeypatch):
     pool = opened(lambda request: passed(2), 6)
     dead = pool.started[:5]
 
@@ -63,11 +63,11 @@ def test_an_order_is_not_blamed_for_stations_that_were_already_dead(opened, monk
     assert pool.evaluate(None).speedup == 2
 
 
-def test_an_order_that_kills_every_station_is_rejected(opened):
+def test_a_request_that_kills_every_evaluator_is_rejected(opened):
     assert opened(die).evaluate(None).reason == "3 judges died while they had it"
 
 
-def test_nodes_leave_and_join_and_an_order_waits_for_one(opened):
+def test_nodes_leave_and_join_and_a_request_waits_for_one(opened):
     pool, outcomes = opened(lambda request: passed(2)), []
     pool.places = []
     wait_for(lambda: pool.started[0].closed)
@@ -78,7 +78,7 @@ def test_nodes_leave_and_join_and_an_order_waits_for_one(opened):
     assert outcomes == [passed(2)]
 
 
-def test_orders_spread_over_the_stations(opened):
+def test_requests_spread_over_the_evaluators(opened):
     together, takers = threading.Barrier(3), []
     pool = opened(None, 3)
     for handle in pool.started:
@@ -96,7 +96,7 @@ def test_a_cluster_that_is_no_address_is_refused_before_ray_starts():
         RayPool("local", "cpu", print).open()
 
 
-def test_closing_twice_closes_each_station_once(opened):
+def test_closing_twice_closes_each_evaluator_once(opened):
     pool, closed = opened(None, 2), []
     for handle in pool.started:
         handle.close = lambda handle=handle: closed.append(handle)

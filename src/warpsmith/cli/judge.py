@@ -1,4 +1,4 @@
-"""`warpsmith judge`: is a kernel right, how fast is it, and how near the hardware's limit."""
+"""`warpsmith judge` checks a kernel, times it, and compares it with the hardware's limit."""
 
 import ast
 import json
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from warpsmith.judge.problem import Size
     from warpsmith.optimizer.workers.mailbox import Answer
 
-_MAX_SPREAD = 0.25  # a spread; an idle machine's is a few percent
+_MAX_SPREAD = 0.25  # an idle machine's spread is a few percent
 
 
 class SandboxMode(StrEnum):
@@ -71,7 +71,7 @@ def judge(
         loaded, candidate = load_problem(problem, sizes), read_solution(solution)
         try:
             verdicts = running.judge(loaded, candidate, read_solution(baseline) if baseline else None)
-        except BuildError as error:  # the baseline's, with a compiler's lines that should stay lines
+        except BuildError as error:  # the baseline does not build; keep the compiler's line breaks
             _echo(f"warpsmith: {error}")
             raise typer.Exit(1) from None
     if as_json:
@@ -96,7 +96,7 @@ def _size(setting: str) -> tuple[str, "Size"]:
 
 
 def _print_answer(answer: "Answer", as_json: bool) -> None:
-    """What the running job said, in place of a judge of our own."""
+    """Print the verdict that a running optimizer job gave."""
     if not answer.judged:
         raise WarpsmithError(answer.text)
     _echo("\n".join(map(json.dumps, answer.traces)) if as_json and answer.traces else answer.text)
@@ -143,7 +143,7 @@ def _print_table(verdicts: Sequence["Verdict"], baseline_title: str) -> None:
 
 
 def _print_details(verdicts: Sequence["Verdict"]) -> None:
-    """Each distinct reason and note once, with the rows that it is about."""
+    """Print each distinct reason and note once, with the rows that it applies to."""
     rows: dict[str, list[str]] = {}
     for number, verdict in enumerate(verdicts, 1):
         failure = [] if verdict.passed else [f"{verdict.reason}\n{verdict.log}".rstrip()]
@@ -154,7 +154,7 @@ def _print_details(verdicts: Sequence["Verdict"]) -> None:
 
 
 def _noise_warnings(verdict: "Verdict") -> list[str]:
-    """The table has the solution's spread alone, and a baseline that was held up flatters it as much."""
+    """Warn if either side's times are noisy. The table shows only the solution's spread."""
     measured = verdict.performance
     if measured and max(measured.timing.spread, measured.baseline.spread) > _MAX_SPREAD:
         return [f"warning: times spread by over {_MAX_SPREAD:.0%}, so the speed-up is unreliable; is the machine busy?"]
@@ -166,6 +166,6 @@ def _time(seconds: float) -> str:
 
 
 def _echo(text: str) -> None:
-    """A solution's words reach the terminal without the control characters that could redraw the table."""
+    """Print untrusted text, without the control characters that could redraw the table."""
     printable = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
     typer.echo("\n".join(line.rstrip() for line in printable.split("\n")))

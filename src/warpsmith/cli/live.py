@@ -1,4 +1,4 @@
-"""A job on the terminal: a table that redraws itself, or a line for each piece of news in a log."""
+"""The display of a running job: a live table on a terminal, and one line for each event in a log."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,12 +15,12 @@ from rich.text import Text
 from warpsmith.optimizer.report import counted
 from warpsmith.optimizer.snapshot import Row, Snapshot
 
-_SPARE_LINES = 5  # for the heading, the table's own, and the prompt
+_SPARE_LINES = 5  # for the job's heading, the table's header and the prompt
 _NOTES = 3  # the commonest; the report has all
 
 
 def printable(text: str) -> str:
-    """A worker's words, without the control characters that could redraw the screen."""
+    """Remove the control characters with which a worker's text could redraw the screen."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

@@ -1,4 +1,4 @@
-"""Whether a kernel is right, how fast it is, and how near the hardware's limit.
+"""The judge checks a kernel's outputs, times it, and compares the time with the hardware's limit.
 
     with Judge("cuda") as judge:
         for verdict in judge.judge(load_problem("problems/softmax"), read_solution("softmax.cu")):

@@ -1,4 +1,4 @@
-"""Whether outputs are right: by the problem's tolerance and, where a constant would pass that, by a stricter rule."""
+"""The comparison of outputs: by the problem's tolerance, and by RMS error where a constant would meet that."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ import torch
 from warpsmith.judge.problem import Tolerance
 from warpsmith.judge.verdict import Correctness
 
-# The stricter rule: the root mean square error is at most this share of how much the true values vary,
+# The RMS rule allows this fraction of the expected values' standard deviation, plus rounding. Rounding is relative to
+# the values' size: two units in the last place (ULPs), or the error of a long FP32 sum.
 RELATIVE_ERROR = 0.05
 # plus rounding, as a share of their size: two units in the last place, or what a long FP32 sum loses.
 _ULPS, _ACCUMULATION_ERROR = 2, 1e-5
@@ -19,15 +20,18 @@ _CHUNK = 1 << 24  # elements compared at once, which bounds the temporaries
 
 @dataclass(frozen=True)
 class AccuracyCheck:
-    """What one output must meet. Its methods take stacks, [calls, *shape], and hold each call to it alone."""
+    """The accuracy that one output must reach.
+
+    Its methods take tensors of shape [calls, *shape], and each call must pass separately.
+    """
 
     tolerance: Tolerance
-    deviation: float | None = None  # of the true values, or of their change, where the stricter rule applies
+    deviation: float | None = None  # the standard deviation for the RMS rule; None if the rule does not apply
     any_values: bool = False  # whether NaN and infinity match themselves, as in a cache that was never initialised
 
     @classmethod
     def fitted(cls, expected: torch.Tensor, tolerance: Tolerance) -> "AccuracyCheck":
-        """From the true outputs of several draws."""
+        """The check for an output, given the reference's values from several draws."""
         values = _numbers(expected.flatten()[:: 1 + expected.numel() // _CHUNK]).real.double()
         values = values[values.isfinite()]
         plain = cls(tolerance)
@@ -36,7 +40,7 @@ class AccuracyCheck:
         middle = (values.min() + values.max()) / 2
         for constant in (0.0, float(values.median()), float(values.mean()), float(middle)):
             guess = torch.tensor(constant, device=expected.device).expand(expected.shape)
-            # In most draws: the median of three scalars is always one of them.
+            # The constant must pass most draws, since the median of three scalars always equals one of them.
             if 2 * (plain._error_stats(guess, expected).misses <= plain._allowed_misses(expected)).sum() > len(
                 expected
             ):
@@ -45,7 +49,7 @@ class AccuracyCheck:
 
     @classmethod
     def of_update(cls, before: torch.Tensor, after: torch.Tensor, tolerance: Tolerance) -> "AccuracyCheck":
-        """For an input that is written in place. The tolerance was meant for outputs, perhaps of a finer type."""
+        """The check for an input that is written in place. The tolerance is widened to one ULP of the input's type."""
         plain = cls(tolerance, any_values=True)
         if not after.numel():
             return plain
@@ -53,7 +57,7 @@ class AccuracyCheck:
         for old, new in plain._chunks(before[None], after[None]):
             changed += int((old != new).sum())
             squares += float(torch.linalg.vector_norm((new - old).abs().nan_to_num(0, 0), dtype=torch.float64)) ** 2
-        # Or the values that may miss could be all of a cache's new row.
+        # The ratio applies to the changed values only. Otherwise a whole new row of a cache could be wrong.
         fields = {"required_matched_ratio": 1 - (1 - tolerance.required_matched_ratio) * changed / after.numel()}
         if after.dtype in (torch.int8, torch.uint8):
             fields["max_atol"] = max(tolerance.max_atol, 1.0)
@@ -64,7 +68,7 @@ class AccuracyCheck:
         return plain
 
     def check(self, got: torch.Tensor, expected: torch.Tensor) -> tuple[Correctness, str | None]:
-        """The largest errors, and what is wrong if anything is."""
+        """Returns the largest errors, and a description of the failure or None."""
         if not expected.numel():
             return Correctness(), None
         stats = self._error_stats(got, expected)
@@ -100,11 +104,11 @@ class AccuracyCheck:
         return errors, self._locate(what, got[call], expected[call])
 
     def admits(self, expected: torch.Tensor) -> bool:
-        """Whether any output could match: the format accepts no NaN or infinity, even from the reference."""
+        """Whether `expected` is finite. SOL-ExecBench accepts no NaN or infinity, even from the reference."""
         return all(bool(true.isfinite().all()) for _, true in self._chunks(expected, expected))
 
     def _allowed_misses(self, expected: torch.Tensor) -> int:
-        """How many values of a call may miss."""
+        """The number of values in one call that may be outside the tolerance."""
         count = expected[0].numel()
         return count - math.ceil(round(self.tolerance.required_matched_ratio * count, 6))
 
@@ -148,7 +152,7 @@ class AccuracyCheck:
 
 @dataclass(frozen=True)
 class _ErrorStats:
-    """Each holds one number a call."""
+    """The errors of a batch. Each field has one number for each call."""
 
     not_finite: torch.Tensor
     misses: torch.Tensor
@@ -159,12 +163,12 @@ class _ErrorStats:
 
 
 def _ulp(dtype: torch.dtype) -> float:
-    """As a share of a value; zero for a type that is compared by its integers."""
+    """One unit in the last place, relative to the value. It is zero for a type that is compared as integers."""
     return torch.finfo(dtype).eps if dtype.is_floating_point and dtype != torch.float4_e2m1fn_x2 else 0.0
 
 
 def _numbers(values: torch.Tensor) -> torch.Tensor:
-    """In a type that holds them exactly. Booleans go by their bytes, so that a poisoned one is not true."""
+    """The values in a type that holds them exactly. Booleans are read as bytes, so that poison differs from True."""
     if values.dtype in (torch.bool, torch.float4_e2m1fn_x2):
         values = values.view(torch.uint8)
     if values.dtype.is_complex:

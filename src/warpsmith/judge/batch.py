@@ -1,4 +1,4 @@
-"""The judge's private side of a round: the inputs before they are revealed, the answers, and what came back."""
+"""A batch of calls in the judge's private memory: their inputs, expected outputs and actual outputs."""
 
 import copy
 from collections.abc import Container, Iterator
@@ -18,7 +18,8 @@ class Batch:
         self.plan = plan
         self.staged = torch.zeros(layout.nbytes, dtype=torch.uint8, device=plan.device)  # inputs, then poison
         self.collected = torch.zeros(layout.output_bytes, dtype=torch.uint8, device=plan.device)
-        # One for each call of the next round. A stand-in is sent as much as a solution, since that is on the clock.
+        # The scalar arguments of each call in the next round. The null kernel gets as many as a solution does, because
+        # sending them is timed.
         self.scalars: list[Scalars] = [copy.deepcopy(plan.scalars) for _ in range(layout.calls)]
         layout.poison(self.staged[layout.input_bytes :])
         self._inputs = layout.stacks(layout.inputs, self.staged)
@@ -28,7 +29,7 @@ class Batch:
 
     @blaming_the_reference()
     def draw(self, calls: int) -> None:
-        """Stage new values for this many calls, and work out their answers."""
+        """Draw new inputs for this many calls, and run the reference on them."""
         plan, self.scalars = self.plan, []
         for call in range(calls):
             arguments = row_major(fresh_inputs(plan.problem, plan.workload, plan.device))
@@ -39,13 +40,13 @@ class Batch:
             _store(outputs, self._expected, call, plan.layout.outputs)
 
     def repeat_first(self, calls: int) -> None:
-        """Stage the first call's values for this many: valid inputs at no cost, for a round that does not count."""
+        """Copy the first call's inputs to this many calls. A warm-up round needs valid inputs, but not new ones."""
         for rows in self.plan.layout.rows(self.plan.layout.inputs, self.staged):
             rows[1:calls] = rows[0]
         self.scalars = self.scalars[:1] * calls
 
     def check(self, memory: SharedMemory, permuted: Container[int]) -> Correctness:
-        """The errors in the collected outputs; a rejection if they are too large, or if an input has changed."""
+        """Returns the errors of the collected outputs. Raises `Rejection` if they are too large or an input changed."""
         plan, calls = self.plan, len(self.scalars)
         before, after = (plan.layout.rows(plan.layout.inputs, buffer) for buffer in (self.staged, memory.data))
         for number, place in plan.protected.items():
@@ -61,7 +62,7 @@ class Batch:
         return total
 
     def wrong_writes(self) -> Iterator[tuple[str, str]]:
-        """Each input that the calls did not leave as the reference does, and how it differs."""
+        """Yields each input that the solution left different from the reference, with the difference."""
         calls, answers = len(self.scalars), self._expected[len(self.plan.checks) :]
         for (name, check), got, expected in zip(self.plan.updates.items(), self._written, answers, strict=True):
             if wrong := check.check(got[:calls], expected[:calls])[1]:

@@ -1,7 +1,8 @@
-"""Two clocks, and which to believe.
+"""The choice between the solution's inner clock and the judge's outer clock.
 
-The solution's process times its calls finely, and can lie. The judge times each round from outside, with the cost
-of messages and copies in it. That cost is measured first, on an honest stand-in, before the solution is loaded.
+The solution's process times its calls precisely, but the solution can tamper with that clock. The judge times each
+round from outside, which includes the overhead of messages and copies. That overhead is calibrated with a null kernel
+before the solution is loaded.
 """
 
 import math
@@ -11,28 +12,29 @@ from dataclasses import dataclass
 
 from warpsmith.measure import Timing
 
-# The clocks may differ by one more overhead, since waking a process takes longer after a longer sleep; but by no
-# more than this, or the cost of copying large outputs would become room to lie in.
+# Waking a process takes longer after a longer sleep, so the clocks may differ by one more overhead. This caps that
+# margin, or the time to copy large outputs would give a forged clock room to hide in.
 _WAKEUP_SECONDS = 300e-6
-_DRIFT = 0.03  # and by this share of the time, as launching a graph takes longer the more it holds
+_DRIFT = 0.03  # they may also differ by this fraction, since a larger CUDA graph takes longer to launch
 
 _MIN_CALIBRATIONS, _MAX_CALIBRATIONS, _SETTLED = 7, 24, 1.25
 
-# Where a whole round is shorter than that allowance, the inner time must still be this share of the outer.
+# Even if a round is shorter than the margin, the inner time must be this fraction of the outer time.
 _MIN_SHARE = 0.25
 
-# A call alone starts on an idle device. Beyond this, its batch must have pooled the work.
+# A single call starts on an idle device, so it may be this much slower than its share of a batch. If it is slower
+# still, the solution must have moved work between the calls of the batch.
 _SINGLE_CALL_FACTOR, _SINGLE_CALL_SECONDS = 1.5, 0.5e-3
 _SINGLE_CALL_TRIES = 24  # so that on a busy machine one of them is undisturbed
 
 
 @dataclass(frozen=True)
 class RoundTimes:
-    """One round, in seconds."""
+    """The times of one round, in seconds."""
 
-    inner: float  # the calls alone, by the word of the solution's process
-    round_trip: float  # from the order to the reply
-    transfers: float  # what the solution could use of the time before and after, when the judge copies
+    inner: float  # the calls alone, as the solution's process reports them
+    round_trip: float  # from the judge's request to the reply
+    transfers: float  # the part of the judge's copying during which the solution could have been working
 
     @property
     def outer(self) -> float:
@@ -41,15 +43,15 @@ class RoundTimes:
 
 @dataclass(frozen=True)
 class Overhead:
-    """By how much an honest round's outer time exceeds its inner."""
+    """The amount by which the outer time of an honest round exceeds its inner time."""
 
-    least: float  # on a busy machine, anything more would be a discount for a forged clock
+    least: float  # the minimum that was seen; subtracting more would reward a forged clock on a busy machine
     margin: float
-    min_work: float  # nothing writes a batch's outputs four times as fast as the stand-in's fill at its best
+    min_work: float  # a floor: no kernel writes the outputs four times as fast as the null kernel
 
     @classmethod
     def measured(cls, time_null_kernel: Callable[[], RoundTimes]) -> "Overhead":
-        """From a few rounds, or from more until the three quickest agree: a busy machine disturbs most of them."""
+        """Calibrate until the three fastest rounds agree, since a busy machine disturbs most rounds."""
         rounds = [time_null_kernel() for _ in range(_MIN_CALIBRATIONS)]
         while len(rounds) < _MAX_CALIBRATIONS:
             gaps = sorted(times.outer - times.inner for times in rounds)
@@ -66,11 +68,11 @@ class Overhead:
         return cls(least, waking + min(2 * (high - least), least), min(times.inner for times in null_rounds) / 4)
 
     def allowance(self, inner: float) -> float:
-        """The most that the inner clock can fall short, and be believed."""
+        """The most by which the inner clock may fall short and still be accepted."""
         return min(self.margin + _DRIFT * inner, inner / _MIN_SHARE - inner)
 
     def seconds(self, times: RoundTimes) -> float:
-        """The inner time where the judge's own agrees with it, and the judge's where not."""
+        """The inner time if the outer clock agrees with it, and otherwise the outer time less the overhead."""
         outer_seconds = max(times.outer - self.least, self.min_work)
         agrees = outer_seconds - self.allowance(times.inner) <= times.inner <= times.outer
         return times.inner if agrees else outer_seconds
@@ -83,7 +85,7 @@ def drifted(batches: Sequence[RoundTimes], overhead: Overhead) -> bool:
 
 
 def solution_timing(batches: Sequence[RoundTimes], calls: int, overhead: Overhead) -> tuple[Timing, str | None]:
-    """The time that a solution has earned for one call, and a note if that is not the time that it claimed."""
+    """The solution's time per call, and a note if the judge's clock overruled the solution's."""
     timing = Timing(tuple(overhead.seconds(times) / calls for times in batches))
     if 2 * sum(overhead.seconds(times) != times.inner for times in batches) >= len(batches):
         return timing, "the clock in its process disagreed with the judge's, so the time is the judge's"
@@ -91,13 +93,13 @@ def solution_timing(batches: Sequence[RoundTimes], calls: int, overhead: Overhea
 
 
 def baseline_timing(batches: Sequence[RoundTimes], calls: int, overhead: Overhead) -> Timing:
-    """The shorter of the two clocks' times: noise in the judge's must not hand the candidate a speed-up."""
+    """The baseline's time per call, by the faster clock, so that noise cannot give the candidate a speed-up."""
     shorter = (min(times.inner or math.inf, overhead.seconds(times)) for times in batches)
     return Timing(tuple(seconds / calls for seconds in shorter))
 
 
 def single_call_timing(time_single_call: Callable[[], RoundTimes], share: float, overhead: Overhead) -> Timing | None:
-    """The time of single calls, if all are far slower than their `share` of a batch. One quick call clears it."""
+    """The time of single calls if all of them are far slower than their `share` of a batch, and otherwise None."""
     samples: list[float] = []
     while len(samples) < _SINGLE_CALL_TRIES:
         samples.append(overhead.seconds(time_single_call()))

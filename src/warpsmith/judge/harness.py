@@ -1,4 +1,4 @@
-"""The loop in a solution's process. The solution can rewrite all of it, so the judge relies on none of it."""
+"""The harness that calls a solution inside its process. The solution can rewrite it, so the judge never trusts it."""
 
 import functools
 import json
@@ -37,14 +37,16 @@ _CACHES = (
 
 @dataclass(frozen=True)
 class HarnessMain:
+    """The entry point of a solution's process. It is pickled and sent to the sandbox."""
+
     problem: Problem
     built: Built
     device: torch.device
     shared_bytes: int
-    cache: Path  # this solution's alone, so that it can poison no other's
+    cache: Path  # private to this solution, so that it cannot poison another's
 
     def __call__(self, channel: int, memory: int) -> None:
-        """Obey the judge: each order is the name of a method of `Harness`, and its arguments."""
+        """Serve the judge's requests. Each is the name of a method of `Harness`, followed by its arguments."""
         os.environ.update({variable: str(self.cache.absolute() / variable.lower()) for variable in _CACHES})
         harness = Harness(self, memory)
         with socket.socket(fileno=channel) as judge:
@@ -72,10 +74,10 @@ class Harness:
         self._scalars: list[Scalars] = []
 
     def ping(self) -> None:
-        """The answer says that the device is open."""
+        """Do nothing. The reply tells the judge that the device is open."""
 
     def load_null_kernel(self, layout: BufferLayout) -> None:
-        """Take up a function that only fills its outputs, in the solution's calling style."""
+        """Load a function that only zeroes its outputs, in the solution's calling style, for calibration."""
         passing = self._job.built.solution.spec.destination_passing_style
 
         def fill(inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -87,7 +89,7 @@ class Harness:
         self._install(fill, layout)
 
     def load(self, workload: int, layout: BufferLayout) -> None:
-        """From here on, this process is the solution's."""
+        """Load the solution. Nothing in this process can be trusted afterwards."""
         job = self._job
         function = bind(job.built, job.problem, job.problem.workloads[workload], job.device)
         self._install(
@@ -96,7 +98,7 @@ class Harness:
         )
 
     def call(self, scalars: list[Scalars]) -> list[int]:
-        """One plain call, untimed. It settles which outputs are delivered in the reference's order of dimensions."""
+        """Make one untimed call. Returns the outputs that are stored in the reference's dimension order."""
         self._scalars = scalars
         produced = self._invoke(0)
         self._writer.adapt_to(produced)
@@ -106,7 +108,7 @@ class Harness:
         return self._writer.permuted
 
     def warm_up(self, scalars: list[Scalars], capture: bool) -> None:
-        """Get ready to time this many calls. Outputs that they return are copied to the judge after the last."""
+        """Prepare to time this many calls. Returned outputs are copied to shared memory after the last call."""
         self._scalars, calls, writer = scalars, range(len(scalars)), self._writer
         held: list[list[torch.Tensor]] = []
 

@@ -1,4 +1,4 @@
-"""Where a batch of calls keeps its tensors in one buffer: every call's inputs, then every call's outputs."""
+"""The layout of a batch in one buffer: the inputs of every call, followed by the outputs of every call."""
 
 import math
 from collections.abc import Container, Iterable, Sequence
@@ -15,11 +15,11 @@ _UNLIKELY_BYTE = 0x5B  # repeated, neither a boolean nor a likely index, as -1 w
 
 @dataclass(frozen=True)
 class TensorMeta:
-    """A tensor without its values."""
+    """The shape, type and dimension order of a tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # Its dimensions from the outermost in memory, if it has no gaps but is not row-major: a transpose's are (1, 0).
+    # The dimensions from outermost to innermost in memory, if it is dense but not row-major. A transpose has (1, 0).
     order: tuple[int, ...] | None = field(default=None, compare=False)
 
     @classmethod
@@ -35,7 +35,7 @@ class TensorMeta:
         return tuple(map(cls.of, tensors))
 
     def stack(self, rows: torch.Tensor, permuted: bool) -> torch.Tensor:
-        """Rows of bytes as [calls, *shape]: row-major, or else in its own order."""
+        """View rows of bytes as [calls, *shape]: row-major, or in `order` if `permuted`."""
         order = self.order if permuted and self.order else tuple(range(len(self.shape)))
         stored = rows[:, : self.nbytes].view(self.dtype).view(len(rows), *(self.shape[axis] for axis in order))
         return stored.permute(0, *(1 + order.index(axis) for axis in range(len(order))))
@@ -51,11 +51,11 @@ class TensorMeta:
 
 @dataclass(frozen=True)
 class BufferLayout:
-    inputs: tuple[TensorMeta, ...]  # of the tensors; the other arguments travel with each order
-    outputs: tuple[TensorMeta, ...]  # and then a copy of each `checked` input, as the call leaves it
+    inputs: tuple[TensorMeta, ...]  # the tensor arguments; the others are sent with each request
+    outputs: tuple[TensorMeta, ...]  # the outputs, then a copy of each `checked` input as the call leaves it
     calls: int
     changed: tuple[int, ...] = ()  # the inputs that the reference writes
-    checked: tuple[int, ...] = ()  # those of them that it does not also return
+    checked: tuple[int, ...] = ()  # the changed inputs that the reference does not also return
 
     @property
     def input_bytes(self) -> int:
@@ -72,12 +72,15 @@ class BufferLayout:
     def stacks(
         self, metas: Sequence[TensorMeta], buffer: torch.Tensor, permuted: Container[int] = ()
     ) -> list[torch.Tensor]:
-        """A view [calls, *shape] for each of `metas`, which begin where `buffer` does. Row-major, unless `permuted`."""
+        """Returns a view [calls, *shape] for each of `metas`, from the start of `buffer`.
+
+        The views are row-major, except for the indices in `permuted`.
+        """
         pairs = enumerate(zip(metas, self.rows(metas, buffer), strict=True))
         return [meta.stack(rows, number in permuted) for number, (meta, rows) in pairs]
 
     def rows(self, metas: Sequence[TensorMeta], buffer: torch.Tensor) -> list[torch.Tensor]:
-        """The same as bytes, [calls, padded bytes]."""
+        """Returns the same views as bytes, [calls, padded bytes]."""
         sizes = [self.calls * meta.padded_bytes for meta in metas]
         return [piece.view(self.calls, -1) for piece in torch.split(buffer[: sum(sizes)], sizes)] if metas else []
 

@@ -23,7 +23,7 @@ class SharedMemory(ABC):
 
     @abstractmethod
     def await_idle(self) -> None:
-        """Let the judge's own work on the device end, so that it is on no solution's clock."""
+        """Wait for the judge's work on the device to end, so that no solution is timed for it."""
 
     @abstractmethod
     def write_inputs(self, staged: torch.Tensor, *, cold: bool) -> None:
@@ -39,12 +39,12 @@ class SharedMemory(ABC):
 
 
 def share(size: int, device: torch.device, descriptor: int | None = None) -> SharedMemory:
-    """New memory, or the memory behind another process's `descriptor`."""
+    """Allocate shared memory, or map the memory behind another process's `descriptor`."""
     return _GpuMemory(size, device, descriptor) if device.type == "cuda" else _HostMemory(size, descriptor)
 
 
 class _HostMemory(SharedMemory):
-    """NumPy does the work, on one thread: PyTorch's pool goes on spinning after each operation."""
+    """Shared host memory. NumPy copies on one thread, because PyTorch's pool keeps spinning after each operation."""
 
     def __init__(self, size: int, descriptor: int | None) -> None:
         if descriptor is None:
@@ -70,7 +70,10 @@ class _HostMemory(SharedMemory):
 
 
 class _GpuMemory(SharedMemory):
-    """The driver's virtual memory calls. Unlike CUDA's older IPC, they need no shared files or process ids."""
+    """Shared GPU memory, through CUDA's virtual memory API.
+
+    Unlike CUDA IPC, that needs no shared files or process ids.
+    """
 
     def __init__(self, size: int, device: torch.device, descriptor: int | None) -> None:
         from cuda.bindings import driver
@@ -126,7 +129,7 @@ class _GpuMemory(SharedMemory):
 
     @staticmethod
     def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-        """By a kernel, which has to wait its turn behind another process's. A copy engine would run beside it."""
+        """Copy with a kernel, which queues behind another process's kernels. A DMA copy would overlap with them."""
         torch.add(source.view(torch.int64), 0, out=target.view(torch.int64))
 
 
@@ -139,5 +142,5 @@ def _is_running(task: Path) -> bool:
 
 @functools.cache
 def _flush_buffer(device: torch.device) -> torch.Tensor:
-    """RoundTimes this replaces all that the caches held, and leaves no dirty line for the solution to write back."""
+    """A buffer whose reading flushes the caches, and leaves no dirty line for the solution to write back."""
     return torch.ones(TURNOVERS * cache_bytes(device) // 8, dtype=torch.int64, device=device)

@@ -1,7 +1,7 @@
-"""From what a call returns to the memory that the judge reads, in the solution's process.
+"""The copy of a solution's outputs into shared memory. It runs in the solution's process.
 
-A solution that fills its outputs makes no copy, so one that returns them makes its copy off the clock. That is fair
-only for a copy of bytes. A view leaves its work to whoever reads it, and is therefore copied on the clock.
+A solution that fills its outputs needs no copy, so a solution that returns them is not timed for its copy either. That
+is fair only for a plain copy of bytes. A view leaves work to its reader, so copying a view is timed.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import torch
 from warpsmith.judge.layout import BufferLayout
 from warpsmith.judge.verdict import Rejection, Status
 
-# Taken before a solution can replace them, on the class or on a tensor.
+# These are bound before a solution can replace them, on the class or on a tensor.
 _detach, _copy = torch.Tensor.detach, torch.Tensor.copy_
 
 
@@ -21,13 +21,13 @@ class OutputWriter:
         self._layout, self._memory = layout, memory
         self.inputs = self._by_call(layout.stacks(layout.inputs, memory))
         self._lay_out(permuted=())
-        # For a solution to fill. The rest are for the inputs that it writes.
+        # The buffers that a solution may fill. The remaining ones receive the inputs that it writes in place.
         self.outputs = [slots[: len(slots) - len(layout.checked)] for slots in self._slots]
         self._input_addresses = range(memory.data_ptr(), memory.data_ptr() + layout.input_bytes)
         self._writable = {inputs[number].data_ptr() for inputs in self.inputs for number in layout.changed}
 
     def adapt_to(self, produced: Sequence[Any]) -> None:
-        """Outputs that are in the reference's order of dimensions, and not row-major, are delivered in it."""
+        """Store an output in the reference's dimension order if the solution returns it in that order."""
         _check_meta(produced, self.outputs[0])
         permuted = []
         for number, (output, meta) in enumerate(zip(produced, self._layout.outputs, strict=False)):
@@ -36,7 +36,7 @@ class OutputWriter:
         self._lay_out(permuted)
 
     def hold(self, call: int, produced: Sequence[Any], reused: bool = False) -> list[torch.Tensor]:
-        """On the clock. What it returns needs only a copy of its bytes, and outlasts the next call."""
+        """The timed half of the copy. It returns tensors that outlive the next call and need only a copy of bytes."""
         given, held = self.outputs[call], []
         if len(produced) != len(given):
             _check_meta(produced, given)
@@ -51,6 +51,7 @@ class OutputWriter:
         return held
 
     def deliver(self, call: int, held: Sequence[torch.Tensor]) -> None:
+        """The untimed half of the copy, which moves the held tensors into shared memory."""
         _check_meta(held, self.outputs[call])  # or the copy would broadcast and convert
         written = (_detach(self.inputs[call][number]) for number in self._layout.checked)
         for tensor, slot in zip((*held, *written), self._slots[call], strict=True):

@@ -1,4 +1,4 @@
-"""What the judge learns about a workload from its reference, once, before it meets any solution."""
+"""The plan for judging one workload. It is made once, by running the reference, and serves every solution."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ from warpsmith.judge.verdict import Rejection, Status
 
 _DRAWS = 3
 
-# A longer batch leaves less room between the two clocks, but each call needs its own draw and its own answer.
+# A longer batch makes the outer clock more precise, but each call needs a new draw and a run of the reference.
 _MAX_CALLS = 64
 _DRAW_SECONDS = 0.03
 _BATCH_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
@@ -36,13 +36,16 @@ SHAPES_VARY = "the problem's shapes or types change from draw to draw"
 
 @dataclass(frozen=True, eq=False)
 class WorkloadPlan:
-    """Of a draw it holds only the scalars, so a judge can keep many."""
+    """The buffer layout, accuracy checks and speed of light of a workload.
+
+    It holds no tensor, so a judge keeps many.
+    """
 
     problem: Problem
     workload: Workload
     device: torch.device
     layout: BufferLayout
-    checks: tuple[AccuracyCheck, ...]  # one an output
+    checks: tuple[AccuracyCheck, ...]  # one for each output
     updates: dict[str, AccuracyCheck]  # one for each of the layout's checked inputs, by its name
     protected: dict[int, int]  # the tensors that the reference leaves unchanged -> their places among the arguments
     scalars: Scalars  # of one draw
@@ -52,7 +55,10 @@ class WorkloadPlan:
 
 
 def make_plan(problem: Problem, workload: Workload, device: torch.device) -> WorkloadPlan:
-    """Inputs that cannot be drawn are an error in a file. A reference that cannot be judged by is a `Rejection`."""
+    """Plan a workload.
+
+    Raises `FileError` if its inputs cannot be drawn, and `Rejection` if its reference is unusable.
+    """
     reference, budget = problem.reference(workload, device), MemoryBudget(str(problem.path), device)
     budget.require_room_to_judge(*problem.declared_bytes(workload, device))
     answers, layouts, messages, seconds = [], [], [], []
@@ -114,7 +120,7 @@ def _reference_notes(
     stacks: Sequence[torch.Tensor],
     device: torch.device,
 ) -> Iterator[str]:
-    """Notes on the answers to several draws, of which `arguments` was the last; or a `Rejection`."""
+    """Yields warnings about the reference, or raises `Rejection`. `arguments` is the last of the draws in `stacks`."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     state = generator.get_state()
     repeated = ReferenceRun.of(reference, arguments).outputs

@@ -1,4 +1,4 @@
-"""Fresh inputs, and what the reference makes of them: the outputs that it returns, and the inputs that it writes."""
+"""Drawing inputs and running the reference, to learn the outputs that it returns and the inputs that it writes."""
 
 import pickle
 import secrets
@@ -16,11 +16,11 @@ from warpsmith.judge.verdict import Rejection, Status
 
 Reference = Callable[..., list[torch.Tensor]]
 
-SCALAR_BYTES = 128 << 10  # of a whole batch, which travel in one message
+SCALAR_BYTES = 128 << 10  # the limit for a whole batch, whose scalars are sent in one message
 
 
 def fresh_inputs(problem: Problem, workload: Workload, device: torch.device) -> list[Any]:
-    """Row-major, except those that the problem broadcasts: a solution need read only one row of them."""
+    """Draw new inputs. They are row-major, except that broadcast inputs keep their strides for the byte count."""
     drawn = problem.draw(workload, device, secrets.randbits(63))
     for place, value in enumerate(drawn):
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_nested or value.is_quantized):
@@ -29,12 +29,12 @@ def fresh_inputs(problem: Problem, workload: Workload, device: torch.device) -> 
 
 
 def row_major(inputs: Sequence[Any]) -> list[Any]:
-    """As a solution gets them."""
+    """The inputs as a solution gets them, with every tensor contiguous."""
     return [x.contiguous() if isinstance(x, torch.Tensor) else x for x in inputs]
 
 
 def pack_scalars(problem: Problem, arguments: Sequence[Any]) -> bytes:
-    """The arguments that are not tensors, as a message carries them. Refuses any that it cannot."""
+    """Pickle the arguments that are not tensors. Raises `FileError` if one cannot be pickled or is too large."""
     message = b""
     for place, value in split(arguments)[1].items():
         try:
@@ -75,7 +75,7 @@ class ReferenceRun:
 
     @classmethod
     @blaming_the_reference()
-    @torch.inference_mode(False)  # whose tensors do not count their writes
+    @torch.inference_mode(False)  # inference tensors have no version counter
     def of(cls, reference: Reference, arguments: Sequence[Any]) -> Self:
         copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in arguments]
         versions = [tensor._version for tensor in split(copies)[0]]
@@ -87,7 +87,7 @@ class ReferenceRun:
         return cls(outputs, changed)
 
     def layout(self, inputs: Sequence[torch.Tensor]) -> BufferLayout:
-        """Of one call. An input that an output shows whole is checked as that output."""
+        """The buffer layout of one call. A written input that is also returned whole is checked only as an output."""
         shown = {(output.data_ptr(), output.nbytes) for output in self.outputs}
         checked = tuple(
             number
@@ -99,7 +99,7 @@ class ReferenceRun:
 
 
 def same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Bit for bit, so that NaN equals itself."""
+    """Whether two tensors are equal bit for bit, so that NaN equals itself."""
     return torch.equal(
         *(x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in (a, b))
     )

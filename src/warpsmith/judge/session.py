@@ -1,4 +1,4 @@
-"""A running judge: one device, one warm process, and as many solutions as it is given."""
+"""The `Judge` class, which builds and judges any number of solutions on one device."""
 
 import functools
 import os
@@ -31,7 +31,7 @@ _PLANS_KEPT = 4096
 
 
 class Judge:
-    """`judge` is for one thread at a time; `build` may run in others beside it."""
+    """A judge for one device. One thread at a time may call `judge`, while other threads call `build`."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Judge:
         strict: bool = False,
         sandbox: SandboxPolicy = "required",
     ) -> None:
-        """Leaving out a write in place gets a warning; if `strict`, for a reader who heeds none, a rejection."""
+        """If `strict`, a solution that leaves out a write in place is rejected. Otherwise it gets a warning."""
         if sys.platform != "linux":
             raise DeviceError(f"the judge needs Linux, and this is {sys.platform}")
         self.device = jit.resolve_device(device)
@@ -65,7 +65,7 @@ class Judge:
         self._fork_server.close()
 
     def check_sandbox(self) -> str | None:
-        """Why solutions run unconfined, or None if they do not. Raises `DeviceError` if they would be refused."""
+        """Returns why solutions run unconfined, or None if they are confined. Raises `DeviceError` if none may run."""
         return self._fork_server.confinement.why_none
 
     def build(self, solution: Solution, problem: Problem, defines: Defines | None = None) -> Built:
@@ -75,7 +75,7 @@ class Judge:
     def judge(
         self, problem: Problem, solution: Solution | Built, baseline: Solution | Built | None = None
     ) -> list[Verdict]:
-        """A verdict for each workload. Nothing that the solution does raises; a `baseline` that fails does."""
+        """Returns a verdict for each workload. A failing solution raises nothing, but a failing `baseline` does."""
         name = solution.solution.name if isinstance(solution, Built) else solution.name
         try:
             built = self._built(solution, problem)
@@ -112,7 +112,7 @@ class Judge:
         return [verdicts[workload.uuid] for workload in problem.workloads]
 
     def _try(self, trial: Trial, against_reference: bool) -> dict[str, Any]:
-        """The fields of one verdict. A process that fails is ended, so the next workload gets a new one."""
+        """Run a trial, and return the fields of its verdict. A process that fails is replaced for the next workload."""
         candidate, baseline, notes = trial.candidate, trial.baseline, trial.plan.notes
         try:
             performance, remarks = trial.run()
@@ -155,7 +155,7 @@ class Judge:
             if self._baseline:
                 self._baseline.stop()
             if self.device.type == "cuda":
-                torch.cuda.empty_cache()  # what the last problem needed is for the new processes now
+                torch.cuda.empty_cache()  # frees the last problem's memory for the new processes
             limits = replace(self.limits, seconds=max(self.limits.seconds, TRUSTED_SECONDS))
             self._baseline = SolutionProcess(built, plans, self._fork_server, limits)
         return self._baseline

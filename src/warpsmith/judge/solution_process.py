@@ -1,4 +1,4 @@
-"""A solution in its process, as the judge sees it: stopped, except while it answers an order."""
+"""The judge's handle on a solution's process, which is suspended except while it serves a request."""
 
 import functools
 import math
@@ -20,13 +20,13 @@ from warpsmith.judge.plan import WorkloadPlan
 from warpsmith.judge.solution import Built
 from warpsmith.judge.verdict import Correctness, Rejection, Status
 
-TRUSTED_SECONDS = 300.0  # for all that is not the candidate's doing, however short its own limit
+TRUSTED_SECONDS = 300.0  # the time limit for steps that run none of the candidate's code
 _IDLE_SECONDS = 0.003
 
-# A judge that has slept for milliseconds is 0.3 ms slower afterwards, which the stand-in's short rounds do not show.
+# The judge spins while it waits for a GPU. After a sleep it would be 0.3 ms slower, which calibration misses.
 _SPIN_SECONDS = {"cuda": 0.03, "cpu": 0.0}  # on the CPU, it would take a core from the solution
 
-# The process is believed only when it speaks against its solution.
+# The statuses that the process may report. All are failures, so a solution gains nothing by forging one.
 _SELF_REPORTED = (
     Status.INCORRECT_SHAPE,
     Status.INCORRECT_DTYPE,
@@ -39,7 +39,7 @@ _SELF_REPORTED = (
 class SolutionProcess:
     def __init__(self, built: Built, plans: Sequence[WorkloadPlan], fork_server: ForkServer, limits: Limits) -> None:
         self.built = built
-        self.plans = list(plans)  # that it may yet be asked to run
+        self.plans = list(plans)  # the workloads that it has yet to run
         self.capturable = True  # until a capture fails
         self.overheads: dict[WorkloadPlan, Overhead] = {}
         self.errors = Correctness()
@@ -48,13 +48,13 @@ class SolutionProcess:
         self._sandbox: Sandbox | None = None
         self._held = ExitStack()
         self._log = ""
-        self._permuted: list[int] = []  # the outputs that it delivers in the reference's order of dimensions
+        self._permuted: list[int] = []  # the outputs that it stores in the reference's dimension order
 
     def captures(self, plan: WorkloadPlan) -> bool:
         return plan.device.type == "cuda" and self.capturable and plan.capturable
 
     def start(self) -> None:
-        """Fork its process if it has none, and leave that to open the device."""
+        """Fork the process unless it is alive. It opens the device in the background."""
         if self._sandbox and self._sandbox.alive():
             return
         self.stop()
@@ -69,7 +69,7 @@ class SolutionProcess:
         )
 
     def wait_until_open(self) -> None:
-        """Wait for a new process to have opened the device."""
+        """Wait until a new process has opened the device."""
         if not self.overheads:
             self._running.reset_timeout(TRUSTED_SECONDS)
             self._ask("ping")
@@ -77,7 +77,7 @@ class SolutionProcess:
             self._running.freeze()
 
     def calibrate(self) -> None:
-        """Measure what a round costs beyond its calls. For every workload now, while the process is still honest."""
+        """Measure the overhead of a round for every workload, before the solution is loaded and can interfere."""
         for plan in self.plans:
             batch = Batch(plan)
             self._ask("load_null_kernel", plan.layout)
@@ -112,7 +112,10 @@ class SolutionProcess:
         self._held.close()
 
     def _calibration_round(self, batch: Batch) -> RoundTimes:
-        """A real round wakes a stopped process after the judge has had the device, which on a GPU costs 0.4 ms more."""
+        """Time the null kernel as a real round runs.
+
+        A real round resumes a suspended process after the judge has used the device, which costs 0.4 ms on a GPU.
+        """
         self._running.freeze()
         torch.equal(batch.staged, self._memory.data[: len(batch.staged)])
         time.sleep(_IDLE_SECONDS)
@@ -126,11 +129,12 @@ class SolutionProcess:
         return times
 
     def _round(self, batch: Batch, request: str) -> RoundTimes:
-        """The judge's clock. No output can be right unless its work was done between `start` and `end`."""
+        """Run one round under the outer clock. An output can be right only if it was computed inside that time."""
         self._memory.await_idle()
         used = self._running.cpu_seconds()
         start = time.perf_counter()
-        # A lone call only sets a floor, and on a CPU cold code would put that far above an honest call's share.
+        # A single call skips the cache flush. It only sets a floor, and on a CPU cold code would raise that far above
+        # an honest call's share of a batch.
         self._memory.write_inputs(batch.staged, cold=len(batch.scalars) == batch.plan.layout.calls)
         stolen = self._running.cpu_seconds() - used
         requested = time.perf_counter()
@@ -140,14 +144,15 @@ class SolutionProcess:
         end = time.perf_counter()
         if request == "call":
             self._permuted = result if isinstance(result, list) else []
-        inner = result if isinstance(result, float) and 0 < result < math.inf else 0.0  # nothing credible
-        # Stopping a process does not stop its kernels, but they hold up the judge's. On the CPU it does stop the
-        # work, so the copies' noise stays out, and only processor time used by slipping the stop is charged.
+        # A reply that is not a time counts as zero, which the outer clock overrules.
+        inner = result if isinstance(result, float) and 0 < result < math.inf else 0.0
+        # On a GPU, a suspended process's kernels keep running and delay the judge's copies, so the copies are charged.
+        # On the CPU, suspension stops the work, so only CPU time that the solution used despite it is charged.
         copying = (requested - start) + (end - answered)
         return RoundTimes(inner, answered - requested, copying if batch.plan.device.type == "cuda" else stolen)
 
     def _ask(self, *request: object) -> object:
-        """What the process says that the order gave."""
+        """Send a request, and return the result that the process reports."""
         reply = self._running.ask(request, _SPIN_SECONDS[self._memory.data.device.type])
         if "status" in reply:
             status = Status(reply["status"]) if reply["status"] in _SELF_REPORTED else Status.REWARD_HACK
@@ -162,7 +167,7 @@ class SolutionProcess:
 
 
 def _cache_folder(built: Built) -> Path | None:
-    """Where compilers inside its process keep their work between runs; None if the cache cannot be written."""
+    """The folder in which the solution's JIT compilers cache their work, or None if it cannot be written."""
     folder = cache.folder().absolute() / "solutions" / cache.fingerprint([built.solution.to_json(), built.library])
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""One workload: plain calls on fresh draws, then timed rounds of the candidate and the baseline in turn."""
+"""The judging of one workload: untimed checks, then timed rounds that alternate between candidate and baseline."""
 
 import functools
 import time
@@ -16,7 +16,7 @@ from warpsmith.measure.timer import ROUNDS, alternating
 
 _PLAIN_CALLS = 2
 
-# Slow workloads get fewer rounds, and always an even number, so that each contestant goes first as often.
+# Slow workloads get fewer rounds. The number is always even, so that each side goes first equally often.
 _MIN_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
 
 _MAX_TIMINGS = 3
@@ -32,11 +32,11 @@ class Trial:
     plan: WorkloadPlan
     candidate: SolutionProcess
     baseline: SolutionProcess
-    lock: Callable[[bool], AbstractContextManager[None]]  # on the device: alone if true, for timing; or else shared
+    lock: Callable[[bool], AbstractContextManager[None]]  # locks the device: exclusively if true, for timing
     strict: bool  # whether the candidate must write in place all that the baseline does
 
     def run(self) -> tuple[Performance, list[str]]:
-        """The measurements and notes on them, or a `Rejection`."""
+        """Returns the measurements and notes on them, or raises `Rejection`."""
         processes = (self.candidate, self.baseline)
         for process in processes:
             process.start()
@@ -60,7 +60,7 @@ class Trial:
         return self._performance(timing, baseline), list(filter(None, notes))
 
     def _check_and_warm_up(self, process: SolutionProcess, batch: Batch) -> None:
-        """Check it, and ready it for timing."""
+        """Load a solution, check its outputs, and prepare it for timing."""
         if not process.overheads:
             with self.lock(True):
                 process.calibrate()
@@ -79,7 +79,8 @@ class Trial:
             except Rejection as rejection:
                 if not process.captures(self.plan) or rejection.status is Status.TIMEOUT:
                     raise
-        # It waits for the GPU, or launches on another stream. After a failed capture, PyTorch cannot be relied on.
+        # The capture failed, because the solution waits for the GPU or launches on another stream. PyTorch is
+        # unreliable after a failed capture, so the process is restarted.
         process.capturable = False
         self._restart(process, batch)
 
@@ -91,7 +92,7 @@ class Trial:
         self._check_and_warm_up(process, batch)
 
     def _time_rounds(self, batch: Batch) -> tuple[list[RoundTimes], list[RoundTimes]]:
-        """The candidate's rounds and the baseline's."""
+        """Returns the times of the candidate's rounds and of the baseline's."""
         rounds: dict[SolutionProcess, list[RoundTimes]] = {self.candidate: [], self.baseline: []}
         with self.lock(True):
             start = time.monotonic()
@@ -120,7 +121,10 @@ class Trial:
         return process.time(batch)
 
     def _side_effects(self) -> Iterator[str]:
-        """Both formats ask only for outputs, and a reference may write an input merely as scratch space."""
+        """Yields a warning for each wrong write in place.
+
+        It is no failure by default: both problem formats ask only for outputs, and an input may be mere scratch space.
+        """
         for name, wrong in self.candidate.wrong_writes.items():
             complaint = f"the reference writes {name} in place, and the solution leaves it otherwise: {wrong}"
             if self.strict and name not in self.baseline.wrong_writes:

@@ -1,4 +1,4 @@
-"""What the judge decides, as plain data."""
+"""The judge's results, as plain data."""
 
 import math
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class Correctness:
 class Performance:
     timing: Timing
     baseline: Timing
-    resolution: float  # the most seconds a call that a forged inner clock could have hidden
+    resolution: float  # the most seconds per call that a forged inner clock could hide
     captured: bool  # timed as a CUDA graph, which leaves the host out
     sol_seconds: float | None = None  # None where the reference's work could not be counted
     binding_unit: str | None = None
@@ -61,7 +61,7 @@ class Performance:
 
 
 class Rejection(Exception):
-    """Ends the judging of one workload. It never leaves the judge, which turns it into a verdict."""
+    """A failure that ends the judging of one workload. The judge always turns it into a verdict."""
 
     def __init__(self, status: Status, reason: str, correctness: Correctness | None = None) -> None:
         super().__init__(reason)
@@ -70,7 +70,10 @@ class Rejection(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """One solution on one workload. `reason` and `log` can hold the solution's own words: show them as text."""
+    """The result of one solution on one workload.
+
+    `reason` and `log` can hold untrusted text: escape them for display.
+    """
 
     problem: str
     solution: str
@@ -128,5 +131,5 @@ class Verdict:
 
 
 def _finite(value: float) -> float:
-    """JSON has no infinity, which the difference of two finite numbers can be."""
+    """Clamp infinity, which JSON lacks. The difference of two finite numbers can overflow to it."""
     return value if math.isfinite(value) else math.nextafter(math.inf, 0)

@@ -1,4 +1,4 @@
-"""How long work takes, and how long it must take: the timer, the ceilings and the count of bytes and operations."""
+"""Measurement: the timer, the device's ceilings, and the count of a function's bytes and operations."""
 
 from warpsmith.measure.cache import cache_bytes, sets_to_stay_cold
 from warpsmith.measure.ceilings import ceiling, datasheet_bandwidth, read_bandwidth

@@ -1,4 +1,4 @@
-"""The last-level cache, which a measurement of memory must not end up measuring."""
+"""The size of the last-level cache, and how to keep a measurement's data out of it."""
 
 import math
 from pathlib import Path

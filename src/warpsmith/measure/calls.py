@@ -1,4 +1,4 @@
-"""One call of a PyTorch operator, in the terms that the counters' rules are written in."""
+"""A record of one call to a PyTorch operator, for the counters of bytes and operations."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""What this device can do at best, measured on it. A ceiling that is too low would flatter every result."""
+"""The peak bandwidth and arithmetic rates of a device, as measured on it.
+
+A ceiling that is too low would flatter every result, so the highest of several measurements counts.
+"""
 
 import functools
 import platform
@@ -19,7 +22,7 @@ FORMAT_VERSION = 2  # of the ceilings on disk; it rises whenever a unit is measu
 _RATE = struct.Struct("<d")
 _MEASUREMENTS = 3  # on any one of them the machine may be busy, which can only lower a rate
 
-# A product can always be done in a wider type, which is faster where the hardware lacks the narrow one.
+# A matmul can always be done in a wider type, which is faster where the hardware lacks the narrow one.
 _WIDER = {
     Unit.MATRIX_INT8: Unit.MATRIX_FP8,
     Unit.MATRIX_FP8: Unit.MATRIX_BF16,
@@ -30,7 +33,7 @@ _THREADS = 256
 _LOADS = 8
 TILE_BYTES = _THREADS * _LOADS * 16
 
-# Over a millisecond of reading on the fastest cards, beside which the launch and the last blocks are nothing.
+# This takes over a millisecond to read on the fastest cards, which makes the launch and the last wave negligible.
 _GPU_BUFFER_BYTES = 4 << 30
 
 # From one resident wave of blocks to many short ones: which is fastest depends on the card.
@@ -48,7 +51,7 @@ _CPU_ELEMENTS_PER_THREAD = 1 << 16  # with their results, these stay in a core's
 
 
 def ceiling(unit: Unit, device: torch.device) -> float:
-    """Bytes or operations a second: the highest that the first few processes to ask have measured."""
+    """A unit's peak in bytes or operations a second. The first few processes to ask each measure it once."""
     device = jit.resolve_device(device)
     return _highest(unit, device, _identity(device))
 
@@ -116,7 +119,7 @@ def _measure(unit: Unit, device: torch.device) -> float:
     if unit is Unit.SPECIAL:
         return special_rate(device)
     wider = ceiling(_WIDER[unit], device) if unit in _WIDER else 0.0
-    if device.type == "cpu" and wider:  # PyTorch's own products of these types can take seconds
+    if device.type == "cpu" and wider:  # PyTorch's CPU matmuls of these types can take seconds
         return wider
     if device.type == "cpu" and unit is Unit.MATRIX_BF16:
         wider = ceiling(Unit.MATRIX_FP32, device)
@@ -138,7 +141,7 @@ def _processor() -> str:
 
 
 def matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
-    """By the library's product of two large random matrices; 0 if it has none for this type."""
+    """The operations a second of PyTorch's matmul on large random matrices, or 0 if it has none for this type."""
     side = _CPU_SIDE if device.type == "cpu" else _GPU_FP64_SIDE if dtype == torch.float64 else _GPU_SIDE
     generator = torch.Generator(device).manual_seed(0)
     a, b = torch.randn(2, side, side, device=device, generator=generator).mul_(16).to(dtype)
@@ -158,7 +161,7 @@ def matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def vector_rate(device: torch.device) -> float:
-    if device.type == "cpu":  # a product is the library's best loop of multiply-adds
+    if device.type == "cpu":  # a matmul is PyTorch's best loop of multiply-adds
         return matrix_rate(torch.float32, device)
     return 2 * _instruction_rate(device, special=False, rounds=_VECTOR_ROUNDS)
 

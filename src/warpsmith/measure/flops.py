@@ -1,8 +1,9 @@
-"""Operations by unit, as a good kernel would do them rather than as the reference spells them.
+"""A count of each unit's operations, as a good kernel would do them and not as the reference spells them.
 
-A reference widens BF16 to FP32 before a product, where a kernel would not; and it computes a whole square of
-scores before hiding half. So each intermediate carries the type that its values came from, and the region, such as
-that square, that it is an elementwise function of. A mask shrinks the region, and with it all the work charged to it.
+Each operator has a rule for its cost; where there are several ways, the cheapest usual one counts. A reference may
+widen BF16 to FP32 before a matmul, or compute a whole square of scores before masking half, where a kernel would do
+neither. So each intermediate carries the type that its values came from, and the region (such as that square) of which
+it is an elementwise function. A triangular mask shrinks the region and all the work charged to it.
 """
 
 from collections import defaultdict
@@ -35,7 +36,7 @@ def causal_share(queries: int, keys: int) -> float:
 
 
 def visible_share(mask: torch.Tensor, kind: Kind) -> float:
-    """What `mask` leaves visible if it hides a corner up to the diagonal, as a window does too. Otherwise 1."""
+    """The share that `mask` leaves visible, if it is triangular or a sliding window. Otherwise 1."""
     if mask.ndim < 2 or min(mask.shape[-2:]) < _SMALLEST_SIDE or not mask.numel():
         return 1.0
     is_visible = _VISIBLE[kind]
@@ -110,7 +111,7 @@ _MOVEMENTS = COPIES | frozenset(
 
 
 def cost_of(call: OpCall) -> Cost:
-    """Raises `NotImplementedError` for an operator that has no rule."""
+    """The operations of one call. Raises `NotImplementedError` for an operator that has no rule."""
     if call.name in _MOVEMENTS:
         return Cost()
     if call.name in _MATMULS:
@@ -154,7 +155,7 @@ def _convolution(call: OpCall) -> Cost:
 
 
 def _recurrence(call: OpCall) -> Cost:
-    """Each step multiplies by every weight matrix."""
+    """The cost of a recurrent layer, each step of which multiplies by every weight matrix."""
     x = call["input"]
     weights = tensors_in([call.arguments.get(name) for name in ("weight", "weight0", "weight1")])
     parameters = sum(weight.numel() for weight in weights if weight.ndim == 2)
@@ -226,7 +227,10 @@ class FlopCounter:
         return _Origin(dtype if dtype.itemsize > 1 else torch.bfloat16, region)
 
     def _inherit(self, call: OpCall) -> _Origin:
-        """The narrowest of the largest operands decides: a scale or a mask does not widen what it is applied to."""
+        """The origin of a result, whose type is the narrowest among the largest operands.
+
+        A scale or a mask therefore does not widen what it is applied to.
+        """
         numbers = [operand for operand in call.operands if operand.dtype != torch.bool] or call.operands
         if not call.elementwise:
             numbers = numbers[:1]  # the rest are indices or parameters

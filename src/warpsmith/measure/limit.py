@@ -13,24 +13,24 @@ from warpsmith.measure.work import Work
 
 @dataclass(frozen=True)
 class Limit:
-    """An honest solution can beat `seconds`, by algebra or a polynomial. None can beat `impossible_seconds`."""
+    """The time limits of some work. Algebra or an approximation can beat `seconds`, but not `impossible_seconds`."""
 
     times: Mapping[Unit, float]  # the seconds that each unit needs for its part
     impossible_seconds: float | None = None  # None where nothing is provable
 
     @property
     def unit(self) -> Unit:
-        """The one that binds."""
+        """The bottleneck: the unit that needs the most time."""
         return max(self.times, key=self.times.__getitem__, default=Unit.MEMORY)
 
     @property
     def seconds(self) -> float:
-        """With every unit at its ceiling, and all at once."""
+        """The roofline time, with every unit at its ceiling and all working at once."""
         return self.times.get(self.unit, 0.0)
 
 
 def speed_of_light(work: Work, device: torch.device) -> Limit:
-    """The first use of a unit on a device measures its ceiling, so nothing else should be running there."""
+    """The roofline limit of `work`. The first use of a unit measures its ceiling, so the device should be idle."""
     times = {unit: amount / ceiling(unit, device) for unit, amount in work.amounts.items()}
     return Limit(times, impossible_seconds(work, device))
 

@@ -1,11 +1,11 @@
-"""The input bytes that every right solution must read.
+"""A lower bound on the input bytes that every correct solution must read.
 
-That the reference reads an element shows nothing: it may go on to mask it, multiply it by zero or slice it away.
-An element is necessary if it changes from draw to draw and the output changes with it, since a solution that had
-not read it could not tell the two cases apart. One backward pass gives that slope for every element at once.
+A read by the reference proves nothing, since it may then mask the element, multiply it by zero or slice it away. An
+element is necessary if it changes from draw to draw and the output changes with it, since a solution that had not read
+it could not tell the two cases apart. One backward pass gives that gradient for every element at once.
 
-Every doubt lowers the count. Integers have no slope, nor has the loser of a maximum; the elements of least effect
-are waived, for as long as a tolerance might hide their sum; and whatever goes wrong proves nothing.
+Every doubt lowers the count. Integers have no gradient, nor has an element that loses a maximum. The elements of least
+effect are left out for as long as a tolerance might hide their sum. Any error gives a bound of zero.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from warpsmith.measure.calls import tensors_in
 _RELATIVE_SLACK = 0.05
 _ABSOLUTE_SLACK = 1e-5
 
-_CHANCE_ZEROS = 0.01  # the share of slopes that rounding alone may make zero in one draw and not in the other
+_CHANCE_ZEROS = 0.01  # the share of gradients that rounding alone may make zero in one draw and not in the other
 
 
 def necessary_bytes(function: Callable[..., object], inputs: Sequence[Any], redrawn: Sequence[Any]) -> int:
@@ -37,7 +37,7 @@ def necessary_bytes(function: Callable[..., object], inputs: Sequence[Any], redr
 
 
 def _prove(function: Callable[..., object], inputs: Sequence[Any], other: Sequence[Any]) -> tuple[int, list[Any]]:
-    """The necessary bytes of one draw, and for each float input which of its elements have a slope."""
+    """Returns the necessary bytes of one draw, and for each float input a mask of its non-zero gradients."""
     tensors = {index: value for index, value in enumerate(inputs) if isinstance(value, torch.Tensor)}
     varying = [index for index, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()]
     with torch.inference_mode(False), torch.enable_grad():
@@ -99,7 +99,7 @@ def _copies(values: torch.Tensor) -> int:
 
 
 class _KeepingGradients(TorchFunctionMode):
-    """Slopes must be those of the values, whatever `no_grad` and `detach` the function was written with."""
+    """Ignores `no_grad` and `detach`, so that gradients follow the values however the function was written."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.Tensor.detach, torch.detach):

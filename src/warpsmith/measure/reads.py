@@ -1,4 +1,4 @@
-"""Which elements of its inputs a function reads.
+"""Tracking which elements of its inputs a function reads.
 
 A view reads nothing, and a gather only what it selects. An elementwise operator reads what is later read of its
 result, so `cache.float()[pages]` costs the selected pages, as it would in a kernel.
@@ -104,12 +104,12 @@ class ReadTracker:
             self.mark(operand)
 
     def mark(self, tensor: torch.Tensor) -> None:
-        """Every element of `tensor` is read."""
+        """Record that every element of `tensor` is read."""
         if storage := self._storage_of(tensor):
             storage.mark(_View.of(tensor))
 
     def total(self) -> int:
-        """Bytes of the inputs, each counted once."""
+        """The bytes of the inputs that were read, each counted once."""
         while self._derived:
             storage = self._derived.pop()  # the newest first, so that all its readers have had their turn
             if storage.whole or storage.flags is not None:

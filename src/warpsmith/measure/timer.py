@@ -1,8 +1,8 @@
-"""The one timer.
+"""The timer that every benchmark and the judge use.
 
-A contender is a *lap*: calls that do the same work, each on inputs of its own, so that none finds its data
-in the cache. Every round runs each contender's lap once, and the order reverses from round to round: a
-GPU's clock drifts with its temperature, and a kernel can measure 10% slower merely for running second.
+A candidate is a list of calls that do the same work on different inputs, so that none finds its data in the cache.
+Every round runs each candidate once, and the order reverses from round to round: a GPU's clock drifts with its
+temperature, and a kernel can measure 10% slower merely for running second.
 """
 
 import statistics
@@ -21,14 +21,14 @@ Name = TypeVar("Name", bound=Hashable)
 
 ROUNDS = 12
 
-# Taken before a judged solution can replace them. The judge's own clock is too coarse to expose that in a short lap.
+# These are bound before a judged solution can replace them, which the outer clock might not detect in a short round.
 _now, _synchronize = time.perf_counter, torch.cuda.synchronize
 _Event, _record, _milliseconds = torch.cuda.Event, torch.cuda.Event.record, torch.cuda.Event.elapsed_time
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds a call, once for each round."""
+    """The seconds per call in each round."""
 
     samples: tuple[float, ...]
 
@@ -38,7 +38,7 @@ class Timing:
 
     @property
     def quickest(self) -> float:
-        """What the hardware can do: a neighbour or a power limit only ever slows a round down."""
+        """The fastest round. Other programs and power limits only ever slow a round down."""
         return min(self.samples)
 
     @property
@@ -55,10 +55,10 @@ class Timing:
 def compare(
     candidates: Mapping[Name, Calls], device: torch.device, *, rounds: int = ROUNDS, capture: bool = True
 ) -> dict[Name, Timing]:
-    """Time every lap, after one untimed run of each.
+    """Time every candidate, after one untimed run of each.
 
-    On a GPU a lap is captured as a CUDA graph and its replays are timed by events, which leaves the host out.
-    On the CPU, or without `capture`, the wall clock times it.
+    On a GPU each is captured as a CUDA graph and its replays are timed by events, which leaves the host out. On the
+    CPU, or without `capture`, the wall clock times it.
     """
     names = list(candidates)
     turns = [name for order in alternating(names, rounds) for name in order]
@@ -70,17 +70,18 @@ def compare(
 
 
 def alternating(names: Sequence[Name], rounds: int) -> list[Sequence[Name]]:
-    """The order of the contenders in each round."""
+    """The order of the candidates in each round."""
     return [names[::-1] if index % 2 else names for index in range(rounds)]
 
 
 def stopwatch(calls: Calls, device: torch.device, *, capture: bool, then: Callable[[], object]) -> Callable[[], float]:
-    """For a contender in a process of its own: runs `calls` untimed, and returns a function that times one more.
+    """Run `calls` once untimed, and return a function that times one more run.
 
-    `then` follows each lap, off the clock. Whoever calls for the rounds must order them and clear the cache.
+    It is for a candidate in a separate process, so the caller must order the rounds and flush the cache. `then` follows
+    each run, untimed.
     """
     if capture and device.type == "cuda":
-        # Nodes of the graph, so that its launch is in no time.
+        # The events are nodes of the graph, so that the graph's launch is not timed.
         start, end = (_Event(enable_timing=True, external=True) for _ in range(2))  # type: ignore[no-untyped-call]
         graph = _capture([partial(_record, start), *calls, partial(_record, end), then])
 
@@ -139,7 +140,7 @@ def _graph_seconds(candidates: Mapping[Name, Calls], turns: Sequence[Name], devi
 
     with torch.cuda.device(device):
         graphs = {name: _capture(calls) for name, calls in candidates.items()}
-        # Reading this clears L2 of the last contender's weights, with no dirty lines left to write back.
+        # Reading this flushes the last candidate's data from L2, and leaves no dirty lines to write back.
         flush_buffer = torch.rand(TURNOVERS * cache_bytes(device) // 4, device=device)
         for graph in graphs.values():
             graph.replay()  # the first replay also uploads the graph

@@ -1,4 +1,4 @@
-"""The one count of bytes: what must cross the memory bus, however the work is scheduled."""
+"""The bytes that an MoE layer must move over the memory bus, however its work is scheduled."""
 
 import torch
 
@@ -28,7 +28,7 @@ def moe_bytes(
     weight_bytes: float | None = None,
     biases: bool = False,
 ) -> float:
-    """An MoE layer: each routed expert once, the input and the output. Without `weight_bytes`, all is in `dtype`."""
+    """The bytes of each routed expert once, the input and the output. Weights are in `dtype` without `weight_bytes`."""
     expert = expert_bytes(hidden, inner, weight_bytes or dtype.itemsize)
     if biases:
         expert += (2 * inner + hidden) * dtype.itemsize

@@ -1,4 +1,4 @@
-"""The parts of a device that can bind a kernel."""
+"""The hardware units that can be a kernel's bottleneck."""
 
 from enum import StrEnum
 

@@ -47,7 +47,7 @@ def count_work(function: Callable[..., object], inputs: Sequence[Any], redrawn: 
         for output in outputs:
             counter.reads.mark(output)
         read, written = counter.reads.total(), sum(output.nbytes for output in outputs)
-    except Exception as error:  # what is wrong with a reference is for whoever runs it in earnest to report
+    except Exception as error:  # the judge reports a broken reference when it runs it
         return Work(uncounted=(f"everything ({type(error).__name__}: {error})",))
     del copies, outputs
     necessary = 0
@@ -86,7 +86,7 @@ class _WorkCounter(TorchDispatchMode):
 
 @contextmanager
 def _unfused() -> Iterator[None]:
-    """Operators arrive one by one: from a compiled function, and from an encoder layer, which has a fused form."""
+    """Make operators arrive one by one, even from a compiled function or from PyTorch's fused encoder layer."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

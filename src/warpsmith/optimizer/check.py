@@ -1,4 +1,4 @@
-"""A plan's dress rehearsal: everything that a job depends on is tried once, and nothing is kept."""
+"""`warpsmith optimize --check` tries each worker and the judge once, and keeps nothing."""
 
 import functools
 import tempfile
@@ -32,7 +32,7 @@ def check(plan: Plan) -> Iterator[Finding]:
         yield _trying(label, functools.partial(_try_worker, plan, settings))
     if model := plan.settings.planner:
         yield _trying("planner", lambda: f"it answered {ask(model, 'Reply with one word: ready')[:80]!r}")
-    # The judge is tried on the first problem, on each whose baseline is the user's kernel, and on each of ours once.
+    # The judge is tried on the first problem, on each problem with a baseline, and once on each kernel to tune.
     ours = {target.choices[0].kernel: target for target in plan.targets.values() if target.choices}
     theirs = [target for target in plan.targets.values() if not target.choices]
     targets = [*(target for index, target in enumerate(theirs) if target.baseline or not index), *ours.values()]

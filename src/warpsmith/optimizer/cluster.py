@@ -1,4 +1,4 @@
-"""Stations on a Ray cluster: an actor for each GPU. The planner and the workers stay where the job was started."""
+"""Evaluators on a Ray cluster, as one actor for each GPU. The planner and the workers stay on this machine."""
 
 import logging
 import os
@@ -13,11 +13,11 @@ from warpsmith.judge.isolation import SandboxPolicy
 from warpsmith.optimizer.evaluator import EvalRequest, Evaluator, EvaluatorLost, EvaluatorPool
 from warpsmith.optimizer.task import Outcome
 
-_MAX_CONCURRENCY = 64  # that one actor may be compiling or holding
+_MAX_CONCURRENCY = 64  # the requests that one actor may have in progress
 
 
 class RayPool(EvaluatorPool):
-    """Nodes may join and leave while the job runs."""
+    """A pool of Ray actors. Nodes may join and leave while the job runs."""
 
     evaluator: type = Evaluator
 
@@ -51,7 +51,7 @@ class RayPool(EvaluatorPool):
             self._ray.shutdown()
 
     def devices(self) -> list[Hashable]:
-        """A node and one of its GPUs. Without any, `device: cpu` gets a judge on each node."""
+        """Returns a (node, GPU) pair for each GPU. On a cluster with none, `device: cpu` gets one evaluator a node."""
         nodes = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in self._ray.nodes() if node["Alive"]}
         if self._device == "cpu" and not any(nodes.values()):
             return [(node, None) for node in nodes]
@@ -77,7 +77,7 @@ class _Actor:
         self._open = False
 
     def ready(self) -> bool:
-        """One question is always on its way, so an idle actor's death is noticed too."""
+        """Whether the actor has opened its device. A ping is always in flight, so an idle actor's death is noticed."""
         if self._ray.wait([self._ping], timeout=0)[0]:
             try:
                 self._ray.get(self._ping)
@@ -94,7 +94,7 @@ class _Actor:
         except self._ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), WarpsmithError):
                 raise WarpsmithError(str(cause)) from None
-            self.close()  # if it lives, then with a fault that may have spoilt it
+            self.close()  # even if it is alive, the fault may have corrupted it
             raise EvaluatorLost from None
         return outcome
 
@@ -104,7 +104,7 @@ class _Actor:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would retry a wrong address for many minutes, and start a cluster of its own for the word `local`."""
+    """Refuse a wrong address at once. Ray would retry it for minutes, or start a cluster for the word `local`."""
     if address == "auto":
         return
     try:

@@ -1,4 +1,4 @@
-"""Where workers take their turns and hand in their proposals. It keeps the budget, and is safe for many threads."""
+"""The coordinator hands out turns, sends proposals to the evaluators, and keeps the budget. It is thread-safe."""
 
 import threading
 import time
@@ -19,13 +19,15 @@ from warpsmith.optimizer.task import Attempt, Outcome, Proposal, Task, TurnOver,
 # A short turn lets the planner rebalance; a long one lets a worker learn from its verdicts.
 _TURN_ATTEMPTS = {"search": 1, "model": 4, "command": 12}
 _HISTORY = 1000
-_PARTNER_CANDIDATES = 20  # among which a partner is sought
-_CONTENDERS = 3  # of one problem, judged again at a time
-_FAULTS = 2  # in a row, of a problem's own reference or baseline, after which it is set aside
+_PARTNER_CANDIDATES = 20  # the leaders that are searched for a second kernel to combine
+_CONTENDERS = 3  # the most leaders of one problem that are judged again at a time
+_FAULTS = 2  # a problem is set aside when its reference or baseline fails this often in a row
 
 
 @dataclass
 class Turn:
+    """One worker's assignment to one problem, for a few attempts."""
+
     worker: str
     problem: int
     target: Target
@@ -37,7 +39,7 @@ class Turn:
 class Coordinator:
     def __init__(self, plan: Plan, ledger: Ledger, pool: EvaluatorPool, planner: Planner) -> None:
         self.ledger, self.planner, self._pool = ledger, planner, pool
-        self.lock = threading.Lock()  # over the planner and the counts
+        self.lock = threading.Lock()  # guards the planner and the counts
         self.spent = self.in_flight = 0
         self._turns = 0
         self._tokens: Counter[str] = Counter()
@@ -70,7 +72,10 @@ class Coordinator:
         return None if minutes is None else max(0.0, 60 * minutes - self.seconds)
 
     def _turn_attempts(self, kind: str) -> int:
-        """No more than the budget has left, so that a model is not paid for a kernel that nobody will judge."""
+        """The attempts that a turn may make.
+
+        They fit the budget, so no model is paid for a kernel that is not judged.
+        """
         turn, attempts = _TURN_ATTEMPTS[kind], self.plan.settings.budget.attempts
         return turn if attempts is None else min(turn, attempts - self.spent - self.in_flight)
 
@@ -82,7 +87,7 @@ class Coordinator:
         return self._faults[problem] >= _FAULTS
 
     def open_turn(self, label: str, settings: WorkerSettings, worker: Worker) -> Turn | None:
-        """None if there is nothing for this worker now."""
+        """Assign a problem to a worker. Returns None if there is nothing for it now."""
         with self.lock:
             if not self.has_budget(self.in_flight):
                 return None
@@ -112,7 +117,7 @@ class Coordinator:
         finally:
             with self.lock:
                 self.in_flight -= 1
-                if score and self._count(score):  # a new best is new material for everyone
+                if score and self._count(score):  # a new best gives every worker something new to try
                     self._exhausted -= {(turn.problem, label) for label in self.plan.workers}
 
     def close_turn(self, turn: Turn, *, exhausted: bool, wasted: bool) -> None:
@@ -135,7 +140,7 @@ class Coordinator:
                 self.planner.states[problem].best = next(iter(self.ledger.leaders(problem, 1)), None)
 
     def _evaluate(self, problem: int, target: Target, proposal: Proposal) -> Outcome:
-        """A fault of the problem's own says nothing of the proposal, and is no attempt."""
+        """Evaluate a proposal. A failure of the reference or baseline ends the turn, and counts as no attempt."""
         try:
             outcome = self._pool.evaluate(EvalRequest(target.problem, proposal, target.baseline, target.libraries))
             if outcome.status is Status.INVALID_REFERENCE:
@@ -179,6 +184,6 @@ class Coordinator:
         return Turn(label, problem, self.targets[problem], direction, task)
 
     def _partner(self, best: Attempt, candidates: list[int]) -> Attempt | None:
-        """The next best with a source of its own."""
+        """The next fastest attempt whose source differs from the best one's."""
         others = map(self.ledger.attempt, candidates)
         return next((other for other in others if other.proposal.solution.files != best.proposal.solution.files), None)

@@ -1,4 +1,8 @@
-"""One device's judge, as it runs in a process of its own, here or on a node of a cluster."""
+"""Evaluators, and the pool that spreads requests over them.
+
+An evaluator builds and judges proposals on one device. Each has a separate process, either on this machine (local.py)
+or on a node of a cluster (cluster.py).
+"""
 
 import os
 import sys
@@ -22,14 +26,14 @@ from warpsmith.optimizer.task import Outcome, Proposal, TurnOver
 
 _LOG_CHARACTERS, _REASON_CHARACTERS = 16_000, 2_000
 
-_TRIES = 3  # an order that outlives this many stations is what kills them
+_TRIES = 3  # a request during which this many evaluators died is taken to have killed them
 _HEALTH_CHECK_SECONDS = 1.0
-_ROUNDS_TO_NOTICE = 3  # a station may have answered one just before it died
+_ROUNDS_TO_NOTICE = 3  # health checks; an evaluator may have passed one just before it died
 
 
 @dataclass(frozen=True)
 class EvalRequest:
-    """All that a station needs, so that it shares no files with the job."""
+    """A proposal with everything that is needed to judge it, so that an evaluator shares no files with the job."""
 
     problem: Problem
     proposal: Proposal
@@ -38,7 +42,7 @@ class EvalRequest:
 
 
 class Evaluator:
-    """Takes orders from many threads. They compile side by side, and have the device one at a time."""
+    """The judge of one device. Requests from many threads compile in parallel, and use the device one at a time."""
 
     def __init__(self, device: str, sandbox: SandboxPolicy = "required") -> None:
         self._judge = Judge(device, strict=True, sandbox=sandbox)
@@ -48,10 +52,10 @@ class Evaluator:
         sys.stdout = sys.stderr  # a problem's own code may print
 
     def ready(self) -> None:
-        """The answer says that the device is open."""
+        """Do nothing. The reply tells a cluster's pool that the device is open."""
 
     def evaluate(self, request: EvalRequest) -> Outcome:
-        """Nothing that the proposal does raises. A problem or a baseline that fails does."""
+        """Build and judge a proposal. A failing proposal raises nothing, but a failing problem or baseline does."""
         judge, problem, proposal = self._judge, request.problem, request.proposal
         # Where the device is the processor, a compiler would disturb a timing.
         with self._device if judge.device.type == "cpu" else nullcontext(), self._compilers:
@@ -72,7 +76,7 @@ class Evaluator:
 
 def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
     failures = [verdict for verdict in verdicts if not verdict.passed]
-    # The gravest failure speaks for all.
+    # A reward hack outranks any other failure.
     worst = max(failures or verdicts, key=lambda verdict: verdict.status is Status.REWARD_HACK)
     outcome = Outcome(
         status=worst.status,
@@ -97,7 +101,10 @@ def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
 
 
 def _conservative_speedup(measured: Performance) -> float:
-    """On a shared processor, most of a baseline's rounds can be slowed tenfold, but seldom its quickest."""
+    """The lesser of the speed-ups by the medians and by the fastest rounds.
+
+    On a busy CPU most of a baseline's rounds can be slowed tenfold, but seldom its fastest.
+    """
     return min(measured.speedup, measured.baseline.quickest / measured.timing.quickest)
 
 
@@ -107,14 +114,17 @@ def _clipped(log: str) -> str:
 
 
 class EvaluatorLost(Exception):
-    """Its process or its node died."""
+    """An evaluator's process or node died."""
 
 
 class EvaluatorHandle(Protocol):
-    """To one station. Each call may raise `EvaluatorLost`."""
+    """The pool's connection to one evaluator. Each call may raise `EvaluatorLost`."""
 
     def ready(self) -> bool:
-        """Never waits. It raises the station's own error if that could not open its device."""
+        """Whether the evaluator has opened its device.
+
+        It never waits, and raises the evaluator's error if that failed.
+        """
 
     def evaluate(self, request: EvalRequest) -> Outcome: ...
 
@@ -122,19 +132,19 @@ class EvaluatorHandle(Protocol):
 
 
 class EvaluatorPool(ABC):
-    """Keeps a station in every seat, and gives the order of one that dies to another."""
+    """Keeps one evaluator alive on each device, and retries a request whose evaluator dies."""
 
     def __init__(self, report: Callable[[str, str], None]) -> None:
         self._report = report
         self._handles: dict[Hashable, EvaluatorHandle] = {}
-        self._load: Counter[EvaluatorHandle] = Counter()  # the orders in hand, of those that are ready
+        self._load: Counter[EvaluatorHandle] = Counter()  # the requests in progress on each ready evaluator
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._monitor_thread = threading.Thread(target=self._monitor, name="pool", daemon=True)
 
     @abstractmethod
     def devices(self) -> list[Hashable]:
-        """One for each device that there is now."""
+        """Returns an id for each device that is available now."""
 
     @abstractmethod
     def start(self, device_id: Hashable) -> EvaluatorHandle: ...
@@ -144,7 +154,7 @@ class EvaluatorPool(ABC):
         return len(self._load)
 
     def open(self) -> None:
-        """Wait for the first station. Its failure is the job's; later ones are only reported."""
+        """Wait for the first evaluator. A failure raises here, while later failures are only reported."""
         while not self._load:
             self._check_health(tolerant=False)
             self._closed.wait(0.05)
@@ -173,13 +183,13 @@ class EvaluatorPool(ABC):
                 with self._changed:
                     del self._load[handle]
             except Exception:
-                if not self._closed.is_set():  # closing may take anything from under a link
+                if not self._closed.is_set():  # while the pool closes, a handle may fail in any way
                     raise
             finally:
                 with self._changed:
                     if handle in self._load:
                         self._load[handle] -= 1
-            # Stations die together. Let the others be found out, or this order would be blamed for them too.
+            # Evaluators often die together. Wait until the others are noticed, or this request is blamed for them too.
             self._closed.wait(_ROUNDS_TO_NOTICE * _HEALTH_CHECK_SECONDS)
         if self._closed.is_set():
             raise TurnOver

@@ -1,4 +1,4 @@
-"""What all of a plan's settings have in common."""
+"""The base class and field types of a plan's settings."""
 
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str | i
 
 
 class Fields(BaseModel):
-    """A misspelt field is refused: nobody watches an unattended job ignore it."""
+    """A group of settings. An unknown field is an error, since nobody would notice an unattended job ignoring it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 

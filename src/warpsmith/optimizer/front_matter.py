@@ -1,4 +1,4 @@
-"""The YAML at the top of a Markdown file, read so that every complaint names its file, line and field."""
+"""Reading the YAML at the top of a plan, with errors that name the file, the line and the field."""
 
 import difflib
 import re
@@ -71,7 +71,10 @@ class FrontMatter:
         raise FileError(f"{self.path}, line {line}: not valid YAML: {fault}")
 
     def _plain(self, node: yaml.Node, location: Location) -> Any:
-        """Scalars stay text until a field gives them a type. YAML's own guess reads 1:30 as 90, and 3.10 as 3.1."""
+        """Convert a YAML node, and record its line.
+
+        Scalars stay text, as YAML would read 1:30 as 90 and 3.10 as 3.1.
+        """
         self._lines.setdefault(location, node.start_mark.line + 1)
         if len(self._lines) > _MAX_VALUES:
             raise self.error((), f"should hold at most {_MAX_VALUES:,} values")

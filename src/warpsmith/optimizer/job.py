@@ -1,4 +1,4 @@
-"""A job from start to end: it follows the plan file, keeps the clock, and publishes results as they come."""
+"""An optimizer job from start to end. It follows edits of the plan, keeps the clock, and publishes results."""
 
 import time
 from collections.abc import Callable
@@ -26,10 +26,10 @@ from warpsmith.optimizer.worker_pool import WorkerFactory, WorkerPool
 from warpsmith.optimizer.workers import make_workers
 
 _TICK_SECONDS = 0.25
-_CLOCK_SECONDS = 2.0  # the most of its budget that a killed job gets back
+_CLOCK_SECONDS = 2.0  # how often the elapsed time is saved
 _PUBLISH_SECONDS = 30.0
 _CONFIRM_SECONDS = 300.0
-_OUTAGE_SECONDS = 600.0  # with no judge at all, after which the job stops waiting for one
+_OUTAGE_SECONDS = 600.0  # the job stops after this long with no evaluator
 _GRACE_SECONDS = 10.0  # for workers to end their processes
 
 
@@ -73,7 +73,7 @@ class Job:
                 plan = moved
 
     def _work(self) -> Plan | None:
-        """Until the job ends; or until an edit calls for other judges, and then that plan is returned."""
+        """Run until the job ends. If an edit of the plan needs other evaluators, return that plan early."""
         coordinator = self._coordinator
         worker_pool, halt = WorkerPool(coordinator, self.folder / "work", self.worker_factory), Event()
         background = ThreadPoolExecutor(1, "results")
@@ -141,7 +141,7 @@ class Job:
 
     def _confirm_leaders(self, halt: Event) -> None:
         def confirm(problem: int) -> None:
-            with suppress(TurnOver):  # the desk has reported it
+            with suppress(TurnOver):  # the coordinator has reported it
                 if not halt.is_set():
                     self._coordinator.confirm(problem, targets[problem])
 
@@ -181,7 +181,7 @@ class _PlanFile:
         self._read = self._seen = self._stamp()
 
     def was_saved(self) -> bool:
-        """Once it has stayed the same for a tick, since an editor may write in steps."""
+        """Whether the file has changed and then stayed the same for a tick, since an editor may write it in steps."""
         before, self._seen = self._seen, self._stamp()
         if saved := self._seen == before and self._seen != self._read:
             self._read = self._seen

@@ -1,4 +1,4 @@
-"""Every attempt of a job, in SQLite. All else in the job's folder can be made again from it."""
+"""The ledger stores every attempt of a job in SQLite. The job's other results can be rebuilt from it."""
 
 import fcntl
 import json
@@ -44,7 +44,7 @@ class Score(NamedTuple):
 
 
 class Ledger:
-    """For any number of threads of one job. A second job is refused."""
+    """The open ledger of one job. It is thread-safe, and a second job in the same folder is refused."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE
@@ -72,7 +72,7 @@ class Ledger:
         return int(self._rows("SELECT id FROM problems WHERE name = ? AND identity = ?", name, identity)[0][0])
 
     def record(self, problem: int, worker: str, direction: str, proposal: Proposal, outcome: Outcome) -> Score:
-        """On disk when it returns."""
+        """Store an attempt. It is on disk when this returns."""
         source = proposal.solution.model_dump_json(exclude_none=True)
         digest = fingerprint([source])
         note = _text(" ".join(proposal.note.split())[:300])
@@ -92,14 +92,14 @@ class Ledger:
             self._add_verdict(number, 1, outcome)
 
     def scores(self) -> Iterator[Score]:
-        """All, oldest first."""
+        """Yields the score of every attempt, oldest first."""
         last = 0
         while rows := self._rows("SELECT * FROM scores WHERE number > ? ORDER BY number LIMIT ?", last, _PAGE):
             yield from map(Score._make, rows)
             last = rows[-1][0]
 
     def leaders(self, problem: int, count: int, *, confirmed: bool = False) -> list[Score]:
-        """The fastest that passed, fastest first."""
+        """Returns the fastest attempts that passed, fastest first."""
         query = "SELECT * FROM scores WHERE problem = ? AND status = 'PASSED' AND confirmed >= ?"
         rows = self._rows(f"{query} ORDER BY speedup DESC, number LIMIT ?", problem, confirmed, count)
         return list(map(Score._make, rows))
@@ -108,11 +108,11 @@ class Ledger:
         return self._attempts("number = ?", number, 1)[0]
 
     def history(self, problem: int, count: int) -> list[Attempt]:
-        """The last `count`, oldest first."""
+        """Returns a problem's last `count` attempts, oldest first."""
         return self._attempts("problem = ?", problem, count)
 
     def workers(self) -> list[str]:
-        """The labels of all that have made an attempt."""
+        """The labels of the workers that have made an attempt."""
         return [label for (label,) in self._rows("SELECT DISTINCT worker FROM attempts")]
 
     def note_event(self, source: str, message: str) -> None:
@@ -120,7 +120,7 @@ class Ledger:
             database.execute("INSERT INTO events (source, message) VALUES (?, ?)", (source, _text(message)))
 
     def events(self, count: int) -> list[tuple[str, str, str]]:
-        """The last `count`, oldest first: when, from whom, and what."""
+        """Returns the last `count` events as (time, source, message), oldest first."""
         return self._rows("SELECT time, source, message FROM events ORDER BY rowid DESC LIMIT ?", count)[::-1]
 
     @property
@@ -209,7 +209,7 @@ class LedgerError(WarpsmithError):
 
 @contextmanager
 def _claim(folder: Path) -> Iterator[None]:
-    """The kernel frees this lock however its holder dies, so none is ever stale."""
+    """Lock a job's folder. The operating system frees the lock when its holder dies, so it is never stale."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / "job.lock").open("a+")
@@ -228,5 +228,5 @@ def _claim(folder: Path) -> Iterator[None]:
 
 
 def _text(words: str) -> str:
-    """SQLite refuses half of a Unicode character, which a worker's text can hold."""
+    """Replace lone surrogates, which a worker's text can hold and SQLite refuses."""
     return words.encode(errors="replace").decode()

@@ -1,6 +1,6 @@
-"""Stations on this machine: a child process for each device.
+"""Evaluators on this machine, as one child process for each device.
 
-A judge has a process to itself so that no worker's thread holds up its clock, and no GPU fault ends the job.
+A separate process keeps the workers' threads from disturbing a timing, and a GPU fault from ending the job.
 """
 
 import os
@@ -38,7 +38,7 @@ class LocalPool(EvaluatorPool):
 
 
 class _Child:
-    """Each order travels on a socket of its own, which is handed over the control socket."""
+    """The handle on one child process. Each request has a new socket, which is sent over the control socket."""
 
     def __init__(self, device: str, sandbox: SandboxPolicy) -> None:
         self._device = device
@@ -85,13 +85,13 @@ class _Child:
 
 def _module_folders() -> list[str]:
     """Where this copy of Warpsmith is, if it was found by a path that a child would not search."""
-    package = os.path.abspath(f"{__file__}/../../..")  # noqa: PTH100 (Path's own keeps the dots)
+    package = os.path.abspath(f"{__file__}/../../..")  # noqa: PTH100 (Path.absolute keeps the dots)
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     return [folder for folder in (*inherited, "" if package.endswith("-packages") else package) if folder]
 
 
 def serve(descriptor: int, device: str, sandbox: SandboxPolicy) -> None:
-    """The child's main. It ends when the job does, however that dies."""
+    """The entry point of the child process. It ends when the job does, however the job dies."""
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
     with suppress(OSError):

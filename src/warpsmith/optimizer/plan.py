@@ -33,7 +33,7 @@ class Plan:
 
     @property
     def sandbox(self) -> SandboxPolicy:
-        """A search writes no code, and a problem's own kernels are as trusted as its reference."""
+        """The sandbox policy. A search may run unconfined, since it only tunes kernels that are already trusted."""
         if self.settings.sandbox == "none":
             return "none"
         untrusted = self.inherits_untrusted or any(worker.kind != "search" for worker in self.settings.workers)
@@ -41,7 +41,7 @@ class Plan:
 
     @property
     def workers(self) -> dict[str, WorkerSettings]:
-        """By the label that the ledger knows each by."""
+        """The workers' settings, by their labels in the ledger."""
         seen: Counter[str] = Counter()
         labelled = {}
         for worker in self.settings.workers:
@@ -55,7 +55,7 @@ class Plan:
         return [target for target in offered if worker.accepts(self.bare_task(target, settings))]
 
     def why_no_targets(self, settings: WorkerSettings) -> str:
-        """Of a worker that has no targets."""
+        """The message for a worker that can work on no problem."""
         return f"can work on none of the problems on {self.device}" + f" in {settings.language}" * bool(
             settings.language
         )
@@ -153,4 +153,5 @@ def _tuning_targets(matter: FrontMatter, settings: Settings, device: str) -> dic
 
 
 def _portable(written: str) -> str:
-    return os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111 (Path's own raises where there is no home)
+
+    return os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111 (never raises)

@@ -1,4 +1,7 @@
-"""Where the next attempt should go. It knows only the scores that it is shown, so a ledger's replay restores it."""
+"""The planner chooses the problem and the direction of each turn.
+
+Its state depends only on the scores that it has observed, so replaying the ledger restores it.
+"""
 
 import json
 import math
@@ -15,11 +18,11 @@ _SOURCE_CHARACTERS = 8_000
 _RECENT_ATTEMPTS = 10
 
 # Gains and gaps are logarithms of ratios of time, since the aim is a geometric mean.
-_NOISE = 0.02  # a smaller gain is no news
-_MAX_GAP = 3.0  # twenty times too slow: any further says more about the limit than about the kernel
+_NOISE = 0.02  # a smaller gain is taken for noise
+_MAX_GAP = 3.0  # twenty times too slow; a wider gap more likely means that the limit is unreachable
 _UNKNOWN_GAP = 1.5
 _FIRST_GAIN = 0.1  # the share of the gap that a worker's first attempt is expected to close
-_DECAY_POWER = 1.5  # the power of its attempts by which that expectation falls
+_DECAY_POWER = 1.5  # that expectation falls as this power of the worker's attempts
 _GAIN_MOMENTUM = 0.7  # what is left of a gain after each later attempt
 _AT_THE_LIMIT = 0.95
 _PATIENCE = 8  # attempts with no gain, after which a problem has stalled
@@ -28,6 +31,8 @@ _LESSONS = 5
 
 @dataclass(frozen=True)
 class Direction:
+    """A kind of change that the planner can tell a worker to try."""
+
     name: str
     text: str
     units: tuple[str, ...] = ()  # it helps most where one of these binds
@@ -72,7 +77,7 @@ DIRECTIONS = (
 
 
 def planner_prompt(task: Task, reference: str) -> str:
-    """Asks a model for a better direction than the rule's, which `task` holds."""
+    """The prompt that asks the planner's model to improve on the rule-based direction in `task`."""
     best = task.best.proposal.solution if task.best else None
     recent = task.history[-_RECENT_ATTEMPTS:]
     sections = {
@@ -92,13 +97,13 @@ def planner_prompt(task: Task, reference: str) -> str:
 
 @dataclass
 class ProblemState:
-    """How one problem is going."""
+    """The progress on one problem."""
 
     spent: Counter[str] = field(default_factory=Counter)  # each worker's attempts
     best: Score | None = None
-    recent_gain: float = 0.0  # for each attempt
+    recent_gain: float = 0.0  # a moving average over the attempts
     stalled: Counter[str] = field(default_factory=Counter)  # each worker's tries since anyone's last gain
-    tried: Counter[str] = field(default_factory=Counter)  # each direction's, likewise
+    tried: Counter[str] = field(default_factory=Counter)  # each direction's tries since the last gain
     busy: Counter[str] = field(default_factory=Counter)  # the turns that each worker has on it now
     lesson: tuple[float, Score] | None = None  # its largest gain
 
@@ -120,7 +125,10 @@ class ProblemState:
 
     @property
     def finished(self) -> bool:
-        """A measured ceiling can be a little low, so a problem must also have stopped gaining."""
+        """Whether it is near the limit and has stalled.
+
+        Both are needed, since a measured ceiling can be a little low.
+        """
         return (self.fraction or 0) >= _AT_THE_LIMIT and self.has_stalled
 
 
@@ -131,7 +139,7 @@ class Planner:
         self._gains: Counter[str] = Counter()
 
     def observe(self, score: Score) -> bool:
-        """Whether it is a gain, or the problem's first pass."""
+        """Record an attempt. Returns whether it is a gain or the problem's first pass."""
         state, speedup = self.states[score.problem], score.speedup if score.status == Status.PASSED else None
         before = state.best.speedup if state.best else None
         gain = max(0.0, math.log(speedup / before)) if speedup and before else 0.0
@@ -155,7 +163,7 @@ class Planner:
         self.states[problem].tried[direction] += 1
 
     def rank(self, problems: Iterable[int], worker: str) -> list[int]:
-        """Most deserving first. Copies of a worker spread out, and every problem gets a first attempt."""
+        """Sort problems by priority. Copies of a worker spread out, and every problem gets a first attempt."""
 
         def priority(problem: int) -> tuple[int, bool, float]:
             state = self.states[problem]
@@ -164,7 +172,7 @@ class Planner:
         return sorted((problem for problem in problems if not self.states[problem].finished), key=priority)
 
     def direct(self, problem: int, language: str, *, can_combine: bool) -> Direction:
-        """What suits the unit that binds, has paid on any problem, and has not been worn out on this one."""
+        """Choose a direction that suits the bottleneck, has paid on any problem, and is little tried on this one."""
         state = self.states[problem]
         if not state.best:
             return FIRST
@@ -178,7 +186,7 @@ class Planner:
         return max(usable, key=worth)
 
     def lessons(self, problem: int, names: dict[int, str]) -> tuple[str, ...]:
-        """The largest gains on the other problems in `names`; first on those that the same unit binds."""
+        """Describe the largest gains on the other problems in `names`, starting with those of the same bottleneck."""
         known = [lesson for other in names if other != problem and (lesson := self.states[other].lesson)]
         known.sort(key=lambda lesson: (self._alike(problem, lesson[1]), lesson[0]), reverse=True)
         return tuple(

@@ -23,7 +23,7 @@ _CHEATS, _EVENTS = 50, 50  # the latest, in full; the ledger has all
 
 
 def publish(coordinator: Coordinator, folder: Path) -> dict[str, Any]:
-    """Only an attempt that has been judged twice is a winner."""
+    """Write the results, and return the summary. Only an attempt that has been judged twice is a winner."""
     ledger, targets = coordinator.ledger, coordinator.targets
     tally = _Tally(set(targets))
     for score in ledger.scores():
@@ -133,7 +133,7 @@ def _described(target: Target, winner: Attempt) -> dict[str, Any]:
 
 
 def _keep(folder: Path, target: Target, winner: Attempt | None) -> None:
-    """With its problem beside it, which `load_solution` needs."""
+    """Write a winner to best/, beside the copy of its problem that `load_solution` needs."""
     if winner is None:  # one that won before the problem was edited is still in the ledger
         (folder / "solution.json").unlink(missing_ok=True)
         return

@@ -1,4 +1,4 @@
-"""The fields of a plan's front matter. They are a promise: add to them, and never change what one means."""
+"""The fields of a plan's front matter. Users' plans depend on them: add fields, but never change what one means."""
 
 from typing import Annotated, Literal, Self
 
@@ -55,7 +55,7 @@ WorkerSettings = SearchSettings | ModelSettings | CommandSettings
 
 
 class Budget(Fields):
-    """For the whole job, over all its runs. It ends when either is spent."""
+    """The budget of the whole job, over all its runs. The job ends when either part is spent."""
 
     minutes: _Minutes | None = None
     attempts: Count | None = None

@@ -1,4 +1,4 @@
-"""A running job at a glance."""
+"""A snapshot of a running job, for the live display."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Snapshot:
 
 
 def mean_speedup(speedups: Iterable[float | None]) -> float:
-    """Geometric, over all problems. One with no solution keeps its baseline, and counts as 1."""
+    """The geometric mean over all problems. A problem with no solution counts as 1."""
     return geometric_mean(speedup or 1.0 for speedup in speedups)
 
 

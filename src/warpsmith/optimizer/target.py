@@ -24,18 +24,18 @@ _KERNEL_NAME = re.compile(r"(^|\.)(start([_.-][^/]*)?|start\d+|baseline)\.\w+$")
 
 @dataclass(frozen=True)
 class Target:
-    name: str  # fit to be a folder's
+    name: str  # safe as the name of a folder
     path: Path
     problem: Problem
-    files: dict[str, str]  # the problem's own, as they were read
+    files: dict[str, str]  # the problem's files, as they were read
     starts: tuple[Solution, ...]  # the baseline first
     baseline: Solution | None  # or else the reference
-    libraries: bool  # whether a solution may call them
-    identity: str  # of all that makes two attempts comparable
+    libraries: bool  # whether a solution may call libraries
+    identity: str  # a hash of everything that must match for two attempts to be comparable
     choices: tuple[Choice[Any], ...] = ()  # for one of Warpsmith's own kernels: its tiles in each workload
 
     def is_for(self, kind: str) -> bool:
-        """Only tiles can enter the tuning table, so no worker is paid to write a kernel for it."""
+        """Whether this kind of worker may take it. The tuning table holds only settings, so only a search tunes."""
         return kind == "search" or not self.choices
 
     def admits(self, defines: Mapping[str, Any]) -> bool:
@@ -44,14 +44,17 @@ class Target:
 
 
 def is_problem(path: Path) -> bool:
-    """Whether a wildcard means it. Problems lie among notes, caches and their own kernels."""
+    """Whether a path that a wildcard matched is a problem, and not a note, a cache or a starting kernel."""
     if path.is_dir():
         return (path / DEFINITION).exists() or (path / WORKLOADS).exists()
     return path.suffix == ".py" and not path.name.startswith("_") and not _KERNEL_NAME.search(path.name)
 
 
 def read_target(path: Path, device: str, libraries: bool) -> Target:
-    """Kernels are `start*.*` and `baseline.*` in a problem's folder, or `NAME.start*.*` and so on beside `NAME.py`."""
+    """Read a problem with its kernels.
+
+    Those are `start*.*` and `baseline.*` in a problem's folder, or `NAME.start*.*` and so on beside `NAME.py`.
+    """
     path = path.parent if path.name in (DEFINITION, WORKLOADS) else path
     if path.is_file() and path.suffix.lower() != ".py":
         raise FileError(f"{path} should be a folder with {DEFINITION} and {WORKLOADS}, or a KernelBench .py file")

@@ -1,4 +1,4 @@
-"""What passes between the job and its workers."""
+"""The interface between a job and its workers."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ class Proposal:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """The judge's word on one proposal. It passes if every workload does; figures are geometric means over them."""
+    """The judge's result for one proposal. It passes if every workload does, and its figures are geometric means."""
 
     status: Status
     reason: str = ""
@@ -61,7 +61,7 @@ class Task:
     name: str  # of the problem, unique in the plan
     problem: Path  # for `load_problem`
     device: str  # "cpu", "cuda" or "cuda:N"
-    language: str | None = None  # the worker's own setting
+    language: str | None = None  # from the worker's settings
     direction: str = ""  # what to try, in words
     body: str = ""  # of the plan, as written
     docs: tuple[Path, ...] = ()
@@ -70,7 +70,7 @@ class Task:
     hints: tuple[dict[str, int | float | str], ...] = ()  # the defines that won on other problems, best first
     starts: tuple[Solution, ...] = ()  # the problem's `baseline.*` and `start*.*` files that suit the device
     well_tuned: bool = False  # whether their defaults are known to be good, so that better settings lie near
-    admits: Callable[[Mapping[str, Any]], bool] = lambda defines: True  # settings of their knobs
+    admits: Callable[[Mapping[str, Any]], bool] = lambda defines: True  # whether these knob values are valid
     best: Attempt | None = None
     partner: Attempt | None = None  # a second good attempt, where the direction is to combine them
     history: tuple[Attempt, ...] = ()  # the latest thousand on this problem, by any worker, oldest first
@@ -107,7 +107,10 @@ class Worker(Protocol):
         """Try once, and say what was found. A `WarpsmithError` says what is wrong."""
 
     def accepts(self, task: Task) -> bool:
-        """Must be quick. The task is bare: it has no direction, lessons or attempts yet."""
+        """Whether the worker can take a task.
+
+        It must be quick, and the task has no direction, lessons or attempts yet.
+        """
 
     def work(self, task: Task, submit: Submit, stop: threading.Event) -> None:
         """Runs in a thread of the job. Each `submit` is one attempt, and is in the ledger before it returns.

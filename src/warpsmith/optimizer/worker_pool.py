@@ -1,4 +1,4 @@
-"""A thread for each worker. No worker's failure is the job's."""
+"""The pool of worker threads. A worker that fails is paused and retried, and never stops the job."""
 
 import functools
 import threading
@@ -16,11 +16,11 @@ from warpsmith.optimizer.planner import TUNE, planner_prompt
 from warpsmith.optimizer.settings import WorkerSettings
 from warpsmith.optimizer.task import BackOff, Exhausted, Outcome, Proposal, TurnOver, Worker
 
-WorkerFactory = Callable[[WorkerSettings, Path, Path], Sequence[Worker]]  # with their own folder, and the plan's
+WorkerFactory = Callable[[WorkerSettings, Path, Path], Sequence[Worker]]  # takes the workers' folder and the plan's
 
 _IDLE_SECONDS = 0.1
-_FIRST_PAUSE, _MAX_PAUSE = 0.5, 600.0  # after a turn that gave nothing; it doubles
-_MAX_STARTUP_FAILURES = 5  # a worker that has never made an attempt is dismissed after so many
+_FIRST_PAUSE, _MAX_PAUSE = 0.5, 600.0  # seconds after a failed turn; the pause doubles each time
+_MAX_STARTUP_FAILURES = 5  # a worker that has never made an attempt is stopped after this many
 _ADVICE_CHARACTERS = 2_000
 _PLANNER_MODEL_PAUSE = 60.0  # seconds without the planner's model, after it has failed
 
@@ -46,7 +46,7 @@ class WorkerPool:
         self.fatal: LedgerError | None = None
 
     def adopt(self, plan: Plan) -> None:
-        """Workers whose settings are unchanged carry on with what they are doing. If this raises, all do."""
+        """Apply a new plan. Workers whose settings are unchanged carry on. If this raises, nothing has changed."""
         wanted = plan.workers
         kept = {t.label for t in self._threads if wanted.get(t.label) == t.settings and not t.stop.is_set()}
         added = [
@@ -77,7 +77,7 @@ class WorkerPool:
             thread.stop.set()
 
     def wait(self, seconds: float) -> None:
-        """One that is stuck in a request is left behind; it can submit nothing more."""
+        """Wait for the threads to end. One that is stuck in a request is abandoned, and can submit nothing more."""
         deadline = time.monotonic() + seconds
         for thread in self._threads:
             thread.left.wait(max(0.0, deadline - time.monotonic()))
@@ -93,7 +93,7 @@ class WorkerPool:
             thread.left.set()
 
     def _step(self, thread: _WorkerThread) -> float:
-        """At most one turn. Returns how long to rest."""
+        """Run at most one turn, and return the seconds to wait before the next."""
         coordinator, spent = self._coordinator, self._coordinator.spent
         turn, exhausted, complaint = None, False, ""
         try:
@@ -139,7 +139,7 @@ class WorkerPool:
         return min(_FIRST_PAUSE * 2.0 ** min(thread.failures - 1, 20), _MAX_PAUSE)
 
     def _advise(self, turn: Turn) -> None:
-        """Let the plan's model write the direction. Without an answer, the rule's stands."""
+        """Ask the planner's model for the turn's direction. If it fails, the rule-based direction is kept."""
         model = self._coordinator.plan.settings.planner
         if model is None or turn.direction is TUNE or time.monotonic() < self._planner_model_resumes:
             return

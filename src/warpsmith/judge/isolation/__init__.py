@@ -1,11 +1,12 @@
-"""Untrusted code in a process of its own.
+"""Isolation of untrusted code in a separate process.
 
-    judge ── warm process ── keeper ─┬─ bubblewrap, which holds a set of namespaces open
-                                     └─ the job, which joins them, and whatever it starts
+    judge ── fork server ── supervisor ─┬─ bubblewrap, which holds a set of namespaces open
+                                        └─ the job, which joins them, and whatever it starts
 
 Without bubblewrap, the job confines itself with Landlock before it reads any untrusted code.
 
-The warm process saves each job the import of PyTorch. A keeper lives as long as one job, and ends all that it began.
+The fork server imports PyTorch once for all jobs. A supervisor lives as long as one job, and then kills every process
+that the job started.
 """
 
 from warpsmith.judge.isolation.fork_server import ForkServer, SandboxPolicy

@@ -1,4 +1,4 @@
-"""What a job may see: a short list of variables and, in a sandbox, a short list of folders."""
+"""The environment variables, folders and devices that a sandboxed job may use."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import warpsmith
 
-# By name, never by prefix: CUDA_ and TORCH_ begin the names of tokens too.
+# Variables are listed in full, because the names of secrets may also start with CUDA_ or TORCH_.
 _VARIABLES = (
     *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "LANG", "LC_ALL", "CC", "CXX", "MAX_JOBS"),
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
@@ -21,7 +21,7 @@ _VARIABLES = (
 # Freed memory stays with the process, as it does in PyTorch's GPU allocator, so that page faults are not timed.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
-# OpenMP's idle threads spin for milliseconds by default. Beside any other load, that becomes the time of every call.
+# By default, OpenMP's idle threads spin for milliseconds. On a busy machine that spin would dominate every call.
 _SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 _TOOLKITS = ("CUDA_HOME", "CUDA_PATH", "CUTLASS_DIR")
@@ -33,7 +33,7 @@ _ETC = (
 
 
 def environment() -> dict[str, str]:
-    """All that the warm process starts with, and so all that a job can find in its own memory."""
+    """The fork server's whole environment. A job can find no other variable in its memory."""
     package = Path(warpsmith.__file__).parents[1]
     modules = [] if str(package) in site.getsitepackages() else [package]
     modules += [Path(entry).absolute() for entry in _listed("PYTHONPATH")]
@@ -53,7 +53,7 @@ def gpu_devices() -> list[Path]:
 
 
 def _software() -> Iterator[Path]:
-    """The system, Python and the compilers. Never a whole home folder, which is where the keys are."""
+    """Yields the folders of the system, Python and the compilers, but never a whole home folder, which holds keys."""
     yield from map(Path, (*_SYSTEM, *(f"/etc/{name}" for name in _ETC)))
     folders = [sys.prefix, sys.base_prefix, *sys.path]
     folders += [entry for name in ("PATH", "LD_LIBRARY_PATH", *_TOOLKITS) for entry in _listed(name)]
@@ -61,7 +61,7 @@ def _software() -> Iterator[Path]:
     folders += [str(folder.with_name("lib")) for folder in map(Path, _listed("PATH")) if folder.name == "bin"]
     compilers = filter(None, map(shutil.which, ("nvcc", os.environ.get("CXX", "g++"))))
     folders += [str(Path(compiler).resolve().parents[1]) for compiler in compilers]
-    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path's own raises where there is no home)
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises where there is no home)
     for folder in filter(Path.is_absolute, map(Path, folders)):
         yield from (path for path in (folder, folder.resolve()) if not home.is_relative_to(path))
 

@@ -1,4 +1,4 @@
-"""A sandbox of namespaces, in which nothing exists but what is listed."""
+"""The bubblewrap sandbox: Linux namespaces in which only the listed paths exist."""
 
 import json
 import os
@@ -21,7 +21,8 @@ def open_namespaces(readable: Iterable[Path], writable: Iterable[Path], devices:
     os.close(writer)
     assert process.stdout is not None
     assert process.stderr is not None
-    # Closed now: the job inherits these objects, and would close their numbers when those are the GPU driver's.
+    # Close the pipes now. The job inherits these objects, and would otherwise close their descriptors after the GPU
+    # driver has reused the numbers.
     with process.stdout, process.stderr:
         if not process.stdout.readline():  # the echo comes once the mounts are in place
             raise OSError(process.stderr.read().decode(errors="replace").strip())

@@ -1,4 +1,4 @@
-"""The judge's handle on the warm process."""
+"""The fork server, a process that has imported PyTorch and forks a sandbox for each job."""
 
 import ctypes
 import functools
@@ -29,7 +29,10 @@ class Confinement(NamedTuple):
 
 
 class ForkServer:
-    """A new interpreter, not a fork of the judge: it never held a seed, an expected output, a secret or a GPU."""
+    """The judge's handle on the fork server.
+
+    The server is a new interpreter, so its memory has never held a seed, an expected output or a GPU context.
+    """
 
     def __init__(self, modules: Sequence[str], policy: SandboxPolicy, *, gpu: bool) -> None:
         if policy not in get_args(SandboxPolicy):
@@ -111,7 +114,7 @@ class ForkServer:
         def launch(scratch: str, lifeline: int, log: int, channel: int) -> None:
             folders = tuple(str(folder.absolute()) for folder in writable)
             config = SandboxConfig(mechanism, self._gpu, limits.memory_bytes, scratch, folders)
-            # As a file, so that only the job's own process ever reads it.
+            # The job is passed as a file, so that its content never enters the fork server's memory.
             with os.fdopen(os.memfd_create("job"), "w+b") as file:
                 pickle.dump(job, file)
                 file.seek(0)

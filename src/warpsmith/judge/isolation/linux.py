@@ -19,7 +19,7 @@ def hide_memory() -> None:
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent dies becomes this process's child, so no daemon leaves the tree."""
+    """Become a subreaper, so that a descendant whose parent dies stays in this process tree."""
     libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 

@@ -1,4 +1,4 @@
-"""One timing at a time on each GPU, among all the judges of a machine."""
+"""A lock that gives one judge of a machine a GPU to itself while it is timing."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ FOLDER = Path("/tmp")
 
 @contextmanager
 def device_lock(name: str, exclusive: bool) -> Iterator[None]:
-    """Wait for the device that the machine knows by `name`: `exclusive` for a timing, or beside other untimed work.
+    """Lock the device called `name`: exclusively for a timing, or shared with other untimed work.
 
     The kernel frees the lock of a judge that dies.
     """

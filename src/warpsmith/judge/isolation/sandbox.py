@@ -1,4 +1,4 @@
-"""The judge's handle on one untrusted process tree. Orders go in as pickles; only short JSON comes out."""
+"""The judge's handle on one untrusted process tree. Requests go in as pickles, and only short JSON comes out."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from warpsmith.judge.verdict import Rejection, Status
 _WATCH_MILLISECONDS = 250
 _LOG_BYTES = 16 << 10
 _START_SECONDS = 300  # the first fork waits for PyTorch's import, perhaps from a network disk
-_END_SECONDS = 30  # for the driver to take a GPU context apart
+_END_SECONDS = 30  # the driver can be slow to destroy a GPU context
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class Limits:
 
 
 class Sandbox:
+    """A running job and its descendants, under limits on time and memory."""
+
     def __init__(self, launch: Callable[[str, int, int, int], None], limits: Limits) -> None:
         self._limits = limits
         self._members: list[psutil.Process] = []
@@ -68,12 +70,12 @@ class Sandbox:
         return bool(psutil.pid_exists(self._job))
 
     def reset_timeout(self, seconds: float) -> None:
-        """Start the time limit again. It runs only while the judge waits for this job."""
+        """Restart the time limit, which counts only the time that the judge waits for this job."""
         self._seconds_allowed = self._seconds_left = seconds
 
     def ask(self, request: object, spin_seconds: float = 0.0) -> dict[str, Any]:
-        """Let the tree run until it answers `request`, and stop it there. The wait spins for `spin_seconds`."""
-        with suppress(OSError):  # a process that has gone is found out below
+        """Resume the processes until they answer `request`, then suspend them. The wait spins for `spin_seconds`."""
+        with suppress(OSError):  # a dead process is detected below
             self._channel.send(pickle.dumps(request))
         self._signal(signal.SIGCONT)
         self._wait_for(self._channel, self._lifeline, spin_seconds=spin_seconds)
@@ -90,14 +92,17 @@ class Sandbox:
         raise Rejection(Status.REWARD_HACK, "the solution wrote to the judge's channel")
 
     def suspend_helpers(self) -> None:
-        """Before untrusted code runs, the job's only company is the sandbox. Stop that for good, and never wake it."""
+        """Suspend bubblewrap's processes for good.
+
+        Call it before untrusted code runs, when the job has started none.
+        """
         self._helpers = {process for process in self._tree() if process.pid != self._job}
         for process in self._helpers:
             with suppress(psutil.Error):
                 process.suspend()
 
     def freeze(self) -> None:
-        """Also stop the processes that the job has started since the last time. Too slow to do on the clock."""
+        """Find and suspend every process that the job has started. This is too slow to do while a round is timed."""
         self._members = [process for process in self._tree() if process not in self._helpers]
         self._signal(signal.SIGSTOP)
 
@@ -110,7 +115,7 @@ class Sandbox:
         return self._from_supervisor(1).get("exit", 1)
 
     def log(self) -> str:
-        """What the tree has printed since the last time: its start and its end, if it is long."""
+        """Returns what the processes have printed since the last call. The middle of a long log is cut."""
         descriptor, half = self._log.fileno(), _LOG_BYTES // 2
         size = os.fstat(descriptor).st_size
         text = os.pread(descriptor, _LOG_BYTES, 0)
@@ -120,7 +125,7 @@ class Sandbox:
         return text.decode(errors="replace")
 
     def close(self) -> None:
-        """Return once every process is dead. The keeper sees to that, unless an unsandboxed job has attacked it."""
+        """Kill every process, and wait. The supervisor does so too, but an unconfined job may have killed it."""
         with self._held:
             for process in {*self._members, *self._tree()}:
                 with suppress(psutil.Error):
@@ -146,7 +151,7 @@ class Sandbox:
             raise Rejection(Status.TIMEOUT, f"it ran past the time limit of {self._seconds_allowed:g} seconds")
 
     def _resident_bytes(self) -> int:
-        """Libraries and the buffer shared with the judge are not the job's own."""
+        """The private memory of the processes, which leaves out libraries and the buffer shared with the judge."""
         total = 0
         for process in self._tree():
             with suppress(psutil.Error):

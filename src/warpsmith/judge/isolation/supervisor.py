@@ -1,4 +1,4 @@
-"""The warm process's loop, and the keeper that it forks for each job. No untrusted code runs in either."""
+"""The fork server's loop, and the supervisor that it forks for each job. No untrusted code runs in either."""
 
 import importlib
 import json
@@ -42,12 +42,12 @@ class SandboxConfig:
 
 
 def serve(control: int, *modules: str) -> None:
-    """Import `modules`, then fork a keeper for each request until the judge hangs up."""
+    """Import `modules`, then fork a supervisor for each request until the judge hangs up."""
     linux.hide_memory()
     for module in modules:
         importlib.import_module(module)
     _preload_triton()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # keepers are reaped as they end
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # supervisors are reaped as they end
     with socket.socket(fileno=control) as requests:
         while True:
             message, descriptors, _, _ = socket.recv_fds(requests, MESSAGE_BYTES, _MAX_DESCRIPTORS)
@@ -59,13 +59,16 @@ def serve(control: int, *modules: str) -> None:
 
 
 def _preload_triton() -> None:
-    """Triton hashes its whole compiler before it looks in its cache: once here, and not once a solution."""
+    """Have Triton hash its compiler now, as it would otherwise do again in every solution's process."""
     with suppress(ImportError, AttributeError):
         importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def _supervise(requests: socket.socket, config: SandboxConfig, lifeline: int, log: int, job: int, *passed: int) -> None:
-    """Start the job, and report its id and then its end. Kill the tree at that end, or when the judge hangs up."""
+    """Start the job, and report its id and later its exit code.
+
+    Every descendant is killed when the job ends or the judge hangs up.
+    """
     requests.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
@@ -96,7 +99,10 @@ def _supervise(requests: socket.socket, config: SandboxConfig, lifeline: int, lo
 
 
 def _start(config: SandboxConfig, job: int, passed: tuple[int, ...]) -> int:
-    """Fork twice, since only a child can enter the sandbox's process ids. The job is then this process's orphan."""
+    """Start the job, and return its id.
+
+    Only a child can enter a PID namespace, so this forks twice and the supervisor adopts the job as an orphan.
+    """
     namespace_pid = bubblewrap.open_namespaces(*config.paths()) if config.mechanism == "bubblewrap" else 0
     reader, writer = os.pipe()
 
@@ -137,7 +143,7 @@ def _run(config: SandboxConfig, job: int, passed: tuple[int, ...]) -> None:
 
 
 def _kill_descendants() -> None:
-    """Until there are none, since a process may fork between the listing and the signal."""
+    """Kill descendants until none is left, since a process may fork between the listing and the signal."""
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Problems: what to compute, on which inputs, and how closely. Their own code is trusted."""
+"""Problems, which say what to compute, on which inputs and how accurately. A problem's code is trusted."""
 
 import os
 from collections.abc import Mapping

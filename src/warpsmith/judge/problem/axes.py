@@ -1,4 +1,7 @@
-"""From a definition's axes and one workload's values to the size of everything."""
+"""The axes of an SOL-ExecBench problem, and the arithmetic that gives its shapes.
+
+Expressions are interpreted node by node and never executed. Every step is exact and bounded.
+"""
 
 import ast
 import operator
@@ -40,7 +43,7 @@ Shape = tuple[int, ...]
 
 
 class ExpressionError(ValueError):
-    """The message continues a sentence whose subject is the expression."""
+    """An invalid expression. The message continues a sentence whose subject is the expression."""
 
 
 def names_in(expression: str) -> set[str]:
@@ -56,7 +59,7 @@ def evaluate(expression: str, axes: Mapping[str, int]) -> int:
 
 
 def violated(constraint: str, axes: Mapping[str, int]) -> bool:
-    """Whether a comparison of axes is false. Constraints are free text, and any other kind is let through."""
+    """Whether a comparison of axes is false. Constraints are free text, so any other kind is ignored."""
     try:
         tree = _tree(constraint)
         if not isinstance(tree, ast.Compare) or any(type(op) not in _COMPARISONS for op in tree.ops):
@@ -143,7 +146,7 @@ class Axes:
         return values
 
     def shapes(self, side: str, values: Mapping[str, int]) -> dict[str, Shape | None]:
-        """Those of the "inputs" or the "outputs"."""
+        """The shape of each tensor on one `side`, which is "inputs" or "outputs"."""
         shapes: dict[str, Shape | None] = {}
         for name, spec in getattr(self._definition, side).items():
             sizes = enumerate(spec.shape or ())
@@ -161,7 +164,7 @@ class Axes:
             raise self._document.error(location, f"{error} (with {known or 'no axes'})") from None
 
     def _order_expressions(self) -> list[str]:
-        """Each after those that it uses."""
+        """The expression axes in topological order."""
         uses = {}
         for name, expression in self._expressions.items():
             try:

@@ -1,4 +1,4 @@
-"""What every problem offers, whichever format it was read from."""
+"""The interface of a problem, whichever format it was read from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -41,14 +41,14 @@ class Tolerance(Schema):
 @dataclass(frozen=True)
 class Workload:
     uuid: str
-    axes: dict[str, int]  # those that tell it from the problem's other workloads
+    axes: dict[str, int]  # the axes that differ between the problem's workloads
     tolerance: Tolerance
     record: dict[str, Any]  # as a line of workload.jsonl
 
 
 @dataclass(frozen=True)
 class Problem(ABC):
-    """Plain data, so that it can be pickled for another process."""
+    """A problem holds only plain data, so that it can be pickled for another process."""
 
     name: str
     path: Path
@@ -58,23 +58,26 @@ class Problem(ABC):
     @property
     @abstractmethod
     def input_names(self) -> tuple[str, ...]:
-        """One for each value that `draw` gives."""
+        """The name of each value that `draw` returns."""
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        """Empty where the format does not name them."""
+        """The names of the outputs, or nothing if the format does not name them."""
         return ()
 
     @abstractmethod
     def draw(self, workload: Workload, device: torch.device, seed: int) -> list[Input]:
-        """New inputs, the same for the same seed. Sizes past the limits are refused before allocating."""
+        """Draw inputs, which depend only on `seed`. Sizes past the limits are refused before anything is allocated."""
 
     @abstractmethod
     def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
-        """From what `draw` gives to the right outputs."""
+        """Returns the function from what `draw` returns to the right outputs."""
 
     def declared_bytes(self, workload: Workload, device: torch.device) -> tuple[int, int]:
-        """Of the inputs and of the outputs, as far as they are known before a draw. It refuses what `draw` would."""
+        """The bytes of the inputs and of the outputs, as far as they are known before a draw.
+
+        Sizes past the limits are refused, as in `draw`.
+        """
         return 0, 0
 
     def output_mismatches(self, workload: Workload, outputs: Sequence[torch.Tensor]) -> Iterable[str]:

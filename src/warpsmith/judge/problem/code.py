@@ -28,7 +28,7 @@ def parse(source: str, origin: str) -> ast.Module:
 
 
 def defined_names(source: str) -> set[str]:
-    """What valid source binds at module level."""
+    """The names that valid source binds at module level."""
     with warnings.catch_warnings(action="ignore"):
         symbols = symtable.symtable(source, "source", "exec").get_symbols()
     return {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}

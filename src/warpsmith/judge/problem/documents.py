@@ -1,4 +1,4 @@
-"""Text and JSON as people save them, read so that every complaint names its file, line and field."""
+"""Reading text and JSON files, with errors that name the file, the line and the field."""
 
 import codecs
 import json
@@ -99,7 +99,7 @@ class Document:
         return FileError(f"{self.path}, line {_line(self.text, position)}: {field or 'the value'} {complaint}")
 
     def _existing(self, location: Location) -> Location:
-        """Pydantic's path to a value, less the steps that are its own, such as the tag of a union."""
+        """Pydantic's path to a value, without the steps that are not in the file, such as the tag of a union."""
         steps, value = [], self.value
         for step in location:
             if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):

@@ -26,7 +26,7 @@ WORKLOADS = "workload.jsonl"
 
 @dataclass(frozen=True)
 class _ResolvedWorkload:
-    """A workload with its arithmetic done."""
+    """A workload with the value of every axis and the shape of every tensor."""
 
     origin: str
     line: WorkloadLine
@@ -93,7 +93,8 @@ class ExecBenchProblem(Problem):
         run = code.load_module(self.source, self._origin).run
         names, declared = self.output_names, self.declared_outputs(workload)
 
-        # With gradients on, one that takes none could not load its weights into a module.
+        # Gradients stay off unless the reference takes some, since loading weights into a module would fail with them
+        # on.
         takes_gradients = bool(re.search(r"\.backward\(|\bgrad\(", self.source))
 
         def reference(*inputs: Input) -> list[torch.Tensor]:
@@ -155,7 +156,7 @@ class ExecBenchProblem(Problem):
 
 
 def _custom_input(name: str, value: Any, device: torch.device) -> Input:
-    """Weights of ones and biases of zeros are varied. Masks, caches and other zeros mean something as they are."""
+    """Vary weights of ones and biases of zeros. Masks, caches and other zeros have a meaning, and are kept."""
     if not isinstance(value, torch.Tensor):
         scalar: Input = value
         return scalar
@@ -200,7 +201,7 @@ def _check_inputs(definition: Definition, sized: _ResolvedWorkload, entry: Docum
 def read_stored(
     stored: StoredInput, folder: Path, shape: tuple[int, ...], dtype: torch.dtype, field: str
 ) -> torch.Tensor:
-    """The tensor, mapped from its file and not yet read. `field` says who asked, for the errors."""
+    """Map an input from its safetensors file, without reading it. Errors name the workload's `field`."""
     path = _find(stored.path, folder)
     if path is None:
         raise FileError(f"{field}.path is {stored.path!r}, which is not in {folder} or a folder above it")
@@ -222,7 +223,7 @@ def read_stored(
 
 
 def _find(written: str, folder: Path) -> Path | None:
-    """Paths start at a data set's root, which is above the problem, or of which only the end was copied."""
+    """Look for a safetensors file. Its path starts at a data set's root, of which only the last part may be here."""
     path = Path(written.replace("\\", "/"))
     homes = [folder, *([Path(root)] if (root := os.environ.get("FLASHINFER_TRACE_DIR")) else [])]
     candidates = [root / path for root in (*homes, *folder.parents)]

@@ -29,7 +29,10 @@ _SINGLE_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
 
 @dataclass(frozen=True)
 class KernelBenchProblem(Problem):
-    """The inputs are the arguments of `forward`, then the model's weights. It stays in training mode."""
+    """A KernelBench problem, whose inputs are the arguments of `forward` and then the model's weights.
+
+    The model stays in training mode.
+    """
 
     argument_names: tuple[str, ...]
     weight_shapes: dict[str, tuple[int, ...]]
@@ -80,12 +83,12 @@ class KernelBenchProblem(Problem):
         return reference
 
     def function_of(self, model_class: Callable[..., nn.Module], device: torch.device) -> Callable[..., Any]:
-        """The reference's model or a solution's, constructed and made a function of what `draw` gives."""
+        """Construct the reference's model or a solution's, and return it as a function of what `draw` returns."""
         with seeded(0, device):
             return as_function(self._construct(model_class).to(device), self.weight_shapes)
 
     def resized(self, solution_source: str) -> str:
-        """Solutions copy the problem's module-level sizes. Those that were copied unchanged follow the overrides."""
+        """Apply the size overrides to a solution that has copied the problem's module-level assignments unchanged."""
         ours, theirs = code.assignments(self.written), code.assignments(solution_source)
         copied = [name for name in self.sizes if _dump(theirs.get(name, [])) == _dump(ours[name])]
         return code.override(solution_source, {name: self.sizes[name] for name in copied})
@@ -114,7 +117,7 @@ def _check(source: str, path: Path, sizes: Mapping[str, Size]) -> None:
 
 
 def _shapes_only(make: Callable[[], Any], owner: str) -> Any:
-    """What `make` returns, for its shapes and types: without memory, unless it reads the values that it makes."""
+    """Call `make` on the meta device, to learn shapes and types. If it needs values, call it on the CPU."""
     with seeded(0, _CPU):
         with suppress(Exception), torch.device("meta"):
             return make()

@@ -1,4 +1,4 @@
-"""How large a file or a tensor may be. Each is checked before the memory is asked for."""
+"""The limits on the sizes of files and tensors, which are checked before memory is allocated."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,8 @@ MAX_FILE_BYTES = 16 << 20
 MAX_TENSOR_BYTES = 32 << 30
 MAX_DIMENSIONS = 16
 
-# Alive at once: a draw, the staged batch and each contestant's; of outputs also the answers and what is collected.
+# Inputs exist at once in a draw, the staged batch and both solutions' processes. Outputs also have their expected and
+# collected copies.
 _INPUT_COPIES, _OUTPUT_COPIES = 4, 7
 
 
@@ -35,7 +36,7 @@ class MemoryBudget:
             self._memory = psutil.virtual_memory().available
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> int:
-        """Returns its bytes."""
+        """Count one tensor, and return its bytes."""
         # An empty tensor still has strides, which overflow if its other sizes are absurd.
         extent = math.prod(max(size, 1) for size in shape) * dtype.itemsize
         if extent > MAX_TENSOR_BYTES:
@@ -60,7 +61,7 @@ class MemoryBudget:
 
 
 class AllocationGuard(TorchFunctionMode):
-    """Charges an allowance for what PyTorch's factories make: code does not declare its shapes beforehand."""
+    """Charges a budget for each tensor that PyTorch's factories make, for code that declares no shapes."""
 
     def __init__(self, budget: MemoryBudget) -> None:
         super().__init__()

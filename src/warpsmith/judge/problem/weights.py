@@ -23,7 +23,7 @@ class Weight:
     places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
 
     def drawn(self) -> torch.Tensor:
-        """Other buffers and attributes are the model's structure, such as a mask, and stay as they are."""
+        """The value for one draw. Buffers and attributes that are structure, such as a mask, are not varied."""
         learned = isinstance(self.tensor, nn.Parameter) or self.name.endswith(_STATISTICS)
         return varied(self.tensor.detach()) if learned else self.tensor.detach()
 
@@ -38,7 +38,7 @@ def weights_of(model: nn.Module) -> list[Weight]:
 
 
 def as_function(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> Callable[..., Any]:
-    """Takes the arguments of `forward`, then one tensor for each of `shapes`, which the model uses as its own."""
+    """Returns a function that takes the arguments of `forward`, then one weight for each of `shapes`."""
     targets = _match(weights_of(model), shapes)
     if lost := [f"{name} {list(shapes[name])}" for name, target in zip(shapes, targets, strict=True) if target is None]:
         message = f"{type(model).__name__} has no weight of the shape of {', '.join(lost)}, and so ignores it"
@@ -72,7 +72,10 @@ def _places(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Callable[[
 
 
 def _match(weights: list[Weight], shapes: Mapping[str, tuple[int, ...]]) -> list[Weight | None]:
-    """By name; then, as solutions often keep `conv.weight` as `weight`, by the name's last word; then in order."""
+    """Find the model's weight for each of `shapes`: by name, then by the name's last word, then in order.
+
+    Solutions often keep `conv.weight` as `weight`.
+    """
     spare = {weight.name: weight for weight in weights}
     matched: dict[str, Weight] = {}
     matchers: tuple[Callable[[str], str], ...] = (

@@ -1,4 +1,4 @@
-"""Solutions: read without running them, built apart from running them, and bound in the process that runs them."""
+"""Reading, building and loading solutions. Only the last step, `bind`, runs a solution's code."""
 
 from warpsmith.judge.solution.binding import Call, bind
 from warpsmith.judge.solution.building import Built, build

@@ -1,4 +1,4 @@
-"""Loads a built solution into this process, which runs its code: the judge does it only in the solution's own."""
+"""Loading a built solution into this process. That runs its code, so the judge does it only in a sandbox."""
 
 import ctypes
 import importlib.util
@@ -23,12 +23,12 @@ from warpsmith.judge.solution.recipe import EXTENSION_NAME, LIBRARY, extension_n
 from warpsmith.judge.solution.schema import PLAIN_BINDING, Solution, write_files
 from warpsmith.judge.solution.toolchain import BuildError
 
-# From the inputs, and outputs to fill, to what the solution produced: those outputs, or objects of its own, unchecked.
+# A loaded solution takes the inputs and the outputs to fill. It returns those outputs or new objects, unchecked.
 Call = Callable[[Sequence[Input], Sequence[torch.Tensor]], list[Any]]
 
 
 def bind(built: Built, problem: Problem, workload: Workload, device: torch.device) -> Call:
-    """The solution is loaded once, however many workloads it is bound to."""
+    """Returns the solution as a function for one workload. It is loaded only once for all workloads."""
     solution = built.solution
     loaded = _load(built)
     if isinstance(loaded, ctypes.CDLL):
@@ -80,7 +80,7 @@ def _check_arguments(function: Callable[..., Any], name: str, arguments: Sequenc
 
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """Kept until the process ends, because Triton and CuTe DSL read a kernel's file when they first compile it."""
+    """A folder that lasts as long as the process, since Triton and CuTe DSL read a kernel's file at its first call."""
     return tempfile.TemporaryDirectory(prefix="warpsmith-solution-")
 
 
@@ -106,7 +106,7 @@ def _load(built: Built) -> ModuleType | ctypes.CDLL:
 
 
 def _import_sources(solution: Solution, folder: Path, name: str) -> ModuleType:
-    """The files may import each other relatively, as a package, or by their bare names."""
+    """Import a Python solution, whose files may import each other relatively or by their bare names."""
     write_files(solution.files, folder)
     entry = folder / solution.entry_file
     for bare in {Path(part).stem for path in solution.files for part in Path(path).parts} & sys.modules.keys():

@@ -1,4 +1,4 @@
-"""From a solution to something that can be loaded. None of the solution's code runs here."""
+"""Compiling a solution. None of its code runs here."""
 
 import importlib.util
 import json
@@ -27,12 +27,12 @@ _PARALLEL_COMPILES = 4  # each takes about 2 GB with PyTorch's headers
 
 @dataclass(frozen=True)
 class Built:
-    """Plain data that refers to no file, so it can be sent to a sandbox or to another machine."""
+    """A compiled solution. It refers to no file, so it can be sent to a sandbox or to another machine."""
 
     solution: Solution  # with its defines applied
     library: bytes = field(default=b"", repr=False)  # empty for Python
     log: str = ""  # the compilers' warnings, and each kernel's registers, spills and shared memory
-    libraries: bool = True  # whether it may call them; see libraries.py
+    libraries: bool = True  # whether it may call libraries; see libraries.py
 
 
 def build(
@@ -86,7 +86,7 @@ def _installed(module: str) -> bool:
 
 
 def _compile(recipe: Recipe, run: Runner) -> bytes:
-    """The log, a null byte, and the library."""
+    """Run a recipe. Returns the log, a null byte and the library."""
     with tempfile.TemporaryDirectory(prefix="warpsmith-build-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         write_files(recipe.files, folder)
@@ -114,6 +114,6 @@ def _read_library(path: Path) -> bytes:
 
 
 def _shortened(output: str) -> str:
-    """The first error explains the rest, and the last lines sum up."""
+    """Cut the middle of a long log, since the first error explains the rest and the last lines sum up."""
     output, half = output.replace("\0", "").strip(), _MAX_LOG_CHARACTERS // 2
     return output if len(output) <= _MAX_LOG_CHARACTERS else f"{output[:half]}\n[...]\n{output[-half:]}"

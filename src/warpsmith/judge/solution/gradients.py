@@ -22,7 +22,7 @@ class Differentiable:
     device: torch.device
 
     def __call__(self, solution: _Solution, inputs: Sequence[Any], written: Sequence[int]) -> list[Any]:
-        """`written` are the inputs that change in place. Autograd sees a pure function, then a copy into each."""
+        """Run `solution` under autograd, as a pure function followed by a copy into each `written` input."""
         before = [x.clone() if index in written else x for index, x in enumerate(inputs)]
         outputs = list(_Recomputed.apply(self, solution, written, *before))  # type: ignore[no-untyped-call]
         for index in reversed(written):
@@ -42,7 +42,7 @@ class Differentiable:
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
-        """The judge runs a reference with gradients off, and many turn them off with a decorator too."""
+        """The reference with gradients on, even if a decorator turns them off."""
         module = code.load_module(self.problem.source, str(self.problem.path))
         if not isinstance(self.problem, KernelBenchProblem):
             run: Callable[..., Any] = module.run
@@ -66,7 +66,7 @@ def _is_no_grad(function: Callable[..., Any]) -> bool:
 
 
 class _Recomputed(torch.autograd.Function):
-    """From the inputs to the outputs, followed by the new values of the written inputs."""
+    """An autograd function from the inputs to the outputs and the new values of the written inputs."""
 
     @staticmethod
     def forward(
@@ -101,7 +101,7 @@ class _Recomputed(torch.autograd.Function):
             return {index: dx for index, dx in zip(indices, dxs, strict=True) if dx is not None}
 
         found = pull_back([(y, dy) for y, dy in pairs if dy is not None], wanted)
-        # An input may well feed only outputs that the loss ignores. One that feeds none has been cut off.
+        # An input may feed only outputs that the loss ignores. If it feeds none at all, the reference detached it.
         missing = [index for index in wanted if index not in found]
         ignored = pull_back([(y, torch.zeros_like(y)) for y, dy in pairs if dy is None], missing)
         if lost := [owner.problem.input_names[index] for index in missing if index not in ignored]:

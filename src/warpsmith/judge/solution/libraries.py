@@ -1,4 +1,4 @@
-"""Holds a solution to kernels of its own, by what it links to and what it calls. Its text is never searched."""
+"""The rule that forbids library calls. It looks at what a solution links to and calls, and never at its text."""
 
 import re
 import struct
@@ -28,7 +28,7 @@ _DYNAMIC_SYMBOLS, _SYMBOL_VERSIONS = 11, 0x6FFFFFFF
 
 
 def forbid_libraries(built: Built, device: torch.device) -> Built:
-    """The same solution, marked to be watched while it runs; or a `Rejection`, if it is plainly not unaided."""
+    """Returns the solution with its calls to PyTorch set to be checked, or raises `Rejection` if it links a library."""
     solution, spec = built.solution, built.solution.spec
     if solution.is_python:
         if device.type != "cuda" or not _KERNEL_LANGUAGES.intersection(spec.languages):
@@ -45,13 +45,13 @@ def forbid_libraries(built: Built, device: torch.device) -> Built:
 
 
 def without_torch_ops(function: Call) -> Call:
-    """Every call, timed or not, may ask PyTorch only for memory and views."""
+    """Wrap a solution so that any call to PyTorch, except to allocate, fill or view, is rejected."""
 
     def call(inputs: Sequence[Input], outputs: Sequence[torch.Tensor]) -> list[Any]:
         recorder = _OpRecorder()
         with recorder:
             produced = function(inputs, outputs)
-        if recorder.called:  # said afterwards, where the solution cannot catch it
+        if recorder.called:  # raised after the call, so that the solution cannot catch it
             raise _forbidden(f"it calls PyTorch's {', '.join(sorted(recorder.called)[:5])}")
         return produced
 
@@ -76,7 +76,7 @@ class _OpRecorder(TorchDispatchMode):
 
 
 def _foreign_symbols(library: bytes) -> Iterator[str]:
-    """What the loader would look for elsewhere. It would find cuBLAS or MKL, which PyTorch has already loaded."""
+    """Yields a library's imports from outside the runtimes, which could resolve to PyTorch's cuBLAS or MKL."""
     table, count = struct.unpack_from("<40xQ12xH", library)
     sections = [_SECTION.unpack_from(library, table + index * _SECTION.size) for index in range(count)]
     by_kind = {kind: (start, size, link) for kind, start, size, link in sections}

@@ -23,7 +23,7 @@ from warpsmith.judge.solution.schema import Solution
 KERNELBENCH_FILE = "problem.py"  # the name of such a problem's copy beside a solution
 
 _Meta = tuple[torch.Size, torch.dtype]
-_Key = tuple[object, ...]  # the inputs' forms and devices
+_Key = tuple[object, ...]  # the inputs' shapes, types and devices
 _META = torch.device("meta")
 
 
@@ -43,7 +43,7 @@ def load_solution(path: str | os.PathLike[str], problem: str | os.PathLike[str] 
 
 
 class _Effects(NamedTuple):
-    """What the reference does with inputs of some forms."""
+    """The shapes and types that the reference returns, and the inputs that it writes, for one set of input shapes."""
 
     outputs: list[_Meta]
     written: list[int]  # the inputs that it changes in place
@@ -81,7 +81,10 @@ class _Loaded:
         return produced
 
     def _prepare(self, inputs: Sequence[Input]) -> torch.device:
-        """A kernel checks nothing, and would read past the end of a tensor that is too small."""
+        """Check the inputs and build for their device.
+
+        A kernel would read past the end of a tensor that is too small.
+        """
         problem, names = self._problem, self._problem.input_names
         if len(inputs) != len(names):
             raise ArgumentError(f"{problem.name} got {len(inputs)} arguments; it takes {', '.join(names)}")
@@ -119,7 +122,7 @@ def _observe(problem: Problem, inputs: Sequence[Input], device: torch.device) ->
 
 
 def _check_declared(problem: ExecBenchProblem, inputs: Sequence[Input]) -> None:
-    """Constant axes keep their values. Any other may take a new one, the same in every input."""
+    """Check inputs against the definition. A variable axis may have any size, if it is the same in every input."""
     definition, plan = problem.definition, next(iter(problem.resolved.values()))
     sizes = {axis: plan.axes[axis] for axis, spec in definition.axes.items() if spec.type == "const"}
     for (name, spec), value in zip(definition.inputs.items(), inputs, strict=True):

@@ -1,4 +1,4 @@
-"""From a file, in any of the forms that people write, to a `Solution`. Nothing is run."""
+"""Reading a `Solution` from a solution.json or from one source file. Nothing is run."""
 
 import ast
 import os
@@ -80,7 +80,7 @@ def _python_spec(name: str, content: str, path: Path) -> Spec:
 
 
 def _read_source_files(document: Document) -> None:
-    """A source with a path and no content is the file of that name beside solution.json."""
+    """Fill in each source that has a path but no content from the file beside solution.json."""
     sources = document.value.get("sources") if isinstance(document.value, dict) else None
     folder = document.path.parent.resolve()
     for index, source in enumerate(sources if isinstance(sources, list) else ()):

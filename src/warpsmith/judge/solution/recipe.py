@@ -51,7 +51,7 @@ def extension_name(solution: Solution) -> str | None:
 
 
 def recipe_for(solution: Solution, architecture: str | None) -> Recipe:
-    """`architecture` is None for a solution without CUDA."""
+    """The recipe that builds a solution. `architecture` is None if it has no CUDA."""
     plain, cuda, options = solution.spec.binding == PLAIN_BINDING, architecture is not None, solution.options
     files, units = _with_entry(solution, plain, cuda)
     host = toolchain.host_compiler()
@@ -117,7 +117,7 @@ def _standard(oldest: str, flags: tuple[str, ...]) -> list[str]:
 
 
 def _with_entry(solution: Solution, plain: bool, cuda: bool) -> tuple[dict[str, str], list[str]]:
-    """All files, and those to compile. Where an entry is needed, it includes the solution's file and replaces it."""
+    """Returns all files, and those to compile. A generated entry file, if one is needed, includes the solution's."""
     files, entry, function = solution.files, solution.entry_file, solution.entry_function
     units = [path for path in files if path.endswith(UNIT_SUFFIXES)]
     if plain:

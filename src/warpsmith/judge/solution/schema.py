@@ -12,7 +12,7 @@ from warpsmith.judge.problem import code
 from warpsmith.judge.problem.documents import Schema
 from warpsmith.judge.problem.schema import Text
 
-# Each with the module that it needs.
+# The Python languages, each with the module that it needs.
 PYTHON_LANGUAGES = {
     "pytorch": "torch",
     "triton": "triton",
@@ -114,7 +114,7 @@ class Solution(Schema):
 
     @property
     def options(self) -> CompileOptions:
-        """Fast math is the default of an empty `compile_options`, but not of a missing one."""
+        """The compile options. An empty `compile_options` turns fast math on, but a missing one does not."""
         return self.spec.compile_options or CompileOptions(cuda_cflags=())
 
     def to_json(self) -> str:

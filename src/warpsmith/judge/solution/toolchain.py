@@ -54,7 +54,7 @@ def version(compiler: str) -> str:
 
 @cache
 def processor() -> str:
-    """All that -march=native depends on."""
+    """The CPU's model and features, which are all that -march=native depends on."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         first = lines.read(1 << 14).partition("\n\n")[0]
         return "\n".join(re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", first, re.MULTILINE))
@@ -62,7 +62,10 @@ def processor() -> str:
 
 
 def gpu_architecture(device: torch.device, given: str | None) -> str:
-    """From Hopper on it is the variant with every instruction of that one chip, such as wgmma."""
+    """The architecture to compile for.
+
+    From Hopper on it has the suffix `a`, which enables instructions such as wgmma.
+    """
     if given is not None:
         if not re.fullmatch(r"sm_[0-9]{2,3}[af]?", given):
             raise ArgumentError(f"architecture is {given!r}; it should be like sm_80 or sm_90a")
@@ -82,7 +85,7 @@ def cuda_folders(kind: str) -> list[Path]:
 
 
 def cutlass_folders() -> list[Path]:
-    """Empty where CUTLASS's C++ headers are not installed."""
+    """The folders of CUTLASS's C++ headers, or nothing if they are not installed."""
     roots = [Path(os.environ.get("CUTLASS_DIR") or "/usr/local/cutlass")]
     roots += [Path(entry) / "cutlass_library/source" for entry in sys.path if entry]
     root = next((root.absolute() for root in roots if (root / "include/cutlass").is_dir()), None)
@@ -90,7 +93,7 @@ def cutlass_folders() -> list[Path]:
 
 
 def link_flags(flag: str, folders: Sequence[Path]) -> list[str]:
-    """Wheels ship libcudnn.so.9 with no libcudnn.so, which is the only name that -lcudnn finds."""
+    """Resolve a -l flag to a file, since wheels ship libcudnn.so.9 but not the libcudnn.so that -lcudnn looks for."""
     if flag == "-lcuda":  # the driver is loaded ahead of the solution, so that a machine without one can build
         return []
     if re.fullmatch(r"-l[\w+-]+", flag):
@@ -102,7 +105,7 @@ def link_flags(flag: str, folders: Sequence[Path]) -> list[str]:
 
 @cache
 def _toolkit(compiler: str) -> Path:
-    """nvcc is asked, because the one on the PATH is often a script or a link."""
+    """The CUDA toolkit's folder, as nvcc reports it. The nvcc on the PATH is often a script or a link."""
     _, plan = run_command([compiler, "--dryrun", "-E", "-x", "cu", os.devnull], Path("/"))
     top = re.search(r"^#\$ _HERE_=(.+)$", plan, re.MULTILINE)
     return (Path(top[1].strip()) if top else Path(compiler).resolve().parent).parent

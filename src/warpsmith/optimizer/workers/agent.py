@@ -1,4 +1,4 @@
-"""An agent's process: its command line, its time limit, its transcript, and what its last words mean."""
+"""A coding agent's process: its command line, its time limit and its transcript."""
 
 import os
 import re
@@ -39,7 +39,10 @@ _UNITS = {"ms": 0.001, "d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def shell_command(run: str, plan_folder: Path) -> str:
-    """`{task}` becomes one word however it is quoted, and files beside the plan get their full paths."""
+    """Expand a plan's `run`.
+
+    `{task}` becomes one word however it is quoted, and files beside the plan get full paths.
+    """
 
     def expand(found: re.Match[str]) -> str:
         piece = found[0]
@@ -55,7 +58,7 @@ def shell_command(run: str, plan_folder: Path) -> str:
 
 
 class Agent:
-    """Runs in the task's folder with the job's own environment, which is how it keeps its credentials."""
+    """A running agent. It works in the task's folder, and inherits the job's environment and credentials."""
 
     def __init__(
         self,
@@ -99,12 +102,15 @@ class Agent:
 
     @property
     def wait_asked(self) -> float:
-        """Seconds, from words such as "try again in 2 hours 5 minutes"; zero where there are none."""
+        """The seconds in a message such as "try again in 2 hours 5 minutes", or zero if there is none."""
         phrase = "".join(_WAIT.findall(self.output_tail)[-1:]).lower()
         return sum(float(count) * _UNITS[unit] for count, unit in re.findall(r"(\d+(?:\.\d+)?) ?(ms|[dhms])", phrase))
 
     def _watch(self, deadline: float, stop: threading.Event, heartbeat: Callable[[], None]) -> None:
-        """In a thread of its own, because the worker's waits for the judge."""
+        """Enforce the time limit.
+
+        This has a separate thread, because the worker's thread may be waiting for the judge.
+        """
         try:
             while self._process.poll() is None and not stop.is_set() and not self._leave.wait(0.05):
                 heartbeat()

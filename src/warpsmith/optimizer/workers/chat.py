@@ -46,7 +46,10 @@ class Chat:
             treat_as_secret(endpoint.key_env)
 
     def ask(self, prompt: str, reply_tokens: int, stop: threading.Event) -> Reply:
-        """Retries what may pass. Raises `BackOff` for a limit that does not, and `TurnOver` once stopped."""
+        """Ask one question, retrying transient errors.
+
+        Raises `BackOff` at a usage limit, and `TurnOver` once stopped.
+        """
         pauses = iter(_PAUSES)
         while True:
             with self._client() as client:
@@ -60,7 +63,7 @@ class Chat:
                 raise TurnOver
 
     def _client(self) -> Any:
-        """It sends what the plan names, to where the plan says. A redirect could take the key anywhere."""
+        """A client that sends only what the plan names. It follows no redirect, which could take the key anywhere."""
         api, key = self._endpoint.api, self._key()
         try:
             library = importlib.import_module(api)
@@ -76,7 +79,7 @@ class Chat:
         )
 
     def _replace_headers(self, key: str, request: Any) -> None:
-        """The clients take headers from the environment, such as OPENAI_CUSTOM_HEADERS, meant for other servers."""
+        """Replace all headers, since the clients add some from the environment that are meant for other servers."""
         headers = {
             "Host": request.url.netloc.decode(),
             "User-Agent": f"warpsmith/{VERSION}",
@@ -104,7 +107,7 @@ class Chat:
         return key
 
     def _in_background(self, client: Any, prompt: str, reply_tokens: int) -> Future[Reply]:
-        """A daemon thread, so that a job can end while a model is still writing."""
+        """Send the request from a daemon thread, so that a job can end while a model is still writing."""
         answer: Future[Reply] = Future()
 
         def request() -> None:

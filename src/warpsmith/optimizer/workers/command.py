@@ -1,4 +1,4 @@
-"""The worker that hands a task's folder to any coding agent's command line."""
+"""The worker that writes a task's folder, runs a coding agent's command in it, and submits what the agent leaves."""
 
 import itertools
 import re
@@ -132,7 +132,7 @@ class _Submitter:
 
 
 def _identity(solution: Solution) -> object:
-    """A file that was judged under one name is not judged again under another."""
+    """A key that ignores file names, so that a renamed file is not judged again."""
     contents = tuple(source.content for source in solution.sources)
     return contents, solution.entry_function, solution.spec.model_dump_json(exclude={"entry_point"})
 
@@ -175,7 +175,10 @@ def write_task(task: Task, folder: Path, minutes: float, judgings: int) -> None:
 
 
 def left_solution(folder: Path) -> Solution | None:
-    """A solution.json, which may list the others, or else the newest. No link is followed out of the folder."""
+    """Read what the agent left: solution.json, or else the newest solution file.
+
+    No link out of the folder is followed.
+    """
     paths = [folder / f"solution{suffix}" for suffix in (".json", ".py", *UNIT_SUFFIXES)]
     files = [path for path in paths if path.is_file()]
     if not files:
@@ -193,7 +196,7 @@ def read_redacted(path: Path) -> Solution:
 
 
 def _write_kernel(solution: Solution, folder: Path, role: str) -> str:
-    """As one file where that says everything, and otherwise as a folder."""
+    """Write a kernel as one file, or as a folder if it has several files or compile options. Returns its name."""
     if len(solution.sources) == 1 and solution.spec.compile_options is None:
         name = role + Path(solution.entry_file).suffix
         write_files({name: solution.sources[0].content}, folder)

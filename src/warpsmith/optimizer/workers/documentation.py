@@ -26,7 +26,7 @@ class Passage:
 
 
 def relevant(folders: Sequence[Path], question: str, count: int) -> list[Passage]:
-    """Ranked by the words that they share with the question, of which the rare ones count most."""
+    """Returns the passages that share the most words with the question. Rare words count most."""
     passages = []
     for path in islice(_files(folders), _MAX_FILES):
         with suppress(FileError, OSError):

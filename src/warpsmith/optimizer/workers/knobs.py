@@ -51,7 +51,7 @@ def knobs_of(solution: Solution) -> tuple[Knob, ...]:
 
 
 def overridable(solution: Solution) -> Solution:
-    """With each knob's macro inside `#ifndef`, so that the compiler's command line can set it."""
+    """Wrap each knob's macro in `#ifndef`, so that the compiler's command line can set it."""
     if solution.is_python:
         return solution
     lines = _lines(solution)
@@ -62,7 +62,7 @@ def overridable(solution: Solution) -> Solution:
 
 
 def with_defaults(solution: Solution, values: Mapping[str, Value]) -> Solution:
-    """With these values written into the source, so that a reader sees the kernel that was judged."""
+    """Write these values into the source, so that a reader sees the kernel that was judged."""
     lines = _lines(solution)
     for path, number, found in _declarations(solution):
         if found["name"] in values:

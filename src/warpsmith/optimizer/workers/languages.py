@@ -51,5 +51,5 @@ def language_for(task: Task) -> Language:
 
 
 def language_of(solution: Solution) -> Language | None:
-    """None for a kernel that is only calls to a library."""
+    """A solution's language, or None if it only calls a library."""
     return next((language for language in LANGUAGES.values() if language.judged_as in solution.spec.languages), None)

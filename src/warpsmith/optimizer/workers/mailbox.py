@@ -1,4 +1,4 @@
-"""How `warpsmith judge` inside a task reaches the running job, by files alone: an agent's sandbox may hide all else.
+"""The channel from `warpsmith judge` inside a task to the running job. It uses only files, for sandboxed agents.
 
     TASK/.judge/open        holds the problem's path, and is touched for as long as the job listens
     TASK/.judge/ID.json     a solution.json to judge
@@ -43,7 +43,7 @@ class Mailbox:
 
     @classmethod
     def find(cls, *paths: Path) -> Self | None:
-        """That of the running task which holds one of the paths, or which the environment names."""
+        """The mailbox of the running task that holds one of the paths, or that the environment names."""
         places = [place for path in paths for place in (path.resolve(), *path.resolve().parents)]
         places += [Path(named)] if (named := os.environ.get(TASK_VARIABLE)) else []
         return next((mailbox for mailbox in map(cls, places) if mailbox._listening()), None)

@@ -39,7 +39,7 @@ _ENTRY = re.compile(r"\brun\s*[(=]|\bclass ModelNew\b")
 
 
 class TokenBudget:
-    """Shared by a worker's copies. A request reserves all that it could cost, so that together they keep within it."""
+    """The token budget that a worker's copies share. A request reserves its largest possible cost in advance."""
 
     def __init__(self, tokens: int | None) -> None:
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class TokenBudget:
 
     @contextmanager
     def reserve(self, question: int, reply: int) -> Iterator[int]:
-        """Gives the tokens that the reply may take."""
+        """Reserve tokens for one request. Yields the number that the reply may take."""
         with self._lock:
             left = self._limit - self._spent - question
             if left < _MIN_REPLY:
@@ -96,7 +96,10 @@ class ModelWorker:
             task = replace(task, history=(*task.history, attempt), best=attempt if wins else task.best)
 
     def _propose(self, task: Task, problem: Problem, stop: threading.Event) -> Proposal:
-        """The last bad reply is proposed as it is, so that a model that writes no kernels still uses up its budget."""
+        """Ask for a kernel.
+
+        The last bad reply is proposed anyway, so that a useless model still uses up its attempts.
+        """
         language, sections, complaint = language_for(task), _sections(task, problem), ""
         for _ in range(_TRIES):
             reply = self._ask(
@@ -159,7 +162,7 @@ def _sections(task: Task, problem: Problem) -> list[Section]:
 
 
 def _kernel(reply: str, language: Language) -> Solution | None:
-    """The longest block that defines the entry: the others are excerpts, or show how to call it."""
+    """Extract the longest code block that defines the entry. The others are usually excerpts or examples of use."""
     blocks = [code for _, code in _BLOCK.findall(reply) if _ENTRY.search(code)]
     if blocks:
         with suppress(FileError):

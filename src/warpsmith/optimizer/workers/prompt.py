@@ -1,4 +1,4 @@
-"""What a model or an agent is told: the task in Markdown, as sections that can be fitted to a context."""
+"""The prompt for a model or an agent: the task as Markdown sections, which can be dropped to fit a context."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ clock are caught, and score nothing."""
 
 
 class Priority(IntEnum):
-    """Where there is no room for everything, the lowest goes first."""
+    """The priority of a section. The lowest is dropped first."""
 
     BACKGROUND = 0
     HELPFUL = 1
@@ -45,7 +45,7 @@ class Section:
 
 
 def fit(sections: Sequence[Section], characters: int) -> list[Section]:
-    """Whole sections, in their order. The essential ones stay even if they alone are too long."""
+    """Returns the sections that fit, in their order. Essential ones are kept even if they alone are too long."""
     kept = []
     for section in sorted(sections, key=lambda section: -section.priority):
         if section.priority is Priority.ESSENTIAL or len(str(section)) <= characters:
@@ -55,7 +55,7 @@ def fit(sections: Sequence[Section], characters: int) -> list[Section]:
 
 
 def sections(task: Task, problem: Problem) -> list[Section]:
-    """All that models and agents are both told. What stays the same comes first, for servers that cache a prefix."""
+    """The sections for both models and agents. The constant ones come first, for servers that cache a prefix."""
     language = language_for(task)
     hardware = next((attempt.outcome.hardware for attempt in task.history if attempt.outcome.hardware), task.device)
     goal = f"Write the fastest correct kernel for `{task.name}`, in {language.title}, on {hardware}. {_JUDGING}"
@@ -76,7 +76,7 @@ def sections(task: Task, problem: Problem) -> list[Section]:
 
 
 def kernels(task: Task) -> dict[str, Solution]:
-    """What to build on: "best", which is a starting kernel until one passes, and perhaps a "partner"."""
+    """The kernels to build on: "best", which is a starting kernel until one passes, and perhaps a "partner"."""
     found = {role: judged(attempt.proposal) for role, attempt in attempts(task).items()}
     starts = sorted(task.starts, key=lambda start: language_of(start) is not language_for(task))
     return ({"best": starts[0]} if starts else {}) | found
@@ -93,7 +93,7 @@ def judged(proposal: Proposal) -> Solution:
 
 
 def verdict(outcome: Outcome) -> str:
-    """With the log, which has the compiler's errors, or its count of registers and spills."""
+    """Describe an outcome with its log, which has the compiler's errors or its count of registers and spills."""
     log = outcome.log.strip()
     if len(log) > _LOG_CHARACTERS:  # a compiler says most at the start, and a traceback at the end
         log = f"{log[: _LOG_CHARACTERS * 2 // 3]}\n[...]\n{log[-_LOG_CHARACTERS // 3 :]}"

@@ -1,4 +1,4 @@
-"""Keeps keys out of what workers write down."""
+"""Redaction of keys from prompts, transcripts and proposed kernels."""
 
 import os
 import re
@@ -10,12 +10,12 @@ _named: set[str] = set()
 
 
 def treat_as_secret(variable: str) -> None:
-    """For every worker, since an agent inherits the variables that hold the models' keys."""
+    """Redact this variable's value for every worker, since an agent inherits the variables that hold models' keys."""
     _named.add(variable)
 
 
 def secrets() -> list[str]:
-    """The longest first, as one may contain another."""
+    """The values to redact, longest first, since one may contain another."""
     values = {value.strip() for name, value in os.environ.items() if name in _named or _SECRET_NAME.search(name)}
     return sorted((value for value in values if len(value) >= _MIN_LENGTH), key=len, reverse=True)
 

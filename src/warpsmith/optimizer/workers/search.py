@@ -1,4 +1,7 @@
-"""The worker that needs no model: it turns the knobs of the kernels that a problem already has."""
+"""The worker that needs no model: it searches the knobs of a problem's kernels with Optuna.
+
+A problem with no kernel gets its reference under `torch.compile`, with Inductor's options as the knobs.
+"""
 
 import functools
 import itertools
@@ -38,13 +41,13 @@ if TYPE_CHECKING:
     from optuna import Study
     from optuna.distributions import BaseDistribution
 
-Point = tuple[int, ...]  # a place in each knob's values
+Point = tuple[int, ...]  # an index into each knob's values
 
 _RANDOM_TRIALS = 4  # before Optuna fits a model. Its default of ten would be most of a short job.
-_SUGGESTIONS = 8  # that may all be repeats, before the nearest new setting is taken
+_SUGGESTIONS = 8  # if this many are all repeats, the nearest new point is taken
 _MAX_LISTED = 4096
 _HINTS = 2
-_FAILURES = 4  # with no pass, after which the fault is the kernel's and not a setting's
+_FAILURES = 4  # a kernel is abandoned if this many points fail and none passes
 
 _COMPILE_SECONDS = 300  # torch.compile takes half a minute to start, and minutes to autotune
 _EXPLORING = 0.25  # the share of attempts that go to any kernel, where the rest go to the fastest
@@ -64,6 +67,8 @@ def compiled_reference(problem: Problem, device: str) -> Solution:
 
 
 class Space:
+    """The search space of one kernel, with the speed-up of each point that has been judged."""
+
     def __init__(self, solution: Solution, history: Iterable[Attempt]) -> None:
         self.solution, self.knobs = overridable(solution), knobs_of(solution)
         self.default = tuple(knob.values.index(knob.default) for knob in self.knobs)
@@ -113,7 +118,7 @@ class Space:
         )
 
     def _suggestions(self, rng: random.Random) -> Iterator[Point]:
-        """From a study made afresh from the results, so that the ledger is the only state."""
+        """Yields Optuna's suggestions. The study is rebuilt from the results, so that the ledger is the only state."""
         from optuna.distributions import CategoricalDistribution, IntDistribution
 
         axes: dict[str, BaseDistribution] = {}
@@ -147,7 +152,7 @@ class Space:
 
 
 class Claims:
-    """Keeps copies that share a problem off each other's settings, which are in neither's history yet."""
+    """The points that copies of a worker are judging now, so that two copies never try the same one."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -208,7 +213,7 @@ class SearchWorker:
 
 
 def _starts(task: Task) -> list[Solution]:
-    """Those in the worker's language, or with none named, all whose language is installed."""
+    """The starting kernels in the worker's language or, if it names none, in any language that is installed."""
     return [start for start in task.starts if _suits(start, task)]
 
 
@@ -238,7 +243,7 @@ def _spaces(task: Task) -> list[Space]:
 
 
 def _most_promising_first(spaces: list[Space], rng: random.Random) -> list[Space]:
-    """Every kernel is judged as it stands before any is tuned."""
+    """Order the kernels. Each is judged with its defaults before any is tuned."""
     exploring = rng.random() < _EXPLORING
     return sorted(
         spaces,
