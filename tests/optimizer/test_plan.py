@@ -48,10 +48,8 @@ def test_a_plan_is_its_settings_and_its_body(read):
     [
         PLAN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAN.encode("utf-16"),
-        PLAN.encode("cp1252"),
         "\n\n" + PLAN.replace("---\n", "--- \n", 2),
-        PLAN.replace("\n  m", "\n\tm").replace("\n  a", "\n\ta").replace("device: ", "device:\t"),
-        PLAN.replace("device: ", "device:\xa0"),
+        PLAN.replace("# optional", "# it is\xa0\toptional"),
         PLAN.replace("[problems/*]", "problems\\*"),
         PLAN.replace("500", "'500'").replace("version: 1", "cluster:"),
     ],
@@ -71,6 +69,10 @@ def test_a_plan_reads_the_same_however_it_was_saved(read, saved):
         ("problems: [problems/*]\n", "", "line 1: problems is missing"),
         ("problems/*", "nowhere/*", "line 3: problems[0] is 'nowhere/*', which matches no problem"),
         ("problems/*", "*.py", "line 3: not valid YAML"),
+        ("  minutes", "\tminutes", "line 6: not valid YAML: it holds a tab"),
+        ("device: ", "device:\t", "line 4: not valid YAML: it holds a tab"),
+        ("device: ", "device:\xa0", "line 4: it holds a no-break space"),
+        ("my-agent ", "my-agent\xa0", "line 11: it holds a no-break space"),
         ("cpu", "gpu", "line 4: device is 'gpu'; it should be cpu, cuda or cuda:N"),
         ("cpu", "cuda:99", "line 4: device is 'cuda:99', but"),
         ("cpu", "cpu\ndevice: cpu", "line 5: device is given twice"),
@@ -94,6 +96,11 @@ def test_a_fault_is_named_by_file_line_and_field(read, tmp_path, old, new, compl
     assert str(error.value).startswith(f"{tmp_path / 'PLAN.md'}, line")
     assert complaint in str(error.value)
     assert "sk-secret" not in str(error.value)
+
+
+def test_a_plan_that_is_not_unicode_is_refused(read):
+    with pytest.raises(FileError, match=r"PLAN.md is not Unicode text"):
+        read(PLAN.encode("cp1252"))
 
 
 def test_kernels_and_notes_beside_a_problem_are_no_problems(read, tmp_path):

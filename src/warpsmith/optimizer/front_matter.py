@@ -15,12 +15,14 @@ from warpsmith.judge.problem.documents import read_text
 from warpsmith.optimizer.autotune.cases import SUBJECT_KINDS
 from warpsmith.optimizer.fields import Fields
 from warpsmith.optimizer.settings import VERSION, Settings
+from warpsmith.validation import field_name, requirement
 
 Location = tuple[str | int, ...]
 
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(---|\.\.\.)[ \t]*(\n|\Z)", re.MULTILINE)
 _CURLY_QUOTES = tuple("\u201c\u201d\u2018\u2019\u201e")
+_NO_BREAK_SPACE = re.compile(r"^[^#\n]*\xa0", re.MULTILINE)  # YAML would take it for a letter
 _MAX_VALUES = 100_000  # aliases can make a short text endless
 
 
@@ -36,8 +38,11 @@ class FrontMatter:
         self.body = text[closing.end() :]
         self._lines: dict[Location, int] = {(): first_line}
         # Blank lines stand in for the opening, so that YAML's line numbers are the file's.
-        written = "\n" * first_line + text[opening.end() : closing.start()].replace("\xa0", " ")
-        self._value = self._parse(re.sub(r"(?m)^[ \t]+|(?<=[:,-])\t+|\t+(?=#|$)", _spaces, written))
+        written = "\n" * first_line + text[opening.end() : closing.start()]
+        if found := _NO_BREAK_SPACE.search(written):
+            line = written.count("\n", 0, found.end()) + 1
+            raise FileError(f"{path}, line {line}: it holds a no-break space, which should be a plain space")
+        self._value = self._parse(written)
 
     def settings(self) -> Settings:
         if not isinstance(self._value, dict):
@@ -52,8 +57,7 @@ class FrontMatter:
 
     def error(self, location: Location, complaint: str) -> FileError:
         known = next(location[:end] for end in range(len(location), -1, -1) if location[:end] in self._lines)
-        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).removeprefix(".")
-        field = field if field.isprintable() else ascii(field)
+        field = field_name(location)
         return FileError(f"{self.path}, line {self._lines[known]}: {field or 'the settings'} {complaint}")
 
     def _parse(self, text: str) -> Any:
@@ -64,6 +68,8 @@ class FrontMatter:
             mark = error.problem_mark
             line = min(mark.line + 1, text.rstrip().count("\n") + 1) if mark else self._lines[()]
             fault = f"{error.problem}. Close every bracket, and put a value that holds *, {{ or a colon in quotes"
+            if mark and text.startswith("\t", mark.index):
+                line, fault = mark.line + 1, "it holds a tab, which should be spaces"
         except yaml.reader.ReaderError as error:
             line, fault = text.count("\n", 0, error.position) + 1, "it holds a control character"
         except RecursionError:
@@ -108,11 +114,8 @@ class FrontMatter:
                 return self.error(location, "is not a setting here" + (f"; did you mean {close[0]}?" if close else ""))
             case "string_pattern_mismatch":
                 advice = f"it should be {_PATTERNS[location[-1]]}"
-            case "too_short" | "string_too_short":
-                advice = "it should not be empty"
             case _:
-                advice = re.sub(r"^(Input|String|Value error, it)\b", "it", fault["msg"]).partition(", unable")[0]
-                advice = re.sub(r"a valid dictionary.*", "like {name: value}", advice).replace("valid tuple", "list")
+                advice = requirement(fault)
         # Someone will write the key itself where its variable's name belongs.
         shown = "not valid" if "key_env" in location or isinstance(found, dict) else reprlib.repr(found)
         return self.error(location, f"is {shown}; {advice}")
@@ -124,10 +127,6 @@ _PATTERNS = {
     "key_env": "the name of an environment variable, not the key",
     "url": "an address that starts with http:// or https://",
 }
-
-
-def _spaces(blanks: re.Match[str]) -> str:
-    return blanks[0].expandtabs(4)
 
 
 def _names(fields: type[Fields]) -> Iterator[str]:

@@ -19,6 +19,7 @@ from warpsmith.optimizer.front_matter import FrontMatter
 from warpsmith.optimizer.settings import Settings, WorkerSettings
 from warpsmith.optimizer.target import Target, is_problem, read_target
 from warpsmith.optimizer.task import Task, Worker
+from warpsmith.validation import requirement
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def _tuning_targets(matter: FrontMatter, settings: Settings, device: str) -> dic
             raise matter.error(("tune", index), f"cannot be used: {error}") from None
         except ValidationError as error:
             raise matter.error(
-                ("tune", index), f"has a layer that cannot be tuned: {error.errors()[0]['msg']}"
+                ("tune", index), f"has a layer that cannot be tuned: {requirement(error.errors()[0])}"
             ) from None
     if not (targets := discovery.targets()):
         raise matter.error(("tune",), "runs no kernel that has tiles to choose on this GPU")

@@ -28,7 +28,7 @@ def test_draws_follow_the_seed_and_leave_the_generator_alone(tmp_path):
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_saves_them(tmp_path, encoding):
     folder = tmp_path / "mes problèmes"
     folder.mkdir()
@@ -38,6 +38,12 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         (folder / name).write_text(text, encoding=encoding, newline="\r\n")
     problem = load_problem(folder)
     assert (problem.name, [workload.uuid for workload in problem.workloads]) == ("é", ["small", "again"])
+
+
+def test_a_file_that_is_not_unicode_is_refused(tmp_path):
+    (write_problem(tmp_path) / "definition.json").write_text(DEFINITION.replace("scale_rows", "é"), encoding="cp1252")
+    with pytest.raises(FileError, match=r"definition.json is not Unicode text .* should be saved as UTF-8"):
+        load_problem(tmp_path)
 
 
 @pytest.mark.parametrize("spelling", ["required_matched_ratio", "required_match_ratio"])

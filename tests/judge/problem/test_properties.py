@@ -49,7 +49,9 @@ def check(folder, name, content):
         else:
             assert json.loads(json.dumps(read.workloads[0].record))["uuid"] == read.workloads[0].uuid
         return
-    assert re.fullmatch(rf"{re.escape(str(folder))}/\w+\.jsonl?(, line \d+.*| is (empty|not text).*)", message)
+    assert re.fullmatch(
+        rf"{re.escape(str(folder))}/\w+\.jsonl?(, line \d+.*| is (empty|not (Unicode )?text).*)", message
+    )
 
 
 @pytest.fixture(scope="module")

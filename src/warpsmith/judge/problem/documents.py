@@ -1,6 +1,5 @@
 """Reading text and JSON files, with errors that name the file, the line and the field."""
 
-import codecs
 import json
 import re
 import reprlib
@@ -14,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from warpsmith.errors import FileError
 from warpsmith.judge.problem.limits import MAX_FILE_BYTES, readable
+from warpsmith.validation import field_name, requirement
 
 Location = Sequence[str | int]
 
@@ -38,7 +38,7 @@ _SchemaT = TypeVar("_SchemaT", bound=Schema)
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what Windows saves in its place, with every line ending in a line feed."""
+    """Read a Unicode file, decoded as `json.loads` decodes bytes. Every line ending becomes a line feed."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -46,13 +46,11 @@ def read_text(path: Path) -> str:
         if status.st_size > MAX_FILE_BYTES:
             raise FileError(f"{path} takes {readable(status.st_size)}; a file may take {readable(MAX_FILE_BYTES)}")
         content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    except UnicodeDecodeError as error:
+        raise FileError(f"{path} is not Unicode text (at byte {error.start}); it should be saved as UTF-8") from None
     if "\0" in text:
         raise FileError(f"{path} is not text; it should be saved as UTF-8")
     if text.startswith("version https://git-lfs"):
@@ -84,18 +82,14 @@ class Document:
         if first["type"] == "union_tag_not_found" and isinstance(found, dict):
             raise self.error((*location, "type"), "is missing")
         if first["type"] == "union_tag_invalid":
-            kinds = first["ctx"]["expected_tags"]
-            raise self.error((*location, "type"), f"is {reprlib.repr(found['type'])}; it should be one of {kinds}")
-        advice = re.sub(r"^(Input|String|List|Tuple|Dictionary)\b", "it", first["msg"].removeprefix("Value error, "))
-        advice = re.sub(r"a valid dictionary.*", "an object", advice).replace("a valid tuple", "a list")
-        raise self.error(location, f"is {reprlib.repr(found)}; {advice}")
+            location, found = (*location, "type"), found["type"]
+        raise self.error(location, f"is {reprlib.repr(found)}; {requirement(first)}")
 
     def error(self, location: Location, complaint: str) -> FileError:
         position = self.start
         for step in location:
             position = next((start for key, start in _members(self.text, position) if key == step), position)
-        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).removeprefix(".")
-        field = field if field.isprintable() else ascii(field)
+        field = field_name(location)
         return FileError(f"{self.path}, line {_line(self.text, position)}: {field or 'the value'} {complaint}")
 
     def _existing(self, location: Location) -> Location:

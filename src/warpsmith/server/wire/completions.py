@@ -16,7 +16,7 @@ def _only_prompt(value: object) -> object:
     if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
         return value
     if len(value) > 1:
-        raise ValueError("should be one prompt; send several as separate requests, which are batched")
+        raise ValueError("it should be one prompt; send several as separate requests, which are batched")
     return value[0]
 
 

@@ -19,6 +19,7 @@ from warpsmith.dialects import Json, Tool
 from warpsmith.errors import shown
 from warpsmith.server.request import HttpError
 from warpsmith.server.wire.parser import Parser
+from warpsmith.validation import requirement
 
 MAX_STOPS = 32
 LONGEST_STOP = 256
@@ -92,7 +93,7 @@ def with_short_type(part: object) -> object:
 
 def _parse_arguments(text: object, info: ValidationInfo) -> object:
     if not isinstance(text, str):
-        raise ValueError("should be a string of JSON")
+        raise ValueError("it should be a string of JSON")
     assert isinstance(info.context, Parser)
     return info.context.arguments(text)
 
@@ -138,11 +139,8 @@ def _explain(error: ErrorDetails, fields: object) -> HttpError:
             message = f"{name} is {value}; this server supports only {context['expected']}"
         case "union_tag_invalid":
             message = f"{name} has the type {context['tag']!r:.60}; this server supports {context['expected_tags']}"
-        case "model_type" | "model_attributes_type":
-            message = f"{name or 'the body'} is {value}; it should be an object"
         case _:
-            _, should, wanted = error["msg"].partition("should ")
-            message = f"{name} is {value}; {f'it should {wanted}' if should else error['msg']}"
+            message = f"{name or 'the body'} is {value}; {requirement(error)}"
     code = "unsupported_parameter" if kind == "extra_forbidden" else None
     return HttpError(400, message, param=name or None, code=code)
 
