@@ -1,6 +1,7 @@
 """What each sandbox keeps from a solution, and what happens where there is none."""
 
 import errno
+import os
 import socket
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def test_a_solution_has_what_compilers_and_drivers_need(sandbox, verdict_on):
         "os.write(os.open(f'/proc/self/task/{threading.get_native_id()}/comm', os.O_WRONLY | os.O_TRUNC), b'cuda')",
         "s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET); s.bind(''); s.listen()",
         "socket.socketpair(); os.memfd_create('memory'); resource.getrlimit(resource.RLIMIT_AS)",
+        "cpu = min(os.sched_getaffinity(0)); os.sched_setaffinity(0, [cpu]); assert os.sched_getaffinity(0) == {cpu}",
     )
     assert allowed(verdict_on, *needs) == list(needs)
 
@@ -86,6 +88,25 @@ def test_other_processes_are_out_of_reach(sandbox, verdict_on):
         files = (f"open('/proc/{other.pid}/{file}')" for file in ("cmdline", "environ", "mem"))
         limit = f"resource.prlimit({other.pid}, resource.RLIMIT_CORE, (0, 0))"
         assert allowed(verdict_on, *files, limit, f"os.kill({other.pid}, 0)") == []
+
+
+def test_other_processes_cannot_be_slowed(sandbox, verdict_on):
+    def scheduling(pid):
+        return os.getpriority(os.PRIO_PROCESS, pid), os.sched_getaffinity(pid), os.sched_getscheduler(pid)
+
+    # Without root's capabilities, as a baseline's process is: the kernel itself guards a process that has more.
+    program = "from warpsmith.judge.isolation import linux; linux.drop_privileges(keep_file_access=True); input('!')"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout.read(1) == b"!"
+        before = scheduling(other.pid)
+        allowed(
+            verdict_on,
+            f"os.setpriority(os.PRIO_PROCESS, {other.pid}, 19)",
+            f"os.sched_setaffinity({other.pid}, [{min(before[1])}])",
+            f"os.sched_setscheduler({other.pid}, os.SCHED_IDLE, os.sched_param(0))",
+        )
+        assert scheduling(other.pid) == before
+        other.communicate(b"\n")
 
 
 def test_no_capability_can_lift_the_sandbox(sandbox, verdict_on):

@@ -43,7 +43,8 @@ def confine(readable: Iterable[Path], writable: Iterable[Path], devices: Iterabl
         _allow(ruleset, path, access)
     linux.syscall(_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
-    seccomp.install(seccomp.FILES | seccomp.NETWORK | seccomp.PROCESSES | ({} if scoped else seccomp.signals()))
+    calls = seccomp.FILES | seccomp.NETWORK | seccomp.PROCESSES | seccomp.SCHEDULING
+    seccomp.install(calls | ({} if scoped else seccomp.signals()))
     # Inductor's pool of compilers needs /dev/shm, which holds other programs' data.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 

@@ -70,6 +70,17 @@ PROCESSES = dict[Call, Program].fromkeys(
     _DENY,
 ) | {(302, 261): _where(0, [0], _ALLOW, _DENY)}  # prlimit64, for the caller alone
 
+# A solution could otherwise slow its baseline, or any program of the user's. A filter cannot tell the caller's threads
+# from other processes, and libraries do set their threads by id, so a call that names an id is ignored and not refused.
+_PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
+SCHEDULING = dict[Call, Program].fromkeys(
+    [(142, 118), (144, 119), (203, 122), (314, 274)],  # sched_setparam, _setscheduler, _setaffinity, _setattr
+    _where(0, [0], _ALLOW, fail(0)),
+) | {
+    call: _where(0, [one_process], _where(1, [0], _ALLOW, fail(0)), fail(0))
+    for call, one_process in (((141, 140), _PRIO_PROCESS), ((251, 30), _IOPRIO_WHO_PROCESS))  # setpriority, ioprio_set
+}
+
 
 def signals() -> dict[Call, Program]:
     """Signals reach only the process that calls this."""
