@@ -154,5 +154,4 @@ def _tuning_targets(matter: FrontMatter, settings: Settings, device: str) -> dic
 
 
 def _portable(written: str) -> str:
-
     return os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111 (never raises)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import warpsmith as ws
+from tests.judge import files
 from tests.judge.cases import REFERENCE, WRITING, write_problem
 
 KERNEL = """#include <cmath>
@@ -39,6 +40,23 @@ def test_a_kernel_becomes_a_function_that_makes_its_own_output(kernel):
 def test_inputs_that_a_kernel_would_overrun_are_refused(kernel, inputs, complaint):
     with pytest.raises(ws.WarpsmithError, match=complaint):
         kernel(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("shape", "wrong", "complaint"),
+    [
+        (["rows", "width"], (4, 64), r"width=64; it should be 2 \* half, with half=64"),
+        (["rows", "width + rows - 7"], (4, 128), r"it should be width \+ rows - 7, with rows=4, width=128"),
+        (["rows", "width"], (9, 128), "break the constraint 'rows < 8'"),
+    ],
+)
+def test_sizes_that_the_definition_rules_out_are_refused(tmp_path, shape, wrong, complaint):
+    inputs = {"x": {"shape": shape, "dtype": "float32"}, "scale": {"shape": None, "dtype": "float32"}}
+    files.write_problem(tmp_path, inputs=inputs, constraints=["rows < 8"])
+    kernel = ws.load_solution(files.write(tmp_path / "mine.py", files.RUN))
+    assert kernel(torch.ones(7, 128), 0.5).sum() == 7 * 64
+    with pytest.raises(ws.WarpsmithError, match=complaint):
+        kernel(torch.ones(wrong), 0.5)
 
 
 def test_a_solution_away_from_its_problem_must_be_told_it(tmp_path):

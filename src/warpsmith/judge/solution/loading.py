@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ import torch
 
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.judge.problem import ExecBenchProblem, Input, Problem, load_problem
+from warpsmith.judge.problem.axes import ExpressionError, evaluate, names_in, violated
 from warpsmith.judge.problem.execbench import DEFINITION
-from warpsmith.judge.problem.schema import DTYPES
+from warpsmith.judge.problem.schema import DTYPES, Definition, ExpressionAxis
 from warpsmith.judge.solution.binding import Call, bind
 from warpsmith.judge.solution.building import build
 from warpsmith.judge.solution.gradients import Differentiable
@@ -139,6 +140,28 @@ def _check_declared(problem: ExecBenchProblem, inputs: Sequence[Input]) -> None:
                 continue
         wanted = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
         raise ArgumentError(f"{name} is {_described(value)}; it should be {dtype} [{wanted}]")
+    _check_derived(definition, sizes)
+
+
+def _check_derived(definition: Definition, sizes: dict[str, int]) -> None:
+    """Check the sizes that expressions give, and the constraints. A kernel may take both for granted."""
+    expressions = {name: axis.expression for name, axis in definition.axes.items() if isinstance(axis, ExpressionAxis)}
+    expressions |= {written: written for written in sizes if written not in definition.axes}
+    values = dict(sizes)
+    for _ in expressions:  # each pass resolves at least one more, since they have no cycle
+        for name, expression in expressions.items():
+            if not names_in(expression) <= values.keys():
+                continue
+            size = None
+            with suppress(ExpressionError):
+                size = evaluate(expression, values)
+                values.setdefault(name, size)
+            if sizes.get(name, size) != size:
+                known = ", ".join(f"{axis}={values[axis]}" for axis in sorted(names_in(expression)))
+                raise ArgumentError(f"the inputs have {name}={sizes[name]}; it should be {expression}, with {known}")
+    for constraint in definition.constraints or ():
+        if violated(constraint, values):
+            raise ArgumentError(f"the inputs have the sizes {sizes}, which break the constraint {constraint!r}")
 
 
 def _described(value: object) -> str:
