@@ -56,10 +56,10 @@ void run(ws::Tensor x, ws::Tensor y) {
 """
 
 
-class StationScript:
+class EvaluatorScript:
     """It takes a name and gives a number, so that its process never imports PyTorch."""
 
-    def __init__(self, device):
+    def __init__(self, device, sandbox):
         self._device = threading.Lock()
 
     def ready(self):
@@ -98,7 +98,7 @@ def run_job(folder, scripted):
 
     class FullPool(RayPool):
         if scripted:
-            evaluator = importlib.import_module(__spec__.name).StationScript  # by a name that actors can import
+            evaluator = importlib.import_module(__spec__.name).EvaluatorScript  # by a name that actors can import
 
         def open(self):
             super().open()
