@@ -11,7 +11,7 @@ from tests.ops.compare import assert_rows_close, normal
 from tests.ops.moe.layers import activate, random_layer
 from tests.ops.test_quantized_weights import quantised_layer
 from warpsmith import jit
-from warpsmith.engine.runner import BUCKETS
+from warpsmith.engine.config import MAX_SEQUENCES
 from warpsmith.ops import staged
 from warpsmith.ops.linear import project
 from warpsmith.ops.moe import plan, public
@@ -61,7 +61,7 @@ def test_rounding_takes_any_size_and_hands_on_what_is_not_finite(device):
     assert ((restored - x).abs() <= half_steps(x).clamp(min=2.0**-100 / 254) * (1 + 2.0**-14)).all()
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(3, "gemv_linear"), (BUCKETS[-1], "simt_linear")])
+@pytest.mark.parametrize(("tokens", "kernel"), [(3, "gemv_linear"), (MAX_SEQUENCES, "simt_linear")])
 def test_decode_sizes_never_round_activations(device, launches, tokens, kernel):
     (weight, values), x = random_weight("IQ4_XS", (70, 256), device), normal(tokens, 256, device=device)
     residual = normal(tokens, 70, dtype=torch.float32, device=device)
@@ -116,7 +116,7 @@ def test_a_quantised_layer(device, launches, formats, shape):
 
 @pytest.mark.parametrize(
     ("formats", "tokens"),
-    [(["IQ4_NL"] * 3, BUCKETS[-1]), (["FP8_BLOCK", "Q4_0", "FP8_BLOCK"], PREFILL)],
+    [(["IQ4_NL"] * 3, MAX_SEQUENCES), (["FP8_BLOCK", "Q4_0", "FP8_BLOCK"], PREFILL)],
     ids=str,
 )
 @pytest.mark.slow

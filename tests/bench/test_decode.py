@@ -12,7 +12,7 @@ from warpsmith import jit
 from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights, table
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint, weight_shapes
-from warpsmith.engine import Engine, budget
+from warpsmith.engine import Engine, memory_plan
 from warpsmith.errors import ArgumentError
 from warpsmith.model import load_decoder, weight_bytes
 
@@ -121,7 +121,8 @@ def test_each_sequence_adds_the_bytes_of_its_own_kind_of_cache(family, cache_dty
     checkpoint = open_checkpoint(write_checkpoint(tmp_path, family, tie_word_embeddings=True))
     decoder = load_decoder(checkpoint, CPU, torch.bfloat16, cache_dtype=cache_dtype)
     none, one = (decode_limit.step_bytes(decoder, batch, [99], {}) for batch in (0, 1))
-    assert none == weight_bytes(checkpoint.spec, torch.bfloat16) - 4 * 2 * (family == "gemma4_text")  # its 2 scalars
+    scalars = {"gemma4_text": -2, "gpt_oss": 8}.get(family, 0)  # that stay on the host; the scales of an FP8 cache
+    assert none == weight_bytes(checkpoint.spec, torch.bfloat16) + 4 * scalars
     assert one - none == expected
 
 
@@ -155,16 +156,17 @@ def test_a_quantised_model_runs_without_peers():
     assert report.notes[0].startswith("Left out: peer.")
 
 
-def test_the_bare_steps_are_at_the_positions_that_generate_was_timed_at(tmp_path, monkeypatch):
+def test_the_bare_steps_are_amid_the_positions_that_generate_was_timed_at(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(TINY))
-    engine = ws.load(tmp_path, device=CPU, context=5 + decode.LONG, cache_tokens=64, random_weights=True)
-    runner, positions = engine._runner, []
-    launch = runner.launch
+    engine = ws.load(tmp_path, device=CPU, context=5 + decode.LONG, cache_tokens=192, random_weights=True)
+    runner, positions = engine.core.runner, []
+    run = runner.decode
     monkeypatch.setattr(
-        runner, "launch", lambda step: positions.append(int(runner._sampler.rows.positions[0])) or launch(step)
+        runner, "decode", lambda *a, **k: positions.append(int(runner.table.rows.positions[0])) or run(*a, **k)
     )
     assert decode._graph_seconds(engine, [list(range(5 + decode.LONG))]) > 0
-    assert (min(positions), max(positions)) == (5 + decode.SHORT - 1, 5 + decode.LONG - 1)
+    assert set(positions) == {5 + (decode.SHORT + decode.LONG) // 2}
+    assert engine.core.stats().running == 0
 
 
 def test_no_timed_prompt_comes_from_the_cache(monkeypatch):
@@ -172,7 +174,7 @@ def test_no_timed_prompt_comes_from_the_cache(monkeypatch):
 
     def noting(engine, prompts, **options):
         completions = generate(engine, prompts, **options)
-        reused.extend(done._sequence.reused for done in completions)
+        reused.extend(done.sequence.reused for done in completions)
         return completions
 
     monkeypatch.setattr(Engine, "generate", noting)
@@ -199,7 +201,7 @@ def test_a_model_that_does_not_fit_reports_its_misses(device, monkeypatch):
     monkeypatch.setitem(MODELS, "tiny", TINY | {"num_hidden_layers": 6})
     for name, value in {"LONG": 4, "SHORT": 1, "_SAMPLED_STEPS": 1, "_ROUNDS": 2}.items():
         monkeypatch.setattr(decode, name, value)
-    cap = budget.DRIVER_BYTES[device.type] + budget.WORKING_BYTES[device.type] + 2_200_000  # two fifths of the experts
+    cap = memory_plan.DRIVER_BYTES[device.type] + memory_plan.WORKING_BYTES[device.type] + 2_200_000  # two fifths of the experts
     made = decode.run("tiny", [1], 1, {}, device, gpu_memory=cap)
     [cost] = (row.offloading for row in made.rows)
     assert 0.2 < cost.miss_rate < 0.9

@@ -10,6 +10,7 @@ import tokenizers
 from tests.checkpoints import edit_json, write_checkpoint
 from warpsmith.cli import main
 from warpsmith.engine import Engine, load
+from warpsmith.engine.core import EngineCore
 
 
 @pytest.fixture
@@ -131,7 +132,7 @@ def test_harmony_reasons_on_stderr_and_only_its_answer_joins_the_history(folder,
     def scripted(engine, prompt, **options):
         prompts.append(backend.decode(prompt))
         completion = add(engine, prompt, **options)
-        completion._sequence.tokens += backend.encode(script).ids
+        completion.sequence.tokens += backend.encode(script).ids
         return completion
 
     monkeypatch.setattr(Engine, "add", scripted)
@@ -147,7 +148,7 @@ def test_an_fp8_cache_reaches_the_decoder(folder, monkeypatch):
         Engine,
         "add",
         lambda engine, *given, **options: (
-            kinds.append(engine._runner._cache[0][0].itemsize) or add(engine, *given, **options)
+            kinds.append(engine.core.runner.cache[0][0].itemsize) or add(engine, *given, **options)
         ),
     )
     assert (run(folder, "Hello", "--kv-cache", "fp8"), kinds) == (0, [1])
@@ -164,14 +165,14 @@ def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
 
 def test_ctrl_c_stops_an_answer_and_not_the_chat(folder, capsys, monkeypatch):
     type_in(monkeypatch, "One", "Two")
-    steps, step = iter(range(100)), Engine._step
+    steps, step = iter(range(100)), EngineCore._step
 
     def interrupted(engine):
         if next(steps) == 3:
             raise KeyboardInterrupt
         return step(engine)
 
-    monkeypatch.setattr(Engine, "_step", interrupted)
+    monkeypatch.setattr(EngineCore, "_step", interrupted)
     assert run(folder) == 0
     assert capsys.readouterr().err.count("tokens a second") == 1
 

@@ -96,7 +96,7 @@ def recite(monkeypatch, script):
 
     def scripted(engine, *arguments):
         completion = request(engine, *arguments)
-        sequence, tokenizer = completion._sequence, engine._tokenizer
+        sequence, tokenizer = completion.sequence, engine._tokenizer
         prompts.append(b"".join(tokenizer.vocabulary.spell(token, True) for token in sequence.tokens).decode())
         sequence.tokens += tokenizer.encode(script)[: sequence.limit - sequence.prompt_length]
         return completion

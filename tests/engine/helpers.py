@@ -1,44 +1,60 @@
 import random
 from collections import Counter
-from types import SimpleNamespace
+from dataclasses import replace
+
+import torch
 
 from tests.checkpoints import VOCABULARY
-from warpsmith.engine import load
-from warpsmith.engine.chains import Chains
-from warpsmith.ops.attention import PAGE_TOKENS
+from warpsmith.checkpoint import open_checkpoint
+from warpsmith.engine.cache import CacheManager
+from warpsmith.engine.cache.windows import NO_PAGE
+from warpsmith.engine.config import EngineConfig
+from warpsmith.engine.loading import assemble
+from warpsmith.ops.batch import PAGE_TOKENS
+
+# As on a GPU, with few buckets.
+AHEAD = EngineConfig(
+    overlap=True, decode_buckets=(1, 2, 4, 8), prefill_buckets=(8, 24), mixed_buckets=(4, 128), bucket_prompts=3
+)
 
 
-class EagerGraphs:
-    """Graphs' interface, with its trial run, for the CPU."""
-
-    def __init__(self):
-        self.captured = {}
-
-    def capture(self, key, work):
-        work()
-        self.captured[key] = SimpleNamespace(replay=work)
+def load_engine(folder, device, *, ahead=True, context=None, cache_tokens=None, quantize=None, cap=None, **settings):
+    """With `ahead`, it pads its batches and launches each step early. `settings` are fields of `EngineConfig`."""
+    device = torch.device(device)
+    if "token_budget" in settings:
+        settings.setdefault("streaming_budget", settings["token_budget"])
+    config = replace(AHEAD if ahead else EngineConfig.for_device(device), **settings)
+    return assemble(open_checkpoint(folder), device, context, cache_tokens, quantize, gpu_memory=cap, config=config)
 
 
 def load_on_cpu(folder, *, ahead=False, **options):
-    """With `ahead`, it pads its batches, captures them and launches each step early, as on a GPU."""
-    engine = load(folder, device="cpu", **options)
-    if ahead:
-        engine._runs_ahead, engine._runner.buckets = True, (1, 2, 4, 8, 128)
-        engine._runner._graphs = EagerGraphs()
-    return engine
+    return load_engine(folder, "cpu", ahead=ahead, **options)
+
+
+def shrink_cache(engine, max_idle=99, **counts):
+    """Lets the scheduler use only so many `slots` or `window_pages`."""
+    scheduler = engine.core.scheduler
+    size, window = (
+        scheduler.cache.size._replace(**counts),
+        max(spec.window for spec in engine.core.runner.decoder.cache_specs),
+    )
+    scheduler.cache = CacheManager(size, type(size)(max_idle, max_idle, max_idle), window)
+
+
+def record_steps(engine, monkeypatch):
+    """A list that gets each step as it is launched."""
+    steps, run = [], engine.core.runner.run
+    monkeypatch.setattr(engine.core.runner, "run", lambda step: steps.append(step) or run(step))
+    return steps
+
+
+def spans_of(steps):
+    return [span for step in steps for _, span in step.prefills]
 
 
 def prompts_of(*lengths, seed=0):
     generator = random.Random(seed)
     return [[generator.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
-
-
-def chain_prefills(engine):
-    """Send short chunks through graphs, as a warm-up on a GPU does."""
-    runner = engine._runner
-    runner._chains = Chains(
-        runner._decoder, runner._cache, runner._graphs or EagerGraphs(), runner._page_table.shape[1]
-    )
 
 
 def random_traffic(engine, generator, count, samplings, lengths, longest_prompt=95):
@@ -57,8 +73,8 @@ def random_traffic(engine, generator, count, samplings, lengths, longest_prompt=
                 "seed": len(requests),
             }
             requests[engine.add(prompt, **options)] = prompt, options
-        elif roll > 0.98 and engine._live:
-            engine.abort(generator.choice(list(engine._live.values())))
+        elif roll > 0.98 and (live := [done for done in requests if not done.finish_reason]):
+            engine.abort(generator.choice(live))
         else:
             for done in engine.step():
                 reported.setdefault(done, []).append(done.token_ids[-1])
@@ -69,22 +85,22 @@ def random_traffic(engine, generator, count, samplings, lengths, longest_prompt=
 
 
 def assert_idle(engine):
-    scheduler = engine._scheduler
-    assert engine._usage() == (0, 0, 0, scheduler.pool.size)
-    assert not engine._live
+    assert engine.core.stats()[:3] == (0, 0, 0)
     assert_accounted_for(engine)
 
 
 def assert_accounted_for(engine):
     """Every page and slot is blank, idle or held, and none that a sequence will still write can be read by another."""
-    pool, states = engine._scheduler.pool, engine._scheduler.states
-    if states:
-        slots = [sequence.slot for sequence in engine._scheduler.running]
-        assert sorted([*slots, *states._blank, *states._idle.values()]) == list(range(states.size))
-    held = Counter(page for sequence in engine._live for page in sequence.pages)
-    assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.size))
-    assert pool._holders == [held[page] for page in range(pool.size)]
-    for sequence in engine._live:
-        assert all(
-            held[page] == 1 and page not in pool._tree for page in sequence.pages[sequence.cached // PAGE_TOKENS :]
-        )
+    cache, running = engine.core.scheduler.cache, engine.core.scheduler.running
+    if states := cache.states:
+        slots = [sequence.slot for sequence in running]
+        assert sorted([*slots, *states.blank, *states.idle.values()]) == list(range(states.size))
+    for table, pool in enumerate([cache.pool, cache.windows.pool] if cache.windows else [cache.pool]):
+        tables = [(sequence.pages, sequence.window_pages)[table] for sequence in running]
+        held = Counter(page for pages in tables for page in pages if page != NO_PAGE)
+        assert sorted([*held, *pool.blank, *pool.idle]) == list(range(pool.size))
+        assert pool.ref_counts == [held[page] for page in range(pool.size)]
+        for sequence, pages in zip(running, tables, strict=True):
+            for page in pages[sequence.cached // PAGE_TOKENS :]:
+                assert held[page] == 1
+                assert table or page not in cache.tree

@@ -7,8 +7,8 @@ import torch
 
 from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, reference_model, write_checkpoint
 from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of
-from warpsmith.engine import runner, sampler
-from warpsmith.errors import ArgumentError, CapacityError
+from warpsmith.engine import table
+from warpsmith.errors import ArgumentError
 
 MESSAGES = [{"role": "user", "content": "Grüß dich"}]
 
@@ -133,7 +133,7 @@ def test_a_checkpoint_without_a_tokenizer_works_on_ids(tmp_path):
     ],
 )
 def test_bad_requests_are_refused_before_any_starts(engine, monkeypatch, prompts, options, message):
-    monkeypatch.delattr(type(engine._runner), "prefill")
+    monkeypatch.delattr(type(engine.core.runner), "run")
     with pytest.raises(ArgumentError, match=message):
         engine.generate(prompts, **options)
 
@@ -151,7 +151,7 @@ def test_an_abandoned_stream_frees_its_pages(engine):
     assert_idle(engine)
     stream = engine.stream(MESSAGES, ignore_eos=True)
     next(stream)
-    assert engine._scheduler.pool.free < engine._scheduler.pool.size
+    assert engine.core.stats().pages_in_use
     del stream
 
 
@@ -174,8 +174,7 @@ def test_abort(folder, engine):
 
 
 def test_logits_match_transformers_across_chunks_and_disturb_nobody(folder):
-    engine = load_on_cpu(folder, ahead=True, context=320, cache_tokens=320)
-    engine._scheduler.chunk_tokens = 150
+    engine = load_on_cpu(folder, ahead=True, context=320, cache_tokens=320, token_budget=150)
     tokens, prompt = prompts_of(320, 9)
     done = engine.add(prompt, max_tokens=8)
     engine.step(), engine.step()
@@ -191,27 +190,17 @@ def test_a_steady_batch_uploads_nothing_but_new_pages(folder, monkeypatch):
     engine, uploads = load_on_cpu(folder, ahead=True), []
     done = engine.add(prompts_of(10)[0], max_tokens=40, ignore_eos=True)
     engine.step(), engine.step()
-    for module in runner, sampler:
-        monkeypatch.setattr(module, "upload", lambda source, target: uploads.append(target.copy_(source)))
+    upload = table.upload
+    monkeypatch.setattr(table, "upload", lambda *tensors: uploads.append(upload(*tensors)))
     while len(done.token_ids) < 40:
-        assert engine._ahead is not None
         engine.step()
-    assert engine._ahead is None
     assert len(uploads) == 1
-
-
-def test_timing_a_decode_step_leaves_the_engine_as_it_was(engine):
-    [before] = engine.generate(["a"], max_tokens=5)
-    assert engine._time_decode(prompts_of(30, 5), 6) > 0
-    assert engine.generate(["a"], max_tokens=5)[0].token_ids == before.token_ids
-    with pytest.raises(CapacityError, match="do not fit"):
-        engine._time_decode(prompts_of(*[100] * 5), 4)
 
 
 def test_dropping_an_engine_frees_it_at_once(folder):
     engine = load_on_cpu(folder)
     [done] = engine.generate(["a"], max_tokens=2, ignore_eos=True)
-    alive = weakref.ref(engine._runner)
+    alive = weakref.ref(engine.core.runner)
     gc.disable()
     try:
         del engine

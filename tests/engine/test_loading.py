@@ -4,18 +4,18 @@ import torch
 
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.ops.compare import row_errors
-from warpsmith.engine import capacity, load, loading
+from warpsmith.engine import load, loading
+from warpsmith.engine.memory_plan import CacheCosts, Needs
 from warpsmith.errors import ArgumentError, CapacityError
-from warpsmith.ops.attention import PAGE_TOKENS
+from warpsmith.ops.batch import PAGE_TOKENS
 
 PAGE = 10**6
 
 
 def plan(context=None, cache_tokens=None, *, room):
     free = 10**10 + 10**9 + room * PAGE
-    return capacity.plan(
-        context, cache_tokens, longest=100 * PAGE_TOKENS, weights=10**10, working=10**9, page=PAGE, free=free
-    )
+    made = Needs(context, cache_tokens, 100 * PAGE_TOKENS, 10**10, 10**9, free, CacheCosts(PAGE)).fit()
+    return made.context, made.cache.pages
 
 
 def test_defaults_are_what_fits():
@@ -62,16 +62,15 @@ def test_the_cpu_commits_only_the_cache_that_it_uses(folder):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_an_fp8_cache_takes_a_byte_a_value_and_barely_moves_the_logits(family, tmp_path, monkeypatch):
+def test_an_fp8_cache_takes_a_byte_a_value_and_barely_moves_the_logits(family, tmp_path):
     every_expert = {"num_experts_per_tok": 6, "topk_group": 3}  # so that rounding cannot change the routing
-    folder, pages, plan = write_checkpoint(tmp_path, family, **every_expert), [], capacity.plan
-    monkeypatch.setattr(capacity, "plan", lambda *given, **sizes: pages.append(sizes["page"]) or plan(*given, **sizes))
+    folder = write_checkpoint(tmp_path, family, **every_expert)
     exact, rounded = (load(folder, device="cpu", context=64, kv_cache=kind) for kind in ("auto", "FP8"))
-    assert pages[0] == pages[1] * exact._runner._decoder.dtype.itemsize
+    assert {tensor.itemsize for layer in rounded.core.runner.cache for tensor in layer} == {1}
     prompt = list(range(40))
     assert 0 < row_errors(rounded.logits(prompt), exact.logits(prompt)).max() < torch.finfo(torch.float8_e4m3fn).eps
     first, again = (rounded.generate([prompt], max_tokens=4)[0] for _ in range(2))
-    assert (again.token_ids, again._sequence.reused > PAGE_TOKENS) == (first.token_ids, True)
+    assert (again.token_ids, again.sequence.reused > PAGE_TOKENS) == (first.token_ids, True)
 
 
 @pytest.mark.parametrize("kv_cache", ["q8_0", 8, ""])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.checkpoints import reference_logits, write_checkpoint
+from tests.engine.helpers import load_engine
 from tests.model.test_decoder import random_tokens
 from tests.ops.compare import row_errors
 from tests.ops.cores import both_cores
@@ -29,14 +30,16 @@ def test_a_long_prompt_is_as_close_to_fp32_as_transformers_in_bf16(tmp_path, dev
 
 @pytest.mark.hopper
 def test_a_warm_up_compiles_for_every_length(tmp_path, device, launches):
-    engine = load(
+    engine = load_engine(
         write_checkpoint(tmp_path, dtype=torch.bfloat16, num_hidden_layers=1),
         device=device,
         context=300,
         cache_tokens=640,
+        token_budget=280,
+        decode_buckets=(1,),
+        prefill_buckets=(),
     )
-    engine._runner.buckets, engine._scheduler.chunk_tokens = (1,), 280
-    engine._warm_up()
+    engine.core.warm_up()
     warm = set(jit.gpu_for(device)._kernels)
     for seed, length in enumerate([33, 65, 129, 200, 257, 299]):
         engine.generate([random_tokens(length, seed)], max_tokens=1)

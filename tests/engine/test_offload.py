@@ -10,13 +10,14 @@ import torch
 import warpsmith as ws
 from tests.checkpoints import write_checkpoint
 from tests.emulator import EMULATOR
-from tests.engine.helpers import prompts_of
+from tests.engine.helpers import load_engine, prompts_of
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint, weight_shapes
-from warpsmith.engine import budget, capacity, swapper
+from warpsmith.engine import memory_plan, swapper
+from warpsmith.engine.config import EngineConfig
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import Split, choose_packing, folded_bytes, load_decoder, page_bytes, state_bytes, weight_bytes
+from warpsmith.model import CacheSize, Split, cache_specs, choose_packing, folded_bytes, load_decoder, weight_bytes
 from warpsmith.model.memory import rope_bytes
 
 CPU = torch.device("cpu")
@@ -28,11 +29,15 @@ def cap_for(folder, device, share, quantize=None):
     checkpoint = open_checkpoint(folder)
     spec, packing = checkpoint.spec, choose_packing(checkpoint, device, quantize)
     split = Split.of(spec, packing)
-    cache = 3 * page_bytes(spec, packing.dtype) + rope_bytes(spec, 96) + 4 * state_bytes(spec, packing.dtype)
+    cache = CacheSize(3, 4).nbytes(cache_specs(spec, packing.dtype, packing.dtype)) + rope_bytes(spec, 96)
     weights = weight_bytes(spec, packing.dtype, packing.resident) - (1 - share) * split.replaced_bytes
     weights += folded_bytes(spec, packing.dtype)
     return int(
-        budget.DRIVER_BYTES[device.type] + budget.WORKING_BYTES[device.type] + cache + weights + split.device_bytes
+        memory_plan.DRIVER_BYTES[device.type]
+        + memory_plan.WORKING_BYTES[device.type]
+        + cache
+        + weights
+        + split.device_bytes
     )
 
 
@@ -48,8 +53,7 @@ def test_a_cap_changes_no_bit(tmp_path, device, launches, monkeypatch, caplog, f
     monkeypatch.setattr(swapper, "ROUND_STEPS", 3)
     [prompt], results = prompts_of(70), []
     for cap in None, cap_for(folder, device, 0.3, quantize):
-        engine = ws.load(folder, device=device, quantize=quantize, gpu_memory=cap, **SIZES)
-        engine._runs_ahead = True
+        engine = load_engine(folder, device, quantize=quantize, cap=cap, **SIZES)
         [done] = engine.generate([prompt], max_tokens=10, ignore_eos=True, logprobs=2)
         results.append((done.token_ids, done.logprobs, engine.logits(prompt[:5]).tolist()))
         assert ({"gather_experts", "swap_experts"} <= set(launches)) == (cap is not None)
@@ -110,17 +114,26 @@ def plan(tmp_path, monkeypatch):
     """For Qwen3-30B in IQ4_XS on a GPU, with the bytes that the result takes there."""
     (tmp_path / "config.json").write_text(json.dumps(MODELS["qwen3-30b"]))
     checkpoint = open_checkpoint(tmp_path, random_weights=True)
-    monkeypatch.setattr(budget, "fits_on_host", lambda size: size < 15e9)
-    for table in budget.WORKING_BYTES, budget.DRIVER_BYTES:
+    monkeypatch.setattr(memory_plan, "fits_on_host", lambda size: size < 15e9)
+    for table in memory_plan.WORKING_BYTES, memory_plan.DRIVER_BYTES:
         monkeypatch.setitem(table, "cpu", table["cuda"])
 
     def plan(cap=None, context=None, cache_tokens=None, free=80e9):
-        monkeypatch.setattr(capacity, "free_bytes", lambda device: int(free))
+        monkeypatch.setattr(memory_plan, "free_bytes", lambda device: int(free))
         spec, packing = checkpoint.spec, choose_packing(checkpoint, CPU, "IQ4_XS")
-        made = budget.plan(spec, packing, CPU, context, cache_tokens, packing.dtype, cap and int(cap))
+        made = memory_plan.plan_memory(
+            spec,
+            packing,
+            CPU,
+            EngineConfig(),
+            context=context,
+            cache_tokens=cache_tokens,
+            cache_dtype=packing.dtype,
+            cap=cap and int(cap),
+        )
         taken = weight_bytes(spec, packing.dtype, packing.resident) + rope_bytes(spec, made.context)
         taken += folded_bytes(spec, packing.dtype)
-        taken += made.pages * page_bytes(spec, packing.dtype) + budget.WORKING_BYTES["cuda"]
+        taken += made.cache.nbytes(cache_specs(spec, packing.dtype, packing.dtype)) + memory_plan.WORKING_BYTES["cuda"]
         return made, taken + (made.split.device_bytes - made.split.replaced_bytes if made.split else 0)
 
     with standing_in(EMULATOR, CPU):
@@ -132,10 +145,10 @@ def test_a_cap_is_filled_and_not_passed(plan):
     for cap in generator.uniform(7e9, 30e9, 12):
         context = [None, 1000, 20_000][generator.integers(3)]
         made, taken = plan(cap, context)
-        assert taken + budget.DRIVER_BYTES["cuda"] <= cap
+        assert taken + memory_plan.DRIVER_BYTES["cuda"] <= cap
         assert made.context == (context or made.context)
         if made.split:
-            assert taken + budget.DRIVER_BYTES["cuda"] > cap - 10e6
+            assert taken + memory_plan.DRIVER_BYTES["cuda"] > cap - 10e6
 
 
 def test_a_small_card_needs_no_cap_and_is_told_what_went_where(plan, caplog):
@@ -147,7 +160,7 @@ def test_a_small_card_needs_no_cap_and_is_told_what_went_where(plan, caplog):
 
 
 def test_a_model_that_fits_keeps_its_experts(plan, caplog):
-    assert plan()[0] == plan(200e9)[0]._replace(pages=plan()[0].pages)
+    assert plan()[0] == plan(200e9)[0]._replace(cache=plan()[0].cache)
     assert plan(free=24e9)[0].split is None
     assert not caplog.text
 
@@ -159,11 +172,11 @@ def test_experts_make_room_for_a_context_that_was_asked_for(plan, caplog):
 
 
 def test_a_default_cache_leaves_most_of_the_room_to_experts(plan, monkeypatch):
-    monkeypatch.setattr(budget, "fits_on_host", lambda size: True)
+    monkeypatch.setattr(memory_plan, "fits_on_host", lambda size: True)
     made, taken = plan(free=3e9)
-    cache = made.pages * 32 * 96 * 1024
+    cache = made.cache.pages * 32 * 96 * 1024
     assert 2.9 < (made.split.device_bytes - 2 * made.split.layer_bytes) / cache < 3.3
-    assert 0 < made.context < budget.OFFLOADED_TOKENS
+    assert 0 < made.context < memory_plan.OFFLOADED_TOKENS
     assert taken <= 3e9
 
 
@@ -190,7 +203,7 @@ def test_what_cannot_fit_says_why(plan, options, message):
         (" 16 gb ", 16 * 10**9),
         ("16G", 16 * 10**9),
         ("14.5GiB", 29 * 2**29),
-        ("8.2GB", 8_200_000_000),
+        ("8.25GB", 8_250_000_000),
         ("12288MiB", 12 * 2**30),
         ("16000000000", 16 * 10**9),
         (2**34, 2**34),
@@ -199,7 +212,7 @@ def test_what_cannot_fit_says_why(plan, options, message):
     ],
 )
 def test_sizes(value, size):
-    assert budget.check_gpu_memory(value) == size
+    assert memory_plan.check_gpu_memory(value) == size
 
 
 @pytest.mark.parametrize(
@@ -225,7 +238,7 @@ def test_at_full_size_the_peak_stays_under_the_cap(tmp_path):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
     engine = ws.load(tmp_path, random_weights=True, quantize="IQ4_XS", gpu_memory="12GB")
-    engine._warm_up()
+    engine.core.warm_up()
     engine.generate(prompts_of(8192), max_tokens=200, ignore_eos=True)
-    assert engine._runner._decoder.pools[0].moves > 0
-    assert torch.cuda.max_memory_reserved() - before < 12e9 - budget.DRIVER_BYTES["cuda"]
+    assert engine.core.runner.decoder.pools[0].moves > 0
+    assert torch.cuda.max_memory_reserved() - before < 12e9 - memory_plan.DRIVER_BYTES["cuda"]

@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from tests.checkpoints import reference_logits, write_checkpoint
-from tests.engine.helpers import EagerGraphs, assert_idle, chain_prefills, prompts_of, random_traffic
+from tests.engine.helpers import assert_idle, load_engine, prompts_of, random_traffic
 from warpsmith import jit
-from warpsmith.engine import chains, load
-from warpsmith.engine.runner import BUCKETS
 
 # BF16 moves these logits, whose deviation is 1, by a few hundredths. A wrong token lies about 3 from the top.
 MARGIN = 0.15
@@ -23,8 +21,7 @@ def smooth_folder(tmp_path_factory):
 
 @pytest.fixture
 def engine(smooth_folder, device):
-    engine = load(smooth_folder, device=device, context=96, cache_tokens=1024)
-    engine._runs_ahead, engine._runner.buckets = True, BUCKETS
+    engine = load_engine(smooth_folder, device, context=96, cache_tokens=1024, token_budget=50)
     yield engine
     assert_idle(engine)
 
@@ -46,7 +43,6 @@ def assert_right(folder, prompt, done, presence_penalty=0, frequency_penalty=0, 
 
 
 def test_a_batch_that_shrinks_and_grows_stays_greedy(smooth_folder, engine, launches):
-    engine._scheduler.chunk_tokens = 50
     prompts = prompts_of(1, 30, 31, 62, 3, 4, 5, 6, 7, 8, 29)
     counts = [9, 8, 8, 6, 3, 3, 3, 3, 2, 3, 5]
     answers = [engine.add(p, max_tokens=n, ignore_eos=True) for p, n in zip(prompts[:-1], counts, strict=False)]
@@ -59,30 +55,26 @@ def test_a_batch_that_shrinks_and_grows_stays_greedy(smooth_folder, engine, laun
     for prompt, done in zip(prompts, answers, strict=True):
         assert_greedy(smooth_folder, prompt, done.token_ids)
     assert {"score_tokens", "pick_token"} <= set(launches)
-    assert "rank_tokens" not in launches
+    assert "top_logprobs" not in launches
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
-def test_random_traffic_in_a_tiny_pool_stays_greedy(smooth_folder, device, seed, monkeypatch):
-    engine = load(smooth_folder, device=device, context=96, cache_tokens=160)
-    engine._runs_ahead, engine._runner.buckets, engine._scheduler.chunk_tokens = True, BUCKETS, 40
-    if seed % 2 == 0:
-        monkeypatch.setattr(chains, "SIZES", (4, 24))
-        chain_prefills(engine)
+def test_random_traffic_in_a_tiny_pool_stays_greedy(smooth_folder, device, seed):
+    engine = load_engine(smooth_folder, device, context=96, cache_tokens=160, token_budget=40, mixed=seed != 3)
     samplings = [{}, {"logprobs": 3}, {"frequency_penalty": 1.5}, {"presence_penalty": -1, "logprobs": 0}]
     requests = random_traffic(engine, random.Random(seed), 9, samplings, lengths=(1, 4, 12))
-    assert any(done._sequence.reused % 32 for done in requests)
+    assert any(done.sequence.reused % 32 for done in requests)
     for done, (prompt, options) in requests.items():
         if done.token_ids:
             assert_right(smooth_folder, prompt, done, **options)
 
 
 def test_a_recomputed_request_keeps_its_penalties(smooth_folder, device):
-    engine, prompts = load(smooth_folder, device=device, context=64, cache_tokens=96), prompts_of(28, 29)
-    engine._runs_ahead, options = True, {"max_tokens": 9, "ignore_eos": True, "frequency_penalty": -2, "logprobs": 1}
+    engine, prompts = load_engine(smooth_folder, device, context=64, cache_tokens=96), prompts_of(28, 29)
+    options = {"max_tokens": 9, "ignore_eos": True, "frequency_penalty": -2, "logprobs": 1}
     answers, waiting = [engine.add(prompt, **options) for prompt in prompts], []
     while engine.step():
-        waiting.append(engine._usage().waiting)
+        waiting.append(engine.core.stats().waiting)
     assert (waiting[0], max(waiting)) == (0, 1)
     for prompt, done in zip(prompts, answers, strict=True):
         assert len(done.token_ids) == len(done.logprobs) == 9
@@ -90,18 +82,16 @@ def test_a_recomputed_request_keeps_its_penalties(smooth_folder, device):
     assert_idle(engine)
 
 
-def test_a_short_turn_after_a_long_chat_runs_as_a_chain(smooth_folder, device, monkeypatch):
-    engine = load(smooth_folder, device=device, context=512, cache_tokens=2048)
-    monkeypatch.setattr(chains, "SIZES", (24,))
-    chain_prefills(engine)
+def test_a_short_turn_after_a_long_chat_runs_in_a_graph(smooth_folder, device):
+    engine = load_engine(smooth_folder, device, context=512, cache_tokens=2048)
     chat, *turns = prompts_of(440, 16, 5)  # longer than a decode step leaves to one block
     engine.generate([chat], max_tokens=1)
-    monkeypatch.delattr("warpsmith.ops.attention.prefill.attend")
     for turn, done in zip(
         turns, engine.generate([chat + turn for turn in turns], max_tokens=2, logprobs=5), strict=True
     ):
-        assert done._sequence.reused == 440
+        assert done.sequence.reused == 440
         assert_right(smooth_folder, chat + turn, done)
+    assert any(getattr(key, "prefill_rows", 0) == 24 for key in engine.core.runner.graphs.seen)
 
 
 @pytest.mark.slow
@@ -110,24 +100,21 @@ def test_nothing_compiles_or_is_captured_after_a_warm_up(tmp_path, device, quant
     variants, launch = set(), jit.Kernel.launch
     monkeypatch.setattr(jit.Kernel, "launch", lambda self, *a, **k: variants.add(self.variant) or launch(self, *a, **k))
     folder = write_checkpoint(tmp_path, dtype=torch.bfloat16)
-    engine = load(folder, device=device, context=96, cache_tokens=2048, quantize=quantize)
-    if device.type == "cpu":
-        monkeypatch.setattr(chains, "SIZES", (4, 8))
-        engine._runs_ahead, engine._runner.buckets, engine._runner._graphs = True, (1, 2, 4, 12), EagerGraphs()
-        engine._scheduler.chunk_tokens, engine._scheduler.max_running = 80, 12
-    engine._warm_up()
-    warm = set(variants), set(engine._runner._graphs.captured)
+    small = {"token_budget": 80, "max_sequences": 12, "decode_buckets": (1, 2, 4, 12)} if device.type == "cpu" else {}
+    engine = load_engine(folder, device, ahead=bool(small), context=96, cache_tokens=2048, quantize=quantize, **small)
+    engine.core.warm_up()
+    warm = set(variants), set(engine.core.runner.graphs.seen)
     samplings = [{}, {"logprobs": 3}, {"temperature": 1.0, "top_p": 0.5, "frequency_penalty": 1}]
     random_traffic(engine, random.Random(0), 12, samplings, lengths=(1, 4, 12))
     engine.generate(prompts_of(*range(1, 12)), max_tokens=3, logprobs=1)
-    assert (variants, set(engine._runner._graphs.captured)) == warm
+    assert (variants, set(engine.core.runner.graphs.seen)) == warm
 
 
-def test_running_ahead_changes_no_token(engine):
+def test_running_ahead_changes_no_token(smooth_folder, device):
     options = {"max_tokens": 8, "temperature": 1.0, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2}
     answers = []
-    for engine._runs_ahead in (True, False):
-        engine._forget_prefixes()  # or the last token of the prompt would be rounded by other kernels
+    for overlap in True, False:
+        engine = load_engine(smooth_folder, device, context=96, cache_tokens=96, overlap=overlap)
         answers += engine.generate(prompts_of(28), seed=7, ignore_eos=True, **options)
     assert answers[0].token_ids == answers[1].token_ids
 
@@ -136,7 +123,6 @@ def test_pages_freed_under_a_step_in_flight_are_safe_to_reuse(smooth_folder, eng
     first, second = prompts_of(9, 20)
     aborted = engine.add(first, ignore_eos=True)
     engine.step(), engine.step()
-    assert engine._ahead is not None
     engine.abort(aborted)
     [done] = engine.generate([second], max_tokens=4, ignore_eos=True)
     assert len(aborted.token_ids) == 2
@@ -149,11 +135,14 @@ def test_logits(smooth_folder, engine):
 
 
 @pytest.mark.gpu
-def test_decoding_only_replays_graphs(engine, launches):
-    done = engine.add(prompts_of(20)[0], max_tokens=60, ignore_eos=True)
-    engine.step()
-    launched = len(launches)
-    while done.finish_reason is None:
+def test_short_prompts_and_decoding_replay_graphs_and_repeat_their_bits(smooth_folder, device, launches):
+    engine, answers = load_engine(smooth_folder, device, ahead=False, context=512, cache_tokens=2048), []
+    for _ in range(3):  # eager, captured, replayed
+        engine.core.reset_cache(), launches.clear()
+        talker = engine.add(prompts_of(20)[0], max_tokens=30, ignore_eos=True, logprobs=2)
         engine.step()
-    assert len(launches) == launched
-    assert engine._time_decode(prompts_of(8, 9), 20) > 0
+        [done] = engine.generate(prompts_of(300), max_tokens=40, ignore_eos=True, logprobs=2)
+        answers.append((talker.logprobs, done.logprobs))
+    assert answers[0] == answers[1] == answers[2]
+    assert not [name for name in launches if "attention" in name]
+    assert_right(smooth_folder, prompts_of(300)[0], done)

@@ -7,12 +7,19 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import VOCABULARY, edit_json, reference_logits, write_checkpoint
-from tests.engine.helpers import assert_idle, chain_prefills, load_on_cpu, prompts_of, random_traffic
+from tests.engine.helpers import (
+    assert_idle,
+    load_engine,
+    load_on_cpu,
+    prompts_of,
+    random_traffic,
+    record_steps,
+    shrink_cache,
+    spans_of,
+)
 from tests.engine.test_on_device import assert_right
 from tests.engine.test_scheduler import SAMPLINGS, interrupt_others
-from warpsmith.engine import capacity, chains, load
-from warpsmith.engine.runner import BUCKETS
-from warpsmith.engine.states import StatePool
+from warpsmith.engine.memory_plan import CacheCosts, Needs
 
 OPTIONS = {"max_tokens": 6, "ignore_eos": True, "logprobs": 0}
 
@@ -39,7 +46,7 @@ def alone(hybrid):
     engine = load_on_cpu(hybrid)
 
     def check(done, prompt, **options):
-        engine._forget_prefixes()
+        engine.core.reset_cache()
         [expected] = engine.generate([prompt], **options | {"max_tokens": max(len(done.token_ids), 1)})
         assert done.token_ids == expected.token_ids[: len(done.token_ids)]
         for (own, _), (wanted, _) in zip(done.logprobs or [], expected.logprobs or [], strict=False):
@@ -48,24 +55,23 @@ def alone(hybrid):
     return check
 
 
-def limit_slots(engine, size, max_idle=99):
-    engine._scheduler.states = StatePool(size, max_idle)
-
-
 def reused(engine, alone, prompt):
     [done] = engine.generate([prompt], **OPTIONS)
     alone(done, prompt, **OPTIONS)
-    return done._sequence.reused
+    return done.sequence.reused
 
 
 @pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
 def test_random_traffic_with_few_pages_and_slots(hybrid, alone, seed):
     generator = random.Random(seed)
-    engine = load_on_cpu(hybrid, ahead=seed % 3 > 0, context=160, cache_tokens=generator.choice([160, 256, 640]))
-    limit_slots(engine, generator.choice([1, 2, 4, 9, 9]), max_idle=generator.choice([2, 99]))
-    engine._scheduler.chunk_tokens = generator.choice([7, 40, 200])
-    if seed % 3 == 2:
-        chain_prefills(engine)
+    engine = load_on_cpu(
+        hybrid,
+        ahead=seed % 3 > 0,
+        context=160,
+        cache_tokens=generator.choice([160, 256, 640]),
+        token_budget=generator.choice([7, 40, 200]),
+    )
+    shrink_cache(engine, slots=generator.choice([1, 2, 4, 9, 9]), max_idle=generator.choice([2, 99]))
     lengths, longest_prompt = ((1, 2, 15), 150) if seed % 2 else ((2, 40), 62)
     requests = random_traffic(engine, generator, 12, SAMPLINGS, lengths, longest_prompt)
     for done, (prompt, options) in requests.items():
@@ -86,7 +92,7 @@ def test_the_next_turn_starts_after_the_answer_or_else_near_the_end_of_the_promp
 def test_a_step_launched_ahead_of_an_end_token_is_part_of_the_snapshot(hybrid, alone):
     engine, (question, more) = load_on_cpu(hybrid, ahead=True), prompts_of(20, 3)
     [first] = engine.generate([question], temperature=2.0, seed=1, max_tokens=200)
-    assert (first.finish_reason, engine._ahead is None) == ("stop", False)
+    assert first.finish_reason == "stop"
     assert reused(engine, alone, question + first.token_ids + more) == len(question + first.token_ids)
 
 
@@ -104,29 +110,27 @@ def test_a_snapshot_whose_pages_are_gone_is_not_used(hybrid, alone):
 @pytest.mark.parametrize(("count", "recomputed_from"), [(25, []), (50, [32])], ids=["pages kept", "a page lost"])
 def test_the_youngest_goes_on_from_a_snapshot(hybrid, alone, ahead, count, recomputed_from, monkeypatch):
     engine, prompts = load_on_cpu(hybrid, ahead=ahead, context=128, cache_tokens=160), prompts_of(50, 45)
-    spans, prefill, options = [], engine._runner.prefill, OPTIONS | {"max_tokens": count}
-    monkeypatch.setattr(engine._runner, "prefill", lambda chunk: spans.extend(chunk) or prefill(chunk))
+    steps, options = record_steps(engine, monkeypatch), OPTIONS | {"max_tokens": count}
     for prompt, done in zip(prompts, engine.generate(prompts, **options), strict=True):
         alone(done, prompt, **options)
-    assert [span.start for _, span in spans] == [0, 0, *recomputed_from]
+    assert [span.start for span in spans_of(steps)] == [0, 0, *recomputed_from]
 
 
 def test_slots_bound_the_batch_and_the_snapshots(hybrid):
     engine = load_on_cpu(hybrid)
-    limit_slots(engine, 20, max_idle=3)
+    shrink_cache(engine, slots=20, max_idle=3)
     for prompt in prompts_of(*[41] * 6):
         engine.generate([prompt], max_tokens=1)
-    assert len(engine._scheduler.states._blank) >= 20 - 3 - 2
-    limit_slots(engine, 2)
+    assert len(engine.core.scheduler.cache.states.blank) >= 20 - 3 - 2
+    shrink_cache(engine, slots=2)
     answers = [engine.add(prompt, **OPTIONS) for prompt in prompts_of(5, 6, 7)]
     assert engine.step() == answers[:2]
 
 
 @pytest.mark.parametrize("slots", [1, 2])
 def test_logits_beside_a_running_request(hybrid, alone, slots):
-    engine, (prompt, tokens) = load_on_cpu(hybrid, ahead=True), prompts_of(20, 70)
-    limit_slots(engine, slots)
-    engine._scheduler.chunk_tokens = 50
+    engine, (prompt, tokens) = load_on_cpu(hybrid, ahead=True, token_budget=50), prompts_of(20, 70)
+    shrink_cache(engine, slots=slots)
     done = engine.add(prompt, **OPTIONS)
     engine.step(), engine.step()
     torch.testing.assert_close(engine.logits(tokens), reference_logits(hybrid, tokens), rtol=0, atol=1e-4)
@@ -143,28 +147,24 @@ def test_an_interrupt_on_any_line_harms_no_other_request(hybrid):
 
 def test_slots_take_a_share_of_what_the_cache_leaves():
     def slots(room, context=None, cache_tokens=None, state=10):
-        return capacity.state_slots(context, cache_tokens, state=state, page=1, room=room)
+        return Needs(context, cache_tokens, 10**6, 0, 0, room, CacheCosts(page=1, slot=state)).fit().cache.slots
 
-    assert [slots(room) for room in (-5, 100, 1001, 10**6)] == [4, 4, 25, 160]
+    assert [slots(room) for room in (50, 100, 1001, 10**6)] == [4, 4, 25, 160]
     assert slots(1001, context=32 * 601) == 10
     assert slots(10**6, cache_tokens=64) == 2 + 32
     assert slots(10**6, state=0) == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chained", [True, False])
-def test_turns_of_a_chat_through_the_kernels(tmp_path, device, launches, chained, monkeypatch):
+@pytest.mark.parametrize("buckets", [(48,), ()], ids=["padded", "eager"])
+def test_turns_of_a_chat_through_the_kernels(tmp_path, device, launches, buckets):
     folder = write_hybrid(tmp_path, num_experts=2, dtype=torch.bfloat16)
-    engine = load(folder, device=device, context=128, cache_tokens=512)
-    engine._runs_ahead, engine._runner.buckets = True, BUCKETS
-    if chained:
-        monkeypatch.setattr(chains, "SIZES", (48,))
-        chain_prefills(engine)
+    engine = load_engine(folder, device, context=128, cache_tokens=512, prefill_buckets=buckets)
     (question, more, other), options = prompts_of(41, 3, 2), OPTIONS | {"max_tokens": 3, "logprobs": 3}
     [first] = engine.generate([question], **options)
     turns = [question + first.token_ids + more, question[:-2] + more, other]
     answers = engine.generate(turns, **options)
-    assert [done._sequence.reused for done in answers] == [43, 32, 0]
+    assert [done.sequence.reused for done in answers] == [43, 32, 0]
     for prompt, done in zip([question, *turns], [first, *answers], strict=True):
         assert_right(folder, prompt, done)
     assert {"delta_step", "delta_chunks", "delta_scan"} <= set(launches)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import warpsmith.engine
-from tests.engine.helpers import assert_idle, chain_prefills, load_on_cpu, prompts_of, random_traffic
+from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of, random_traffic, record_steps, shrink_cache
 
 SAMPLINGS = [
     {},
@@ -22,19 +22,23 @@ SAMPLINGS = [
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 16))])
 def test_random_traffic_in_a_tiny_pool(terse_folder, seed, ahead):
     generator = random.Random(seed)
-    engine = load_on_cpu(terse_folder, ahead=ahead, context=96, cache_tokens=generator.choice([96, 160, 224]))
-    scheduler = engine._scheduler
-    scheduler.chunk_tokens, scheduler.max_running = generator.choice([7, 40]), generator.choice([3, 8])
-    scheduler.pool.max_idle = generator.choice([1, 99, 99])
-    if ahead and seed % 2:
-        chain_prefills(engine)
+    engine = load_on_cpu(
+        terse_folder,
+        ahead=ahead,
+        context=96,
+        cache_tokens=generator.choice([96, 160, 224]),
+        token_budget=generator.choice([7, 40]),
+        max_sequences=generator.choice([3, 8]),
+        mixed=seed % 4 != 3,
+    )
+    shrink_cache(engine, max_idle=generator.choice([1, 99, 99]))
     lengths, longest_prompt = ((1, 2, 15, 50), 95) if seed % 4 < 2 else ((2, 70), 30)  # short ones outgrow the pool
     requests = random_traffic(engine, generator, 14 if longest_prompt > 30 else 8, SAMPLINGS, lengths, longest_prompt)
-    assert any(done._sequence.reused for done in requests)
+    assert any(done.sequence.reused for done in requests)
 
     alone = load_on_cpu(terse_folder, context=96)
     for done, (prompt, options) in requests.items():
-        alone._forget_prefixes()
+        alone.core.reset_cache()
         [expected] = alone.generate([prompt], **options)
         if done.logprobs is not None:
             wanted = [own for own, _ in expected.logprobs[: len(done.token_ids)]]
@@ -53,28 +57,45 @@ def test_the_youngest_is_recomputed_when_pages_run_out(folder, ahead):
     while oldest.finish_reason is None:
         assert oldest in engine.step()
     assert 0 < len(youngest.token_ids) < 60
-    assert youngest._sequence.pages == []
+    assert youngest.sequence.pages == []
     while youngest.finish_reason is None:
         engine.step()
     assert youngest.token_ids == engine.generate(prompts[1:], **options)[0].token_ids
 
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["plain", "ahead"])
-def test_a_long_prompt_takes_turns_with_an_answer(folder, ahead):
-    engine, (short, long) = load_on_cpu(folder, ahead=ahead), prompts_of(5, 100)
-    engine._scheduler.chunk_tokens = 25
+def test_an_answer_gains_a_token_in_every_step_of_a_long_prompt(folder, ahead):
+    engine, (short, long) = load_on_cpu(folder, ahead=ahead, token_budget=25), prompts_of(5, 100)
     talker = engine.add(short, ignore_eos=True)
     engine.step()
-    reader = engine.add(long, ignore_eos=True)
-    assert [engine.step() for _ in range(8)] == [[], [talker]] * 3 + [[reader], [talker, reader]]
+    reader, steps = engine.add(long, ignore_eos=True), 0
+    while not reader.token_ids:
+        assert talker in engine.step()
+        steps += 1
+    assert steps == 5 + ahead
 
 
-def test_generate_decodes_only_whole_batches(folder, monkeypatch):
-    engine, sizes = load_on_cpu(folder), []
-    engine._scheduler.chunk_tokens, decode = 25, engine._runner.decode
-    monkeypatch.setattr(engine._runner, "decode", lambda batch: sizes.append(len(batch)) or decode(batch))
-    engine.generate(prompts_of(*[20] * 6), max_tokens=4, ignore_eos=True)
-    assert sizes == [6] * 3
+def test_the_budget_shrinks_only_while_an_answer_streams(folder, monkeypatch):
+    engine, (short, long, other) = load_on_cpu(folder, token_budget=80, streaming_budget=20), prompts_of(5, 200, 50)
+    steps = record_steps(engine, monkeypatch)
+
+    def sizes():
+        return [(len(step.decodes), sum(span.length for _, span in step.prefills)) for step in steps]
+
+    engine.generate([short, long], max_tokens=3, ignore_eos=True)
+    assert sizes()[:3] == [(0, 80), (1, 79), (1, 46)]
+    engine.add(short, ignore_eos=True), engine.step(), steps.clear()
+    engine.generate([other], max_tokens=1)
+    assert sizes() == [(1, 19), (1, 19), (1, 12)]
+
+
+def test_steps_overlap_while_requests_join_and_leave(folder, monkeypatch):
+    engine = load_on_cpu(folder, ahead=True)
+    steps, done = record_steps(engine, monkeypatch), engine.add([5], max_tokens=20, ignore_eos=True)
+    for prompt in prompts_of(*range(3, 15)):
+        engine.add(prompt, max_tokens=len(prompt) % 4 + 1, ignore_eos=True)
+        engine.step()
+        assert len(steps) == len(done.token_ids) + 1
 
 
 def test_more_requests_than_rows(folder):

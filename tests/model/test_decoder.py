@@ -8,9 +8,8 @@ from tests.emulator import EMULATOR
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.errors import FileError
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import load_decoder
-from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
-from warpsmith.ops.delta import Slots
+from warpsmith.model import CacheSize, load_decoder
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 
 CPU = torch.device("cpu")
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
@@ -80,11 +79,12 @@ def run(decoder, tokens, prefill):
         return torch.tensor(values, dtype=torch.int32, device=decoder.device)
 
     pages = len(tokens) // PAGE_TOKENS + 1
-    cache, table = decoder.new_cache(pages, 1), ints([list(reversed(range(pages)))])
+    cache, table = decoder.new_cache(CacheSize(pages, 1)), ints([list(reversed(range(pages)))])
     logits = []
     for start, end in itertools.pairwise([0, *range(prefill, len(tokens) + 1)]):
-        spans, slots = None if start else (Span(0, end),), Slots(ints([0]), None if start else ints([0, end]))
-        batch = Batch(ints(list(range(start, end))), table, spans, slots=slots)
+        batch = ForwardBatch(ints([start]), table, state_slots=ints([0]))
+        if start == 0:
+            batch = ForwardBatch.of_spans([Span(0, end)], table, state_slots=ints([0]))
         logits.append(decoder.logits(decoder.forward(ints(tokens[start:end]), batch, cache)))
     return torch.cat(logits).cpu()
 

@@ -16,7 +16,7 @@ from tests.ops.compare import row_errors
 from warpsmith.checkpoint import open_checkpoint, stored
 from warpsmith.checkpoint.gguf.architectures import ARCHITECTURES
 from warpsmith.cli import main
-from warpsmith.engine import capacity
+from warpsmith.engine.memory_plan import Needs
 from warpsmith.formats import plain
 from warpsmith.model import choose_packing, load_decoder, memory, weight_bytes
 
@@ -152,10 +152,11 @@ def test_the_cpu_keeps_packed_what_would_not_fit_and_counts_it_so(mixed, monkeyp
     room = weight_bytes(checkpoint.spec, torch.bfloat16) - 1
     monkeypatch.setattr(memory, "HOST_MEMORY_SHARE", room / memory.psutil.virtual_memory().available * 0.8)
     monkeypatch.setattr(memory, "_cpu_has_bf16", lambda: False)
-    monkeypatch.setattr(capacity, "plan", lambda *_, **sizes: seen.update(sizes) or (16, 1))
-    engine = ws.load(mixed[0], device="cpu")
+    fit = Needs.fit
+    monkeypatch.setattr(Needs, "fit", lambda needs: seen.update(weights=needs.weights) or fit(needs))
+    engine = ws.load(mixed[0], device="cpu", context=16, cache_tokens=16)
     assert "stay packed" in caplog.text
-    assert seen["weights"] == pytest.approx(allocated(engine._runner._decoder.final_norm), rel=0.02)  # the arena
+    assert seen["weights"] == pytest.approx(allocated(engine.core.runner.decoder.final_norm), rel=0.02)  # the arena
     assert seen["weights"] < 1.2 * mixed[0].stat().st_size
     assert row_errors(engine.logits(tokens), expected).max() < 0.01  # IQ2_XS has become Q8_0
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.checkpoints import FAMILIES, write_checkpoint
 from warpsmith.checkpoint import open_checkpoint, weight_shapes
-from warpsmith.model import arena, choose_dtype, load_decoder, memory, page_bytes, state_bytes, weight_bytes
+from warpsmith.model import CacheSize, arena, cache_specs, choose_dtype, load_decoder, memory, weight_bytes
 
 CPU = torch.device("cpu")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -41,9 +41,8 @@ def test_sizes_are_known_before_loading(family, tmp_path):
     assert allocated(ropes) == memory.rope_bytes(checkpoint.spec, 16)
     padding = len(weight_shapes(checkpoint.spec)) * arena.PLANES * arena.ALIGNMENT
     assert allocated(decoder) - allocated(ropes) == weight_bytes(checkpoint.spec, BF16) + padding
-    assert allocated(decoder.new_cache(3, 2)) == 3 * page_bytes(checkpoint.spec, BF16) + 2 * state_bytes(
-        checkpoint.spec, BF16
-    )
+    size = CacheSize(pages=3, slots=2, window_pages=1)
+    assert allocated(decoder.new_cache(size)) == size.nbytes(cache_specs(checkpoint.spec, BF16, BF16))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import anthropic
 import httpx
@@ -127,7 +128,7 @@ class Reciter:
 
     def __init__(self, checkpoint, engine):
         self.script, self.prompt = "", None
-        self.context, self._usage, self._warm_up = engine.context, engine._usage, lambda: None
+        self.context, self.core = engine.context, SimpleNamespace(stats=engine.core.stats, warm_up=lambda: None)
         self._engine, self._tokenizer, self._left = engine, checkpoint.tokenizer, {}
 
     def add(self, prompt, **options):
@@ -139,7 +140,7 @@ class Reciter:
     def step(self):
         grown = list(self._left)
         for completion in grown:
-            completion._sequence.tokens.append(self._left[completion].pop(0))
+            completion.sequence.tokens.append(self._left[completion].pop(0))
             if completion.finish_reason:
                 del self._left[completion]
         return grown
@@ -154,7 +155,7 @@ def held(engine):
     step = engine.step
 
     def stalled():
-        if all(completion.token_ids for completion in engine._live.values()):
+        if not engine.core.stats().waiting and all(one.answer for one in engine.core.scheduler.running):
             time.sleep(0.002)
             return []
         return step()

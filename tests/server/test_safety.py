@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.server.helpers import BODIES, CHAT_TOOLS, HELLO, held, load, opened, serving, wait_for
 from warpsmith.errors import DeviceError
-from warpsmith.ops.attention import PAGE_TOKENS
+from warpsmith.ops.batch import PAGE_TOKENS
 from warpsmith.server.guard import BODY_BYTES
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
@@ -218,14 +218,14 @@ def test_stopping_lets_a_running_answer_finish(folder):
 )
 def test_a_request_that_breaks_a_step_fails_alone(server, monkeypatch, route, last_words):
     expected = server.http.post(COMPLETIONS, json=LONG).json()["choices"]
-    engine, launch = server.engine, server.engine._launch
+    engine, run = server.engine, server.engine.core.runner.run
 
-    def poisoned():
-        if any(sequence.sampling.seed == 13 for sequence in engine._live):
+    def poisoned(step):
+        if any(sequence.sampling.seed == 13 for sequence in engine.core.scheduler.running):
             raise RuntimeError("unlucky")
-        return launch()
+        return run(step)
 
-    monkeypatch.setattr(engine, "_launch", poisoned)
+    monkeypatch.setattr(engine.core.runner, "run", poisoned)
     with ThreadPoolExecutor() as pool, held(engine):
         innocent = pool.submit(server.http.post, COMPLETIONS, json=LONG)
         wait_for(lambda: server.metric("requests_running"))
@@ -261,7 +261,7 @@ def test_each_client_hears_of_logits_that_are_not_finite(folder, tmp_path):
 
 def test_an_engine_that_does_not_recover_ends_the_server(folder):
     with serving(*load(folder)) as server:
-        server.engine._launch = None
+        server.engine.core.runner.run = None
         assert server.http.post(COMPLETIONS, json=LONG).status_code == 500
         server.thread.join(60)
         assert isinstance(server.error, DeviceError)

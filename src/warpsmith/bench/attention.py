@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from warpsmith import jit, measure, progress
 from warpsmith.bench.attention_shapes import Shape
 from warpsmith.bench.report import OURS, Machine, Race, Row, Score, checked_error, peak_bytes, relative_error
-from warpsmith.engine.capacity import free_bytes
+from warpsmith.engine.memory_plan import free_bytes
 from warpsmith.errors import CapacityError
 from warpsmith.measure.units import Unit, matrix_unit
 from warpsmith.ops.attention import arguments, fused, plain

@@ -5,6 +5,7 @@ A long generation less a short one leaves only decode steps, whatever an engine 
 
 import functools
 import statistics
+import time
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -14,12 +15,12 @@ from warpsmith.bench import decode_limit, decoder_weights, offloading, whole_mod
 from warpsmith.bench.decode_peers import Contender, Generate, Prompts, Workload
 from warpsmith.bench.report import OURS, Machine, Offloading, Report, Row, Score
 from warpsmith.engine import Engine
-from warpsmith.engine.budget import check_gpu_memory
+from warpsmith.engine.config import MAX_SEQUENCES
 from warpsmith.engine.loading import check_kv_cache
-from warpsmith.engine.runner import BUCKETS
-from warpsmith.errors import ArgumentError
+from warpsmith.engine.memory_plan import check_gpu_memory
+from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.formats import encodable
-from warpsmith.model import choose_dtype, page_bytes
+from warpsmith.model import choose_dtype
 
 LONG, SHORT = 144, 16
 _ROUNDS = 4
@@ -42,8 +43,8 @@ def run(
     quantize = None if quantize is None else encodable(quantize)
     kv_cache = kv_cache if check_kv_cache(kv_cache) else None
     cap = check_gpu_memory(gpu_memory)
-    if max(batches) > BUCKETS[-1]:
-        raise ArgumentError(f"the batch is {max(batches)}, and should be at most {BUCKETS[-1]}")
+    if max(batches) > MAX_SEQUENCES:
+        raise ArgumentError(f"the batch is {max(batches)}, and should be at most {MAX_SEQUENCES}")
     with whole_model.opened(model) as (source, random, spec):
         if not 0 < context <= spec.context - LONG:
             raise ArgumentError(f"the context is {context}, and should be from 1 to {spec.context - LONG}")
@@ -76,7 +77,7 @@ def _time_ours(
     device, context = work.device, len(prompts[0])
     machine = Machine.of(device)  # first, since it needs memory
     engine, generate = whole_model.load_ours(work, quantize=quantize, kv_cache=kv_cache, gpu_memory=cap)
-    decoder = engine._runner._decoder
+    decoder = engine.core.runner.decoder
     with_cache = " and an FP8 cache" if kv_cache else ""
     within = f" in {cap / 1e9:g} GB" if cap and decoder.pools else ""
     subject = (
@@ -90,8 +91,7 @@ def _time_ours(
         # The driver's count, unlike PyTorch's, includes the CUDA context, the graphs and the loaded kernels.
         free, total = torch.cuda.mem_get_info(device)
         weights = decoder_weights.resident_bytes(decoder)
-        cache = whole_model.pages_of(work) * page_bytes(decoder.spec, decoder.cache_dtype)
-        cache += sum(state.nbytes for state in engine._runner._recurrent)
+        cache = sum(tensor.nbytes for layer in engine.core.runner.cache for tensor in layer)
         report.memory = {"weights": weights, "kv_cache": cache, "other": total - free - weights - cache}
 
     stride = (LONG - SHORT) // _SAMPLED_STEPS
@@ -113,19 +113,38 @@ def _time_ours(
 def _cost_of_misses(
     engine: Engine, generate: Generate, prompts: Prompts, tally: offloading.Tally, score: Score
 ) -> Offloading:
-    device, batch = engine._runner.device, len(prompts)
+    device, batch = engine.core.runner.device, len(prompts)
     (rate, size), link = tally.misses(LONG, SHORT), offloading.link_bandwidth(device)
     with offloading.without_misses(engine):
         resident = _score("resident experts", generate, prompts, device).value
     return Offloading(rate, size, link, resident, batch / score.value / (batch / resident + size / link))
 
 
+@torch.inference_mode()
 def _graph_seconds(engine: Engine, sequences: Prompts) -> float:
-    """A step with no host work between launches, at the positions of these long generations that were timed."""
-    steps = LONG - SHORT
-    starts = [tokens[: -steps - 1] for tokens in sequences]
-    with progress.task(f"Timing the bare graph at batch {len(sequences)}"):
-        return statistics.median(engine._time_decode(starts, steps) for _ in range(_GRAPH_ROUNDS))
+    """A step with no host work between launches, at the middle of the positions that were timed."""
+    core, steps = engine.core, LONG - SHORT
+    requests = [engine.add(tokens[: -steps // 2], max_tokens=steps // 2, ignore_eos=True) for tokens in sequences]
+    try:
+        core.step_until(lambda: all(len(request.token_ids) > 1 for request in requests))
+        if len(core.runner.table.sequences) < len(requests):
+            raise CapacityError(f"{len(requests)} sequences do not fit in one batch")
+        positions = core.runner.table.rows.positions
+        cached = (positions - 1).clamp_(min=-1)  # each step runs these again, since their pages are sure to be there
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            for _ in range(steps):
+                positions.copy_(cached)
+                core.runner.decode(len(requests), logprobs=False)
+            positions.cpu()
+            return (time.perf_counter() - start) / steps
+
+        with progress.task(f"Timing the bare graph at batch {len(sequences)}"):
+            return statistics.median(seconds() for _ in range(_GRAPH_ROUNDS))
+    finally:
+        core.abandon(*(request.sequence for request in requests))
+        core.reset_cache()
 
 
 def _score(name: str, generate: Generate, prompts: Prompts, device: torch.device) -> Score:

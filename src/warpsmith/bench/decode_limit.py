@@ -8,11 +8,9 @@ from torch import Tensor
 
 from warpsmith import measure
 from warpsmith.bench.decoder_weights import bytes_to_read
-from warpsmith.checkpoint import AttentionSpec, DeltaSpec, ModelSpec
-from warpsmith.engine.pages import pages_for
-from warpsmith.model import Decoder, state_bytes, token_bytes
-from warpsmith.ops.attention import Batch, Span
-from warpsmith.ops.delta import Slots
+from warpsmith.checkpoint import ModelSpec
+from warpsmith.model import CacheKind, CacheSize, Decoder
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span, pages_for
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import project
 from warpsmith.ops.route import choose
@@ -51,24 +49,22 @@ def step_bytes(decoder: Decoder, batch: int, positions: Sequence[int], distinct:
     for (index, place), count in distinct.items():
         unselected = 1 - count / spec.layers[index].mixtures[place].experts
         total -= unselected * bytes_to_read(decoder.layers[index].mixtures[place].experts)
-    for attention in (layer.attention for layer in spec.layers):
-        if not isinstance(attention, DeltaSpec):
-            window = attention.window if isinstance(attention, AttentionSpec) else None
-            keys = statistics.fmean(min(at + 1, window or at + 1) for at in positions)
-            total += batch * keys * token_bytes(attention, decoder.cache_dtype)
-    return total + 2 * batch * state_bytes(spec, decoder.dtype)
+    for cache in decoder.cache_specs:
+        pages = statistics.fmean(min(at + 1, cache.window or at + 1) for at in positions) / PAGE_TOKENS
+        total += batch * cache.nbytes * (2 if cache.kind is CacheKind.RECURRENT else pages)
+    return total
 
 
 def _routing(decoder: Decoder, tokens: list[int]) -> dict[tuple[int, int], Tensor]:
     def integers(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=decoder.device)
 
-    pages, slots = pages_for(len(tokens)), Slots(integers([0]), integers([0, len(tokens)]))
-    batch = Batch(integers(range(len(tokens))), integers(range(pages))[None], (Span(0, len(tokens)),), slots=slots)
+    size = CacheSize(pages_for(len(tokens)), slots=1)
+    batch = ForwardBatch.of_spans([Span(0, len(tokens))], integers(range(size.pages))[None], state_slots=integers([0]))
     x = embed(decoder.embedding, integers(tokens), decoder.spec.embedding_scale)
     ids = {}
-    for index, layer in enumerate(decoder.layers):
-        x = layer.attend(x, batch, layer.new_cache(pages, 1, decoder.cache_dtype))
+    for index, (layer, cache) in enumerate(zip(decoder.layers, decoder.cache_specs, strict=True)):
+        x = layer.attend(x, batch, cache.allocate(size.count(cache.kind), decoder.device))
         for place, (mixture, norm) in enumerate(zip(layer.mixtures, layer.mixture_norms, strict=True)):
             if mixture.router is not None and mixture.routing is not None and mixture.router.shape[0] > 1:
                 router, bias, own_norm = mixture.router, mixture.router_bias, mixture.router_norm or norm

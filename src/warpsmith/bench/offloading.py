@@ -44,19 +44,19 @@ class Tally:
 @contextmanager
 def without_misses(engine: Engine) -> Iterator[None]:
     """Inside, a resident expert stands in for each offloaded one. The answers are wrong, and take the resident time."""
-    runner = engine._runner
-    swapper, runner._swapper = runner._swapper, None
-    saved = [(tensor, tensor.clone()) for pool in runner._decoder.pools for tensor in (pool.offsets, pool.reads)]
+    runner = engine.core.runner
+    swapper, runner.swapper = runner.swapper, None
+    saved = [(tensor, tensor.clone()) for pool in runner.decoder.pools for tensor in (pool.offsets, pool.reads)]
     try:
-        for pool in runner._decoder.pools:
+        for pool in runner.decoder.pools:
             offloaded = torch.from_numpy(np.flatnonzero(pool.offloaded())).to(pool.offsets.device)
             pool.offsets[offloaded] = offloaded % len(pool.on_device) * pool.blob_bytes
         yield
     finally:
         for tensor, values in saved:
             tensor.copy_(values)
-        runner._swapper = swapper
-        engine._forget_prefixes()
+        runner.swapper = swapper
+        engine.core.reset_cache()
 
 
 def link_bandwidth(device: torch.device) -> float:

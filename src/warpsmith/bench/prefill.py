@@ -65,7 +65,7 @@ def _time_ours(name: str, work: Workload, quantize: str | None, lengths: Sequenc
     machine = Machine.of(work.device)  # first, since these need memory
     rate = measure.ceiling(measure.Unit.MATRIX_BF16, work.device)
     engine, generate = whole_model.load_ours(work, quantize=quantize)
-    decoder = engine._runner._decoder
+    decoder = engine.core.runner.decoder
     report = Report(f"Prefill of {whole_model.title(name, work, decoder)}", "tokens", "tokens a second", machine)
     report.notes.append("The limit counts the layers' weights, read once or multiplied, and not attention.")
     for tokens in lengths:

@@ -17,9 +17,8 @@ from warpsmith.bench.report import Report, Score
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import ModelSpec, open_checkpoint
 from warpsmith.engine import Engine, load
-from warpsmith.engine.pages import pages_for
 from warpsmith.model import Decoder
-from warpsmith.ops.attention import PAGE_TOKENS
+from warpsmith.ops.batch import PAGE_TOKENS, pages_for
 
 
 @contextmanager
@@ -41,7 +40,7 @@ def load_ours(work: Workload, **options: Any) -> tuple[Engine, Callable[[Prompts
     engine = load(work.model, device=work.device, random_weights=work.random_weights, **sizes, **options)
 
     def generate(prompts: Prompts, count: int) -> Prompts:
-        engine._forget_prefixes()  # or each run would prefill only what the one before it had not left behind
+        engine.core.reset_cache()  # or each run would prefill only what the one before it had not left behind
         completions = engine.generate(prompts, max_tokens=count, temperature=0, ignore_eos=True)
         return [completion.token_ids for completion in completions]
 

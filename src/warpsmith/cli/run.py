@@ -59,8 +59,8 @@ def run(
 
     from warpsmith import jit
     from warpsmith.checkpoint import open_checkpoint
-    from warpsmith.engine.budget import check_gpu_memory
     from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
+    from warpsmith.engine.memory_plan import check_gpu_memory
     from warpsmith.engine.request import check_count, check_options
 
     flags = {
@@ -112,11 +112,9 @@ class _Session:
 
         `said` keeps what went to stdout, even if this is interrupted.
         """
-        from warpsmith.engine.engine import follow
-
         start, untimed, aside = time.perf_counter(), 0, False
         try:
-            with closing(follow(self.engine, answer)) as token_ids:
+            with closing(self.engine.core.follow(answer.sequence)) as token_ids:
                 for piece, is_said in transcript.pieces(token_ids):
                     if not untimed:
                         start, untimed = time.perf_counter(), len(answer.token_ids)

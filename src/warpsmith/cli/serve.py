@@ -32,8 +32,8 @@ def serve(
 
     from warpsmith import jit
     from warpsmith.checkpoint import open_checkpoint
-    from warpsmith.engine.budget import check_gpu_memory
     from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
+    from warpsmith.engine.memory_plan import check_gpu_memory
     from warpsmith.engine.request import check_count
     from warpsmith.server import Service, bind
 

@@ -6,23 +6,17 @@ import torch
 
 from warpsmith import jit
 from warpsmith.checkpoint import Checkpoint, open_checkpoint
-from warpsmith.engine import budget, capacity
+from warpsmith.engine.cache import CacheManager
+from warpsmith.engine.config import EngineConfig
+from warpsmith.engine.core import EngineCore
 from warpsmith.engine.engine import Engine
-from warpsmith.engine.pages import PagePool
+from warpsmith.engine.memory_plan import MIN_SLOTS, CacheCosts, check_gpu_memory, plan_memory
 from warpsmith.engine.request import check_count
-from warpsmith.engine.runner import BUCKETS, Runner
+from warpsmith.engine.runner import Runner
 from warpsmith.engine.scheduler import Scheduler
-from warpsmith.engine.states import StatePool
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import encodable
-from warpsmith.model import choose_packing, load_decoder, page_bytes, state_bytes
-
-# The tokens of one prefill step. Each step reads the weights once, and its activations grow with it.
-_CHUNK_TOKENS = {"cuda": 2048, "cpu": 512}
-
-# On the CPU a page costs memory only once it is touched, and old prefixes would in time touch them all.
-# Snapshots of recurrent state may take as much again.
-_CPU_PREFIX_BYTES = 1_000_000_000
+from warpsmith.model import CacheSize, choose_packing, load_decoder
 
 _CACHE_TYPES = {"auto": None, "fp8": torch.float8_e4m3fn}
 
@@ -49,7 +43,7 @@ def load(
     device = jit.resolve_device(device)
     context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
     quantize = check_quantize(quantize)
-    cache_dtype, cap = check_kv_cache(kv_cache), budget.check_gpu_memory(gpu_memory)
+    cache_dtype, cap = check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
     checkpoint = open_checkpoint(model, random_weights=random_weights)
     return assemble(checkpoint, device, context, cache_tokens, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
 
@@ -79,18 +73,33 @@ def assemble(
     *,
     cache_dtype: torch.dtype | None = None,
     gpu_memory: int | None = None,
+    config: EngineConfig | None = None,
 ) -> Engine:
     """`load`, for a caller that has opened the checkpoint and checked the arguments."""
-    spec = checkpoint.spec
+    config = config or EngineConfig.for_device(device)
     packing = choose_packing(checkpoint, device, quantize)
     cache_dtype = cache_dtype or packing.dtype
-    context, pages, slots, split = budget.plan(spec, packing, device, context, cache_tokens, cache_dtype, gpu_memory)
+    context, size, split = plan_memory(
+        checkpoint.spec,
+        packing,
+        device,
+        config,
+        context=context,
+        cache_tokens=cache_tokens,
+        cache_dtype=cache_dtype,
+        cap=gpu_memory,
+    )
+    config = config.with_offloading() if split else config
     decoder = load_decoder(checkpoint, device, packing, context=context, cache_dtype=cache_dtype, split=split)
-    page, state = page_bytes(spec, cache_dtype), state_bytes(spec, packing.dtype)
-    pool = PagePool(pages, max_idle=pages if device.type == "cuda" else _CPU_PREFIX_BYTES // page)
-    states = None
-    if slots:
-        snapshots = slots if device.type == "cuda" else max(_CPU_PREFIX_BYTES // state, capacity.MIN_SLOTS)
-        states = StatePool(slots, max_idle=snapshots)
-    scheduler = Scheduler(pool, BUCKETS[-1], _CHUNK_TOKENS[device.type], states)
-    return Engine(checkpoint, Runner(decoder, context, pages, slots), scheduler, context)
+    costs = CacheCosts.of(decoder.cache_specs, config)
+    scheduler = Scheduler(CacheManager(size, _max_idle(size, costs), costs.window), config)
+    return Engine(EngineCore(Runner(decoder, context, size, config), scheduler, context), checkpoint.tokenizer)
+
+
+def _max_idle(size: CacheSize, costs: CacheCosts) -> CacheSize:
+    """How much of each pool may keep prefixes that no request holds."""
+    if (limit := costs.config.prefix_bytes) is None:
+        return size
+    page = costs.page + (0 if size.window_pages else costs.window_page)
+    pages, slots, window_pages = (limit // max(cost, 1) for cost in (page, costs.slot, costs.window_page))
+    return CacheSize(pages, max(slots, MIN_SLOTS), window_pages)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 import torch
 
+from warpsmith.checkpoint import ModelSpec
 from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
-from warpsmith.errors import ArgumentError, NumericalError, shown
-from warpsmith.ops.attention import PAGE_TOKENS
+from warpsmith.errors import ArgumentError, shown
 from warpsmith.ops.sample import MAX_ALTERNATIVES, Sampling
 
 Prompt = str | Iterable[int]
@@ -51,19 +51,19 @@ class Completion:
     """
 
     def __init__(self, sequence: Sequence, decode: Callable[[list[int]], str] | None) -> None:
-        self._sequence = sequence
+        self.sequence = sequence
         self._decode = decode
 
     @property
     def token_ids(self) -> list[int]:
         """The new tokens, with the end token if one came."""
-        self._check()
-        return self._sequence.answer
+        self.sequence.raise_if_failed()
+        return self.sequence.answer
 
     @property
     def text(self) -> str:
         """The new text, without the end token. It is empty if the checkpoint has no tokenizer."""
-        self._check()
+        self.sequence.raise_if_failed()
         if self._decode is None:
             return ""
         return self._decode(self.token_ids[: -1 if self.finish_reason == "stop" else None])
@@ -71,35 +71,33 @@ class Completion:
     @property
     def finish_reason(self) -> FinishReason | None:
         """Why it ended: an end token ("stop"), `max_tokens` or the context ("length"), "abort" or "error"."""
-        return self._sequence.finish_reason
+        return self.sequence.finish_reason
 
     @property
     def logprobs(self) -> list[Logprobs] | None:
         """If they were asked for, each new token's log-probability and a list of (token id, log-probability)."""
-        self._check()
-        sequence = self._sequence
-        if sequence.alternatives is None:
+        self.sequence.raise_if_failed()
+        sequence = self.sequence
+        if sequence.top_logprobs is None:
             return None
         return sequence.logprobs[: len(sequence.tokens) - sequence.prompt_length]
 
-    @property
-    def _cached_tokens(self) -> int:
-        """The tokens of the prompt that came from the cache, in whole pages: an exact count would confirm a guess."""
-        return (self._sequence.reused or 0) // PAGE_TOKENS * PAGE_TOKENS
-
-    def _check(self) -> None:
-        if self._sequence.failed:
-            raise NumericalError(
-                f"the model's logits after token {len(self._sequence.tokens):,} are NaN, infinite or all zero. The "
-                "likely causes are damaged weights (download them again), a bad conversion or quantisation, and an "
-                "overflow in FP16 (use a BF16 checkpoint)"
-            )
-
     def __repr__(self) -> str:
-        if self._sequence.failed:
+        if self.sequence.failed:
             return "Completion(finish_reason='error')"
         ids = reprlib.repr(self.token_ids)
         return f"Completion(text={self.text!r}, token_ids={ids}, finish_reason={self.finish_reason!r})"
+
+
+def new_sequence(name: str, prompt: object, options: Options, spec: ModelSpec, context: int) -> Sequence:
+    """A request for `EngineCore.add`, from a prompt of token ids that errors call `name`."""
+    max_tokens, ignore_eos, top_logprobs, salt, sampling = check_options(options)
+    tokens = check_tokens(name, prompt, spec.vocabulary)
+    if len(tokens) >= context:
+        raise ArgumentError(f"{name} has {len(tokens)} tokens; it should have fewer than the context, {context}")
+    limit = min(len(tokens) + (max_tokens or context), context)
+    end_tokens = frozenset() if ignore_eos else spec.end_tokens
+    return Sequence(tokens, len(tokens), limit, end_tokens, sampling, top_logprobs, salt)
 
 
 def check_count(name: str, value: object) -> int | None:

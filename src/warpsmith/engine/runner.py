@@ -1,202 +1,192 @@
-"""Put scheduled work on the device.
+"""Runs scheduled steps on the device, as CUDA graphs wherever the host would otherwise be the slower side."""
 
-All that a decode step reads stays on the device, and the step's last kernel moves it on. While the batch
-keeps its members the host therefore only replays a graph, and need not know the last token to do so.
-"""
-
-from bisect import bisect_left
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.engine.chains import Chains
+from warpsmith.engine.cache import Copy
+from warpsmith.engine.config import EngineConfig, round_up
 from warpsmith.engine.graphs import Graphs
-from warpsmith.engine.pages import pages_for
-from warpsmith.engine.sampler import Flight, Sampler
-from warpsmith.engine.scheduler import Chunk
-from warpsmith.engine.sequence import Sequence
+from warpsmith.engine.inputs import PassShape
+from warpsmith.engine.scheduler import Step
+from warpsmith.engine.sequence import Chunk, Sequence
 from warpsmith.engine.swapper import ExpertSwapper
+from warpsmith.engine.table import PendingStep, RequestTable
 from warpsmith.engine.transfer import to_device, upload
-from warpsmith.model import Decoder
-from warpsmith.ops.attention import Batch, Span
-from warpsmith.ops.delta import DeltaState, Slots
+from warpsmith.model import CacheKind, CacheSize, Decoder
+from warpsmith.ops.batch import ForwardBatch, Span, pages_for
 from warpsmith.ops.sample import Sampling
 
-# The batch sizes that have a graph. A padding row reads experts like any other, which small batches feel.
-BUCKETS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-
-
-class Step(NamedTuple):
-    """A kind of decode step. Each has its own graph, so a batch pays only for what it asks."""
-
-    size: int
-    ranked: bool  # with log-probabilities
+# Some layers, in a graph, read the whole context for each new token. Past so many pairs, a graph is slower.
+_MAX_TOKEN_PAIRS = 1 << 20
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, context: int, pages: int, slots: int = 0) -> None:
-        self.device = device = decoder.device
-        self.buckets: tuple[int, ...] = BUCKETS if device.type == "cuda" else tuple(range(1, BUCKETS[-1] + 1))
-        self._decoder = decoder
-        self._context = context
-        self._cache = decoder.new_cache(pages, slots)
-        self._paged = [tensor for layer in self._cache if not isinstance(layer, DeltaState) for tensor in layer]
-        self._recurrent = [tensor for layer in self._cache if isinstance(layer, DeltaState) for tensor in layer]
-        self._sampler = Sampler(BUCKETS[-1], decoder.spec.vocabulary, device)
-        self._page_table = torch.zeros(BUCKETS[-1], pages_for(context), dtype=torch.int32, device=device)
-        self._slots = self._page_table.new_zeros(BUCKETS[-1]) if self._recurrent else None
-        self._resident: list[Sequence] = []  # the batch that `_sampler` holds
-        self._resident_pages = 0  # how many of its pages `_page_table` holds; they only grow
-        self._graphs = Graphs(device) if device.type == "cuda" else None
-        self._chains: Chains | None = None  # made by `warm_up`: they repay their capture only over many requests
-        self._swapper = ExpertSwapper(decoder.pools) if decoder.pools else None
-        self._capture(Step(1, ranked=False))
+    def __init__(self, decoder: Decoder, context: int, size: CacheSize, config: EngineConfig) -> None:
+        self.decoder, self.config, self.device = decoder, config, decoder.device
+        self.cache = decoder.new_cache(size)
+        self.graphs = Graphs(self.device)
+        self.swapper = ExpertSwapper(decoder.pools) if decoder.pools else None
+        self._context, self._size = context, size
+        self._table_shape = 2 if size.window_pages else 1, pages_for(context)
+        self.table = RequestTable(config.max_sequences, decoder.spec.vocabulary, *self._table_shape, self.device)
+        largest = max((shape.size for shape in self._graph_shapes()), default=0)
+        self._graph_inputs = torch.zeros(largest, dtype=torch.int32, device=self.device)
+        self._needs_spans = (gpu := jit.gpu_for(self.device)) is not None and decoder.needs_spans(gpu)
+        self._tensors = self._group_cache_tensors()
+        if self.device.type == "cuda":
+            for _ in range(2):  # so that the first answer waits for no compiler
+                self.decode(1, logprobs=False)
 
-    def prefill(self, chunk: Chunk) -> Flight:
-        """Fill the cache, and sample for the sequences whose last token is in `chunk`."""
-        self.forget()
-        hidden = self._forward(chunk)
-        batch, last_rows, row = [], [], 0
-        for sequence, span in chunk:
-            row += span.count
-            if span.stop == len(sequence.tokens):
-                batch.append(sequence)
-                last_rows.append(row - 1)
-        if batch:
-            self._sampler.load(batch, len(batch))
-            logits = self._decoder.logits(hidden.index_select(0, to_device(np.array(last_rows), self.device)))
-            self._sampler.draw(logits, self._sampler.ranked)
-        return self._sampler.flight(batch)
+    def run(self, step: Step) -> PendingStep:
+        """Launches `step`. Nothing here waits for the device."""
+        table, decodes = self.table, len(step.decodes)
+        for copy in step.copies:
+            self._copy(copy)
+        table.prepare(step.decodes)
+        riders = decodes if step.prefills and self.config.mixed else 0
+        if decodes and not riders:
+            self.decode(decodes, table.wants_logprobs)
+        if step.prefills:
+            hidden = self._prefill(step.prefills, riders)
+            ended = [sequence for sequence, span in step.prefills if span.stop == len(sequence.tokens)]
+            table.append(ended)
+            if sampled := riders + len(ended):
+                table.sample(self.decoder.logits(hidden[:sampled]), table.wants_logprobs, first_row=decodes - riders)
+        pending = table.download()
+        if decodes and self.swapper is not None:
+            self.swapper.after_step()
+        return pending
 
-    def decode(self, batch: list[Sequence]) -> Flight:
-        """Unless `batch` is the last call's again, the host must have all of its tokens."""
-        self.launch(self.prepare(batch))
-        return self._sampler.flight(batch)
+    def decode(self, rows: int, logprobs: bool) -> None:
+        """Moves the first `rows` of the table on by a token. With log-probabilities, it is another graph."""
+        rows = min(round_up(rows, self.config.decode_buckets), self.config.max_sequences)
+        self.graphs.run((rows, logprobs), partial(self._decode_pass, rows, logprobs))
 
-    def prepare(self, batch: list[Sequence]) -> Step:
-        """Upload what the device lacks for `batch`, and return the step that suits it."""
-        size = self.buckets[bisect_left(self.buckets, len(batch))]
-        if batch != self._resident:
-            self._capture(Step(size, any(sequence.alternatives is not None for sequence in batch)))
-            self._sampler.load(batch, size)
-            if self._slots is not None:
-                upload(
-                    torch.tensor([one.slot for one in batch], dtype=torch.int32, device="cpu"),
-                    self._slots[: len(batch)],
-                )
-            self._resident, self._resident_pages = batch, 0
-        pages = sum(len(sequence.pages) for sequence in batch)
-        if pages != self._resident_pages:
-            table = _page_table(batch, self._page_table.shape[1])
-            upload(torch.from_numpy(table), self._page_table[: len(batch)])
-            self._resident_pages = pages
-        return Step(size, self._sampler.ranked)
+    def logits(self, chunk: Chunk) -> Iterator[Tensor]:
+        """The logits after each token of `chunk`, in as many rows at a time as a decode step may have."""
+        shape = PassShape(0, chunk[1].length, 1, *self._table_shape)
+        hidden, _ = self._forward(shape, to_device(shape.pack([chunk], 0), self.device), (chunk[1],))
+        return map(self.decoder.logits, torch.split(hidden, self.config.max_sequences))
 
-    def launch(self, step: Step) -> None:
-        """One decode step of the batch that was prepared."""
-        if self._graphs is None:
-            self._decode_step(step)
-        else:
-            self._graphs.captured[step].replay()
-        if self._swapper is not None:
-            self._swapper.after_step()
-
-    def forget(self) -> None:
-        """Upload everything afresh for the next decode step."""
-        self._resident = []
-
-    def copy_page(self, source: int, target: int) -> None:
-        _copy(self._paged, source, target)
-
-    def copy_slot(self, source: int, target: int) -> None:
-        for kind in self._recurrent[::2], self._recurrent[1::2]:  # PyTorch makes one launch only of one type
-            _copy(kind, source, target)
-
-    def logits(self, sequence: Sequence, chunk_tokens: int) -> Iterator[torch.Tensor]:
-        """The logits at every position, no more rows at a time than a decode step has."""
-        length = len(sequence.tokens)
-        for start in range(0, length, chunk_tokens):
-            hidden = self._forward([(sequence, Span(start, min(chunk_tokens, length - start)))])
-            yield from map(self._decoder.logits, torch.split(hidden, BUCKETS[-1]))
-
-    def warm_up(self, chunk_tokens: int) -> None:
-        """Compile every kernel and capture every graph that a request could need. It spoils the cache.
-
-        Ops choose their kernels by ranges of token counts, and each range has a bucket or a power of two in it.
-        """
+    def warm_up(self) -> None:
+        """Compiles every kernel and captures every graph that a request could need. It spoils the cache."""
         if jit.gpu_for(self.device) is None:
             return
-        self._sampler.load([], BUCKETS[-1])
-        for size in reversed(self.buckets):  # the largest first, so that the others fit in its scratch
-            for step in Step(size, ranked=False), Step(size, ranked=True):
-                self._capture(step)
-                self.launch(step)  # a graph's first launch also uploads it
-        chains, self._chains = self._chains, None
-        if chains is None and self._graphs is not None:
-            chains = Chains(self._decoder, self._cache, self._graphs, self._page_table.shape[1])
+        config, runs = self.config, range(2 if self.device.type == "cuda" else 1)
+        self.table.clear()
+        for shape in self._graph_shapes():  # the largest first, so that the others fit in its scratch
+            for _ in runs:
+                self._replay_prefill(shape, [], 0)
+        for rows in reversed(config.decode_buckets):
+            for logprobs in False, True:
+                for _ in runs:
+                    self.decode(rows, logprobs)
 
-        # Prefills come last, since a capture empties PyTorch's cache of the memory that they will need again.
-        powers = (1 << bits for bits in range(chunk_tokens.bit_length()))
-        for count in sorted({min(count, chunk_tokens) for count in (chunk_tokens, *powers, *self.buckets)}):
-            self.prefill(self._dummy_chunk(count))
-        self.copy_page(0, len(self._paged[0]) - 1)
-        if self._recurrent:
-            self.copy_slot(0, len(self._recurrent[0]) - 1)
-        self._chains = chains
+        # Eager passes come last, since a capture empties PyTorch's cache of the memory that they will need again.
+        # Ops choose their kernels by ranges of token counts, and each range has a bucket or a power of two in it.
+        powers = (1 << bits for bits in range(config.token_budget.bit_length()))
+        counts = {min(count, config.token_budget) for count in (config.token_budget, *powers, *config.decode_buckets)}
+        for count in sorted(counts):
+            chunks = self._dummy_chunks(count)
+            hidden = self._eager_prefill(chunks, 0)
+            self.table.append([sequence for sequence, _ in chunks])
+            self.table.sample(self.decoder.logits(hidden), logprobs=True)
+            self.table.clear()
+        for kind in self._tensors:
+            self._copy(Copy(kind, 0, self._size.count(kind) - 1))
 
-    def _dummy_chunk(self, count: int) -> Chunk:
+    # ---- Forward passes
+
+    def _decode_pass(self, rows: int, logprobs: bool) -> None:
+        table = self.table
+        batch = self._batch(table.rows.positions[:rows], table.page_tables[:, :rows], table.state_slots[:rows])
+        hidden = self.decoder.forward(table.rows.tokens[:rows], batch, self.cache)
+        table.sample(self.decoder.logits(hidden), logprobs)
+
+    def _prefill(self, chunks: list[Chunk], decodes: int) -> Tensor:
+        """The hidden states to sample from: those of the `decodes`, then of each chunk that ends its sequence."""
+        config, decode_rows = self.config, self._mixed_rows(decodes)
+        rows = round_up(decode_rows + sum(span.length for _, span in chunks), config.prefill_buckets)
+        too_long = self._needs_spans and rows * max(span.stop for _, span in chunks) > _MAX_TOKEN_PAIRS
+        if rows not in config.prefill_buckets or len(chunks) > config.bucket_prompts or too_long:
+            return self._eager_prefill(chunks, decodes)
+        shape = PassShape(decode_rows, rows - decode_rows, config.bucket_prompts, *self._table_shape)
+        return self._replay_prefill(shape, chunks, decodes)
+
+    def _replay_prefill(self, shape: PassShape, chunks: list[Chunk], decodes: int) -> Tensor:
+        buffer = upload(shape.pack(chunks, decodes), self._graph_inputs[: shape.size])
+        return self.graphs.run(shape, lambda: _select(*self._forward(shape, buffer, None)))
+
+    def _eager_prefill(self, chunks: list[Chunk], decodes: int) -> Tensor:
+        spans = tuple(span for _, span in chunks)
+        shape = PassShape(self._mixed_rows(decodes), sum(span.length for span in spans), len(spans), *self._table_shape)
+        return _select(*self._forward(shape, to_device(shape.pack(chunks, decodes), self.device), spans))
+
+    def _forward(self, shape: PassShape, buffer: Tensor, spans: tuple[Span, ...] | None) -> tuple[Tensor, Tensor]:
+        """The hidden states of the table's first rows and the buffer's prefill rows, and which of them to sample."""
+        tokens, positions, snapshots, cu_seqlens_q, slots, page_tables, sampled_rows = shape.unpack(buffer)
+        if rows := shape.decode_rows:
+            table = self.table
+            tokens = torch.cat([table.rows.tokens[:rows], tokens])
+            positions = torch.cat([table.rows.positions[:rows], positions])
+            slots = torch.cat([table.state_slots[:rows], slots])
+            page_tables = torch.cat([table.page_tables[:, :rows], page_tables], 1)
+        batch = self._batch(positions, page_tables, slots, cu_seqlens_q, spans, snapshots)
+        return self.decoder.forward(tokens, batch, self.cache), sampled_rows
+
+    def _batch(
+        self,
+        positions: Tensor,
+        page_tables: Tensor,
+        slots: Tensor,
+        cu_seqlens_q: Tensor | None = None,
+        spans: tuple[Span, ...] | None = None,
+        snapshots: Tensor | None = None,
+    ) -> ForwardBatch:
+        window_page_table = page_tables[1] if self._size.window_pages else None
+        return ForwardBatch(positions, page_tables[0], cu_seqlens_q, spans, window_page_table, slots, snapshots)
+
+    def _mixed_rows(self, decodes: int) -> int:
+        return min(self.config.mixed_rows(decodes), self.config.max_sequences)
+
+    def _graph_shapes(self) -> list[PassShape]:
+        config = self.config
+        decode_rows = sorted({self._mixed_rows(count) for count in range(config.max_sequences + 1)})
+        return [
+            PassShape(decodes, rows - decodes, config.bucket_prompts, *self._table_shape)
+            for rows in reversed(config.prefill_buckets)
+            for decodes in decode_rows
+            if decodes < rows
+        ]
+
+    def _dummy_chunks(self, count: int) -> list[Chunk]:
         """`count` tokens, in prompts that use every option and lie wholly on page 0 and in slot 0."""
-        chunk, sampling = [], Sampling(presence_penalty=1)
-        for start in range(0, count, self._context)[: BUCKETS[-1]]:
+        chunks, sampling = [], Sampling(presence_penalty=1)
+        for start in range(0, count, self._context)[: self.config.max_sequences]:
             length = min(self._context, count - start)
-            tokens = [(start + index) % self._decoder.spec.vocabulary for index in range(length)]
-            sequence = Sequence(tokens, length - 1, length, frozenset(), sampling, alternatives=0, slot=0)
-            chunk.append((sequence, Span(0, length)))
-        return chunk
+            tokens = [(start + index) % self.decoder.spec.vocabulary for index in range(length)]
+            chunks.append((Sequence(tokens, length - 1, length, frozenset(), sampling), Span(0, length)))
+        return chunks
 
-    def _decode_step(self, step: Step) -> None:
-        rows = self._sampler.rows.first(step.size)
-        slots = None if self._slots is None else Slots(self._slots[: step.size])
-        batch = Batch(rows.positions, self._page_table[: step.size], slots=slots)
-        self._sampler.draw(self._decoder.logits(self._decoder.forward(rows.tokens, batch, self._cache)), step.ranked)
+    # ---- Copies within the cache
 
-    def _capture(self, step: Step) -> None:
-        if self._graphs is not None and step not in self._graphs.captured:
-            self._sampler.load([], step.size)  # all padding, so that the trial run changes nothing
-            self._graphs.capture(step, lambda: self._decode_step(step))
+    def _group_cache_tensors(self) -> dict[CacheKind, dict[torch.dtype, list[Tensor]]]:
+        """By the pool that their pages or slots come from, and by type, since one launch copies only one type."""
+        groups: dict[CacheKind, dict[torch.dtype, list[Tensor]]] = {}
+        for spec, tensors in zip(self.decoder.cache_specs, self.cache, strict=True):
+            kind = CacheKind.PAGED if spec.kind is CacheKind.WINDOWED and not self._size.window_pages else spec.kind
+            for tensor in tensors:
+                groups.setdefault(kind, {}).setdefault(tensor.dtype, []).append(tensor)
+        return groups
 
-    def _forward(self, chunk: Chunk) -> torch.Tensor:
-        tokens = np.concatenate([sequence.tokens[span.start : span.stop] for sequence, span in chunk])
-        positions = np.concatenate([np.arange(span.start, span.stop) for _, span in chunk])
-        table = _page_table([sequence for sequence, _ in chunk], self._page_table.shape[1])
-        spans = tuple(span for _, span in chunk)
-        places = _slot_tables(chunk) if self._recurrent else ()
-        if self._chains is not None and self._chains.suit(positions, len(chunk)):
-            return self._chains.forward(tokens, positions, table.repeat([span.count for span in spans], axis=0), places)
-        slots = Slots(*(to_device(values, self.device) for values in places)) if places else None
-        batch = Batch(to_device(positions, self.device), to_device(table, self.device), spans, slots=slots)
-        return self._decoder.forward(to_device(tokens, self.device), batch, self._cache)
+    def _copy(self, copy: Copy) -> None:
+        for tensors in self._tensors.get(copy.kind, {}).values():
+            torch._foreach_copy_([x[copy.target] for x in tensors], [x[copy.source] for x in tensors])
 
 
-def _copy(tensors: list[torch.Tensor], source: int, target: int) -> None:
-    torch._foreach_copy_([tensor[target] for tensor in tensors], [tensor[source] for tensor in tensors])
-
-
-def _slot_tables(chunk: Chunk) -> tuple[np.ndarray, ...]:
-    """The fields of `Slots`."""
-    starts = np.cumsum([0, *(span.count for _, span in chunk)])
-    snapshots = np.full(starts[-1], -1)
-    for row, (sequence, span) in zip(starts, chunk, strict=False):
-        for length, slot in sequence.snapshots.items():
-            snapshots[row + length - 1 - span.start] = slot
-    return np.array([sequence.slot for sequence, _ in chunk]), starts, snapshots
-
-
-def _page_table(batch: list[Sequence], width: int) -> np.ndarray:
-    table = np.zeros((len(batch), width), np.int32)
-    for row, sequence in zip(table, batch, strict=True):
-        row[: len(sequence.pages)] = sequence.pages
-    return table
+def _select(hidden: Tensor, rows: Tensor) -> Tensor:
+    return hidden.index_select(0, rows)

@@ -1,36 +1,41 @@
 """One prompt and its answer, as the scheduler and the runner see them."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from warpsmith.errors import NumericalError
+from warpsmith.ops.batch import PAGE_TOKENS, Span
 from warpsmith.ops.sample import Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-Logprobs = tuple[float, list[tuple[int, float]]]  # a token's own, and the likeliest tokens with theirs
+Logprobs = tuple[float, list[tuple[int, float]]]  # of the token that was drawn, and the likeliest tokens with theirs
 
 
 @dataclass(eq=False)
 class Sequence:
-    """`tokens` is the only truth: its pages and its slot can be dropped at any time and made again from it."""
+    """`tokens` is the only truth: all that is cached can be dropped at any time and made again from it."""
 
     tokens: list[int]  # the prompt, then the answer so far
     prompt_length: int
     limit: int  # the length at which it ends
     end_tokens: frozenset[int]
     sampling: Sampling
-    alternatives: int | None = None  # how many to list beside each log-probability; None wants none of it
+    top_logprobs: int | None = None  # how many alternatives to list beside each log-probability; None wants none of it
     salt: str | None = None  # it shares the cache only with sequences that have the same
+    streaming: bool = True  # whether its tokens are read as they come, and not only at the end
+    owner: Any = None  # for whoever added it
     logprobs: list[Logprobs] = field(default_factory=list)
-    watched: bool = True  # whether its tokens are read as they come, and not only at the end
-    added: bool = False  # whether it came from `add`, so that `step` reports it
     aborted: bool = False
     failed: bool = False  # whether its logits were NaN, infinite or all zero
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # the positions that `pages` hold once all scheduled work has run
     reused: int | None = None  # the tokens of the prompt that were found in the cache when it first ran
-    slot: int | None = None  # of a running sequence's recurrent state, which stands after `cached` tokens
-    snapshot_lengths: set[int] = field(default_factory=set)  # at which its prefill should leave snapshots
-    snapshots: dict[int, int] = field(default_factory=dict)  # length -> slot, for the chunk that is scheduled
+
+    # The rest belongs to the cache manager.
+    cached: int = 0  # the positions that are cached once all scheduled work has run
+    pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # of sliding-window layers, if they have a pool apart
+    slot: int | None = None  # of its recurrent state, which stands after `cached` tokens
+    forks: set[int] = field(default_factory=set)  # the lengths from which later prompts are likely to go on
+    snapshots: dict[int, int] = field(default_factory=dict)  # the slot for each fork in the chunk that is scheduled
 
     @property
     def answer(self) -> list[int]:
@@ -38,8 +43,22 @@ class Sequence:
 
     @property
     def missing(self) -> int:
-        """The tokens that the cache lacks. A decode step takes the last."""
+        """The tokens that the host has and the cache lacks. It is under 1 while a token is on its way to the host."""
         return len(self.tokens) - self.cached
+
+    @property
+    def is_on_last_token(self) -> bool:
+        """Whether work that is already scheduled brings it to its limit."""
+        return self.cached + 1 >= self.limit
+
+    @property
+    def page_tables(self) -> tuple[list[int], ...]:
+        return (self.pages, self.window_pages) if self.window_pages else (self.pages,)
+
+    @property
+    def cached_tokens(self) -> int:
+        """`reused` as clients are told it, in whole pages: an exact count would confirm a guess at another's prompt."""
+        return (self.reused or 0) // PAGE_TOKENS * PAGE_TOKENS
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -53,3 +72,17 @@ class Sequence:
         if logprobs is not None:  # first, and over any that an interrupt left without its token
             self.logprobs[len(self.tokens) - self.prompt_length :] = [logprobs]
         self.tokens.append(token)
+
+    def forget_cache(self) -> None:
+        self.cached, self.pages, self.window_pages, self.slot, self.snapshots = 0, [], [], None, {}
+
+    def raise_if_failed(self) -> None:
+        if self.failed:
+            raise NumericalError(
+                f"the model's logits after token {len(self.tokens):,} are NaN, infinite or all zero. The likely "
+                "causes are damaged weights (download them again), a bad conversion or quantisation, and an overflow "
+                "in FP16 (use a BF16 checkpoint)"
+            )
+
+
+Chunk = tuple[Sequence, Span]  # the tokens that a sequence prefills in one step

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 
-def upload(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Queue a copy. PyTorch keeps the pinned buffer from reuse until the copy has run."""
+def upload(source: torch.Tensor | np.ndarray, target: torch.Tensor) -> torch.Tensor:
+    """Queues a copy. PyTorch keeps the pinned buffer from reuse until the copy has run."""
+    source = torch.from_numpy(source) if isinstance(source, np.ndarray) else source
     return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 

@@ -1,7 +1,6 @@
 """The forward pass. The residual stream is FP32; each norm and each addition is fused into a neighbour."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,17 +8,16 @@ from torch import Tensor
 from warpsmith import jit
 from warpsmith.checkpoint import ModelSpec
 from warpsmith.formats import Weight
+from warpsmith.model.cache import Cache, CacheSize, CacheSpec, LayerCache, cache_specs
 from warpsmith.offload import ExpertPool
-from warpsmith.ops.attention import Batch, LatentAttention, SelfAttention, attend, attend_latent
+from warpsmith.ops.attention import LatentAttention, SelfAttention, attend, attend_latent, needs_spans
+from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.delta import DeltaState, GatedDelta, recur
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import Stack, project, project_and_score
 from warpsmith.ops.linear.folded_router import FoldedRouter
 from warpsmith.ops.moe import MoeLayer, feed_forward
 from warpsmith.ops.norm import Norm, add_normed, fuses
-
-LayerCache = tuple[Tensor, ...]  # each leads with the pages; or a DeltaState, with the slots
-Cache = tuple[LayerCache, ...]
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Layer:
     joins_shared: bool = False  # whether the second mixture is a shared expert that may run in the first's launches
     folded_router: FoldedRouter | None = None
 
-    def forward(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         router, scale = self.folded_router, self.residual_scale
         if router is None or not fuses(x) or (gpu := jit.gpu_for(x.device)) is None:
             return self.feed_forward(self.attend(x, batch, cache))
@@ -65,7 +63,7 @@ class Layer:
         (mixture,), (norm,) = self.mixtures, self.mixture_norms
         return feed_forward(x, mixture, norm=norm, residual=x, scale=scale, dtype=self.dtype, scores=scores)
 
-    def attend(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def attend(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         dtype, mixed = self.dtype, self._mix(x, batch, cache)
         if self.sandwich is None:
             return project(mixed, self.output, self.output_bias, residual=x, scale=self.residual_scale, dtype=dtype)
@@ -86,20 +84,14 @@ class Layer:
             total = feed_forward(x, mixture, norm=norm, residual=total, scale=self.residual_scale, dtype=dtype)
         return total
 
-    def new_cache(self, pages: int, slots: int, dtype: torch.dtype) -> LayerCache:
-        """`dtype` is that of the pages."""
-        if isinstance(self.attention, GatedDelta):
-            return self.attention.new_state(slots, self.dtype)
-        return self.attention.new_cache(pages, dtype)
-
-    def _mix(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def _mix(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         attention, low_rank, dtype = self.attention, self.low_rank_query, self.dtype
         out_dtype = torch.float32 if low_rank else dtype  # which is what a norm takes
         rows = project(x, self.qkv, self.qkv_bias, norm=self.attention_norm, dtype=dtype, out_dtype=out_dtype)
         if isinstance(attention, SelfAttention):
             return attend(rows, attention, cache[0], cache[1], batch)
         if isinstance(attention, GatedDelta):
-            return recur(rows, attention, cast("DeltaState", cache), batch)
+            return recur(rows, attention, DeltaState(*cache), batch)
         query, latent = rows.tensor_split([-attention.rank - attention.rope.rotated], dim=1)
         if low_rank:
             query = project(query, low_rank.up, norm=low_rank.norm, dtype=dtype)
@@ -125,7 +117,7 @@ class Decoder:
         """Of the experts, if they do not all fit on the GPU."""
         return list(dict.fromkeys(own.table.pool for layer in self.layers for own in layer.mixtures if own.table))
 
-    def forward(self, tokens: Tensor, batch: Batch, cache: Cache) -> Tensor:
+    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Cache) -> Tensor:
         """int32 [T] -> float32 [T, hidden], adding the tokens to `cache`. A decode step can be captured."""
         x = embed(self.embedding, tokens, self.spec.embedding_scale)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
@@ -140,6 +132,14 @@ class Decoder:
         # Zero times infinity is NaN, so the cap cannot hide an overflow from the sampler.
         return logits if cap is None else logits.tanh().mul_(cap).add_(logits, alpha=0)
 
-    def new_cache(self, pages: int, slots: int = 0) -> Cache:
-        """A slot holds one sequence's state in each recurrent layer."""
-        return tuple(layer.new_cache(pages, slots, self.cache_dtype) for layer in self.layers)
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        return cache_specs(self.spec, self.dtype, self.cache_dtype)
+
+    def new_cache(self, size: CacheSize) -> Cache:
+        return tuple(spec.allocate(size.count(spec.kind), self.device) for spec in self.cache_specs)
+
+    def needs_spans(self, gpu: jit.Gpu) -> bool:
+        """Whether some layer prefills a long context slowly unless the host knows its length, as in a graph."""
+        mixers = (layer.attention for layer in self.layers)
+        return any(not isinstance(mixer, GatedDelta) and needs_spans(gpu, mixer) for mixer in mixers)

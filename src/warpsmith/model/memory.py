@@ -7,9 +7,8 @@ import psutil
 import torch
 
 from warpsmith import jit
-from warpsmith.checkpoint import AttentionSpec, DeltaSpec, LatentSpec, ModelSpec, WeightName, weight_shapes
+from warpsmith.checkpoint import DeltaSpec, ModelSpec, WeightName, weight_shapes
 from warpsmith.formats import packed_bytes
-from warpsmith.ops.attention import PAGE_TOKENS
 from warpsmith.ops.delta import DeltaHeads
 
 # Weights that are widened or expanded may take this much of the host's free memory, beside the cache and activations.
@@ -45,24 +44,6 @@ def weight_bytes(spec: ModelSpec, dtype: torch.dtype, formats: Formats | None = 
         else math.prod(shape) * resident_dtype(name, dtype).itemsize
         for name, shape in weight_shapes(spec).items()
     )
-
-
-def token_bytes(spec: AttentionSpec | LatentSpec, cache_dtype: torch.dtype) -> int:
-    """What one layer caches of one token."""
-    values = spec.rank + spec.rotated_width if isinstance(spec, LatentSpec) else 2 * spec.key_value_heads * spec.width
-    return values * cache_dtype.itemsize
-
-
-def page_bytes(spec: ModelSpec, cache_dtype: torch.dtype) -> int:
-    """What all layers cache of PAGE_TOKENS tokens."""
-    each = (layer.attention for layer in spec.layers)
-    return PAGE_TOKENS * sum(token_bytes(own, cache_dtype) for own in each if not isinstance(own, DeltaSpec))
-
-
-def state_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    """What all recurrent layers keep of one sequence."""
-    each = (layer.attention for layer in spec.layers)
-    return sum(delta_heads(own).state_bytes(dtype) for own in each if isinstance(own, DeltaSpec))
 
 
 def rope_bytes(spec: ModelSpec, tokens: int) -> int:

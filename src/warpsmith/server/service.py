@@ -55,7 +55,7 @@ class Service:
         most_requests: int,
     ) -> None:
         """Warms the engine up and then listens. Connections wait until `run`."""
-        engine._warm_up()
+        engine.core.warm_up()
         self._listener, self._worker = listener, Worker(engine)
         guard = Guard(api_keys, loopback=self.is_local)
         self._desk = Desk(Model(name, checkpoint, engine.context), self._worker, guard, most_requests)

@@ -65,7 +65,7 @@ class Worker:
     """`run` takes over the thread that calls it. The other public methods are for any other thread."""
 
     def __init__(self, engine: Engine) -> None:
-        self.usage = engine._usage()  # as of the last step
+        self.usage = engine.core.stats()  # as of the last step
         self._engine = engine
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: dict[Completion, Job] = {}  # oldest first
@@ -97,11 +97,11 @@ class Worker:
     def _read_inbox(self) -> bool:
         """Waits while there is nothing to step."""
         while not (self._jobs and self._inbox.empty()):
-            self.usage = self._engine._usage()
+            self.usage = self._engine.core.stats()
             if (command := self._inbox.get()) is None:
                 return False
             command()
-        self.usage = self._engine._usage()
+        self.usage = self._engine.core.stats()
         return True
 
     def _add(self, job: Job) -> None:
@@ -124,10 +124,10 @@ class Worker:
             if completion.finish_reason == "error":
                 self._fail(completion)
                 continue
-            sequence, reason = completion._sequence, completion.finish_reason  # the public lists are whole copies
+            sequence, reason = completion.sequence, completion.finish_reason  # the public lists are whole copies
             index = len(sequence.tokens) - sequence.prompt_length - 1
-            logprobs = None if sequence.alternatives is None else sequence.logprobs[index]
-            token = Token(sequence.tokens[-1], logprobs, reason, completion._cached_tokens)
+            logprobs = None if sequence.top_logprobs is None else sequence.logprobs[index]
+            token = Token(sequence.tokens[-1], logprobs, reason, completion.sequence.cached_tokens)
             batch.append((self._jobs.pop(completion) if reason else self._jobs[completion], token))
         if batch:
             batch[0][0].loop.call_soon_threadsafe(_deliver, batch)
@@ -135,7 +135,7 @@ class Worker:
     def _fail(self, completion: Completion) -> None:
         job = self._jobs.pop(completion)
         try:
-            completion._check()
+            completion.sequence.raise_if_failed()
         except NumericalError as error:
             _log.error("A request failed: %s.", error)
             job.loop.call_soon_threadsafe(job.fail, str(error))

@@ -6,7 +6,8 @@ import torch
 
 from tests.ops.attention.scenes import Scene, assert_cached, layer
 from tests.ops.compare import assert_rows_close, exact_norm, normal
-from warpsmith.ops.attention import PAGE_TOKENS, LatentAttention, attend_latent
+from warpsmith.ops.attention import LatentAttention, attend_latent
+from warpsmith.ops.batch import PAGE_TOKENS
 from warpsmith.ops.norm import Norm
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from warpsmith.ops.attention import PAGE_TOKENS, Batch, Heads, Rope, SelfAttention, Span, attend
+from warpsmith.ops.attention import Heads, Rope, SelfAttention, attend
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 from warpsmith.ops.norm import Norm
 
 NO_PAGE = 2**30  # reading it would fault
@@ -44,13 +45,13 @@ class Scene:
     attention: SelfAttention
     keys: torch.Tensor
     values: torch.Tensor
-    batch: Batch
+    batch: ForwardBatch
     spans: list[Span]
 
     @classmethod
     def decode(cls, attention, positions, dtype=torch.bfloat16):
         scene = cls.prefill(attention, [(position, 1) for position in positions], dtype)
-        scene.batch = Batch(scene.batch.positions, scene.batch.page_table)
+        scene.batch = ForwardBatch(scene.batch.positions, scene.batch.page_table)
         return scene
 
     @classmethod
@@ -71,8 +72,17 @@ class Scene:
         positions = torch.tensor([p for span in spans for p in range(span.start, span.stop)], dtype=torch.int32)
         qkv = 1.5 * torch.randn(len(positions), heads.total * heads.width, generator=generator)
         device = attention.rope.table.device
-        batch = Batch(positions.to(device), table.to(device), tuple(spans))
+        batch = ForwardBatch.of_spans(spans, table.to(device))
         return cls(qkv.to(device, dtype), attention, *cache.to(device, dtype), batch, spans)
+
+    def as_in_a_graph(self, decodes):
+        """The first sequences decode, and the host has no spans. An empty sequence and two padding rows follow."""
+        batch, pad = self.batch, torch.nn.functional.pad
+        bounds = batch.cu_seqlens_q[decodes:] - decodes
+        table = pad(batch.page_table, (0, 0, 0, 1), value=NO_PAGE)
+        batch = ForwardBatch(pad(batch.positions, (0, 2), value=-1), table, torch.cat([bounds, bounds[-1:]]))
+        spans = [*self.spans, Span(-2, 2)]
+        return replace(self, qkv=pad(self.qkv, (0, 0, 0, 2), value=1), batch=batch, spans=spans)
 
     def in_fp8(self):
         stored = torch.stack([self.keys, self.values]) / self.attention.cache_scales[:, None, :, None, None]

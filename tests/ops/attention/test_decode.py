@@ -8,7 +8,8 @@ import torch
 from tests.ops.attention.scenes import LATER_LAYERS, LAYERS, Scene, layer
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention import PAGE_TOKENS, Batch, decode
+from warpsmith.ops.attention import decode
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 
 SMALL = 4, 2, 64
 
@@ -85,7 +86,7 @@ def test_steps_follow_each_other_and_repeat_bit_for_bit(device):
     last = scene.batch.positions.clone()
     for back in range(3, -1, -1):
         scene.batch.positions.copy_(last - back)
-        scene.spans = [replace(span, start=int(p)) for span, p in zip(scene.spans, last - back, strict=True)]
+        scene.spans = [span._replace(start=int(p)) for span, p in zip(scene.spans, last - back, strict=True)]
         assert torch.equal(scene.check(tiled(device)), scene.run(tiled(device)))
 
 
@@ -93,7 +94,7 @@ def test_views_change_nothing(device):
     scene = Scene.decode(layer(device, SMALL), [3, 70])
     expected = scene.check()
     scene.qkv = torch.nn.functional.pad(scene.qkv, (1, 0))[:, 1:]
-    scene.batch = Batch(scene.batch.positions, scene.batch.page_table[:, :3])
+    scene.batch = ForwardBatch(scene.batch.positions, scene.batch.page_table[:, :3])
     assert torch.equal(scene.run(), expected)
 
 

@@ -6,7 +6,7 @@ import torch
 from tests.ops.attention.latents import LatentScene, latent_layer
 from tests.ops.attention.scenes import FP8
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention import Batch, latents
+from warpsmith.ops.attention import latents
 
 SMALL = 4, 64, 16, 32, 48  # heads, rank, rotated, plain and value widths
 SPANS = [(0, 35), (7, 0), (58, 9), (64, 1), (0, 1)]
@@ -36,11 +36,9 @@ def test_autocast_to_another_type_changes_nothing(device):
         LatentScene.of(latent_layer(device, *SMALL), SPANS).check()
 
 
-def test_a_chain_attends_as_a_prefill_does(device):
-    scene = LatentScene.of(latent_layer(device, *SMALL), [(29, 5)])
-    batch = scene.layout.batch
-    scene.layout.batch = Batch(batch.positions, batch.page_table.repeat(5, 1), chained=True)
-    scene.layout.spans = [replace(batch.spans[0], start=29 + i, count=1) for i in range(5)]
+def test_a_prefill_needs_no_spans_on_the_host(device):
+    scene = LatentScene.of(latent_layer(device, *SMALL), [(29, 5), (0, 3)])
+    scene.layout.batch = replace(scene.layout.batch, spans=None)
     scene.check()
 
 

@@ -5,7 +5,8 @@ import torch
 
 from tests.ops.attention.scenes import LATER_LAYERS, LAYERS, Scene, layer
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention import Batch, Heads, Rope, Span
+from warpsmith.ops.attention import Heads, Rope
+from warpsmith.ops.batch import ForwardBatch, Span
 from warpsmith.ops.norm import Norm
 
 
@@ -49,8 +50,8 @@ def test_no_tokens():
         ("keys is", lambda s: {"keys": s.keys.float()}),
         ("values has", lambda s: {"values": s.values[1:]}),
         ("contiguous", lambda s: {"keys": s.keys.mT.contiguous().mT}),
-        ("positions is", lambda s: {"batch": Batch(s.batch.positions.long(), s.batch.page_table)}),
-        ("page_table has", lambda s: {"batch": Batch(s.batch.positions, s.batch.page_table[:1])}),
+        ("positions is", lambda s: {"batch": ForwardBatch(s.batch.positions.long(), s.batch.page_table)}),
+        ("page_table has", lambda s: {"batch": ForwardBatch(s.batch.positions, s.batch.page_table[:1])}),
         ("2048 positions", lambda s: {"batch": replace(s.batch, spans=(Span(3, 1), Span(2048, 1)))}),
         ("window is 0", lambda s: {"attention": replace(s.attention, window=0)}),
         ("key_norm has", lambda s: {"attention": replace(s.attention, key_norm=Norm(torch.ones(64), 1e-6))}),

@@ -7,8 +7,8 @@ from torch.nn import functional
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as oracle
 
 from tests.ops.compare import normal
-from warpsmith.ops.attention import Batch, Span
-from warpsmith.ops.delta import GatedDelta, Slots
+from warpsmith.ops.batch import ForwardBatch, Span
+from warpsmith.ops.delta import DeltaState, GatedDelta
 from warpsmith.ops.norm import Norm
 
 
@@ -28,10 +28,8 @@ def random_layer(heads, device="cpu"):
 
 
 def spoiled_state(layer, slots, dtype):
-    state = layer.new_state(slots, dtype)
-    for tensor in state:
-        tensor.fill_(torch.nan)
-    return state
+    shapes = zip(layer.heads.state_shapes(slots), (dtype, torch.float32), strict=True)
+    return DeltaState(*(layer.convolution.new_full(shape, torch.nan, dtype=kind) for shape, kind in shapes))
 
 
 def integers(values, device):
@@ -40,21 +38,23 @@ def integers(values, device):
 
 def decode_batch(positions, slots, device="cpu"):
     positions = integers(positions, device)
-    return Batch(positions, positions[:, None], slots=Slots(integers(slots, device)))
+    return ForwardBatch(positions, positions[:, None], state_slots=integers(slots, device))
 
 
 def packed_batch(runs, device="cpu", snapshots=(), repeats=0):
     """`runs` are (slot, start, count), and `snapshots` are (row, slot)."""
     spans = tuple(Span(start, count) for _, start, count in runs)
     positions = [position for span in spans for position in range(span.start, span.stop)]
-    positions += positions[-1:] * repeats
-    slots = Slots(
-        integers((slot for slot, _, _ in runs), device),
-        integers(itertools.accumulate((span.count for span in spans), initial=0), device),
-        integers((dict(snapshots).get(row, -1) for row in range(len(positions))), device),
+    positions += [-1] * repeats
+    slots = integers((slot for slot, _, _ in runs), device)
+    return ForwardBatch(
+        integers(positions, device),
+        slots[:, None],
+        integers(itertools.accumulate((span.length for span in spans), initial=0), device),
+        None if repeats else spans,
+        state_slots=slots,
+        snapshots=integers((dict(snapshots).get(row, -1) for row in range(len(positions))), device),
     )
-    positions = integers(positions, device)
-    return Batch(positions, positions[:, None], None if repeats else spans, chained=bool(repeats), slots=slots)
 
 
 def expected(projected, layer, dtype=torch.float32):

@@ -49,8 +49,8 @@ def test_bad_arguments_are_named():
     for name, call in {
         "projected": lambda: recur(x[:, 1:], layer, state, batch),
         "recent": lambda: recur(x.bfloat16(), layer, state, batch),
-        "slots.own": lambda: recur(x, layer, state, decode_batch([0, 0], [0])),
-        "should have slots": lambda: recur(x, layer, state, dataclasses.replace(batch, slots=None)),
+        "state_slots": lambda: recur(x, layer, state, decode_batch([0, 0], [0])),
+        "has no state_slots": lambda: recur(x, layer, state, dataclasses.replace(batch, state_slots=None)),
         "decay_rate": lambda: dataclasses.replace(layer, decay_rate=layer.decay_rate[1:]),
         "whole groups": lambda: DeltaHeads(2, 3, 8, 8),
     }.items():

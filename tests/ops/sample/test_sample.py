@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.sample import NO_TOKEN, Ranking, Rows, Sampling, rank, reference, sample
+from warpsmith.ops.sample import NO_TOKEN, Ranking, Rows, Sampling, reference, sample, top_logprobs
 from warpsmith.ops.sample.settings import Settings
 
 CPU = torch.device("cpu")
@@ -108,8 +108,8 @@ def test_ranking_kernel_follows_the_reference(device, vocabulary):
     logits[4, :3] = torch.tensor([math.nan, -math.inf, math.inf])
     drawn = torch.tensor([4, 0, vocabulary - 1, 2, 0], dtype=torch.int32)
     expected, ranking = (Ranking.empty(5, vocabulary, place) for place in (CPU, device))
-    reference.rank(logits, drawn, expected)
-    rank(logits.to(device), drawn.to(device), ranking)
+    reference.top_logprobs(logits, drawn, expected)
+    top_logprobs(logits.to(device), drawn.to(device), ranking)
     assert torch.equal(ranking.tokens.cpu(), expected.tokens)
     assert expected.logprobs.isfinite().all()
     torch.testing.assert_close(ranking.logprobs.cpu(), expected.logprobs)

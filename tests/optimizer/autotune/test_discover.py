@@ -14,9 +14,8 @@ from warpsmith.checkpoint import open_checkpoint
 from warpsmith.errors import FileError
 from warpsmith.jit import tables, tuning
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import choose_packing, load_decoder
-from warpsmith.ops.attention import Batch
-from warpsmith.ops.slots import Slots
+from warpsmith.model import CacheSize, choose_packing, load_decoder
+from warpsmith.ops.batch import ForwardBatch
 from warpsmith.optimizer.autotune.cases import Linear, Moe
 from warpsmith.optimizer.autotune.discover import DryRunGpu
 from warpsmith.optimizer.autotune.options import SHIPPED_PLAN
@@ -77,8 +76,8 @@ def asked_by_the_engine(model, quantize, counts):
         decoder = load_decoder(checkpoint, CPU, choose_packing(checkpoint, CPU, quantize))
         for count in counts:
             zeros = torch.zeros(count, dtype=torch.int32)
-            batch = Batch(zeros, zeros[:, None], slots=Slots(zeros))
-            decoder.logits(decoder.forward(zeros, batch, decoder.new_cache(1, 1)))
+            batch = ForwardBatch(zeros, zeros[:, None], state_slots=zeros)
+            decoder.logits(decoder.forward(zeros, batch, decoder.new_cache(CacheSize(1, 1))))
     return {(choice.kernel, choice.key) for choice in choices}
 
 

@@ -7,26 +7,26 @@ from torch import Tensor
 
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import MAX_LOAD_BYTES
-from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
 from warpsmith.ops.attention.call import FP8
 from warpsmith.ops.attention.layer import LatentAttention, Rope, SelfAttention
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.ops.checks import check_activations, check_tensor
 
 WIDEST_HEAD = 512  # a block's warps hold 16 keys and 16 values in their registers
 WIDEST_LATENT = 768  # with its turned key
 
 
-def check(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> None:
+def check(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch) -> None:
     heads = attention.heads
-    check_activations("qkv", qkv, (_tokens(qkv, batch), heads.total * heads.width))
+    check_activations("qkv", qkv, (len(qkv), heads.total * heads.width))
     _check_cache("keys", keys, ["pages", heads.key_value, PAGE_TOKENS, heads.width], [qkv.dtype, FP8], qkv)
     _check_cache("values", values, keys.shape, [keys.dtype], qkv)
     _check_batch(batch, attention.rope, qkv)
 
 
-def check_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> None:
+def check_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: ForwardBatch) -> None:
     rotated, key_up = attention.rope.rotated, attention.key_up
-    check_activations("query", query, (_tokens(query, batch), attention.heads * (key_up.shape[2] + rotated)))
+    check_activations("query", query, (len(query), attention.heads * (key_up.shape[2] + rotated)))
     check_tensor("key_up", key_up, key_up.shape, [query.dtype], query.device)
     check_tensor("latent", latent, (len(query), attention.rank + rotated), [query.dtype, torch.float32], query.device)
     _check_cache("cache", cache, ["pages", PAGE_TOKENS, attention.rank + rotated], [query.dtype, FP8], query)
@@ -47,15 +47,11 @@ def check_latent_widths(rank: int, rotated: int, cache_dtype: torch.dtype) -> No
         raise ArgumentError(f"latents are {rank} + {rotated} wide; on a GPU those should be {wanted}")
 
 
-def check_for_kernels(batch: Batch, *caches: Tensor) -> None:
+def check_for_kernels(batch: ForwardBatch, *caches: Tensor) -> None:
     if any(cache.data_ptr() % MAX_LOAD_BYTES for cache in caches):
         raise ArgumentError(f"the cache should be aligned to {MAX_LOAD_BYTES} bytes")
     if not (batch.positions.is_contiguous() and batch.page_table[:1].is_contiguous()):
         raise ArgumentError("positions and each row of page_table should be contiguous")
-
-
-def _tokens(x: Tensor, batch: Batch) -> int:
-    return len(x) if batch.spans is None else sum(span.count for span in batch.spans)
 
 
 def _check_cache(name: str, cache: Tensor, shape: Sequence[int | str], dtypes: list[torch.dtype], x: Tensor) -> None:
@@ -63,9 +59,9 @@ def _check_cache(name: str, cache: Tensor, shape: Sequence[int | str], dtypes: l
         raise ArgumentError(f"{name} is written in place, and should be contiguous")
 
 
-def _check_batch(batch: Batch, rope: Rope, x: Tensor) -> None:
+def _check_batch(batch: ForwardBatch, rope: Rope, x: Tensor) -> None:
     check_tensor("positions", batch.positions, (len(x),), [torch.int32], x.device)
-    sequences = len(x if batch.spans is None else batch.spans)
+    sequences = len(x) if batch.cu_seqlens_q is None else "sequences"
     check_tensor("page_table", batch.page_table, (sequences, "pages"), [torch.int32], x.device)
     if rope.table.device != x.device:
         raise ArgumentError(f"the RoPE table is on {rope.table.device}, but the input on {x.device}")
@@ -73,3 +69,5 @@ def _check_batch(batch: Batch, rope: Rope, x: Tensor) -> None:
     for span in batch.spans or ():
         if not 0 <= span.start <= span.stop <= context:
             raise ArgumentError(f"{span} should lie within the {context} positions that have a page and RoPE")
+    if batch.spans is not None and batch.num_decode + sum(span.length for span in batch.spans) != len(x):
+        raise ArgumentError(f"the input has {len(x)} rows; it should have one for each of the batch's tokens")

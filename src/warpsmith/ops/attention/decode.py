@@ -9,11 +9,11 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.jit.sizes import WARP, ceil_div
-from warpsmith.ops.attention.batch import Batch
 from warpsmith.ops.attention.call import Call, scales_argument
 from warpsmith.ops.attention.decode_tiles import Shape, Tiles, choose_tiles
 from warpsmith.ops.attention.layer import SelfAttention
 from warpsmith.ops.attention.prologue import Prologue, tables
+from warpsmith.ops.batch import ForwardBatch
 
 HERE = Path(__file__).parent
 MERGE_THREADS = 128
@@ -30,17 +30,18 @@ def attend(
     attention: SelfAttention,
     keys: Tensor,
     values: Tensor,
-    batch: Batch,
+    batch: ForwardBatch,
     tiles: Tiles | None = None,
+    multi_token: bool = False,
 ) -> Tensor:
-    """The engine's step, from the projection."""
+    """The engine's decode rows, from the projection. With `multi_token`, several rows may belong to one sequence."""
     heads, sequences = attention.heads, len(qkv)
     shape = Shape(heads.query, heads.key_value, heads.width, heads.width, keys.dtype, fused=True)
     tiles = tiles or choose_tiles(gpu, shape, sequences)
     context = min(attention.rope.context, batch.context)
     window = min(attention.window or context, context)
-    # Splits that merge themselves meet at a counter of the page that their row writes, as chained rows all do.
-    splits = 1 if batch.chained and shape.merges else _splits(shape, tiles, window)
+    # Splits that merge in the kernel count their arrivals under the row's last page, which such rows would share.
+    splits = 1 if multi_token and shape.merges else _splits(shape, tiles, window)
     partials, counters = _scratch(qkv, shape, tiles, splits, keys)
     output = qkv.new_empty(sequences, heads.query * heads.width)
     prologue, sinks = Prologue.of(attention, qkv.dtype, keys.dtype), attention.sinks
@@ -63,7 +64,7 @@ def attend(
         (*map(scales_argument, (None, *attention.scales_of(keys))), sinks, None),
         1.0,
         shared=_shared_bytes(shape, tiles),
-        pdl=not batch.chained,  # it reads the cache early, and the launch before a chain writes there
+        pdl=not multi_token,  # it reads the cache early, and with multi_token the launch before it writes there
     )
     _merge(gpu, shape, tiles, partials, counters, output, None)
     return output

@@ -13,9 +13,9 @@ from torch import Tensor
 from warpsmith import jit
 from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.attention import decode, public
-from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
 from warpsmith.ops.attention.call import Call
 from warpsmith.ops.attention.layer import LatentAttention
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 
 WARPS = 4  # of prepare_latents.cu
 MAX_EXPANDED = 1 << 26  # values of keys at one time: a long context is expanded for a few heads after another
@@ -27,7 +27,7 @@ def as_heads(q: Tensor, cache: Tensor, rank: int) -> tuple[Tensor, Tensor, Tenso
 
 
 def decode_step(
-    gpu: jit.Gpu, query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    gpu: jit.Gpu, query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: ForwardBatch
 ) -> Tensor:
     heads, rank = torch.unflatten(query, 1, (attention.heads, -1)), attention.rank
     absorbed = query.new_empty(len(query), attention.heads, cache.shape[2])
@@ -42,18 +42,18 @@ def decode_step(
 
 
 def prefill_step(
-    gpu: jit.Gpu, query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch
+    gpu: jit.Gpu, query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: ForwardBatch
 ) -> Tensor:
     assert batch.spans is not None
     heads, rank, rotated = torch.unflatten(query, 1, (attention.heads, -1)), attention.rank, attention.rope.rotated
     queries = heads.clone(memory_format=torch.contiguous_format)
     _prepare(gpu, heads, latent, attention, cache, batch, queries[..., -rotated:])
     output = query.new_empty(len(query), *attention.value_up.shape[:2])
-    counts = [span.count for span in batch.spans]
+    counts = [span.length for span in batch.spans]
     parts = zip(
         batch.spans, batch.page_table, queries.split_with_sizes(counts), output.split_with_sizes(counts), strict=True
     )
-    for span, pages, asking, answers in (part for part in parts if part[0].count):
+    for span, pages, asking, answers in (part for part in parts if part[0].length):
         rows = (
             cache.index_select(0, pages[: ceil_div(span.stop, PAGE_TOKENS)]).flatten(0, 1)[: span.stop].to(query.dtype)
         )
@@ -74,7 +74,13 @@ def _for_each_head(x: Tensor, weights: Tensor, y: Tensor) -> None:
 
 
 def _prepare(
-    gpu: jit.Gpu, heads: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch, turned: Tensor
+    gpu: jit.Gpu,
+    heads: Tensor,
+    latent: Tensor,
+    attention: LatentAttention,
+    cache: Tensor,
+    batch: ForwardBatch,
+    turned: Tensor,
 ) -> Tensor:
     """Add the latents to the cache, and fill `turned` with the ends of the queries. Returns each token's length."""
     rope, norm, lengths = attention.rope, attention.latent_norm, torch.empty_like(batch.positions)
@@ -99,7 +105,7 @@ def _prepare(
         norm.weight,
         attention.rope_key_scale,
         batch.positions,
-        None if batch.spans is None else batch.sequences,
+        None if batch.cu_seqlens_q is None else batch.sequence_of_row,
         batch.page_table,
         batch.page_table.stride(0),
         min(rope.context, batch.context),

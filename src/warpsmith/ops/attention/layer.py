@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention.batch import PAGE_TOKENS
 from warpsmith.ops.checks import FLOATS, check_tensor
 from warpsmith.ops.norm import Norm
 
@@ -105,11 +104,6 @@ class SelfAttention:
             if (x := getattr(self, name)) is not None:
                 _check_dense(name, x, shape, device)
 
-    def new_cache(self, pages: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Keys and values. Attention ignores the slots past a sequence's end, so they need no clearing."""
-        keys = self.rope.table.new_empty(pages, self.heads.key_value, PAGE_TOKENS, self.heads.width, dtype=dtype)
-        return keys, torch.empty_like(keys)
-
     def scales_of(self, cache: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """What each head of stored keys, and of stored values, is to be multiplied by."""
         scales = self.cache_scales
@@ -147,9 +141,6 @@ class LatentAttention:
     @property
     def rank(self) -> int:
         return self.key_up.shape[1]
-
-    def new_cache(self, pages: int, dtype: torch.dtype) -> tuple[Tensor]:
-        return (self.rope.table.new_empty(pages, PAGE_TOKENS, self.rank + self.rope.rotated, dtype=dtype),)
 
 
 def _check_dense(name: str, value: Tensor, shape: list[int], device: torch.device) -> None:

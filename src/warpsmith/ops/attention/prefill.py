@@ -9,28 +9,32 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.ops.attention import arguments, fused, plain, reference
-from warpsmith.ops.attention.batch import Batch, Span, gather
 from warpsmith.ops.attention.call import MAX_ROWS, Call
 from warpsmith.ops.attention.layer import SelfAttention
+from warpsmith.ops.attention.reference import gather
+from warpsmith.ops.batch import ForwardBatch, Span
 
 MAX_WIDENED = 1 << 24  # values of earlier keys in FP32 at once
 
 
+def has_kernel(gpu: jit.Gpu, attention: SelfAttention) -> bool:
+    return gpu.has_tensor_cores and attention.heads.width <= arguments.WIDEST_HEAD
+
+
 def attend(
-    gpu: jit.Gpu, queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch
+    gpu: jit.Gpu, queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch
 ) -> Tensor:
     """`queries` is [tokens, heads, width], and the result [tokens, heads * width]."""
-    assert batch.spans is not None
-    has_kernel = gpu.has_tensor_cores and attention.heads.width <= arguments.WIDEST_HEAD
-    if has_kernel and (gpu.hopper or attention.sinks is not None or keys.dtype != queries.dtype):
+    fits = has_kernel(gpu, attention)
+    if batch.spans is None or (fits and (gpu.hopper or attention.sinks is not None or keys.dtype != queries.dtype)):
         return _in_one_launch(gpu, queries, attention, keys, values, batch)
     flash_attention = _flash_attention if queries.is_cuda else reference.causal_attention
     outputs = []
-    each_query = queries.split_with_sizes([span.count for span in batch.spans])
+    each_query = queries.split_with_sizes([span.length for span in batch.spans])
     for span, query, pages in zip(batch.spans, each_query, batch.page_table, strict=False):
-        if not span.count:
+        if not span.length:
             continue
-        if has_kernel:
+        if fits:
             seen = gather(keys, values, pages, attention.first_visible(span.start), span.stop)
             outputs.append(flash_attention(query, *seen, attention.scale, attention.window))
         else:
@@ -39,9 +43,9 @@ def attend(
 
 
 def _in_one_launch(
-    gpu: jit.Gpu, queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch
+    gpu: jit.Gpu, queries: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch
 ) -> Tensor:
-    (q_starts, kv_lengths), (k_scale, v_scale) = batch.bounds, attention.scales_of(keys)
+    k_scale, v_scale = attention.scales_of(keys)
     call = Call(
         queries.transpose(0, 1)[None],
         keys,
@@ -50,13 +54,15 @@ def _in_one_launch(
         causal=True,
         window=attention.window and min(attention.window, MAX_ROWS),
         sinks=attention.sinks,
-        kv_lengths=kv_lengths,
+        kv_lengths=batch.kv_lengths,
         page_table=batch.page_table,
-        q_starts=q_starts,
+        q_starts=batch.cu_seqlens_q,
         k_scale=k_scale,
         v_scale=v_scale,
     )
     output, _ = call.results(with_lse=False)
+    if batch.spans is None:
+        output.zero_()  # the kernel skips padding rows
     fused.attend(gpu, arguments.for_kernels(call), output, None)
     return output[0].transpose(0, 1).flatten(1)
 

@@ -13,9 +13,9 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   pdl_wait_and_launch();
   const int64 token = blockIdx.x;
   const int head = blockIdx.y * kWarps + warp_index();
-  if (head >= kAllHeads) return;
-
   const int position = positions[token];
+  if (head >= kAllHeads || position < 0) return;
+
   const int page = page_table[sequences[token] * page_table_stride + position / kPageTokens];
   Prologue<kWarp> prologue(tables, head, position);
   prologue.run(qkv + token * kProjectedHeads * kWidth);

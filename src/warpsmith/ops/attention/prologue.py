@@ -9,9 +9,9 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.jit.sizes import WARP, ceil_div
-from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch
 from warpsmith.ops.attention.call import scales_argument
 from warpsmith.ops.attention.layer import SelfAttention
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 
 WARPS = 8  # a block, and each takes one head
 
@@ -59,7 +59,9 @@ def tables(attention: SelfAttention) -> tuple[Tensor | None, ...]:
     return attention.rope.table, *(None if norm is None else norm.weight for norm in norms)
 
 
-def prepare(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+def prepare(
+    gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch
+) -> Tensor:
     """Add the batch's keys and values to the cache, and return its queries."""
     heads = attention.heads
     queries = qkv.new_empty(len(qkv), heads.query, heads.width)
@@ -69,7 +71,7 @@ def prepare(gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, v
         qkv,
         tables(attention),
         batch.positions,
-        batch.sequences,
+        batch.sequence_of_row,
         batch.page_table,
         batch.page_table.stride(0),
         keys,

@@ -3,6 +3,7 @@
 Arithmetic is FP32. Queries, keys and values are rounded once, after RoPE: the last two to the type of the cache.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -10,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith.ops.attention import plain
-from warpsmith.ops.attention.batch import PAGE_TOKENS, Batch, Span, gather
 from warpsmith.ops.attention.call import FP8
 from warpsmith.ops.attention.layer import LatentAttention, Rope, SelfAttention
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 
 FP8_LARGEST = torch.finfo(FP8).max
 
 
-def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch) -> Tensor:
     heads, scales = attention.heads, attention.scales_of(keys)
     output = qkv.new_zeros(len(qkv), heads.query, heads.width)
     for rows, span, pages in _sequences(batch, attention.rope):
@@ -33,7 +34,9 @@ def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, 
     return output.flatten(1)
 
 
-def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: Batch) -> Tensor:
+def attend_latent(
+    query: Tensor, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: ForwardBatch
+) -> Tensor:
     """The projections are absorbed: a head's query is taken into the latents' space, and its result back out."""
     rope, rank, norm = attention.rope, attention.rank, attention.latent_norm
     output = query.new_zeros(len(query), *attention.value_up.shape[:2])
@@ -50,6 +53,20 @@ def attend_latent(query: Tensor, latent: Tensor, attention: LatentAttention, cac
         mixed = causal_attention(torch.cat([absorbed, turned.to(query.dtype)], 2), seen, seen, attention.scale, None)
         output[rows] = torch.einsum("thr,hvr->thv", mixed[..., :rank].to(query.dtype), attention.value_up)
     return output.flatten(1)
+
+
+def gather(keys: Tensor, values: Tensor, pages: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """Copy positions `start` to `stop - 1` of the sequence on `pages`, as [heads, positions, width]."""
+    _, heads, _, width = keys.shape
+    first, skipped = divmod(start, PAGE_TOKENS)
+    pages = pages[first : (stop - 1) // PAGE_TOKENS + 1]
+    blocks = torch.arange(heads, device=pages.device)[:, None].add(pages, alpha=heads).flatten()
+
+    def read(cache: Tensor) -> Tensor:
+        whole_pages = cache.flatten(0, 1).index_select(0, blocks).view(heads, -1, width)
+        return whole_pages.narrow(1, skipped, stop - start)
+
+    return read(keys), read(values)
 
 
 def causal_attention(
@@ -76,14 +93,16 @@ def causal_attention(
     return output[0].transpose(0, 1)
 
 
-def _sequences(batch: Batch, rope: Rope) -> Iterator[tuple[slice, Span, Tensor]]:
+def _sequences(batch: ForwardBatch, rope: Rope) -> Iterator[tuple[slice, Span, Tensor]]:
     """The rows, span and pages of each sequence that has tokens, and is not padding."""
-    spans = batch.spans or [Span(position, 1) for position in batch.positions.tolist()]
+    positions = batch.positions.tolist()
+    bounds = range(len(positions) + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.tolist()
+    spans = [Span(positions[first] if first < end else 0, end - first) for first, end in itertools.pairwise(bounds)]
     row, context = 0, min(rope.context, batch.context)
     for span, pages in zip(spans, batch.page_table, strict=False):
         if 0 <= span.start < span.stop <= context:
-            yield slice(row, row + span.count), span, pages
-        row += span.count
+            yield slice(row, row + span.length), span, pages
+        row += span.length
 
 
 def _prepare(query: Tensor, key: Tensor, value: Tensor, attention: SelfAttention, span: Span) -> list[Tensor]:
@@ -113,7 +132,7 @@ def _rotate(x: Tensor, rope: Rope, span: Span) -> None:
 def _append(cache: Tensor, new: Tensor, pages: Tensor, span: Span) -> None:
     page: int | Tensor
     slot: int | Tensor
-    if span.count == 1:  # plain indexing costs a fraction of indexing by tensors
+    if span.length == 1:  # plain indexing costs a fraction of indexing by tensors
         page, slot = int(pages[span.start // PAGE_TOKENS]), span.start % PAGE_TOKENS
     else:
         positions = torch.arange(span.start, span.stop, device=pages.device)

@@ -1,6 +1,5 @@
 """What a model says about one Gated DeltaNet layer, and what the layer remembers of a sequence."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,11 +64,6 @@ class DeltaHeads:
     def state_shapes(self, slots: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (slots, self.taps, self.channels), (slots, self.value, self.value_width, self.key_width)
 
-    def state_bytes(self, dtype: torch.dtype) -> int:
-        """The size of one slot."""
-        recent, memory = map(math.prod, self.state_shapes(1))
-        return recent * dtype.itemsize + memory * torch.float32.itemsize
-
 
 @dataclass(frozen=True, eq=False)
 class GatedDelta:
@@ -99,7 +93,3 @@ class GatedDelta:
         for name, table, shape in tables:
             if not check_tensor(name, table, shape, [torch.float32], self.convolution.device).is_contiguous():
                 raise ArgumentError(f"{name} has strides {table.stride()}; it should be contiguous")
-
-    def new_state(self, slots: int, dtype: torch.dtype) -> DeltaState:
-        recent, memory = self.heads.state_shapes(slots)
-        return DeltaState(self.convolution.new_empty(recent, dtype=dtype), self.convolution.new_empty(memory))

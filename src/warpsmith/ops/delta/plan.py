@@ -11,9 +11,8 @@ from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import MAX_LOAD_BYTES
 from warpsmith.jit.sizes import WARP, ceil_div
-from warpsmith.ops.attention import PAGE_TOKENS, Batch, Span
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 from warpsmith.ops.delta.layer import LENGTH_EPSILON, DeltaHeads, DeltaState, GatedDelta
-from warpsmith.ops.slots import Slots
 
 WIDTHS = (32, 64, 128)  # a block holds a head's memory in its registers
 HEAD_MULTIPLE = 4  # of value heads, which keeps the rows of the projection aligned
@@ -48,21 +47,21 @@ def check_for_kernels(heads: DeltaHeads) -> None:
         )
 
 
-def recur(gpu: jit.Gpu, projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Batch, slots: Slots) -> Tensor:
-    heads, tokens, sequences = layer.heads, len(projected), len(slots.own)
+def recur(gpu: jit.Gpu, projected: Tensor, layer: GatedDelta, state: DeltaState, batch: ForwardBatch) -> Tensor:
+    heads, tokens, sequences = layer.heads, len(projected), len(batch.page_table)
     layout = Layout(heads, projected.dtype, float(layer.norm.epsilon))
     shared = projected, (layer.convolution, layer.decay_rate, layer.decay_bias, layer.norm.weight), tuple(state)
     output = projected.new_empty(tokens, heads.values)
-    if slots.starts is None:
+    if batch.cu_seqlens_q is None:
         step_kernel(gpu, layout).launch(
-            (heads.value, tokens), STEP_THREADS, *shared, batch.positions, slots.own, output
+            (heads.value, tokens), STEP_THREADS, *shared, batch.positions, batch.state_slots, output
         )
         return output
 
     # In a graph only the device knows the sequences, each of which may start and end inside a chunk.
     chunks = ceil_div(tokens, PAGE_TOKENS) + 2 * sequences if batch.spans is None else sum(map(_chunks, batch.spans))
     packets = projected.new_empty(chunks, heads.value, layout.packet_bytes, dtype=torch.uint8)
-    places = batch.positions, slots.own, slots.starts, slots.snapshots, sequences
+    places = batch.positions, batch.state_slots, batch.cu_seqlens_q, batch.snapshots, sequences
     prepare, scan = prefill_kernels(gpu, layout)
     prepare.launch((chunks, heads.value), CHUNK_THREADS, *shared, places, packets)
     threads = heads.value_width // 16 * WARP
@@ -103,4 +102,4 @@ def _kernel(gpu: jit.Gpu, name: str, layout: Layout, **macros: int) -> jit.Kerne
 
 
 def _chunks(span: Span) -> int:
-    return ceil_div(span.stop, PAGE_TOKENS) - span.start // PAGE_TOKENS if span.count else 0
+    return ceil_div(span.stop, PAGE_TOKENS) - span.start // PAGE_TOKENS if span.length else 0

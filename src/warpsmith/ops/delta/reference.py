@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.delta.layer import LENGTH_EPSILON, DeltaHeads, DeltaState, GatedDelta
-from warpsmith.ops.slots import Slots
 
 CHUNK_TOKENS = 64
 
 
-def recur(projected: Tensor, layer: GatedDelta, state: DeltaState, positions: Tensor, slots: Slots) -> Tensor:
+def recur(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: ForwardBatch) -> Tensor:
+    assert batch.state_slots is not None
+    positions = batch.positions
     output = projected.new_zeros(len(projected), layer.heads.values)
-    starts = list(range(len(projected) + 1)) if slots.starts is None else slots.starts.tolist()
-    snapshots = [] if slots.snapshots is None else slots.snapshots.tolist()
+    starts = list(range(len(projected) + 1)) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.tolist()
+    snapshots = [] if batch.snapshots is None else batch.snapshots.tolist()
     copies = {row + 1: slot for row, slot in enumerate(snapshots) if slot >= 0}
-    for slot, (start, stop) in zip(slots.own.tolist(), itertools.pairwise(starts), strict=True):
+    for slot, (start, stop) in zip(batch.state_slots.tolist(), itertools.pairwise(starts), strict=True):
         if start == stop or positions[start] < 0:
             continue
         recent, memory = state.recent[slot], state.memory[slot]

@@ -11,10 +11,10 @@ from warpsmith.ops.checks import check_tensor
 from warpsmith.ops.sample import reference
 from warpsmith.ops.sample.settings import GROUP_TOKENS, MAX_ALTERNATIVES, NO_TOKEN, Ranking, Rows, Sampling
 
-__all__ = ["MAX_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "rank", "sample"]
+__all__ = ["MAX_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "sample", "top_logprobs"]
 
 _SCORE_WARPS = 8
-_SUMMARY_WORDS = 4  # Summary in race.cuh
+_SUMMARY_WORDS = 4  # Summary in gumbel.cuh
 
 
 def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
@@ -46,12 +46,12 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
         pick.launch(count, 32 * pick_warps, keys, *summary, settings, tokens, positions, seen, counts)
 
 
-def rank(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:
+def top_logprobs(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:
     """Fill `ranking` from the `logits` that `drawn` was sampled from, before any penalty or temperature."""
     count, vocabulary = logits.shape
     gpu = jit.gpu_for(logits.device)
     if gpu is None:
-        reference.rank(logits, drawn, ranking)
+        reference.top_logprobs(logits, drawn, ranking)
     else:
         kernel, warps = _plan_ranking(gpu, vocabulary, ranking.tokens.shape[1])
         kernel.launch(count, 32 * warps, logits.contiguous(), drawn, *ranking)
@@ -70,5 +70,5 @@ def _plan(gpu: jit.Gpu, vocabulary: int, groups: int) -> tuple[jit.Kernel, jit.K
 
 @functools.cache
 def _plan_ranking(gpu: jit.Gpu, vocabulary: int, alternatives: int) -> tuple[jit.Kernel, int]:
-    source, warps = Path(__file__).with_name("rank_tokens.cu"), min(32, -(-vocabulary // GROUP_TOKENS))
+    source, warps = Path(__file__).with_name("top_logprobs.cu"), min(32, -(-vocabulary // GROUP_TOKENS))
     return gpu.kernel(source, VOCABULARY=vocabulary, ALTERNATIVES=alternatives, WARPS=warps), warps

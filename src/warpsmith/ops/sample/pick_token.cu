@@ -1,11 +1,11 @@
-// The narrow half of sampling. A block owns one row: it finds the winner of the race among the tokens that
+// The narrow half of sampling. A block owns one row: it finds the Gumbel-max winner among the tokens that
 // pass the filters, and advances the row, so that the next decode step needs nothing from the host.
 //
 // Every filter is a floor under the score, and a pass over the row skips the groups that lie wholly below
 // it. Min-p's floor follows from the highest score and top-k's from a radix select. Top-p's is never
 // found: it is enough to weigh the tokens above the winner, and in the 1 - p of cases where they are too
-// heavy, to race those alone.
-#include "race.cuh"
+// heavy, to draw among those alone.
+#include "gumbel.cuh"
 
 using namespace ws;
 
@@ -28,7 +28,7 @@ WS_DEVICE T exchange(T value) {
 }
 WS_DEVICE float block_sum(float value) { return warp_sum(exchange(warp_sum(value))); }
 WS_DEVICE uint32 block_max(uint32 value) { return warp_max(exchange(warp_max(value))); }
-WS_DEVICE Runner block_winner(Runner runner) { return warp_winner(exchange(warp_winner(runner))); }
+WS_DEVICE Candidate block_winner(Candidate candidate) { return warp_winner(exchange(warp_winner(candidate))); }
 
 // The key of the given rank, counting from 1 at the highest, among those that `each` passes to its argument.
 template <class Each>
@@ -113,22 +113,22 @@ struct Row {
     return block_sum(mass);
   }
 
-  WS_DEVICE int winner_from(uint32 floor, uint64 race) const {
-    Runner winner = {};
-    each_token(floor, [&](int token, uint32 key) { winner.challenge(run(race, token, key)); });
+  WS_DEVICE int winner_from(uint32 floor, uint64 stream) const {
+    Candidate winner = {};
+    each_token(floor, [&](int token, uint32 key) { winner.challenge(perturb(stream, token, key)); });
     return block_winner(winner).token;
   }
 
   // The winner among the tokens that pass the filters, given the winner among all.
-  WS_DEVICE int filter(int token, const Settings& settings, uint64 race) const {
+  WS_DEVICE int filter(int token, const Settings& settings, uint64 stream) const {
     const uint32 kth = settings.top_k > 0 && settings.top_k < kVocabulary ? key_of_rank(settings.top_k) : 0;
     const uint32 floor = ws::max(kth, sort_key(from_sort_key(top) + settings.log_min_p));
-    if (key_of(token) < floor) token = winner_from(floor, race);
+    if (key_of(token) < floor) token = winner_from(floor, stream);
     if (settings.top_p == 1.0f) return token;
 
     const float nucleus = settings.top_p * (kth ? mass_from(kth) : whole_mass());
     for (uint32 key = key_of(token); key < top && mass_from(key + 1) >= nucleus; key = key_of(token)) {
-      token = winner_from(key + 1, race);
+      token = winner_from(key + 1, stream);
     }
     return token;
   }
@@ -151,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const uint128*
 
   const Summary* summaries = all_summaries + row * kGroups;
   uint32 top = 0, largest = 0;
-  Runner winner = {};
+  Candidate winner = {};
   for (int group = threadIdx.x; group < kGroups; group += kThreads) {
     const Summary summary = summaries[group];
     tops[group] = summary.top;

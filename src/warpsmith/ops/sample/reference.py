@@ -28,7 +28,7 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
             counts[row, token] += 1
 
 
-def rank(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:
+def top_logprobs(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:
     scores = logits.nan_to_num(-_LARGEST)
     likeliest = scores.argsort(dim=1, descending=True, stable=True)[:, : ranking.tokens.shape[1]]
     listed = torch.cat([drawn[:, None].clamp(min=0), likeliest], 1)
@@ -62,8 +62,8 @@ def survivors(scores: torch.Tensor, settings: Settings) -> torch.Tensor:
 
 
 def gumbel_noise(seed: int, position: int, tokens: torch.Tensor) -> torch.Tensor:
-    race = _split_mix(torch.tensor(_signed(seed)), torch.tensor(position))
-    uniform = (_shift_right(_split_mix(race, tokens), 32).double() + 0.5) / 2**32
+    stream = _split_mix(torch.tensor(_signed(seed)), torch.tensor(position))
+    uniform = (_shift_right(_split_mix(stream, tokens), 32).double() + 0.5) / 2**32
     return -torch.log(-torch.log1p(-uniform))
 
 

@@ -1,7 +1,7 @@
 // The wide half of sampling. A warp owns one group of a row's tokens: it applies the penalties and the
-// temperature, races the group, and leaves a summary. The row is then 20 bytes a group, which is all that
+// temperature, finds the group's winner, and leaves a summary. The row is then 20 bytes a group, which is all that
 // `pick_token` reads unless a filter is on, and which tells it what to skip if one is.
-#include "race.cuh"
+#include "gumbel.cuh"
 
 using namespace ws;
 
@@ -31,11 +31,11 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   }
   const uint128 repeated = seen[place];
   const Settings settings = all_settings[row];
-  const uint64 race = split_mix(settings.seed, positions[row]);
+  const uint64 stream = split_mix(settings.seed, positions[row]);
 
   uint128 own = {};
   uint32 top = 0, largest = 0;
-  Runner winner = {};
+  Candidate winner = {};
 #pragma unroll
   for (int slot = 0; slot < kLaneTokens; ++slot) {
     const int token = token_of(group, slot);
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     }
     if (!settings.greedy()) score /= settings.temperature;
     const uint32 key = sort_key(bounded(score));
-    winner.challenge(settings.greedy() ? Runner{key, static_cast<uint32>(token)} : run(race, token, key));
+    winner.challenge(settings.greedy() ? Candidate{key, static_cast<uint32>(token)} : perturb(stream, token, key));
     top = ws::max(top, key);
     own.word[slot] = key;
   }

@@ -12,13 +12,13 @@ import torch
 
 from warpsmith.errors import ArgumentError, shown
 
-GROUP_TOKENS = 128  # kGroupTokens in race.cuh
+GROUP_TOKENS = 128  # kGroupTokens in gumbel.cuh
 
-NO_TOKEN = -1  # kNoToken in race.cuh: what a row draws from logits that are NaN, infinite or all zero
+NO_TOKEN = -1  # kNoToken in gumbel.cuh: what a row draws from logits that are NaN, infinite or all zero
 
-MAX_ALTERNATIVES = 20  # that `rank` lists for a row
+MAX_ALTERNATIVES = 20  # that `top_logprobs` lists for a row
 
-_LAYOUT = struct.Struct("<4fQq2f8x")  # Settings in race.cuh
+_LAYOUT = struct.Struct("<4fQq2f8x")  # Settings in gumbel.cuh
 _COLDEST = 1e-6  # any colder is greedy: the noise would vanish in the rounding of the scores
 _LARGEST = 1e30  # settings are held in FP32
 
@@ -116,13 +116,12 @@ class Rows(NamedTuple):
     def to(self, device: torch.device) -> "Rows":
         return Rows(*(tensor.to(device) for tensor in self))
 
-    def first(self, rows: int) -> "Rows":
-        """A view."""
-        return Rows(*(tensor[:rows] for tensor in self))
+    def view(self, rows: slice) -> "Rows":
+        return Rows(*(tensor[rows] for tensor in self))
 
 
 class Ranking(NamedTuple):
-    """What `rank` writes for each row."""
+    """What `top_logprobs` writes for each row."""
 
     logprobs: torch.Tensor  # float32 [rows, 1 + alternatives]: of the token drawn, then of each of `tokens`
     tokens: torch.Tensor  # int32 [rows, alternatives]: the likeliest, best first, with ties to the lower id
@@ -135,6 +134,5 @@ class Ranking(NamedTuple):
             torch.empty(rows, alternatives, dtype=torch.int32, device=device),
         )
 
-    def first(self, rows: int) -> "Ranking":
-        """A view."""
-        return Ranking(self.logprobs[:rows], self.tokens[:rows])
+    def view(self, rows: slice) -> "Ranking":
+        return Ranking(self.logprobs[rows], self.tokens[rows])

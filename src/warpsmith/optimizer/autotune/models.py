@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from warpsmith import jit
 from warpsmith.checkpoint import WeightName, open_checkpoint
-from warpsmith.engine.runner import BUCKETS
+from warpsmith.engine.config import MAX_SEQUENCES
 from warpsmith.formats import Quantized, Weight
 from warpsmith.jit.devices import standing_in
 from warpsmith.model import Decoder, choose_packing, load_decoder
@@ -37,7 +37,7 @@ def cases_of(subject: Model, source: str | os.PathLike[str], gpu: jit.Gpu) -> It
             yield from _attention(layer, tokens, subject)
             yield _linear(layer.output, tokens, norm=False)
             yield from _feed_forward(layer, tokens, gpu)
-        yield _linear(decoder.head, tokens if tokens <= BUCKETS[-1] else 1)
+        yield _linear(decoder.head, tokens if tokens <= MAX_SEQUENCES else 1)
 
 
 def _linear(stack: Stack, tokens: int, *, norm: bool = True) -> Linear:
@@ -48,7 +48,7 @@ def _linear(stack: Stack, tokens: int, *, norm: bool = True) -> Linear:
 
 def _attention(layer: Layer, tokens: int, subject: Model) -> Iterator[TuningCase]:
     """A recurrent layer has no tiles to choose."""
-    own, contexts = layer.attention, _KEYS if tokens <= BUCKETS[-1] else ()
+    own, contexts = layer.attention, _KEYS if tokens <= MAX_SEQUENCES else ()
     fields: dict[str, Any] = {"kv_cache": subject.kv_cache, "tokens": (tokens,)}
     if isinstance(own, attention.SelfAttention):
         fields |= {"heads": own.heads.query, "kv_heads": own.heads.key_value, "width": own.heads.width}

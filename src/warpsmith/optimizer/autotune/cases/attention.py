@@ -12,9 +12,10 @@ from warpsmith import jit
 from warpsmith.jit.sizes import ceil_div
 from warpsmith.measure import Work
 from warpsmith.ops import attention
-from warpsmith.ops.attention import PAGE_TOKENS, Batch, Heads, Rope, SelfAttention, decode, plain, public, reference
+from warpsmith.ops.attention import Heads, Rope, SelfAttention, decode, plain, public, reference
 from warpsmith.ops.attention.call import FP8, Call
 from warpsmith.ops.attention.latents import as_heads
+from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.optimizer.autotune.cases import base
 from warpsmith.optimizer.autotune.cases.base import RandomInputs, Size, TuningCase
 
@@ -119,7 +120,7 @@ class DecodeAttention(_OfGroups):
     def _each_step(self, attend: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
         *stacks, rope, positions, table = inputs
         layer = SelfAttention(Heads(self.heads, self.kv_heads, self.width), self._scale, Rope(rope))
-        return [attend(qkv, layer, k, v, Batch(positions, table)) for qkv, k, v in zip(*stacks, strict=True)]
+        return [attend(qkv, layer, k, v, ForwardBatch(positions, table)) for qkv, k, v in zip(*stacks, strict=True)]
 
 
 class LatentAttention(_OverCache):

@@ -1,7 +1,7 @@
 // Log-probabilities, from the logits as the model gave them. A block owns one row. Its warps share out the groups
 // and leave each one's best token and mass. One warp then lists the likeliest tokens: it takes the best of the
 // groups' bests, and reads that one group again for its next best.
-#include "race.cuh"
+#include "gumbel.cuh"
 
 using namespace ws;
 
@@ -12,7 +12,7 @@ constexpr int kGroups = (kVocabulary + kGroupTokens - 1) / kGroupTokens;
 
 // A lane's share of one group. Past the end of the vocabulary it holds nobody.
 struct Share {
-  Runner runners[kLaneTokens];
+  Candidate runners[kLaneTokens];
 
   WS_DEVICE Share(const float* logits, int group) {
 #pragma unroll
@@ -24,11 +24,11 @@ struct Share {
   }
 
   // The group's best among the tokens that `leader` beats.
-  WS_DEVICE Runner best_behind(Runner leader) const {
-    Runner best = {};
+  WS_DEVICE Candidate best_behind(Candidate leader) const {
+    Candidate best = {};
 #pragma unroll
-    for (const Runner runner : runners) {
-      if (leader.beats(runner)) best.challenge(runner);
+    for (const Candidate candidate : runners) {
+      if (leader.beats(candidate)) best.challenge(candidate);
     }
     return warp_winner(best);
   }
@@ -36,16 +36,16 @@ struct Share {
   WS_DEVICE float mass(uint32 top) const {
     float sum = 0.0f;
 #pragma unroll
-    for (const Runner runner : runners) sum += runner.result ? relative_mass(runner.result, top) : 0.0f;
+    for (const Candidate candidate : runners) sum += candidate.result ? relative_mass(candidate.result, top) : 0.0f;
     return warp_sum(sum);
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kWarps* kWarp) rank_tokens(const float* logits,  // [rows, vocabulary]
+extern "C" __global__ void __launch_bounds__(kWarps* kWarp) top_logprobs(const float* logits,  // [rows, vocabulary]
                                                                         const int* drawn,     // [rows]
                                                                         float* logprobs,  // [rows, 1 + alternatives]
                                                                         int* tokens) {    // [rows, alternatives]
-  __shared__ Runner bests[kGroups];
+  __shared__ Candidate bests[kGroups];
   __shared__ float masses[kGroups];
   const int64 row = blockIdx.x;
   logits += row * kVocabulary;
@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp) rank_tokens(const fl
 
   for (int group = warp_index(); group < kGroups; group += kWarps) {
     const Share share(logits, group);
-    const Runner best = share.best_behind({~0u, 0});
+    const Candidate best = share.best_behind({~0u, 0});
     const float mass = share.mass(best.result);
     if (lane_index() == 0) bests[group] = best, masses[group] = mass;
   }
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp) rank_tokens(const fl
 
   // From here on a group's entries belong to one lane, so there is nothing to synchronise.
   const auto best_left = [&] {
-    Runner best = {};
+    Candidate best = {};
     for (int group = lane_index(); group < kGroups; group += kWarp) best.challenge(bests[group]);
     return warp_winner(best);
   };
@@ -78,9 +78,9 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp) rank_tokens(const fl
 
   if (lane_index() == 0) logprobs[0] = logprob(bounded(logits[ws::max(drawn[row], 0)]));
   for (int place = 0; place < kAlternatives; ++place) {
-    const Runner best = best_left();
+    const Candidate best = best_left();
     const int group = best.token / kGroupTokens;
-    const Runner next = Share(logits, group).best_behind(best);
+    const Candidate next = Share(logits, group).best_behind(best);
     if (lane_index() == group % kWarp) {
       bests[group] = next;
       tokens[place] = best.token;

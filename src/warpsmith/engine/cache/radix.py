@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from warpsmith.ops.attention import PAGE_TOKENS
+from warpsmith.ops.batch import PAGE_TOKENS
 
 _TOKENS = attrgetter("tokens")
 

@@ -1,6 +1,6 @@
-// Sampling as a race: each token runs with its score plus Gumbel noise, and the winner among any set of
-// tokens is a fair draw from their softmax. The noise is a hash of (seed, position, token), so whoever
-// needs it computes it again, and it owes nothing to the batch.
+// Sampling by the Gumbel-max trick: add Gumbel noise to each token's score, and the largest sum among any set of tokens
+// is a fair draw from their softmax. The noise is a hash of (seed, position, token), so whoever needs it computes it
+// again, and it does not depend on the batch.
 #pragma once
 
 #include "device.cuh"
@@ -38,28 +38,28 @@ WS_DEVICE bool is_usable(uint32 largest) { return largest > 0 && largest < magni
 constexpr float kLargest = 0x1.fffffep127f;
 WS_DEVICE float bounded(float score) { return fminf(fmaxf(score, -kLargest), kLargest); }
 
-struct Runner {
+struct Candidate {
   uint32 result;  // the sort key of its score plus noise; 0 for nobody
   uint32 token;
 
   // Ties go to the lower token.
-  WS_DEVICE bool beats(Runner other) const {
+  WS_DEVICE bool beats(Candidate other) const {
     return result > other.result || (result == other.result && token < other.token);
   }
-  WS_DEVICE void challenge(Runner other) {
+  WS_DEVICE void challenge(Candidate other) {
     if (other.beats(*this)) *this = other;
   }
 };
 
-WS_DEVICE Runner warp_winner(Runner runner) {
-  const uint32 best = warp_max(runner.result);
-  return {best, ~warp_max(runner.result == best ? ~runner.token : 0u)};
+WS_DEVICE Candidate warp_winner(Candidate candidate) {
+  const uint32 best = warp_max(candidate.result);
+  return {best, ~warp_max(candidate.result == best ? ~candidate.token : 0u)};
 }
 
 struct alignas(16) Summary {
   uint32 top;  // the sort key of the group's highest score
   float mass;  // the sum of exp(score - highest score)
-  Runner winner;
+  Candidate winner;
 };
 
 WS_DEVICE float relative_mass(uint32 key, uint32 top) { return fast_exp(from_sort_key(key) - from_sort_key(top)); }
@@ -72,10 +72,10 @@ WS_DEVICE uint64 split_mix(uint64 seed, uint64 index) {
   return bits ^ bits >> 31;
 }
 
-// `race` is split_mix(seed, position).
-WS_DEVICE Runner run(uint64 race, int token, uint32 key) {
+// `stream` is split_mix(seed, position).
+WS_DEVICE Candidate perturb(uint64 stream, int token, uint32 key) {
   constexpr float kLn2 = 1.0f / kLog2E;
-  const float u = (static_cast<uint32>(split_mix(race, token) >> 32) + 0.5f) * 0x1p-32f;
+  const float u = (static_cast<uint32>(split_mix(stream, token) >> 32) + 0.5f) * 0x1p-32f;
   // -log(1 - u). Winners have a tiny u, where the hardware's logarithm has no correct digits left.
   const float wait = u < 1.0f / 32 ? u * (1.0f + u * (1.0f / 2 + u * (1.0f / 3 + u / 4)))
                                    : -kLn2 * fast_log2(fmaxf(1.0f - u, 0x1p-33f));

@@ -1,0 +1,68 @@
+"""What each layer caches. The memory plan and the allocation both read these specs, so they cannot disagree."""
+
+import math
+from collections.abc import Iterable
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith.checkpoint import AttentionSpec, DeltaSpec, LatentSpec, ModelSpec
+from warpsmith.model.memory import delta_heads
+from warpsmith.ops.batch import PAGE_TOKENS
+
+LayerCache = tuple[Tensor, ...]  # each tensor's first dimension is the pages, or the slots
+Cache = tuple[LayerCache, ...]
+
+
+class CacheKind(Enum):
+    PAGED = "paged"  # every token, in pages
+    WINDOWED = "windowed"  # the last `window` tokens, in pages
+    RECURRENT = "recurrent"  # one state for a whole sequence, in a slot
+
+
+class CacheSpec(NamedTuple):
+    kind: CacheKind
+    tensors: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the shape and type of each, for one page or slot
+    window: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The size of one page or slot."""
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors)
+
+    def allocate(self, count: int, device: torch.device) -> LayerCache:
+        """Kernels never read what they have not written, so nothing is cleared."""
+        return tuple(torch.empty(count, *shape, dtype=dtype, device=device) for shape, dtype in self.tensors)
+
+
+class CacheSize(NamedTuple):
+    pages: int
+    slots: int = 0
+    window_pages: int = 0  # if 0, windowed layers keep every token, and use the page table of the others
+
+    def count(self, kind: CacheKind) -> int:
+        if kind is CacheKind.RECURRENT:
+            return self.slots
+        return self.window_pages if kind is CacheKind.WINDOWED and self.window_pages else self.pages
+
+    def nbytes(self, specs: Iterable[CacheSpec]) -> int:
+        return sum(self.count(spec.kind) * spec.nbytes for spec in specs)
+
+
+def cache_specs(model: ModelSpec, dtype: torch.dtype, cache_dtype: torch.dtype) -> tuple[CacheSpec, ...]:
+    """One for each layer. `dtype` is the model's type, and `cache_dtype` that of cached keys and values."""
+    return tuple(_cache_spec(layer.attention, dtype, cache_dtype) for layer in model.layers)
+
+
+def _cache_spec(
+    spec: AttentionSpec | LatentSpec | DeltaSpec, dtype: torch.dtype, cache_dtype: torch.dtype
+) -> CacheSpec:
+    if isinstance(spec, AttentionSpec):
+        page = (spec.key_value_heads, PAGE_TOKENS, spec.width), cache_dtype
+        return CacheSpec(CacheKind.WINDOWED if spec.window else CacheKind.PAGED, (page, page), spec.window or 0)
+    if isinstance(spec, LatentSpec):
+        return CacheSpec(CacheKind.PAGED, (((PAGE_TOKENS, spec.rank + spec.rotated_width), cache_dtype),))
+    conv_state, ssm_state = delta_heads(spec).state_shapes(1)
+    return CacheSpec(CacheKind.RECURRENT, ((conv_state[1:], dtype), (ssm_state[1:], torch.float32)))
