@@ -75,6 +75,8 @@ def _transformers(shape: LayerShape, tokens: int) -> list[Layer]:
             has_gate=True,
             has_bias=False,
             is_transposed=False,
+            has_post_expert_norm=False,
+            _is_expert_parallel=False,
             _apply_gate=apply_gate,
         )
         result: Tensor = grouped_mm_experts_forward(module, x, ids, weights)
