@@ -133,7 +133,7 @@ def worst_values():
     yield "a key", {"😀" + "a" * ROOM: 1}
     yield "a type", [{"type": "😀" + "a" * ROOM}]
     yield "a text that is rendered", "😀" + "a" * (2**21 - 2**19)
-    yield "control tokens", "😀" + "<|end|>" * 2**18
+    yield "control tokens", "😀" + "<|end|>" * (2**18 + 2**13)
     yield "messages that are rendered", [{"role": "user", "content": "😀<|end|>" + "a" * 190}] * 9_990
     for levels in (50, 180):
         yield f"{levels} levels", functools.reduce(lambda inner, _: [inner], range(levels), [1] * 250_000)

@@ -202,7 +202,7 @@ class _ResponsesReply(Reply):
 
     def failed(self, error: HttpError) -> Frames:
         failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        response = self.whole() | failure
+        response: Json = self.whole() | failure
         if self.blocks:
             response["output"][-1]["status"] = "incomplete"
         yield self._event("failed", response=response)
