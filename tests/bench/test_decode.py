@@ -8,13 +8,15 @@ import transformers
 
 import warpsmith as ws
 from tests.checkpoints import reference_model, write_checkpoint
+from tests.loading import load_in, planned
 from warpsmith import jit
 from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights, table
 from warpsmith.bench.shapes import MODELS
-from warpsmith.checkpoint import open_checkpoint, weight_shapes
+from warpsmith.checkpoint import open_checkpoint
 from warpsmith.engine import Engine, memory_plan
 from warpsmith.errors import ArgumentError
-from warpsmith.model import load_decoder, weight_bytes
+from warpsmith.model import plan_load, weight_defs
+from warpsmith.model.quant_plan import weight_bytes
 
 CPU = torch.device("cpu")
 TINY = MODELS["small"] | {
@@ -34,7 +36,7 @@ def short_generations(monkeypatch):
 
 def decoder_of(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
-    return load_decoder(open_checkpoint(folder, random_weights=True), CPU, torch.bfloat16, context=8)
+    return load_in(torch.bfloat16, planned(folder, random_weights=True), context=8)
 
 
 def test_a_named_shape_beside_transformers():
@@ -83,11 +85,11 @@ def test_the_counted_experts_are_those_that_transformers_routes_to(tmp_path, fam
     model(sequences)
 
     checkpoint = open_checkpoint(folder)
-    decoder = load_decoder(checkpoint, CPU, torch.float32, context=20)
+    decoder = load_in(torch.float32, plan_load(checkpoint, CPU), context=20)
     chosen = decode_limit.choices(decoder, sequences.tolist(), [4, 19])
     counts = [(len(ids[:2, 4].unique()) + len(ids[:2, 19].unique())) / 2 for ids in theirs]
     assert decode_limit.distinct_experts(checkpoint.spec, chosen, 2) == {
-        (2 - len(counts) + index, 0): count for index, count in enumerate(counts)
+        2 - len(counts) + index: count for index, count in enumerate(counts)
     }
 
 
@@ -95,16 +97,18 @@ def test_the_bytes_of_a_step_follow_each_weights_format(tmp_path):
     decoder = decoder_of(tmp_path, TINY)
     norms, cache = 4 * 5 * 64, 2 * 201 * 2 * 2 * 64
     plain = 2 * 64 * (768 + 512 + 16 + 4 * 3 * 32 + 512 + 1) + norms + cache
-    assert decode_limit.step_bytes(decoder, 1, [100, 300], {(0, 0): 4}) == plain
+    assert decode_limit.step_bytes(decoder, 1, [100, 300], {0: 4}) == plain
     assert decoder_weights.resident_bytes(decoder) == 2 * 64 * (768 + 512 + 16 + 16 * 3 * 32 + 2 * 512) + norms
 
     [layer] = decoder.layers
-    [mixture] = layer.mixtures
-    experts = mixture.experts._replace(down=ws.quantize(mixture.experts.down, "MXFP4"))
-    qkv = ws.quantize(layer.qkv[:512], "Q8_0"), layer.qkv[512:]
-    packed = replace(decoder, layers=(replace(layer, qkv=qkv, mixtures=(mixture._replace(experts=experts),)),))
+    attention, moe = layer.mixer.body, layer.ffn.body
+    experts = moe.routed.experts._replace(down=ws.quantize(moe.routed.experts.down, "MXFP4"))
+    qkv = ws.quantize(attention.qkv[:512], "Q8_0"), attention.qkv[512:]
+    mixer = replace(layer.mixer, body=replace(attention, qkv=qkv))
+    ffn = replace(layer.ffn, body=replace(moe, routed=moe.routed._replace(experts=experts)))
+    packed = replace(decoder, layers=(replace(layer, mixer=mixer, ffn=ffn),))
     saved = 512 * 64 * (2 - 34 / 32) + 4 * 64 * 32 * (2 - 17 / 32)
-    assert decode_limit.step_bytes(packed, 1, [100, 300], {(0, 0): 4}) == plain - saved
+    assert decode_limit.step_bytes(packed, 1, [100, 300], {0: 4}) == plain - saved
 
 
 @pytest.mark.parametrize(
@@ -118,11 +122,11 @@ def test_the_bytes_of_a_step_follow_each_weights_format(tmp_path):
     ids=str,
 )
 def test_each_sequence_adds_the_bytes_of_its_own_kind_of_cache(family, cache_dtype, expected, tmp_path):
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, family, tie_word_embeddings=True))
-    decoder = load_decoder(checkpoint, CPU, torch.bfloat16, cache_dtype=cache_dtype)
+    plan = planned(write_checkpoint(tmp_path, family, tie_word_embeddings=True))
+    decoder = load_in(torch.bfloat16, plan, cache_dtype=cache_dtype)
     none, one = (decode_limit.step_bytes(decoder, batch, [99], {}) for batch in (0, 1))
     scalars = {"gemma4_text": -2, "gpt_oss": 8}.get(family, 0)  # that stay on the host; the scales of an FP8 cache
-    assert none == weight_bytes(checkpoint.spec, torch.bfloat16) + 4 * scalars
+    assert none == weight_bytes(plan.spec, torch.bfloat16) + 4 * scalars
     assert one - none == expected
 
 
@@ -138,8 +142,8 @@ def test_each_sequence_adds_the_bytes_of_its_own_kind_of_cache(family, cache_dty
 )
 def test_a_named_model_has_its_published_size_here_and_in_transformers(name, billions, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[name]))
-    shapes = weight_shapes(open_checkpoint(tmp_path, random_weights=True).spec)
-    ours = sum(math.prod(shape) for name, shape in shapes.items() if name.role != "stream_scale")
+    weights = weight_defs(open_checkpoint(tmp_path, random_weights=True).spec)
+    ours = sum(math.prod(weight.shape) for name, weight in weights.items() if name.role != "ffn.stream_scale")
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
     assert (ours, round(ours / 1e9, 1)) == (theirs.num_parameters(), billions)

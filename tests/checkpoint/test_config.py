@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoints import COMMON, FAMILIES, edit_json
-from warpsmith.checkpoint import open_checkpoint, weight_shapes
+from warpsmith.checkpoint import open_checkpoint
 from warpsmith.checkpoint.config import read_spec
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.errors import FileError
+from warpsmith.model import weight_defs
 
 SIZES = {
     "vocab_size": 64,
@@ -140,7 +141,7 @@ def test_files_saved_on_windows(folder, encoding):
         (b"", "not valid JSON"),
         (b'{"a": 1,\n', "not valid JSON: .*line 2"),
         (b"[]", "should hold a JSON object"),
-        (b'{"a": "\xe9"}', "should be UTF-8"),
+        (b'{"a": "\xe9"}', "is not Unicode text .at byte 7.; it should be saved as UTF-8"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
 )
@@ -202,5 +203,5 @@ def test_any_value_gives_a_sound_spec_or_a_file_error(family, rope, data):
     except FileError as error:
         assert str(error).startswith("config.json: ")  # noqa: PT017
     else:
-        assert all(size > 0 for shape in weight_shapes(spec).values() for size in shape)
+        assert all(size > 0 for weight in weight_defs(spec).values() for size in weight.shape)
         assert torch.tensor(spec.rope.frequencies).isfinite().all()

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
-from warpsmith.checkpoint import WeightName, open_checkpoint, stored, weight_shapes
+from tests.loading import planned
+from warpsmith.checkpoint import WeightName, codecs, open_checkpoint
 from warpsmith.errors import FileError
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -15,10 +16,10 @@ EMBEDDING = "model.embed_tokens.weight"
 
 
 def read_all(folder, **options):
-    checkpoint = open_checkpoint(folder, **options)
-    weights = {name: torch.full(shape, torch.nan) for name, shape in weight_shapes(checkpoint.spec).items()}
+    plan = planned(folder, **options)
+    weights = {name: torch.full(definition.shape, torch.nan) for name, definition in plan.definitions.items()}
     for name, destination in weights.items():
-        checkpoint.weights.read_into(name, destination)
+        plan.sources[name].read_into(destination)
     return weights
 
 
@@ -67,7 +68,7 @@ def test_a_tied_embedding(folder, take):
 
 def test_pieces_and_types_change_nothing(folder, tmp_path, monkeypatch):
     expected = read_all(folder)
-    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
+    monkeypatch.setattr(codecs, "PIECE_VALUES", 1000)
     half = write_checkpoint(tmp_path / "half", dtype=torch.bfloat16, fused=True)
     edit_json(half / "config.json", dtype="float16")
     assert open_checkpoint(half).spec.dtype == torch.bfloat16
@@ -89,7 +90,7 @@ def test_pieces_and_types_change_nothing(folder, tmp_path, monkeypatch):
 def test_a_wrong_tensor_is_named(folder, edit, message):
     edit_tensors(folder, edit)
     with pytest.raises(FileError, match=message):
-        open_checkpoint(folder)
+        planned(folder)
 
 
 def test_stored_rope_frequencies_are_not_unused_weights(folder, pristine):
@@ -101,26 +102,26 @@ def test_a_missing_shard_is_named(sharded):
     shard = sorted(sharded.glob("*.safetensors"))[1]
     shard.unlink()
     with pytest.raises(FileError, match=f"lacks {shard.name}"):
-        open_checkpoint(sharded)
+        planned(sharded)
 
 
 def test_a_missing_index_is_named(sharded):
     (sharded / "model.safetensors.index.json").unlink()
     with pytest.raises(FileError, match=r"lacks model\.safetensors\.index\.json"):
-        open_checkpoint(sharded)
+        planned(sharded)
 
 
 def test_a_tensor_in_two_shards_is_named(sharded):
     first, second, *_ = sorted(sharded.glob("*.safetensors"))
     shutil.copy(first, second)
     with pytest.raises(FileError, match=f"{second.name} holds .* so does an earlier shard"):
-        open_checkpoint(sharded)
+        planned(sharded)
 
 
 def test_an_index_cannot_reach_outside_its_folder(sharded, folder):
     edit_json(sharded / "model.safetensors.index.json", weight_map={"x": "../model/model.safetensors"})
     with pytest.raises(FileError, match="in the same folder"):
-        open_checkpoint(sharded)
+        planned(sharded)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_a_damaged_file_says_how(folder, damage, message):
     path = folder / "model.safetensors"
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(FileError, match=f"model.safetensors {message}"):
-        open_checkpoint(folder)
+        planned(folder)
 
 
 def test_any_changed_header_byte_is_harmless_or_a_file_error(folder):
@@ -151,7 +152,7 @@ def test_any_changed_header_byte_is_harmless_or_a_file_error(folder):
         path.unlink()
         path.write_bytes(data[:offset] + byte + data[offset + 1 :])
         try:
-            assert open_checkpoint(folder).spec == expected
+            assert planned(folder).spec == expected
         except FileError as error:
             assert str(folder) in str(error)  # noqa: PT017
 
@@ -161,21 +162,21 @@ def test_any_changed_header_byte_is_harmless_or_a_file_error(folder):
 def test_pickles_are_refused(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(FileError, match=r"pytorch_model\.bin .*never loaded"):
-        open_checkpoint(folder)
+        planned(folder)
 
 
 def test_random_weights_need_only_the_config(folder, tmp_path):
     shutil.copy(folder / "config.json", tmp_path)
     assert open_checkpoint(tmp_path, random_weights=True).tokenizer is None
     with pytest.raises(FileError, match="has no weights"):
-        open_checkpoint(tmp_path)
+        planned(tmp_path)
 
     weights = read_all(tmp_path, random_weights=True)
     torch.testing.assert_close(weights, read_all(tmp_path, random_weights=True), rtol=0, atol=0)
-    assert not torch.equal(weights[WeightName("gate", 0, 0)], weights[WeightName("gate", 1, 0)])
+    assert not torch.equal(weights[WeightName("moe.gate", 0)], weights[WeightName("moe.gate", 1)])
     for name, weight in weights.items():
         if name.role.endswith("norm"):
             assert (weight == 1).all()
         else:
-            deviation = {"embedding": 1.0, "output": 0.004, "down": 0.004}.get(name.role, 0.02)
+            deviation = {"embedding": 1.0, "attention.output": 0.004, "moe.down": 0.004}.get(name.role, 0.02)
             assert weight.std().item() == pytest.approx(deviation, rel=0.1)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,13 +12,14 @@ import warpsmith as ws
 from tests.checkpoints import write_checkpoint
 from tests.emulator import EMULATOR
 from tests.engine.helpers import load_engine, prompts_of
+from tests.loading import planned
 from warpsmith.bench.shapes import MODELS
-from warpsmith.checkpoint import open_checkpoint, weight_shapes
+from warpsmith.checkpoint import open_checkpoint
 from warpsmith.engine import memory_plan, swapper
 from warpsmith.engine.config import EngineConfig
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import CacheSize, Split, cache_specs, choose_packing, folded_bytes, load_decoder, weight_bytes
+from warpsmith.model import CacheSize, OffloadPlan, cache_specs, folded_bytes, load_decoder, plan_load
 from warpsmith.model.memory import rope_bytes
 
 CPU = torch.device("cpu")
@@ -26,18 +28,17 @@ SIZES = {"context": 96, "cache_tokens": 96}
 
 def cap_for(folder, device, share, quantize=None):
     """The cap that leaves room for about this share of the experts."""
-    checkpoint = open_checkpoint(folder)
-    spec, packing = checkpoint.spec, choose_packing(checkpoint, device, quantize)
-    split = Split.of(spec, packing)
-    cache = CacheSize(3, 4).nbytes(cache_specs(spec, packing.dtype, packing.dtype)) + rope_bytes(spec, 96)
-    weights = weight_bytes(spec, packing.dtype, packing.resident) - (1 - share) * split.replaced_bytes
-    weights += folded_bytes(spec, packing.dtype)
+    load = planned(folder, quantize, device)
+    spec, offload = load.spec, OffloadPlan.of(load)
+    cache = CacheSize(3, 4).nbytes(cache_specs(spec, load.dtype, load.dtype)) + rope_bytes(spec, 96)
+    weights = load.nbytes - (1 - share) * offload.replaced_bytes
+    weights += folded_bytes(load)
     return int(
         memory_plan.DRIVER_BYTES[device.type]
         + memory_plan.WORKING_BYTES[device.type]
         + cache
         + weights
-        + split.device_bytes
+        + offload.device_bytes
     )
 
 
@@ -70,17 +71,16 @@ def test_offloading_stays_right_when_the_grouped_kernels_take_fewer_tokens(tmp_p
 
 @pytest.mark.slow
 def test_layers_in_different_formats_have_a_pool_each(tmp_path, device):
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, dtype=torch.bfloat16, num_hidden_layers=4))
-    packing = choose_packing(checkpoint, device, "Q8_0")
-    odd = {name: "MXFP4" for name in packing.formats if name.role == "down" and name.layer % 2}
-    packing = packing._replace(formats=packing.formats | odd)
-    splits = None, Split(Split.of(checkpoint.spec, packing).mixtures, 0.5)
-    resident, offloaded = (load_decoder(checkpoint, device, packing, split=split) for split in splits)
+    load = planned(write_checkpoint(tmp_path, dtype=torch.bfloat16, num_hidden_layers=4), "Q8_0", device)
+    odd = {name: "MXFP4" for name in load.quant.formats if name.role == "moe.down" and name.layer % 2}
+    load = replace(load, quant=replace(load.quant, formats=load.quant.formats | odd))
+    offloads = None, replace(OffloadPlan.of(load), share=0.5)
+    resident, offloaded = (load_decoder(load, device, offload=offload) for offload in offloads)
     assert len(offloaded.pools) == 2
     for tokens in 1, 70:
         x = torch.randn(tokens, 128, generator=torch.Generator().manual_seed(0)).to(device)
         for one, other in zip(resident.layers, offloaded.layers, strict=True):
-            assert torch.equal(one.feed_forward(x), other.feed_forward(x))
+            assert torch.equal(one.ffn.forward(x, None, ()), other.ffn.forward(x, None, ()))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_layers_in_different_formats_have_a_pool_each(tmp_path, device):
 )
 def test_loading_allocates_what_was_planned(tmp_path, monkeypatch, family, quantize):
     folder = write_checkpoint(tmp_path, family, tokenizer=False, dtype=torch.bfloat16, num_hidden_layers=4)
-    checkpoint, empty, sizes = open_checkpoint(folder), torch.empty, []
+    empty, sizes = torch.empty, []
 
     def noting(*shape, **options):
         made = empty(*shape, **options)
@@ -96,14 +96,14 @@ def test_loading_allocates_what_was_planned(tmp_path, monkeypatch, family, quant
         return made
 
     with standing_in(EMULATOR, CPU):
-        packing = choose_packing(checkpoint, CPU, quantize)
-        split = Split(Split.of(checkpoint.spec, packing).mixtures, 0.5)
+        load = planned(folder, quantize)
+        offload = replace(OffloadPlan.of(load), share=0.5)
         monkeypatch.setattr(torch, "empty", noting)
-        load_decoder(checkpoint, CPU, packing, split=split)
-    others = weight_bytes(checkpoint.spec, packing.dtype, packing.resident) - split.replaced_bytes
-    others += folded_bytes(checkpoint.spec, packing.dtype)
-    padding = 2 * 256 * (len(weight_shapes(checkpoint.spec)) + 3 + 4 * (family == "qwen3_moe"))  # its folded routers
-    assert sum(sizes) == others + split.device_bytes + split.host_bytes + padding
+        load_decoder(load, CPU, offload=offload)
+    others = load.nbytes - offload.replaced_bytes
+    others += folded_bytes(load)
+    padding = 2 * 256 * (len(load.definitions) + 3 + 4 * (family == "qwen3_moe"))  # its folded routers
+    assert sum(sizes) == others + offload.device_bytes + offload.host_bytes + padding
 
 
 # ---- What goes where, at full size
@@ -120,21 +120,20 @@ def plan(tmp_path, monkeypatch):
 
     def plan(cap=None, context=None, cache_tokens=None, free=80e9):
         monkeypatch.setattr(memory_plan, "free_bytes", lambda device: int(free))
-        spec, packing = checkpoint.spec, choose_packing(checkpoint, CPU, "IQ4_XS")
+        spec, load = checkpoint.spec, plan_load(checkpoint, CPU, "IQ4_XS")
         made = memory_plan.plan_memory(
-            spec,
-            packing,
+            load,
             CPU,
             EngineConfig(),
             context=context,
             cache_tokens=cache_tokens,
-            cache_dtype=packing.dtype,
+            cache_dtype=load.dtype,
             cap=cap and int(cap),
         )
-        taken = weight_bytes(spec, packing.dtype, packing.resident) + rope_bytes(spec, made.context)
-        taken += folded_bytes(spec, packing.dtype)
-        taken += made.cache.nbytes(cache_specs(spec, packing.dtype, packing.dtype)) + memory_plan.WORKING_BYTES["cuda"]
-        return made, taken + (made.split.device_bytes - made.split.replaced_bytes if made.split else 0)
+        taken = load.nbytes + rope_bytes(spec, made.context)
+        taken += folded_bytes(load)
+        taken += made.cache.nbytes(cache_specs(spec, load.dtype, load.dtype)) + memory_plan.WORKING_BYTES["cuda"]
+        return made, taken + (made.offload.device_bytes - made.offload.replaced_bytes if made.offload else 0)
 
     with standing_in(EMULATOR, CPU):
         yield plan
@@ -147,35 +146,35 @@ def test_a_cap_is_filled_and_not_passed(plan):
         made, taken = plan(cap, context)
         assert taken + memory_plan.DRIVER_BYTES["cuda"] <= cap
         assert made.context == (context or made.context)
-        if made.split:
+        if made.offload:
             assert taken + memory_plan.DRIVER_BYTES["cuda"] > cap - 10e6
 
 
 def test_a_small_card_needs_no_cap_and_is_told_what_went_where(plan, caplog):
     made, taken = plan(free=11e9)
     assert 10.99e9 < taken <= 11e9
-    absent = 48 * 128 - made.split.resident.total()
-    assert f"{absent:,} of its 6,144 experts ({made.split.host_bytes / 1e9:.2f} GB) are in host memory" in caplog.text
+    absent = 48 * 128 - made.offload.resident.total()
+    assert f"{absent:,} of its 6,144 experts ({made.offload.host_bytes / 1e9:.2f} GB) are in host memory" in caplog.text
     assert "a cache of 16,384 tokens" in caplog.text
 
 
 def test_a_model_that_fits_keeps_its_experts(plan, caplog):
     assert plan()[0] == plan(200e9)[0]._replace(cache=plan()[0].cache)
-    assert plan(free=24e9)[0].split is None
+    assert plan(free=24e9)[0].offload is None
     assert not caplog.text
 
 
 def test_experts_make_room_for_a_context_that_was_asked_for(plan, caplog):
-    assert plan(free=18e9)[0].split is None
+    assert plan(free=18e9)[0].offload is None
     assert "Ask for a longer context" in caplog.text
-    assert plan(context=40_000, free=18e9)[0].split is not None
+    assert plan(context=40_000, free=18e9)[0].offload is not None
 
 
 def test_a_default_cache_leaves_most_of_the_room_to_experts(plan, monkeypatch):
     monkeypatch.setattr(memory_plan, "fits_on_host", lambda size: True)
     made, taken = plan(free=3e9)
     cache = made.cache.pages * 32 * 96 * 1024
-    assert 2.9 < (made.split.device_bytes - 2 * made.split.layer_bytes) / cache < 3.3
+    assert 2.9 < (made.offload.device_bytes - 2 * made.offload.layer_bytes) / cache < 3.3
     assert 0 < made.context < memory_plan.OFFLOADED_TOKENS
     assert taken <= 3e9
 

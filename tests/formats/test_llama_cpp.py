@@ -10,6 +10,7 @@ from tests.ggufs import convert
 from tests.model.test_decoder import random_tokens
 from tests.model.test_gguf import WIDE, in_fp32
 from tests.ops.compare import row_errors
+from warpsmith.checkpoint.codecs import GgufBlocks
 from warpsmith.checkpoint.gguf.header import read_file
 from warpsmith.checkpoint.gguf.tensors import map_tensors
 
@@ -34,7 +35,7 @@ def files(tmp_path_factory):
 
 def test_the_readers_give_every_value_exactly(files, device):
     packed, expanded = (map_tensors(read_file(path)) for path in files)
-    native = {name: one for name, one in packed.items() if one.format not in (None, "F32") and not one.decode}
+    native = {name: one for name, one in packed.items() if isinstance(one, GgufBlocks)}
     assert {one.format for one in native.values()} >= {"Q2_K", "Q3_K", "IQ3_S", "IQ3_XXS"}
     for name, one in native.items():
         assert torch.equal(ws.Quantized(one.data, one.format).to(device).dequantize().cpu(), expanded[name].data)

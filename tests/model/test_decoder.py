@@ -5,10 +5,10 @@ import torch
 
 from tests.checkpoints import FAMILIES, VOCABULARY, edit_json, reference_logits, reference_model, write_checkpoint
 from tests.emulator import EMULATOR
-from warpsmith.checkpoint import open_checkpoint
+from tests.loading import load_in, planned
 from warpsmith.errors import FileError
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import CacheSize, load_decoder
+from warpsmith.model import CacheSize
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 
 CPU = torch.device("cpu")
@@ -92,7 +92,7 @@ def run(decoder, tokens, prefill):
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
 def test_logits_equal_transformers(family, config, tmp_path):
     folder = write_checkpoint(tmp_path, family, tokenizer=False, **config)
-    decoder = load_decoder(open_checkpoint(folder), CPU, torch.float32)
+    decoder = load_in(torch.float32, planned(folder))
     tokens = random_tokens(PAGE_TOKENS + 3)
     actual = run(decoder, tokens, prefill=PAGE_TOKENS - 2)
     torch.testing.assert_close(actual, reference_logits(folder, tokens), rtol=0, atol=5e-5)
@@ -112,7 +112,7 @@ def test_logits_equal_transformers(family, config, tmp_path):
 def test_kernels_are_as_close_to_fp32_as_transformers_in_the_same_type(family, dtype, device, tmp_path):
     folder = write_checkpoint(tmp_path, family, tokenizer=False)
     tokens = clearly_routed_tokens(folder, 7)
-    actual = run(load_decoder(open_checkpoint(folder), device, dtype), tokens, prefill=5)
+    actual = run(load_in(dtype, planned(folder), device), tokens, prefill=5)
     expected = reference_logits(folder, tokens)
 
     def errors(logits):
@@ -126,14 +126,14 @@ def test_kernels_are_as_close_to_fp32_as_transformers_in_the_same_type(family, d
 def test_routing_that_the_kernels_cannot_hold_is_refused(top_k, experts, tmp_path):
     folder = write_checkpoint(tmp_path, "mixtral", tokenizer=False)
     edit_json(folder / "config.json", num_experts_per_tok=top_k, num_local_experts=experts)
-    checkpoint = open_checkpoint(folder, random_weights=True)
+    plan = planned(folder, random_weights=True)
     with standing_in(EMULATOR, CPU), pytest.raises(FileError, match=f"{top_k} of {experts} experts; on a GPU"):
-        load_decoder(checkpoint, CPU, torch.bfloat16)
+        load_in(torch.bfloat16, plan)
 
 
 def test_loading_ignores_the_default_device(tmp_path):
     folder = write_checkpoint(tmp_path, tokenizer=False, rope_parameters=YARN)
     with torch.device("meta"):
-        decoder = load_decoder(open_checkpoint(folder), CPU, torch.float32)
+        decoder = load_in(torch.float32, planned(folder))
     tokens = random_tokens(4)
     torch.testing.assert_close(run(decoder, tokens, prefill=3), reference_logits(folder, tokens), rtol=0, atol=5e-5)

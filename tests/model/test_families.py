@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,13 +13,13 @@ from tests.checkpoint.test_weights import assert_same_weights, read_all
 from tests.checkpoints import COMMON, FAMILIES, edit_json, edit_tensors, reference_logits, write_checkpoint
 from tests.emulator import EMULATOR
 from tests.ggufs import convert
+from tests.loading import load_in, planned
 from tests.model.test_decoder import CPU, random_tokens, run
 from tests.model.test_gguf import in_fp32
 from tests.model.test_quantized import CONFIGS, as_fp8, as_mxfp4
-from warpsmith.checkpoint import open_checkpoint, stored
+from warpsmith.checkpoint import codecs, open_checkpoint
 from warpsmith.errors import FileError
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import choose_packing, load_decoder
 
 NEWER = ["gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5_moe_text", "gemma4_text"]
 VISION = {"hidden_size": 16, "intermediate_size": 16}
@@ -48,7 +49,7 @@ def quantized_pair(root, family, format, encode):
 
 
 def assert_packed_logits_equal(packed, exact):
-    decoder, tokens = load_decoder(open_checkpoint(packed), CPU, torch.float32), random_tokens(9)
+    decoder, tokens = load_in(torch.float32, planned(packed)), random_tokens(9)
     torch.testing.assert_close(run(decoder, tokens, prefill=7), reference_logits(exact, tokens), rtol=0, atol=5e-5)
     return decoder
 
@@ -60,23 +61,25 @@ def test_gpt_oss_keeps_its_mxfp4_experts_which_are_not_transposed(tmp_path, monk
         parts, values = as_mxfp4(name, weight.mT.contiguous())
         return parts, values.mT
 
-    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
+    monkeypatch.setattr(codecs, "PIECE_VALUES", 1000)
     packed, exact = quantized_pair(tmp_path, "gpt_oss", "MXFP4", encode)
-    [mixture] = assert_packed_logits_equal(packed, exact).layers[0].mixtures
-    assert [weight.format for weight in mixture.experts[:3]] == ["MXFP4"] * 3
+    moe = assert_packed_logits_equal(packed, exact).layers[0].ffn.body
+    assert [weight.format for weight in moe.routed.experts[:3]] == ["MXFP4"] * 3
     assert_same_weights(packed, exact)
 
 
 def test_gpt_oss_in_fp8_is_refused(tmp_path):
-    packed, _ = quantized_pair(tmp_path, "gpt_oss", "FP8_BLOCK", lambda *own: own[0][-5:] == "_proj" and as_fp8(*own))
+    packed, _ = quantized_pair(
+        tmp_path, "gpt_oss", "FP8_BLOCK", lambda name, w: name[-5:] == "_proj" and as_fp8(name, w)
+    )
     with pytest.raises(FileError, match="gate_up_proj is FP8_BLOCK, but should be MXFP4 or unquantised"):
-        open_checkpoint(packed)
+        planned(packed)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next", "qwen3_5_moe_text"])
 def test_fp8_stays_packed_though_its_rows_are_regrouped(family, tmp_path):
-    packed, exact = quantized_pair(tmp_path, family, "FP8_BLOCK", lambda *own: "_proj" in own[0] and as_fp8(*own))
-    qkv = assert_packed_logits_equal(packed, exact).layers[0].qkv
+    packed, exact = quantized_pair(tmp_path, family, "FP8_BLOCK", lambda name, w: "_proj" in name and as_fp8(name, w))
+    qkv = assert_packed_logits_equal(packed, exact).layers[0].mixer.body.qkv
     assert (qkv[0] if isinstance(qkv, tuple) else qkv).format == "FP8_BLOCK"
     assert_same_weights(packed, exact)
 
@@ -86,8 +89,8 @@ def test_a_quantised_gguf_has_its_values_whether_a_weight_stays_packed_or_not(fa
     model = convert(write_checkpoint(tmp_path, family, tokenizer=False), early=early)
     fits = {name for name, tensor in model.tensors.items() if tensor.ndim > 1 and tensor.shape[-1] % 32 == 0}
     models = model.quantized(lambda name: name in fits and "Q8_0")
-    packed, exact = (own.write(tmp_path / f"{index}.gguf") for index, own in enumerate(models))
-    actual = run(load_decoder(open_checkpoint(packed), CPU, torch.float32), random_tokens(9), prefill=7)
+    packed, exact = (each.write(tmp_path / f"{index}.gguf") for index, each in enumerate(models))
+    actual = run(load_in(torch.float32, planned(packed)), random_tokens(9), prefill=7)
     torch.testing.assert_close(actual, in_fp32(exact, random_tokens(9)), rtol=0, atol=5e-5)
 
 
@@ -119,7 +122,7 @@ def test_deepseeks_prediction_layer_is_skipped_but_no_other(tmp_path):
 
     edit_tensors(folder, repeat_last_layer)
     with pytest.raises(FileError, match=r"holds model\.layers\.2\."):
-        open_checkpoint(folder)
+        planned(folder)
     edit_tensors(folder, lambda tensors: tensors.update({"model.layers.2.eh_proj.weight": torch.ones(128, 256)}))
     torch.testing.assert_close(read_all(folder), expected, rtol=0, atol=0)
 
@@ -149,14 +152,15 @@ def test_random_weights_give_finite_logits_that_follow_the_context(family, quant
 @pytest.mark.parametrize(
     ("family", "roles"),
     [
-        ("deepseek_v3", "query_down query_up latent"),
-        ("qwen3_next", "query key value delta_query delta_key delta_value delta_gate"),
+        ("deepseek_v3", "mla.query_down mla.query_up mla.latent mla.output mlp.gate mlp.up mlp.down"),
+        ("qwen3_next", "delta.query delta.key delta.value delta.gate delta.output"),
     ],
 )
 def test_only_the_large_projections_are_quantised(family, roles, tmp_path):
-    checkpoint = open_checkpoint(config_only(tmp_path, family), random_weights=True)
-    packed = {name.role for name in choose_packing(checkpoint, CPU, "Q8_0").formats}
-    assert packed == {"embedding", "head", "output", "gate", "up", "down", *roles.split()}
+    plan = planned(config_only(tmp_path, family), "Q8_0", random_weights=True)
+    packed = {name.role for name in plan.quant.formats if not name.role.startswith("attention.")}
+    experts = {f"{scope}.{matrix}" for scope in ("moe", "shared") for matrix in ("gate", "up", "down")}
+    assert packed == {"embedding", "head", *experts, *roles.split()}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +183,7 @@ def test_only_the_large_projections_are_quantised(family, roles, tmp_path):
 )
 def test_a_bad_setting_is_named(family, changes, message, tmp_path):
     with pytest.raises(FileError, match=rf"config\.json: {message}"):
-        open_checkpoint(config_only(tmp_path, family, **changes), random_weights=True)
+        planned(config_only(tmp_path, family, **changes), random_weights=True)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +198,7 @@ def test_a_bad_setting_is_named(family, changes, message, tmp_path):
     ids=lambda value: str(value)[:30],
 )
 def test_sizes_that_the_kernels_cannot_take_are_refused_before_any_weight(family, changes, message, tmp_path):
-    checkpoint = open_checkpoint(config_only(tmp_path, family, **changes), random_weights=True)
-    checkpoint.weights.read_into = None
+    plan = planned(config_only(tmp_path, family, **changes), random_weights=True)
+    unreadable = replace(plan, sources=dict.fromkeys(plan.sources))
     with standing_in(EMULATOR, CPU), pytest.raises(FileError, match=f"{message}.*, so use the CPU$"):
-        load_decoder(checkpoint, CPU, torch.bfloat16, cache_dtype=torch.float8_e4m3fn)
+        load_in(torch.bfloat16, unreadable, cache_dtype=torch.float8_e4m3fn)

@@ -10,15 +10,16 @@ from tests import llama_cpp
 from tests.checkpoint.test_weights import read_all
 from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, write_checkpoint
 from tests.ggufs import EXPRESSIBLE, convert
-from tests.model.test_decoder import CPU, SHARPENED, YARN, random_tokens, run
+from tests.loading import load_in, planned
+from tests.model.test_decoder import SHARPENED, YARN, random_tokens, run
 from tests.model.test_memory import allocated
 from tests.ops.compare import row_errors
-from warpsmith.checkpoint import open_checkpoint, stored
-from warpsmith.checkpoint.gguf.architectures import ARCHITECTURES
+from warpsmith.checkpoint import codecs, open_checkpoint
+from warpsmith.checkpoint.families import GGUF_ARCHITECTURES
 from warpsmith.cli import main
 from warpsmith.engine.memory_plan import Needs
 from warpsmith.formats import plain
-from warpsmith.model import choose_packing, load_decoder, memory, weight_bytes
+from warpsmith.model import load_decoder, memory, quant_plan
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -67,9 +68,7 @@ def mixed(wide, tmp_path_factory):
 
 
 def in_fp32(path, tokens):
-    checkpoint = open_checkpoint(path)
-    packing = choose_packing(checkpoint, CPU)._replace(dtype=torch.float32)
-    return run(load_decoder(checkpoint, CPU, packing), tokens, prefill=len(tokens) - 2)
+    return run(load_in(torch.float32, planned(path), expanded=True), tokens, prefill=len(tokens) - 2)
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
@@ -94,7 +93,7 @@ def test_an_early_file_is_the_same_model(family, tmp_path):
 def test_logits_equal_llama_cpps(family, config, tmp_path, monkeypatch):
     """llama.cpp rounds the ends of gpt-oss's YaRN ramp, so here we do too. Its GELU is a table of FP16."""
     tolerance = 5 * torch.finfo(torch.float16).eps if family == "gemma4_text" else 1e-4
-    monkeypatch.setitem(ARCHITECTURES, "gpt-oss", replace(ARCHITECTURES["gpt-oss"], derive=lambda *_: {}))
+    monkeypatch.setitem(GGUF_ARCHITECTURES, "gpt-oss", replace(GGUF_ARCHITECTURES["gpt-oss"], derive=lambda *_: {}))
     path, tokens = convert(write_checkpoint(tmp_path, family, **config)).write(tmp_path / "m.gguf"), random_tokens(40)
     ours = in_fp32(path, tokens).log_softmax(1)
     with llama_cpp.server(path) as post:
@@ -115,33 +114,36 @@ def test_what_llama_cpp_quantises_and_splits_has_the_values_that_it_expands(wide
 
 
 def test_the_cpu_expands_every_type_exactly(mixed, monkeypatch, caplog):
-    monkeypatch.setattr(stored, "CACHED_VALUES", 1000)
+    monkeypatch.setattr(codecs, "CACHED_VALUES", 1000)
     assert torch.equal(*(in_fp32(path, random_tokens(9)) for path in mixed))
     assert caplog.messages[0].startswith("mixed.gguf has types that no kernel reads (1 in IQ2_XS)")
 
 
 def test_weights_stay_packed_and_neighbours_of_one_format_are_joined(mixed, monkeypatch):
-    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
-    packed, exact = (load_decoder(open_checkpoint(path), CPU, torch.float32) for path in mixed)
-    first, second = packed.layers
+    monkeypatch.setattr(codecs, "PIECE_VALUES", 1000)
+    packed, exact = (load_in(torch.float32, planned(path)) for path in mixed)
+    first, second = (layer.mixer.body for layer in packed.layers)
     assert [(part.format, part.shape[0]) for part in first.qkv] == [("IQ4_XS", 384), ("Q5_K", 128)]
     assert [getattr(part, "format", None) for part in second.qkv] == ["Q8_0", None, "Q8_0"]
-    assert (first.mixtures[0].router.format, second.output.format, packed.head.format) == ("F32", "Q8_0", "Q6_K")
+    assert (packed.layers[0].ffn.body.router.format, second.output.format, packed.head.format) == (
+        "F32",
+        "Q8_0",
+        "Q6_K",
+    )
 
     values = functools.partial(plain, dtype=torch.float32)
     assert torch.equal(values(packed.embedding), exact.embedding)
     for ours, theirs in zip(packed.layers, exact.layers, strict=True):
-        assert torch.equal(torch.cat([values(part) for part in ours.qkv]), theirs.qkv)
+        assert torch.equal(torch.cat([values(part) for part in ours.mixer.body.qkv]), theirs.mixer.body.qkv)
         for role in range(3):
-            assert torch.equal(values(ours.mixtures[0].experts[role]), theirs.mixtures[0].experts[role])
-    assert row_errors(values(second.output), exact.layers[1].output).max() < 0.01
+            assert torch.equal(values(ours.ffn.body.routed.experts[role]), theirs.ffn.body.routed.experts[role])
+    assert row_errors(values(second.output), exact.layers[1].mixer.body.output).max() < 0.01
 
 
 def test_mixed_formats_run_through_the_kernels(mixed, device, launches):
-    checkpoint, tokens = open_checkpoint(mixed[0]), random_tokens(7)
-    packing = choose_packing(checkpoint, device)
-    assert (packing.dtype, packing.expanded) == (torch.bfloat16, False)
-    actual = run(load_decoder(checkpoint, device, packing), tokens, prefill=5)
+    plan, tokens = planned(mixed[0], device=device), random_tokens(7)
+    assert (plan.dtype, plan.quant.expanded) == (torch.bfloat16, False)
+    actual = run(load_decoder(plan, device), tokens, prefill=5)
     assert {"embed", "gemv_linear", "gemv_gate_up", "gemv_down"} <= set(launches)
     assert row_errors(actual, in_fp32(mixed[1], tokens)).max() < 2 * torch.finfo(torch.bfloat16).eps
 
@@ -149,9 +151,9 @@ def test_mixed_formats_run_through_the_kernels(mixed, device, launches):
 def test_the_cpu_keeps_packed_what_would_not_fit_and_counts_it_so(mixed, monkeypatch, caplog):
     checkpoint, tokens, seen = open_checkpoint(mixed[0]), random_tokens(9), {}
     expected = in_fp32(mixed[1], tokens)
-    room = weight_bytes(checkpoint.spec, torch.bfloat16) - 1
+    room = quant_plan.weight_bytes(checkpoint.spec, torch.bfloat16) - 1
     monkeypatch.setattr(memory, "HOST_MEMORY_SHARE", room / memory.psutil.virtual_memory().available * 0.8)
-    monkeypatch.setattr(memory, "_cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(quant_plan, "_cpu_has_bf16", lambda: False)
     fit = Needs.fit
     monkeypatch.setattr(Needs, "fit", lambda needs: seen.update(weights=needs.weights) or fit(needs))
     engine = ws.load(mixed[0], device="cpu", context=16, cache_tokens=16)
@@ -165,7 +167,7 @@ def test_the_cpu_keeps_packed_what_would_not_fit_and_counts_it_so(mixed, monkeyp
 def test_loading_leaves_only_the_weights_on_the_gpu(mixed):
     torch.cuda.empty_cache()
     before = torch.cuda.memory_stats().get("allocation.all.current", 0)
-    decoder = load_decoder(open_checkpoint(mixed[0]), torch.device("cuda"), torch.bfloat16)
+    decoder = load_in(torch.bfloat16, planned(mixed[0]), torch.device("cuda"))
     assert decoder.device.type == "cuda"
     assert torch.cuda.memory_stats()["allocation.all.current"] - before == 2  # the arena and RoPE's table
 

@@ -6,8 +6,17 @@ import pytest
 import torch
 
 from tests.checkpoints import FAMILIES, write_checkpoint
-from warpsmith.checkpoint import open_checkpoint, weight_shapes
-from warpsmith.model import CacheSize, arena, cache_specs, choose_dtype, load_decoder, memory, weight_bytes
+from tests.loading import load_in, planned
+from warpsmith.checkpoint import QuantPlan, open_checkpoint
+from warpsmith.model import (
+    CacheSize,
+    arena,
+    cache_specs,
+    choose_dtype,
+    load_decoder,
+    memory,
+    quant_plan,
+)
 
 CPU = torch.device("cpu")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -35,14 +44,15 @@ def spec(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sizes_are_known_before_loading(family, tmp_path):
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, family))
-    decoder = load_decoder(checkpoint, CPU, BF16, context=16)
-    ropes = tuple(layer.attention.rope for layer in decoder.layers if hasattr(layer.attention, "rope"))
-    assert allocated(ropes) == memory.rope_bytes(checkpoint.spec, 16)
-    padding = len(weight_shapes(checkpoint.spec)) * arena.PLANES * arena.ALIGNMENT
-    assert allocated(decoder) - allocated(ropes) == weight_bytes(checkpoint.spec, BF16) + padding
+    plan = dataclasses.replace(planned(write_checkpoint(tmp_path, family)), quant=QuantPlan(BF16))
+    decoder = load_decoder(plan, CPU, context=16)
+    mixers = (layer.mixer.body for layer in decoder.layers)
+    ropes = tuple(mixer.attention.rope for mixer in mixers if hasattr(mixer, "attention"))
+    assert allocated(ropes) == memory.rope_bytes(plan.spec, 16)
+    padding = len(plan.definitions) * arena.PLANES * arena.ALIGNMENT
+    assert allocated(decoder) - allocated(ropes) == plan.nbytes + padding
     size = CacheSize(pages=3, slots=2, window_pages=1)
-    assert allocated(decoder.new_cache(size)) == size.nbytes(cache_specs(checkpoint.spec, BF16, BF16))
+    assert allocated(decoder.new_cache(size)) == size.nbytes(cache_specs(plan.spec, BF16, BF16))
 
 
 @pytest.mark.parametrize(
@@ -65,8 +75,8 @@ def test_sizes_are_known_before_loading(family, tmp_path):
 )
 def test_choice_of_type(spec, monkeypatch, machine, stored, free, expected):
     gpu = SimpleNamespace(has_tensor_cores=machine == "gpu") if machine.startswith("gpu") else None
-    monkeypatch.setattr(memory.jit, "gpu_for", lambda device: gpu)
-    monkeypatch.setattr(memory, "_cpu_has_bf16", lambda: machine == "cpu with bf16")
+    monkeypatch.setattr(quant_plan.jit, "gpu_for", lambda device: gpu)
+    monkeypatch.setattr(quant_plan, "_cpu_has_bf16", lambda: machine == "cpu with bf16")
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
     assert choose_dtype(dataclasses.replace(spec, dtype=stored), CPU) == expected
 
@@ -75,9 +85,9 @@ def test_choice_of_type(spec, monkeypatch, machine, stored, free, expected):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("random_weights", [False, True])
 def test_loading_makes_no_temporary_on_the_gpu(tmp_path, fused, random_weights):
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, fused=fused), random_weights=random_weights)
+    plan = planned(write_checkpoint(tmp_path, fused=fused), random_weights=random_weights)
     gc.collect()
     before = torch.cuda.memory_stats().get("allocated_bytes.all.freed", 0)
-    decoder = load_decoder(checkpoint, torch.device("cuda"), BF16)
+    decoder = load_in(BF16, plan, torch.device("cuda"))
     assert decoder.head.is_cuda
     assert torch.cuda.memory_stats()["allocated_bytes.all.freed"] == before

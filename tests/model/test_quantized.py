@@ -9,14 +9,14 @@ import warpsmith as ws
 from tests.checkpoint.test_weights import read_all
 from tests.checkpoints import edit_json, edit_tensors, reference_logits, write_checkpoint
 from tests.ggufs import convert
-from tests.model.test_decoder import CPU, random_tokens, run
+from tests.loading import load_in, planned
+from tests.model.test_decoder import random_tokens, run
 from tests.model.test_gguf import in_fp32
 from tests.ops.compare import row_errors
-from warpsmith.checkpoint import WeightName, open_checkpoint, stored
+from warpsmith.checkpoint import WeightName, codecs
 from warpsmith.cli import main
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.formats import plain
-from warpsmith.model import Packing, choose_packing, load_decoder
 
 # An inner width that is no multiple of FP8's tiles. Every expert is chosen, so rounding cannot change the routing.
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 160, "num_experts": 2}
@@ -65,8 +65,9 @@ def write_quantized(root, format, fused=False):
 def matrices(decoder):
     yield from (decoder.embedding, decoder.head)
     for layer in decoder.layers:
-        yield from layer.qkv if isinstance(layer.qkv, tuple) else [layer.qkv]
-        yield from (layer.output, *layer.mixtures[0].experts[:3])
+        mixer = layer.mixer.body
+        yield from mixer.qkv if isinstance(mixer.qkv, tuple) else [mixer.qkv]
+        yield from (mixer.output, *layer.ffn.body.routed.experts[:3])
 
 
 @pytest.fixture(scope="module")
@@ -78,10 +79,10 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("format", CONFIGS)
 def test_quantised_tensors_have_their_values_packed_or_expanded(tmp_path, monkeypatch, format, fused):
     packed, exact = write_quantized(tmp_path, format, fused)
-    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
+    monkeypatch.setattr(codecs, "PIECE_VALUES", 1000)
     torch.testing.assert_close(read_all(packed), read_all(exact), rtol=0, atol=0)
 
-    decoder, tokens = load_decoder(open_checkpoint(packed), CPU, torch.float32), random_tokens(9)
+    decoder, tokens = load_in(torch.float32, planned(packed)), random_tokens(9)
     formats = [getattr(weight, "format", None) for weight in matrices(decoder)]
     assert formats == [None, None, *[format] * 5, None, *[format] * 5]
     torch.testing.assert_close(run(decoder, tokens, 7), reference_logits(exact, tokens), rtol=0, atol=5e-5)
@@ -91,7 +92,7 @@ def test_quantised_tensors_have_their_values_packed_or_expanded(tmp_path, monkey
 @pytest.mark.parametrize("format", CONFIGS)
 def test_a_quantised_checkpoint_runs_through_the_kernels(tmp_path, device, format):
     (packed, exact), tokens = write_quantized(tmp_path, format), random_tokens(7)
-    actual = run(load_decoder(open_checkpoint(packed), device, torch.bfloat16), tokens, prefill=5)
+    actual = run(load_in(torch.bfloat16, planned(packed), device), tokens, prefill=5)
     assert row_errors(actual, reference_logits(exact, tokens)).max() < 2 * torch.finfo(torch.bfloat16).eps
 
 
@@ -114,59 +115,56 @@ def test_wrong_scales_are_named(tmp_path, format, edit, message):
     packed, _ = write_quantized(tmp_path, format)
     edit_tensors(packed, edit)
     with pytest.raises(FileError, match=message):
-        open_checkpoint(packed)
+        planned(packed)
 
 
 def test_fp8_with_other_scales_is_refused_by_its_config(folder, tmp_path):
     shutil.copy(folder / "config.json", tmp_path)
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
     with pytest.raises(FileError, match=r"quantization_config\.weight_block_size is missing"):
-        open_checkpoint(tmp_path)
+        planned(tmp_path)
 
 
 @pytest.mark.parametrize("format", ["Q8_0", "IQ4_XS", "MXFP4", "FP8_BLOCK"])
 def test_quantising_in_pieces_equals_quantising_each_weight(folder, monkeypatch, caplog, format):
-    checkpoint, originals = open_checkpoint(folder), read_all(folder)
-    monkeypatch.setattr(stored, "PIECE_VALUES", 1000)
-    formats = choose_packing(checkpoint, CPU, format).formats
-    packed, expanded = (load_decoder(checkpoint, CPU, Packing(torch.float32, formats, it)) for it in (False, True))
+    originals = read_all(folder)
+    monkeypatch.setattr(codecs, "PIECE_VALUES", 1000)
+    plan = planned(folder, format)
+    packed, expanded = (load_in(torch.float32, plan, expanded=it) for it in (False, True))
     for ours, theirs in zip(matrices(packed), matrices(expanded), strict=True):
         assert torch.equal(ours.dequantize(), theirs)
 
-    mixture, fallback = packed.layers[1].mixtures[0], "Q8_0" if format == "IQ4_XS" else format
+    moe, fallback = packed.layers[1].ffn.body.routed, "Q8_0" if format == "IQ4_XS" else format
     for weight, name, wanted in [
         (packed.head, WeightName("head"), format),
-        (mixture.experts.up, WeightName("up", 1, 0), format),
-        (mixture.experts.down, WeightName("down", 1, 0), fallback),
+        (moe.experts.up, WeightName("moe.up", 1), format),
+        (moe.experts.down, WeightName("moe.down", 1), fallback),
     ]:
         assert weight.format == wanted
         assert torch.equal(weight.dequantize(), ws.quantize(originals[name], wanted).dequantize())
-    assert torch.equal(mixture.router, originals[WeightName("router", 1, 0)])
+    assert torch.equal(moe.router, originals[WeightName("moe.router", 1)])
     notice = "IQ4_XS needs a width that is a multiple of 256, so 2 weights of width 160 take Q8_0."
     assert caplog.messages == [notice] * (format == "IQ4_XS")
 
 
 def test_a_width_that_no_format_takes_stays_plain(tmp_path, caplog):
-    formats = choose_packing(open_checkpoint(write_checkpoint(tmp_path, "llama", intermediate_size=24)), CPU, "Q8_0")[1]
-    assert WeightName("up", 0, 0) in formats
-    assert WeightName("down", 0, 0) not in formats
+    formats = planned(write_checkpoint(tmp_path, "llama", intermediate_size=24), "Q8_0").quant.formats
+    assert WeightName("mlp.up", 0) in formats
+    assert WeightName("mlp.down", 0) not in formats
     assert "2 weights of width 24 are not quantised" in caplog.text
 
 
 def test_a_quantised_file_is_only_made_smaller(folder, tmp_path):
     model, _ = convert(folder).quantized({"output.weight": "Q8_0", "token_embd.weight": "MXFP4"}.get)
-    checkpoint = open_checkpoint(model.write(tmp_path / "model.gguf"))
-    formats = choose_packing(checkpoint, CPU, "IQ4_XS").formats
-    decoder = load_decoder(checkpoint, CPU, Packing(torch.float32, formats))
+    decoder = load_in(torch.float32, planned(model.write(tmp_path / "model.gguf"), "IQ4_XS"))
     assert (decoder.head.format, decoder.embedding.format) == ("IQ4_XS", "MXFP4")
-    assert decoder.layers[0].mixtures[0].router.format == "F32"
+    assert decoder.layers[0].ffn.body.routed.router.format == "F32"
     assert row_errors(decoder.head.dequantize(), read_all(folder)[WeightName("head")]).max() < 0.1
 
 
 def test_random_weights_are_quantised_too(folder):
-    checkpoint = open_checkpoint(folder, random_weights=True)
-    decoder = load_decoder(checkpoint, CPU, Packing(torch.float32, choose_packing(checkpoint, CPU, "Q8_0").formats))
-    gate, up, down = (plain(weight, torch.float32) for weight in decoder.layers[0].mixtures[0].experts[:3])
+    decoder = load_in(torch.float32, planned(folder, "Q8_0", random_weights=True))
+    gate, up, down = (plain(weight, torch.float32) for weight in decoder.layers[0].ffn.body.routed.experts[:3])
     assert {weight.format for weight in matrices(decoder)} == {"Q8_0"}
     assert [gate.std().item(), down.std().item()] == pytest.approx([0.02, 0.004], rel=0.05)
     assert not torch.equal(gate, up)
@@ -195,6 +193,5 @@ def test_a_weight_that_is_not_finite_is_named(folder, tmp_path):
 
 @pytest.mark.parametrize(("tied", "format"), [(True, "Q8_0"), (False, "MXFP4")])
 def test_a_tied_embedding_is_kept_finer(tmp_path, tied, format):
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, tie_word_embeddings=tied))
-    formats = choose_packing(checkpoint, torch.device("cpu"), "MXFP4").formats
-    assert {name.role: format for name, format in formats.items()}["embedding"] == format
+    plan = planned(write_checkpoint(tmp_path, tie_word_embeddings=tied), "MXFP4")
+    assert plan.quant.formats[WeightName("embedding")] == format

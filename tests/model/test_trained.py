@@ -3,9 +3,10 @@ import torch
 import transformers
 
 from tests.checkpoints import reference_logits
+from tests.loading import CPU, load_in
 from tests.model.test_decoder import run
 from warpsmith.checkpoint import open_checkpoint
-from warpsmith.model import load_decoder
+from warpsmith.model import plan_load
 
 pytestmark = [
     pytest.mark.trained,
@@ -39,5 +40,5 @@ def test_logits_equal_transformers(model):
     checkpoint = open_checkpoint(model)
     tokens = checkpoint.tokenizer.chat(MESSAGES[:1])
     expected = reference_logits(model, tokens)
-    decoder = load_decoder(checkpoint, torch.device("cpu"), torch.float32, context=256)
+    decoder = load_in(torch.float32, plan_load(checkpoint, CPU), context=256)
     torch.testing.assert_close(run(decoder, tokens, prefill=len(tokens) - 4), expected, rtol=0, atol=1e-3)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from warpsmith.checkpoint.random_weights import DEVIATIONS, USUAL_DEVIATION
+from warpsmith.checkpoint.load_plan import USUAL
+from warpsmith.checkpoint.random_weights import EMBEDDING, RESIDUAL_WRITE
 
 Prompts = list[list[int]]
 
@@ -28,14 +29,8 @@ class Workload:
 
 Contender = Callable[[Workload], Generate]
 
-# Our role for a weight, by the name that transformers and vLLM give it.
-_ROLES = {
-    "embed_tokens": "embedding",
-    "o_proj": "output",
-    "out_proj": "output",
-    "down_proj": "down",
-    "w2_weight": "down",
-}
+# How we draw a weight, by the name that transformers and vLLM give it.
+_NORMALS = {"embed_tokens": EMBEDDING} | dict.fromkeys(("o_proj", "out_proj", "down_proj", "w2_weight"), RESIDUAL_WRITE)
 _GAIN = re.compile(r"(norm(_\d)?\.weight|scale)$")
 
 
@@ -94,5 +89,5 @@ def _randomize(model: torch.nn.Module) -> None:
         if _GAIN.search(name):
             weight.fill_(1.0)
         else:
-            role = next((_ROLES[part] for part in name.split(".") if part in _ROLES), "")
-            weight.normal_(std=DEVIATIONS.get(role, USUAL_DEVIATION))
+            normal = next((_NORMALS[part] for part in name.split(".") if part in _NORMALS), USUAL)
+            weight.normal_(std=normal.deviation)

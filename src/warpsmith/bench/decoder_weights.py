@@ -43,7 +43,7 @@ def count(part: object) -> int:
 
 
 def _each_once(part: object) -> Iterable[Weight]:
-    """The head may be the embedding, and mixtures may share a norm."""
+    """The head may be the embedding."""
     return {id(weight): weight for weight in _within(part)}.values()
 
 

@@ -15,6 +15,7 @@ from warpsmith.checkpoint import ModelSpec
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import encodable
 from warpsmith.model import choose_dtype
+from warpsmith.model.blocks import Moe
 
 _ROUNDS = 4
 _GPU_TOKENS = {"layer": [128, 512, 4096], "training": [4096, 16384], "model": [512, 2048]}
@@ -70,12 +71,14 @@ def _time_ours(name: str, work: Workload, quantize: str | None, lengths: Sequenc
     report.notes.append("The limit counts the layers' weights, read once or multiplied, and not attention.")
     for tokens in lengths:
         moved, multiplied = decoder_weights.bytes_to_read(decoder.layers), 0.0
-        for layer, own in zip(decoder.layers, decoder.spec.layers, strict=True):
+        for layer in decoder.layers:
             multiplied += decoder_weights.count(layer)
-            for mixture, sizes in zip(layer.mixtures, own.mixtures, strict=True):
-                reached = measure.expected_experts(tokens, sizes.experts, sizes.top_k) / sizes.experts
-                moved -= (1 - reached) * decoder_weights.bytes_to_read(mixture.experts)
-                multiplied -= (1 - sizes.top_k / sizes.experts) * decoder_weights.count(mixture.experts)
+            if isinstance(moe := layer.ffn.body, Moe):
+                experts, top_k = moe.routed.experts, moe.routing.top_k
+                count = experts.down.shape[0]
+                reached = measure.expected_experts(tokens, count, top_k) / count
+                moved -= (1 - reached) * decoder_weights.bytes_to_read(experts)
+                multiplied -= (1 - top_k / count) * decoder_weights.count(experts)
         limit = tokens / max(moved / machine.bytes_a_second, 2 * tokens * multiplied / rate)
         report.rows.append(Row(tokens, None, limit, {OURS: _score(decoder.spec, work.device, OURS, generate, tokens)}))
     return report

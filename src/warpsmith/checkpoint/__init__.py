@@ -5,36 +5,43 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from warpsmith.checkpoint.config import read_sampling, read_spec
+from warpsmith.checkpoint.config import family_of, read_sampling, read_spec
 from warpsmith.checkpoint.folder import CONFIG_FILE, Folder, find_model
-from warpsmith.checkpoint.folder_weights import open_weights
 from warpsmith.checkpoint.gguf import open_gguf
+from warpsmith.checkpoint.load_plan import LoadPlan, QuantPlan, WeightDef, WeightName, WeightStore
 from warpsmith.checkpoint.random_weights import RandomWeights
+from warpsmith.checkpoint.safetensors import INDEX_FILE, open_weights, shard_names
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.shards import INDEX_FILE, shard_names
-from warpsmith.checkpoint.spec import AttentionSpec, DeltaSpec, LatentSpec, LayerSpec, MixtureSpec, ModelSpec, RopeSpec
-from warpsmith.checkpoint.stored import pieces, put
+from warpsmith.checkpoint.spec import (
+    AttentionSpec,
+    GatedDeltaNetSpec,
+    LayerSpec,
+    MlaSpec,
+    MlpSpec,
+    ModelSpec,
+    MoeSpec,
+    RopeSpec,
+)
 from warpsmith.checkpoint.tokenizer import TextStream, Tokenizer
 from warpsmith.checkpoint.tokenizer_files import TOKENIZER_FILES, read_tokenizer
-from warpsmith.checkpoint.weights import WeightName, Weights, weight_shapes
 
 __all__ = [
     "AttentionSpec",
     "Checkpoint",
-    "DeltaSpec",
-    "LatentSpec",
+    "GatedDeltaNetSpec",
     "LayerSpec",
-    "MixtureSpec",
+    "LoadPlan",
+    "MlaSpec",
+    "MlpSpec",
     "ModelSpec",
+    "MoeSpec",
+    "QuantPlan",
     "RopeSpec",
     "TextStream",
     "Tokenizer",
+    "WeightDef",
     "WeightName",
-    "Weights",
     "open_checkpoint",
-    "pieces",
-    "put",
-    "weight_shapes",
 ]
 
 _GENERATION_FILE = "generation_config.json"
@@ -43,7 +50,7 @@ _GENERATION_FILE = "generation_config.json"
 @dataclass(frozen=True)
 class Checkpoint:
     spec: ModelSpec
-    weights: Weights
+    weights: WeightStore
     tokenizer: Tokenizer | None
     sampling: Mapping[str, float]
 
@@ -61,7 +68,8 @@ def open_checkpoint(model: str | os.PathLike[str], *, random_weights: bool = Fal
 
 
 def _open_folder(folder: Folder, random_weights: bool) -> Checkpoint:
-    spec = read_spec(Settings.read(folder.path / CONFIG_FILE))
+    config = Settings.read(folder.path / CONFIG_FILE)
+    spec = read_spec(config)
     folder.fetch([_GENERATION_FILE, *TOKENIZER_FILES])
     generation = Settings.read(folder.path / _GENERATION_FILE, optional=True)
     sampling = read_sampling(generation)
@@ -73,4 +81,4 @@ def _open_folder(folder: Folder, random_weights: bool) -> Checkpoint:
 
     folder.fetch([INDEX_FILE])
     folder.fetch(shard_names(folder.path))
-    return Checkpoint(*open_weights(folder.path, spec), tokenizer, sampling)
+    return Checkpoint(*open_weights(folder.path, spec, family_of(config).tensor_names), tokenizer, sampling)

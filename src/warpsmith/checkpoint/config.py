@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from warpsmith.checkpoint.families import FAMILIES
-from warpsmith.checkpoint.families.parts import MAX_LAYERS, dimension
+from warpsmith.checkpoint.families.base import MAX_LAYERS, Family, dimension
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.spec import ActivationName, DeltaSpec, ModelSpec
+from warpsmith.checkpoint.spec import ActivationName, GatedDeltaNetSpec, ModelSpec
 from warpsmith.errors import FileError
 
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
@@ -27,19 +27,21 @@ _ACTIVATIONS: dict[str, ActivationName] = {
 }
 
 
+def family_of(config: Settings) -> Family:
+    return _language_model(config).choice("model_type", FAMILIES)
+
+
 def read_spec(config: Settings) -> ModelSpec:
     _check_quantization(config.section("quantization_config"))
-    config = _language_model(config)
-    family = config.choice("model_type", FAMILIES)
+    family, config = family_of(config), _language_model(config)
     config = config.with_defaults({**_DEFAULTS, **family.defaults})
     count = config.integer("num_hidden_layers", most=MAX_LAYERS)
     layers = tuple(family.layer(config, index) for index in range(count))
-    if all(isinstance(layer.attention, DeltaSpec) for layer in layers):
+    if all(isinstance(layer.mixer, GatedDeltaNetSpec) for layer in layers):
         key = config.spelling("layer_types", "full_attention_interval")
         raise config.error(key, f"such that one of the {count} layers has full attention")
     rope, context = family.rope(config)
     usual = ModelSpec(
-        family=config.text("model_type"),
         vocabulary=config.integer("vocab_size"),
         hidden=dimension(config, "hidden_size"),
         context=context,

@@ -20,7 +20,7 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, 16 or 32, with or without a byte order mark."""
+    """Read a Unicode file, decoded as `json.loads` decodes bytes."""
     try:
         data = path.read_bytes()
         refuse_lfs_pointer(path, data)
@@ -28,7 +28,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise FileError(f"{path} should be UTF-8 text, but byte {error.start} is not") from error
+        raise FileError(f"{path} is not Unicode text (at byte {error.start}); it should be saved as UTF-8") from error
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class Settings:
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         """Only the values of `names`, under its keys. Errors still use the file's own words."""
-        return replace(self, values={key: self.values[own] for key, own in names.items() if own in self}, names=names)
+        return replace(self, values={key: self.values[old] for key, old in names.items() if old in self}, names=names)
 
     def overlaid(self, other: "Settings", names: Mapping[str, str]) -> Self:
         """With each key of `names` taken from its counterpart in `other`, which errors then name."""
-        values = {key: other.values.get(own) for key, own in names.items()}
-        places = {self.prefix + key: other.prefix + own for key, own in names.items()}
+        values = {key: other.values.get(theirs) for key, theirs in names.items()}
+        places = {self.prefix + key: other.prefix + theirs for key, theirs in names.items()}
         return replace(self, values={**self.values, **values}, names={**self.names, **places})
 
     def error(self, key: str, expected: str) -> FileError:

@@ -19,89 +19,112 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    query_heads: int
-    key_value_heads: int
-    width: int
+    """Multi-head or grouped-query attention (GQA)."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
     qkv_bias: bool = False
     output_bias: bool = False
-    qk_norm: Literal["head", "projection"] | None = None
+    qk_norm: Literal["head", "projection"] | None = None  # what one norm of the queries or the keys spans
     clip: float | None = None
     window: int | None = None
     sinks: bool = False  # each head has a learned logit that joins its softmax and has no value
     gated: bool = False  # a head's query is followed by as many values, whose sigmoid multiplies its output
-    value_norm: bool = False  # of each head, with no gain
+    value_norm: bool = False  # each head of values is normalised, with no weight
     keys_as_values: bool = False  # the values are the keys' projection, before its norm and RoPE
 
 
 @dataclass(frozen=True)
-class LatentSpec:
-    """Attention whose keys and values are linear in one cached latent, but for a rotated key that all heads share."""
+class MlaSpec:
+    """Multi-head latent attention: keys and values are linear in one cached latent, but for a shared RoPE key."""
 
-    heads: int
-    query_rank: int | None  # queries pass through so many values and a norm, if any
-    rank: int
-    plain_width: int  # of a query or key, before its rotated part
-    rotated_width: int
-    value_width: int
+    num_heads: int
+    q_lora_rank: int | None  # if given, the queries pass through so many values and a norm
+    kv_lora_rank: int
+    qk_nope_dim: int
+    qk_rope_dim: int
+    v_head_dim: int
     scale: float
-    norm_epsilon: float
-    bias: bool = False  # on the projections to the two ranks, and on the output
+    norm_epsilon: float  # of the norms after the two low-rank projections
+    bias: bool = False  # on those projections, and on the output
 
 
 @dataclass(frozen=True)
-class DeltaSpec:
-    """Gated DeltaNet: linear attention behind a short convolution, with a state in place of a cache."""
+class GatedDeltaNetSpec:
+    """Gated DeltaNet: linear attention behind a short convolution, with a recurrent state in place of a KV cache."""
 
-    key_heads: int
-    value_heads: int
-    key_width: int
-    value_width: int
-    taps: int
+    num_key_heads: int
+    num_value_heads: int
+    key_head_dim: int
+    value_head_dim: int
+    conv_kernel: int
     tiled: bool = False  # value heads take the key heads in turn, rather than neighbours sharing one
 
     @property
-    def keys(self) -> int:
-        return self.key_heads * self.key_width
+    def key_dim(self) -> int:
+        return self.num_key_heads * self.key_head_dim
 
     @property
-    def values(self) -> int:
-        return self.value_heads * self.value_width
+    def value_dim(self) -> int:
+        return self.num_value_heads * self.value_head_dim
 
 
 @dataclass(frozen=True)
-class MixtureSpec:
-    """Gated MLPs and their router. A dense MLP is one expert with no router."""
+class MlpSpec:
+    """A gated MLP."""
 
-    inner: int
-    experts: int = 1
-    top_k: int = 1
-    scoring: Literal["softmax", "sigmoid"] | None = None
-    renormalize: bool = False
+    intermediate: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """Routed experts, each a gated MLP, and perhaps a shared expert that every token takes."""
+
+    intermediate: int
+    experts: int
+    top_k: int
     bias: bool = False
     router_bias: bool = False
-    selection_bias: bool = False  # this and the rest are the options of `route`
+    router_norm: bool = False  # the router has a norm of its own, whose output is divided by sqrt(hidden)
+
+    # The options of `ws.route`.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = False
+    selection_bias: bool = False
     groups: int | None = None
     top_groups: int | None = None
     group_score: Literal["top2", "max"] = "top2"
     scale: float = 1.0
+    expert_scales: bool = False  # each expert's routing weight is multiplied by a learned number
+
+    shared: MlpSpec | None = None
+    shared_gate: bool = False  # the sigmoid of one more projection multiplies the shared expert's output
+    branch_norms: bool = False  # the shared expert has its own pre-norm, and both outputs are normalised before the sum
+
+
+MixerSpec = AttentionSpec | MlaSpec | GatedDeltaNetSpec
+FfnSpec = MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A `sandwiched` layer is Gemma's: attention, each mixture and their sum have a norm after them.
+    """Two blocks: one that mixes tokens, and then a feed-forward network. Each has a norm before it."""
 
-    Each mixture and router then has its own norm before it too, each expert a scale, and the stream one at the end.
-    """
+    mixer: MixerSpec
+    ffn: FfnSpec
+    post_norms: bool = False  # each block's output is normalised too, before it is added to the residual stream
+    stream_scale: bool = False  # a learned number multiplies the stream after the last post-norm
 
-    attention: AttentionSpec | LatentSpec | DeltaSpec
-    mixtures: tuple[MixtureSpec, ...]  # side by side: each reads the same stream, and their outputs add
-    sandwiched: bool = False
+    def __post_init__(self) -> None:
+        branch_norms = isinstance(self.ffn, MoeSpec) and self.ffn.branch_norms
+        assert self.post_norms or not (self.stream_scale or branch_norms), "the post-norm's kernel applies these"
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    family: str
     vocabulary: int
     hidden: int
     context: int  # the longest sequence that the model was made for

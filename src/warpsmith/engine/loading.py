@@ -16,7 +16,7 @@ from warpsmith.engine.runner import Runner
 from warpsmith.engine.scheduler import Scheduler
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import encodable
-from warpsmith.model import CacheSize, choose_packing, load_decoder
+from warpsmith.model import CacheSize, load_decoder, plan_load
 
 _CACHE_TYPES = {"auto": None, "fp8": torch.float8_e4m3fn}
 
@@ -77,11 +77,10 @@ def assemble(
 ) -> Engine:
     """`load`, for a caller that has opened the checkpoint and checked the arguments."""
     config = config or EngineConfig.for_device(device)
-    packing = choose_packing(checkpoint, device, quantize)
-    cache_dtype = cache_dtype or packing.dtype
-    context, size, split = plan_memory(
-        checkpoint.spec,
-        packing,
+    plan = plan_load(checkpoint, device, quantize)
+    cache_dtype = cache_dtype or plan.dtype
+    context, size, offload = plan_memory(
+        plan,
         device,
         config,
         context=context,
@@ -89,8 +88,8 @@ def assemble(
         cache_dtype=cache_dtype,
         cap=gpu_memory,
     )
-    config = config.with_offloading() if split else config
-    decoder = load_decoder(checkpoint, device, packing, context=context, cache_dtype=cache_dtype, split=split)
+    config = config.with_offloading() if offload else config
+    decoder = load_decoder(plan, device, context=context, cache_dtype=cache_dtype, offload=offload)
     costs = CacheCosts.of(decoder.cache_specs, config)
     scheduler = Scheduler(CacheManager(size, _max_idle(size, costs), costs.window), config)
     return Engine(EngineCore(Runner(decoder, context, size, config), scheduler, context), checkpoint.tokenizer)

@@ -12,11 +12,11 @@ import psutil
 import torch
 
 from warpsmith import jit
-from warpsmith.checkpoint import ModelSpec
+from warpsmith.checkpoint import LoadPlan
 from warpsmith.engine.cache import max_window_pages
 from warpsmith.engine.config import EngineConfig
 from warpsmith.errors import ArgumentError, CapacityError, shown
-from warpsmith.model import CacheKind, CacheSize, CacheSpec, Packing, Split, cache_specs, folded_bytes, weight_bytes
+from warpsmith.model import CacheKind, CacheSize, CacheSpec, OffloadPlan, cache_specs, folded_bytes
 from warpsmith.model.memory import fits_on_host, rope_bytes
 from warpsmith.ops.batch import PAGE_TOKENS, pages_for
 
@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 class MemoryPlan(NamedTuple):
     context: int
     cache: CacheSize
-    split: Split | None = None  # if some experts are on the host
+    offload: OffloadPlan | None = None  # if some experts are on the host
 
 
 @dataclass(frozen=True)
@@ -156,8 +156,7 @@ class Needs:
 
 
 def plan_memory(
-    spec: ModelSpec,
-    packing: Packing,
+    load: LoadPlan,
     device: torch.device,
     config: EngineConfig,
     *,
@@ -167,12 +166,13 @@ def plan_memory(
     cap: int | None,
 ) -> MemoryPlan:
     """Experts leave the GPU only if the model, with any cache that was asked for, would not fit otherwise."""
+    spec = load.spec
     if context is not None and context > spec.context:
         raise ArgumentError(f"context is {shown(context)}; it should be at most the model's own, {spec.context}")
     if context is not None and cache_tokens is not None and cache_tokens < context:
         raise ArgumentError(f"cache_tokens is {shown(cache_tokens)}; it should be at least the context, {context}")
     has_kernels, free, conditions = jit.gpu_for(device) is not None, free_bytes(device), []
-    costs = CacheCosts.of(cache_specs(spec, packing.dtype, cache_dtype), config)
+    costs = CacheCosts.of(cache_specs(spec, load.dtype, cache_dtype), config)
     exact_costs = replace(costs, page=costs.page + rope_bytes(spec, PAGE_TOKENS))  # where no memory is left over
     if cap is not None and not has_kernels:
         _log.warning("gpu_memory has no effect, since the model runs on the CPU.")
@@ -181,12 +181,11 @@ def plan_memory(
         if cap - driver < free:
             free = max(0, cap - driver)
             conditions.append(f"with a gpu_memory of {gigabytes(cap)}, of which the driver takes {gigabytes(driver)}, ")
-    weights = weight_bytes(spec, packing.dtype, packing.resident)
-    weights += folded_bytes(spec, packing.dtype) if has_kernels else 0
+    weights = load.nbytes + (folded_bytes(load) if has_kernels else 0)
     needs = Needs(context, cache_tokens, spec.context, weights, WORKING_BYTES[device.type], free, costs)
 
-    split = Split.of(spec, packing) if has_kernels and not _shares_host_memory(device) else Split({})
-    can_offload = split.device_bytes < split.replaced_bytes
+    offload = OffloadPlan.of(load) if has_kernels and not _shares_host_memory(device) else OffloadPlan({})
+    can_offload = offload.device_bytes < offload.replaced_bytes
     try:
         if not can_offload or needs.spare >= 0:
             plan = needs.fit()
@@ -197,12 +196,12 @@ def plan_memory(
                 )
             return plan
         conditions.append("even with its experts in host memory, ")
-        plan = _offloaded(replace(needs, costs=exact_costs), split)
+        plan = _offloaded(replace(needs, costs=exact_costs), offload)
     except CapacityError as error:
         raise CapacityError(f"{'and '.join(conditions)}{error}") from None
-    assert plan.split is not None
-    _check_host(plan.split, device)
-    _log.warning("%s", _describe(plan, plan.split, weights))
+    assert plan.offload is not None
+    _check_host(plan.offload, device)
+    _log.warning("%s", _describe(plan, plan.offload, weights))
     return plan
 
 
@@ -234,38 +233,38 @@ def gigabytes(count: int) -> str:
     return f"{count / 1e9:.2f} GB"
 
 
-def _offloaded(needs: Needs, split: Split) -> MemoryPlan:
+def _offloaded(needs: Needs, offload: OffloadPlan) -> MemoryPlan:
     """The cache gets what was asked for, or a modest default, and experts get all the rest."""
-    rest, costs = replace(needs, weights=needs.weights - split.replaced_bytes), needs.costs
-    modest = costs.most_tokens(int(_OFFLOADED_SHARE * (rest.spare - split.device_bytes)), OFFLOADED_TOKENS)
+    rest, costs = replace(needs, weights=needs.weights - offload.replaced_bytes), needs.costs
+    modest = costs.most_tokens(int(_OFFLOADED_SHARE * (rest.spare - offload.device_bytes)), OFFLOADED_TOKENS)
     tokens = needs.cache_tokens or needs.context or min(needs.longest, max(modest, PAGE_TOKENS))
     sequences = min(costs.config.max_sequences, max(1, tokens // (needs.context or tokens)))
     wanted = replace(rest, cache_tokens=tokens, min_slots=needs.min_slots + sequences - 1)
-    if wanted.spare >= split.device_bytes:
-        rest, split = wanted, split.filling(wanted.spare)
-    return replace(rest, weights=rest.weights + split.device_bytes).fit()._replace(split=split)
+    if wanted.spare >= offload.device_bytes:
+        rest, offload = wanted, offload.filling(wanted.spare)
+    return replace(rest, weights=rest.weights + offload.device_bytes).fit()._replace(offload=offload)
 
 
 def _shares_host_memory(device: torch.device) -> bool:
     return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
-def _check_host(split: Split, device: torch.device) -> None:
+def _check_host(offload: OffloadPlan, device: torch.device) -> None:
     if device.type == "cuda":
         torch._C._host_emptyCache()  # PyTorch keeps what an earlier model pinned
-    if not fits_on_host(split.host_bytes):
+    if not fits_on_host(offload.host_bytes):
         raise CapacityError(
-            f"the model needs {gigabytes(split.host_bytes)} of host memory for the experts that do not fit on the GPU, "
-            f"and {gigabytes(free_bytes(torch.device('cpu')))} is free, of which a quarter is left to the rest"
+            f"the model needs {gigabytes(offload.host_bytes)} of host memory for the experts that do not fit on the "
+            f"GPU, and {gigabytes(free_bytes(torch.device('cpu')))} is free, of which a quarter is left to the rest"
         )
 
 
-def _describe(plan: MemoryPlan, split: Split, weights: int) -> str:
-    experts, resident, buffers = split.experts.total(), split.resident.total(), 2 * split.layer_bytes
+def _describe(plan: MemoryPlan, offload: OffloadPlan, weights: int) -> str:
+    experts, resident, buffers = offload.experts.total(), offload.resident.total(), 2 * offload.layer_bytes
     return (
         f"The model does not fit on the GPU, so {experts - resident:,} of its {experts:,} experts "
-        f"({gigabytes(split.host_bytes)}) are in host memory, and the most used ones will be moved in. The GPU holds "
-        f"{resident:,} experts ({gigabytes(split.device_bytes - buffers)}), all other weights "
-        f"({gigabytes(weights - split.replaced_bytes)}), buffers for prefill ({gigabytes(buffers)}) "
+        f"({gigabytes(offload.host_bytes)}) are in host memory, and the most used ones will be moved in. The GPU holds "
+        f"{resident:,} experts ({gigabytes(offload.device_bytes - buffers)}), all other weights "
+        f"({gigabytes(weights - offload.replaced_bytes)}), buffers for prefill ({gigabytes(buffers)}) "
         f"and a cache of {plan.cache.pages * PAGE_TOKENS:,} tokens."
     )

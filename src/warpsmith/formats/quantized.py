@@ -78,6 +78,10 @@ class Quantized:
             raise ArgumentError(f"the index is {index!r}; it should be ints and slices of {list(self.shape[:-1])}")
         return self._map(lambda plane: plane[index])
 
+    def __reduce__(self) -> tuple[Callable[..., "Quantized"], tuple[Tensor, Tensor, str, int]]:
+        """A pickle names the format, rather than holding its decoder."""
+        return from_planes, (self._codes, self._headers, self.format, self._width)
+
     def __repr__(self) -> str:
         return f"Quantized({self.format}, shape={list(self.shape)}, device={str(self.device)!r})"
 

@@ -1,12 +1,11 @@
-"""One decoder for every family, assembled from a ModelSpec."""
+"""One decoder for every family, assembled from a ModelSpec. Start reading at `decoder.py`."""
 
-from warpsmith.model.cache import Cache, CacheKind, CacheSize, CacheSpec, cache_specs
-from warpsmith.model.decoder import Decoder
-from warpsmith.model.folding import folded_bytes
-from warpsmith.model.loading import load_decoder
-from warpsmith.model.memory import choose_dtype, weight_bytes
-from warpsmith.model.offload import Split
-from warpsmith.model.packing import Packing, choose_packing
+from warpsmith.model.cache import Cache, CacheKind, CacheSize, CacheSpec
+from warpsmith.model.decoder import Decoder, cache_specs, weight_defs
+from warpsmith.model.fusion import folded_bytes
+from warpsmith.model.load import load_decoder, plan_load
+from warpsmith.model.offload import OffloadPlan
+from warpsmith.model.quant_plan import choose_dtype
 
 __all__ = [
     "Cache",
@@ -14,12 +13,11 @@ __all__ = [
     "CacheSize",
     "CacheSpec",
     "Decoder",
-    "Packing",
-    "Split",
+    "OffloadPlan",
     "cache_specs",
     "choose_dtype",
-    "choose_packing",
     "folded_bytes",
     "load_decoder",
-    "weight_bytes",
+    "plan_load",
+    "weight_defs",
 ]

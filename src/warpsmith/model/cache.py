@@ -8,10 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith.checkpoint import AttentionSpec, DeltaSpec, LatentSpec, ModelSpec
-from warpsmith.model.memory import delta_heads
-from warpsmith.ops.batch import PAGE_TOKENS
-
 LayerCache = tuple[Tensor, ...]  # each tensor's first dimension is the pages, or the slots
 Cache = tuple[LayerCache, ...]
 
@@ -49,20 +45,3 @@ class CacheSize(NamedTuple):
 
     def nbytes(self, specs: Iterable[CacheSpec]) -> int:
         return sum(self.count(spec.kind) * spec.nbytes for spec in specs)
-
-
-def cache_specs(model: ModelSpec, dtype: torch.dtype, cache_dtype: torch.dtype) -> tuple[CacheSpec, ...]:
-    """One for each layer. `dtype` is the model's type, and `cache_dtype` that of cached keys and values."""
-    return tuple(_cache_spec(layer.attention, dtype, cache_dtype) for layer in model.layers)
-
-
-def _cache_spec(
-    spec: AttentionSpec | LatentSpec | DeltaSpec, dtype: torch.dtype, cache_dtype: torch.dtype
-) -> CacheSpec:
-    if isinstance(spec, AttentionSpec):
-        page = (spec.key_value_heads, PAGE_TOKENS, spec.width), cache_dtype
-        return CacheSpec(CacheKind.WINDOWED if spec.window else CacheKind.PAGED, (page, page), spec.window or 0)
-    if isinstance(spec, LatentSpec):
-        return CacheSpec(CacheKind.PAGED, (((PAGE_TOKENS, spec.rank + spec.rotated_width), cache_dtype),))
-    conv_state, ssm_state = delta_heads(spec).state_shapes(1)
-    return CacheSpec(CacheKind.RECURRENT, ((conv_state[1:], dtype), (ssm_state[1:], torch.float32)))

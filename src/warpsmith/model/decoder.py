@@ -1,101 +1,40 @@
-"""The forward pass. The residual stream is FP32; each norm and each addition is fused into a neighbour."""
+"""The transformer: an embedding, layers of two blocks, and a head."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.checkpoint import ModelSpec
+from warpsmith.checkpoint import LayerSpec, ModelSpec, WeightDef, WeightName
+from warpsmith.checkpoint.random_weights import EMBEDDING
 from warpsmith.formats import Weight
-from warpsmith.model.cache import Cache, CacheSize, CacheSpec, LayerCache, cache_specs
+from warpsmith.model.blocks import FFNS, MIXERS, Block, Body, Mixer, Moe
+from warpsmith.model.blocks.block import Declarations, norm_weight
+from warpsmith.model.cache import Cache, CacheSize, CacheSpec, LayerCache
 from warpsmith.offload import ExpertPool
-from warpsmith.ops.attention import LatentAttention, SelfAttention, attend, attend_latent, needs_spans
 from warpsmith.ops.batch import ForwardBatch
-from warpsmith.ops.delta import DeltaState, GatedDelta, recur
 from warpsmith.ops.embed import embed
-from warpsmith.ops.linear import Stack, project, project_and_score
-from warpsmith.ops.linear.folded_router import FoldedRouter
-from warpsmith.ops.moe import MoeLayer, feed_forward
-from warpsmith.ops.norm import Norm, add_normed, fuses
-
-
-@dataclass(frozen=True)
-class LowRankQuery:
-    """The second half of a query's projection."""
-
-    norm: Norm
-    up: Weight
-
-
-@dataclass(frozen=True)
-class Sandwich:
-    """Gemma's norms after attention, after each of two mixtures and after their sum, and its scale on the stream."""
-
-    attention_norm: Norm
-    mixture_norms: tuple[Norm, ...]
-    sum_norm: Norm
-    scale: float
+from warpsmith.ops.linear import project
+from warpsmith.ops.norm import Norm
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Stack  # the rows of all that `attention` takes, in its order
-    qkv_bias: Tensor | None
-    low_rank_query: LowRankQuery | None
-    attention: SelfAttention | LatentAttention | GatedDelta
-    output: Weight
-    output_bias: Tensor | None
-    mixture_norms: tuple[Norm, ...]
-    mixtures: tuple[MoeLayer, ...]
-    sandwich: Sandwich | None
-    residual_scale: float
-    dtype: torch.dtype
-    joins_shared: bool = False  # whether the second mixture is a shared expert that may run in the first's launches
-    folded_router: FoldedRouter | None = None
+    mixer: Block[Mixer]
+    ffn: Block[Body]
 
     def forward(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
-        router, scale = self.folded_router, self.residual_scale
-        if router is None or not fuses(x) or (gpu := jit.gpu_for(x.device)) is None:
-            return self.feed_forward(self.attend(x, batch, cache))
-        x, scores = project_and_score(gpu, self._mix(x, batch, cache), self.output, x, scale, router)
-        (mixture,), (norm,) = self.mixtures, self.mixture_norms
-        return feed_forward(x, mixture, norm=norm, residual=x, scale=scale, dtype=self.dtype, scores=scores)
+        x = self.mixer.forward(x, batch, cache)
+        return self.ffn.forward(x, batch, cache)
 
-    def attend(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
-        dtype, mixed = self.dtype, self._mix(x, batch, cache)
-        if self.sandwich is None:
-            return project(mixed, self.output, self.output_bias, residual=x, scale=self.residual_scale, dtype=dtype)
-        update = project(mixed, self.output, self.output_bias, dtype=dtype, out_dtype=torch.float32)
-        return add_normed(x, update, self.sandwich.attention_norm)
 
-    def feed_forward(self, x: Tensor) -> Tensor:
-        dtype, branches = self.dtype, zip(self.mixtures, self.mixture_norms, strict=True)
-        if sandwich := self.sandwich:
-            updates = [feed_forward(x, mixture, norm=norm, dtype=dtype) for mixture, norm in branches]
-            normed = tuple(zip(updates, sandwich.mixture_norms, strict=True))
-            return add_normed(x, normed, sandwich.sum_norm, sandwich.scale)
-        if self.joins_shared:
-            (routed, norm), (shared, _) = branches
-            return feed_forward(x, routed, shared=shared, norm=norm, residual=x, scale=self.residual_scale, dtype=dtype)
-        total = x
-        for mixture, norm in branches:
-            total = feed_forward(x, mixture, norm=norm, residual=total, scale=self.residual_scale, dtype=dtype)
-        return total
-
-    def _mix(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
-        attention, low_rank, dtype = self.attention, self.low_rank_query, self.dtype
-        out_dtype = torch.float32 if low_rank else dtype  # which is what a norm takes
-        rows = project(x, self.qkv, self.qkv_bias, norm=self.attention_norm, dtype=dtype, out_dtype=out_dtype)
-        if isinstance(attention, SelfAttention):
-            return attend(rows, attention, cache[0], cache[1], batch)
-        if isinstance(attention, GatedDelta):
-            return recur(rows, attention, DeltaState(*cache), batch)
-        query, latent = rows.tensor_split([-attention.rank - attention.rope.rotated], dim=1)
-        if low_rank:
-            query = project(query, low_rank.up, norm=low_rank.norm, dtype=dtype)
-        return attend_latent(query, latent, attention, cache[0], batch)
+def run_layers(layers: Sequence[Layer], x: Tensor, batch: ForwardBatch, cache: Cache) -> Tensor:
+    """Pass the residual stream, float32 [tokens, hidden], through layers that each have their part of `cache`."""
+    for layer, layer_cache in zip(layers, cache, strict=True):
+        x = layer.forward(x, batch, layer_cache)
+    return x
 
 
 @dataclass(frozen=True)
@@ -108,29 +47,31 @@ class Decoder:
     dtype: torch.dtype
     cache_dtype: torch.dtype
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        """int32 [tokens] -> float32 [tokens, hidden]."""
+        return embed(self.embedding, tokens, self.spec.embedding_scale)
+
+    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Cache) -> Tensor:
+        """int32 [tokens] -> float32 [tokens, hidden]. The tokens are added to `cache`. A CUDA graph can capture it."""
+        return run_layers(self.layers, self.embed(tokens), batch, cache)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, hidden] -> float32 [rows, vocabulary]. A prefill needs this only for its last row."""
+        cap, dtype = self.spec.logit_cap, self.dtype
+        scale = self.spec.logit_scale / (cap or 1.0)
+        logits = project(hidden, self.head, norm=self.final_norm, scale=scale, dtype=dtype, out_dtype=torch.float32)
+        # Zero times infinity is NaN, so the cap cannot hide an overflow from the sampler.
+        return logits if cap is None else logits.tanh().mul_(cap).add_(logits, alpha=0)
+
     @property
     def device(self) -> torch.device:
         return self.embedding.device
 
     @property
     def pools(self) -> list[ExpertPool]:
-        """Of the experts, if they do not all fit on the GPU."""
-        return list(dict.fromkeys(own.table.pool for layer in self.layers for own in layer.mixtures if own.table))
-
-    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Cache) -> Tensor:
-        """int32 [T] -> float32 [T, hidden], adding the tokens to `cache`. A decode step can be captured."""
-        x = embed(self.embedding, tokens, self.spec.embedding_scale)
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x = layer.forward(x, batch, layer_cache)
-        return x
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [T, hidden] -> float32 [T, vocabulary]. Apart, since a prefill needs only its last row."""
-        cap, dtype = self.spec.logit_cap, self.dtype
-        scale = self.spec.logit_scale / (cap or 1.0)
-        logits = project(hidden, self.head, norm=self.final_norm, scale=scale, dtype=dtype, out_dtype=torch.float32)
-        # Zero times infinity is NaN, so the cap cannot hide an overflow from the sampler.
-        return logits if cap is None else logits.tanh().mul_(cap).add_(logits, alpha=0)
+        """The pools of offloaded experts. There are none if all experts fit on the GPU."""
+        tables = (layer.ffn.body.routed.table for layer in self.layers if isinstance(layer.ffn.body, Moe))
+        return list(dict.fromkeys(table.pool for table in tables if table))
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
@@ -141,5 +82,36 @@ class Decoder:
 
     def needs_spans(self, gpu: jit.Gpu) -> bool:
         """Whether some layer prefills a long context slowly unless the host knows its length, as in a graph."""
-        mixers = (layer.attention for layer in self.layers)
-        return any(not isinstance(mixer, GatedDelta) and needs_spans(gpu, mixer) for mixer in mixers)
+        return any(layer.mixer.body.needs_spans(gpu) for layer in self.layers)
+
+
+# ---- What is known of a model before it is loaded
+
+
+def cache_specs(model: ModelSpec, dtype: torch.dtype, cache_dtype: torch.dtype) -> tuple[CacheSpec, ...]:
+    """What each layer caches. `dtype` is the model's type, and `cache_dtype` that of cached keys and values."""
+    return tuple(MIXERS[type(layer.mixer)].cache_spec(layer.mixer, dtype, cache_dtype) for layer in model.layers)
+
+
+def weight_defs(model: ModelSpec) -> dict[WeightName, WeightDef]:
+    """Every weight of the model."""
+    table = model.vocabulary, model.hidden
+    definitions = {WeightName("embedding"): WeightDef(table, quantizable=True, random=EMBEDDING)}
+    for index, layer in enumerate(model.layers):
+        definitions |= {WeightName(role, index): each for role, each in _layer_weights(layer, model.hidden)}
+    definitions[WeightName("final_norm")] = norm_weight(model.hidden)
+    if not model.tied:
+        definitions[WeightName("head")] = WeightDef(table, quantizable=True)
+    return definitions
+
+
+def _layer_weights(spec: LayerSpec, hidden: int) -> Declarations:
+    yield "mixer.pre_norm", norm_weight(hidden)
+    yield from MIXERS[type(spec.mixer)].weights(spec.mixer, hidden)
+    yield "ffn.pre_norm", norm_weight(hidden)
+    yield from FFNS[type(spec.ffn)].weights(spec.ffn, hidden)
+    if spec.post_norms:
+        yield "mixer.post_norm", norm_weight(hidden)
+        yield "ffn.post_norm", norm_weight(hidden)
+    if spec.stream_scale:
+        yield "ffn.stream_scale", WeightDef((1,), torch.float32, random=1.0)

@@ -9,58 +9,56 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import formats, jit
-from warpsmith.checkpoint import ModelSpec, WeightName, weight_shapes
+from warpsmith.checkpoint import LoadPlan, MoeSpec, WeightName
 from warpsmith.formats import Weight
 from warpsmith.model.arena import Arena
-from warpsmith.model.packing import Packing
 from warpsmith.offload import ExpertPool, ExpertPrefetcher, ExpertTable, blob_bytes
 
-ROLES = "gate", "up", "down"
-
-Place = tuple[int, int]  # of a mixture: its layer, and its index there
+ROLES = "moe.gate", "moe.up", "moe.down"
 
 
-class Routed(NamedTuple):
+class RoutedExperts(NamedTuple):
+    """The sizes of one layer's routed experts."""
+
     experts: int
-    blob_bytes: int
-    weight_bytes: int  # of all its experts, as ordinary weights
+    blob_bytes: int  # of one
+    weight_bytes: int  # of all, as ordinary weights
 
 
 @dataclass(frozen=True)
-class Split:
-    """Known before anything is loaded. Mixtures whose blobs have one size share a pool."""
+class OffloadPlan:
+    """How many experts are on the GPU, and how many on the host. Layers whose blobs have one size share a pool."""
 
-    mixtures: dict[Place, Routed]
+    layers: dict[int, RoutedExperts]
     share: float = 0.0  # of each pool's experts that are resident
 
     @staticmethod
-    def of(spec: ModelSpec, packing: Packing) -> "Split":
-        """With the fewest resident experts. Those that every token takes are not its concern."""
-        shapes, meta = weight_shapes(spec), torch.device("meta")
+    def of(plan: LoadPlan) -> "OffloadPlan":
+        """The plan with the fewest resident experts. Experts that every token takes are never offloaded."""
+        meta = torch.device("meta")
 
-        def routed(place: Place) -> Routed:
-            weights = [
-                formats.empty(shapes[name], packing.resident[name], meta)
-                if name in packing.resident
-                else torch.empty(shapes[name], dtype=packing.dtype, device=meta)
-                for name in (WeightName(role, *place) for role in ROLES)
-            ]
-            return Routed(weights[0].shape[0], blob_bytes(weights), sum(weight.nbytes for weight in weights))
+        def empty(name: WeightName) -> Weight:
+            shape, format = plan.definitions[name].shape, plan.format_of(name)
+            return formats.empty(shape, format, meta) if format else torch.empty(shape, dtype=plan.dtype, device=meta)
 
-        each = (((i, j), own) for i, layer in enumerate(spec.layers) for j, own in enumerate(layer.mixtures))
-        return Split({place: routed(place) for place, own in each if own.top_k < own.experts})
+        def routed(layer: int) -> RoutedExperts:
+            weights = [empty(WeightName(role, layer)) for role in ROLES]
+            return RoutedExperts(weights[0].shape[0], blob_bytes(weights), sum(weight.nbytes for weight in weights))
 
-    def filling(self, room: int) -> "Split":
-        """With as many as keep `device_bytes` within `room`, or else the fewest."""
-        blobs = sum(own.experts * own.blob_bytes for own in self.mixtures.values())
+        ffns = enumerate(layer.ffn for layer in plan.spec.layers)
+        return OffloadPlan({at: routed(at) for at, ffn in ffns if isinstance(ffn, MoeSpec) and ffn.top_k < ffn.experts})
+
+    def filling(self, room: int) -> "OffloadPlan":
+        """The plan with as many resident experts as keep `device_bytes` within `room`, or else the fewest."""
+        blobs = sum(layer.experts * layer.blob_bytes for layer in self.layers.values())
         return replace(self, share=min(1.0, max(0.0, room - replace(self, share=0.0).device_bytes) / blobs))
 
     @property
     def experts(self) -> Counter[int]:
-        """By the size of their blobs, as is `resident`."""
+        """The number of experts for each size of blob."""
         counts: Counter[int] = Counter()
-        for own in self.mixtures.values():
-            counts[own.blob_bytes] += own.experts
+        for layer in self.layers.values():
+            counts[layer.blob_bytes] += layer.experts
         return counts
 
     @property
@@ -69,7 +67,7 @@ class Split:
 
     @property
     def layer_bytes(self) -> int:
-        return max((own.experts * own.blob_bytes for own in self.mixtures.values()), default=0)
+        return max((layer.experts * layer.blob_bytes for layer in self.layers.values()), default=0)
 
     @property
     def device_bytes(self) -> int:
@@ -82,26 +80,26 @@ class Split:
 
     @property
     def replaced_bytes(self) -> int:
-        """The part of the model's `weight_bytes` that those two stand for."""
-        return sum(own.weight_bytes for own in self.mixtures.values())
+        """The part of `LoadPlan.nbytes` that `device_bytes` and `host_bytes` take the place of."""
+        return sum(layer.weight_bytes for layer in self.layers.values())
 
 
 class Offload:
-    """Each mixture is loaded as usual, into the memory that prefill will use, and its experts then move to a pool."""
+    """Each layer's experts are loaded as usual, into the memory that prefill will use, and then move to a pool."""
 
-    def __init__(self, split: Split, device: torch.device) -> None:
-        gpu, resident = jit.gpu_for(device), split.resident
+    def __init__(self, plan: OffloadPlan, device: torch.device) -> None:
+        gpu, resident = jit.gpu_for(device), plan.resident
         assert gpu is not None
-        self.mixtures = split.mixtures
+        self.layers = plan.layers
         self._pools = {
-            size: ExpertPool(gpu, device, count, count - resident[size], size) for size, count in split.experts.items()
+            size: ExpertPool(gpu, device, count, count - resident[size], size) for size, count in plan.experts.items()
         }
         self._taken: Counter[int] = Counter()
-        self._staging = Arena(split.layer_bytes, len(ROLES), device)
-        self._prefetcher = ExpertPrefetcher(split.layer_bytes, device)
+        self._staging = Arena(plan.layer_bytes, len(ROLES), device)
+        self._prefetcher = ExpertPrefetcher(plan.layer_bytes, device)
 
     def staging(self) -> Arena:
-        """The same memory each time."""
+        """An arena for one layer's experts, which is the same memory each time."""
         return copy.copy(self._staging)
 
     def take(self, weights: Sequence[Weight]) -> ExpertTable:

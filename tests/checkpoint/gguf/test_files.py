@@ -11,9 +11,11 @@ import torch
 
 from tests.checkpoint.test_weights import assert_same_weights, read_all
 from tests.ggufs import Model
+from tests.loading import CPU, planned
 from warpsmith.checkpoint import WeightName, open_checkpoint
 from warpsmith.checkpoint.gguf.header import read_file
 from warpsmith.errors import FileError
+from warpsmith.model import plan_load
 
 UP = "blk.1.ffn_up_exps.weight"
 
@@ -89,15 +91,15 @@ def test_a_wrong_part_is_named(model, path):
     first = model.write(path, split_max_tensors=10)
     _, second, third = sorted(path.parent.glob("*.gguf"))
     with pytest.raises(FileError, match=f"name its first part, {first.name}"):
-        open_checkpoint(second)
+        planned(second)
     third.replace(second)
     with pytest.raises(FileError, match=f"{second.name}: split.no is 2, but should be 1"):
-        open_checkpoint(first)
+        planned(first)
     second.unlink()
     with pytest.raises(FileError, match=f"lacks {second.name}, part 2 of 3"):
-        open_checkpoint(first)
+        planned(first)
     with pytest.raises(FileError, match="its name should end in -00001-of-00003"):
-        open_checkpoint(first.rename(path))
+        planned(first.rename(path))
 
 
 def test_experts_one_by_one_or_fused_are_the_same_model(model, path, folder):
@@ -126,12 +128,12 @@ def test_experts_one_by_one_or_fused_are_the_same_model(model, path, folder):
 def test_a_damaged_file_says_how(model, path, damage, message):
     path.write_bytes(damage(model.write(path).read_bytes()))
     with pytest.raises(FileError, match=f"model.gguf {message}"):
-        open_checkpoint(path)
+        planned(path)
 
 
 def test_a_big_endian_file_says_so(model, path):
     with pytest.raises(FileError, match="is big-endian"):
-        open_checkpoint(model.write(path, endianess=gguf.GGUFEndian.BIG))
+        planned(model.write(path, endianess=gguf.GGUFEndian.BIG))
 
 
 ABSURD = {
@@ -161,7 +163,7 @@ def test_an_absurd_header_is_refused_at_once(path, message):
         file.write(ABSURD[message])
         file.truncate(2**34)  # sparse: so large that its size alone rules little out
     with within(0.5), pytest.raises(FileError, match=message):
-        open_checkpoint(path)
+        planned(path)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +180,7 @@ def test_an_absurd_header_is_refused_at_once(path, message):
 def test_a_wrong_tensor_is_named(model, path, edit, message):
     edit(model.tensors)
     with pytest.raises(FileError, match=message):
-        open_checkpoint(model.write(path))
+        planned(model.write(path))
 
 
 @pytest.mark.parametrize(
@@ -197,19 +199,19 @@ def test_a_bad_setting_is_named_as_the_file_names_it(model, path, key, value):
     changed = model.metadata | {"qwen3moe.rope.scaling.factor": 2.0, f"qwen3moe.{key}": value}
     model.metadata = {key: value for key, value in changed.items() if value is not None}
     with pytest.raises(FileError, match=f"model.gguf: qwen3moe.{key} is "):
-        open_checkpoint(model.write(path))
+        planned(model.write(path))
 
 
 def test_absurd_sizes_are_refused_at_once(model, path):
     model.metadata |= {"qwen3moe.block_count": 1024, "qwen3moe.expert_count": 65536}
     model.write(path)
     with within(1), pytest.raises(FileError, match=r"lacks blk\.2\.attn_norm"):
-        open_checkpoint(path)
+        planned(path)
 
 
 def test_an_unknown_architecture_is_named(path):
     with pytest.raises(FileError, match=r'general\.architecture is "clip", but .* qwen3moe'):
-        open_checkpoint(Model("clip", {}, {}).write(path))
+        planned(Model("clip", {}, {}).write(path))
 
 
 def test_sampling_settings_come_from_the_file(model, path):
@@ -219,7 +221,7 @@ def test_sampling_settings_come_from_the_file(model, path):
 
 def test_a_plain_or_quantised_vector_is_read(model, path):
     packed, exact = model.quantized({"output_norm.weight": "Q8_0", "blk.0.attn_norm.weight": "BF16"}.get)
-    assert open_checkpoint(packed.write(path)).weights.format_of(WeightName("final_norm")) is None
+    assert WeightName("final_norm") not in planned(packed.write(path)).quant.formats
     torch.testing.assert_close(read_all(path), read_all(exact.write(path.with_stem("exact"))), rtol=0, atol=0)
 
 
@@ -234,7 +236,8 @@ def test_any_damage_to_the_header_is_harmless_or_a_file_error(model, path):
         with path.open("r+b") as file:
             file.write(data[:at] + patch + data[at + len(patch) : end + 8])
         try:
-            if tokenizer := open_checkpoint(path).tokenizer:
+            plan_load(checkpoint := open_checkpoint(path), CPU)
+            if tokenizer := checkpoint.tokenizer:
                 assert isinstance(tokenizer.decode(tokenizer.encode("Hello <|end|>")), str)
         except FileError as error:
             assert str(path) in str(error)  # noqa: PT017

@@ -2,11 +2,10 @@ import pytest
 import torch
 
 from tests.checkpoints import write_checkpoint
+from tests.loading import load_in, planned
 from tests.ops.compare import assert_rows_close, exact_norm, normal
 from tests.ops.moe.layers import Layer
 from warpsmith import formats
-from warpsmith.checkpoint import open_checkpoint
-from warpsmith.model import load_decoder
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward
 from warpsmith.ops.moe.shared_expert import GATE
 from warpsmith.ops.norm import Norm
@@ -77,10 +76,10 @@ def test_any_other_has_launches_of_its_own(device, launches, tokens, width):
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v2"])
 def test_models_join_theirs(tmp_path, device, launches, family):
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, family, tokenizer=False))
+    plan = planned(write_checkpoint(tmp_path, family, tokenizer=False))
     places = (device, torch.bfloat16), (torch.device("cpu"), torch.float32)
-    x = normal(1, checkpoint.spec.hidden, dtype=torch.float32, device="cpu")
-    y, expected = (load_decoder(checkpoint, *on).layers[-1].feed_forward(x.to(on[0])).cpu() for on in places)
+    x = normal(1, plan.spec.hidden, dtype=torch.float32, device="cpu")
+    y, expected = (load_in(dtype, plan, on).layers[-1].ffn.forward(x.to(on), None, ()).cpu() for on, dtype in places)
     assert launches.count("gemv_down") == 1
     torch.testing.assert_close(y, expected, rtol=0, atol=1e-4)
 

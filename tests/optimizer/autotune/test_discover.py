@@ -8,13 +8,13 @@ import torch
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.facts import h100
 from tests.ggufs import convert
+from tests.loading import planned
 from tests.model.test_gguf import MIXED, WIDE
 from tests.optimizer.autotune.sweep import targets_of
-from warpsmith.checkpoint import open_checkpoint
 from warpsmith.errors import FileError
 from warpsmith.jit import tables, tuning
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import CacheSize, choose_packing, load_decoder
+from warpsmith.model import CacheSize, load_decoder
 from warpsmith.ops.batch import ForwardBatch
 from warpsmith.optimizer.autotune.cases import Linear, Moe
 from warpsmith.optimizer.autotune.discover import DryRunGpu
@@ -72,8 +72,7 @@ def asked_by_the_engine(model, quantize, counts):
     gpu = DryRunGpu.like(h100())
     choices = tuning.on_trial(gpu, {})
     with standing_in(gpu, CPU):
-        checkpoint = open_checkpoint(model)
-        decoder = load_decoder(checkpoint, CPU, choose_packing(checkpoint, CPU, quantize))
+        decoder = load_decoder(planned(model, quantize), CPU)
         for count in counts:
             zeros = torch.zeros(count, dtype=torch.int32)
             batch = ForwardBatch(zeros, zeros[:, None], state_slots=zeros)

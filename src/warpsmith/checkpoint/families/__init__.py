@@ -1,10 +1,11 @@
-"""How each family's config.json describes a model, and what it means by leaving a key out.
+"""The model families. Each file has all that is particular to one: its config, its tensor names and its GGUF keys."""
 
-The defaults are those of transformers. Sizes have none: a guessed size can only fail later, less clearly.
-"""
+from warpsmith.checkpoint.families import deepseek, gemma, gpt_oss, granite, llama, olmoe, qwen, qwen3_next
+from warpsmith.checkpoint.families.base import Family, GgufArchitecture
 
-from warpsmith.checkpoint.families import classic, deepseek, gemma, gpt_oss, qwen
+_FILES = deepseek, gemma, gpt_oss, granite, llama, olmoe, qwen, qwen3_next
 
-FAMILIES = dict(
-    sorted((classic.FAMILIES | deepseek.FAMILIES | gemma.FAMILIES | gpt_oss.FAMILIES | qwen.FAMILIES).items())
+FAMILIES: dict[str, Family] = dict(sorted((family.model_type, family) for file in _FILES for family in file.FAMILIES))
+GGUF_ARCHITECTURES: dict[str, GgufArchitecture] = dict(
+    sorted((each.name, each) for file in _FILES for each in file.GGUF_ARCHITECTURES)
 )

@@ -1,14 +1,35 @@
-"""Gemma 4's MoE: a norm after every sublayer too, and wider heads in the few layers that have no window."""
+"""Gemma 4's MoE: a norm after every block too, and wider heads in the few layers that have no window."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from warpsmith.checkpoint.families.parts import Family, attention, dense, head_width, is_full, routed
+from warpsmith.checkpoint.families.base import (
+    MAX_LAYERS,
+    Family,
+    GgufArchitecture,
+    attention,
+    dense,
+    head_dim,
+    is_full,
+    routed,
+)
+from warpsmith.checkpoint.families.tensor_names import (
+    GGUF_NAMES,
+    SAFETENSORS_NAMES,
+    Names,
+    any_of,
+    experts,
+    fused_experts,
+    mlp,
+)
 from warpsmith.checkpoint.rope import read_rope
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spec import LayerSpec, RopeSpec
 
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
+
+# ---- config.json
 
 
 def _layer(config: Settings, index: int) -> LayerSpec:
@@ -20,7 +41,7 @@ def _layer(config: Settings, index: int) -> LayerSpec:
     if config.get("use_bidirectional_attention") == "all":
         raise config.error("use_bidirectional_attention", "vision or null: text must be causal")
     full = _is_full(config, index)
-    own = replace(
+    mixer = replace(
         attention(_with_heads_of(config, index)),
         scale=1.0,
         qk_norm="head",
@@ -28,8 +49,14 @@ def _layer(config: Settings, index: int) -> LayerSpec:
         keys_as_values=full and config.flag("attention_k_eq_v"),
         window=None if full else config.integer("sliding_window"),
     )
-    experts = routed(config, "moe_intermediate_size", renormalize=True, top_key="top_k_experts")
-    return LayerSpec(own, (experts, dense(config)), sandwiched=True)
+    moe = replace(
+        routed(config, "moe_intermediate_size", renormalize=True, top_key="top_k_experts"),
+        router_norm=True,
+        expert_scales=True,
+        shared=dense(config),
+        branch_norms=True,
+    )
+    return LayerSpec(mixer, moe, post_norms=True, stream_scale=True)
 
 
 def _is_full(config: Settings, index: int) -> bool:
@@ -45,15 +72,15 @@ def _with_heads_of(config: Settings, index: int) -> Settings:
             names["num_key_value_heads"] = "num_global_key_value_heads"
         return config.overlaid(config, names) if _is_full(config, index) else config
     layers = config.section("per_layer_config")
-    own = layers.section(next((key for key in layers.values if key.lstrip("0") == str(index).lstrip("0")), ""))
-    if unknown := own.values.keys() - _HEAD_KEYS:
-        raise own.error(min(unknown), f"absent: layers may differ only in {' and '.join(_HEAD_KEYS)}")
-    return config.overlaid(own, {key: key for key in own.values})
+    layer = layers.section(next((key for key in layers.values if key.lstrip("0") == str(index).lstrip("0")), ""))
+    if unknown := layer.values.keys() - _HEAD_KEYS:
+        raise layer.error(min(unknown), f"absent: layers may differ only in {' and '.join(_HEAD_KEYS)}")
+    return config.overlaid(layer, {key: key for key in layer.values})
 
 
 def _rope(config: Settings, full: bool = True) -> tuple[RopeSpec, int]:
     layers = [index for index in range(config.integer("num_hidden_layers")) if _is_full(config, index) == full]
-    widths = {head_width(_with_heads_of(config, index)) for index in layers} or {head_width(config)}
+    widths = {head_dim(_with_heads_of(config, index)) for index in layers} or {head_dim(config)}
     if len(widths) > 1:
         raise config.error("per_layer_config", "such that the layers of one type have one head_dim")
     rope = config.section("rope_parameters").section("full_attention" if full else "sliding_attention")
@@ -85,4 +112,84 @@ _DEFAULTS = {
     },
 }
 
-FAMILIES = {"gemma4_text": Family(_layer, _DEFAULTS, _rope, _fields, "hidden_activation")}
+# ---- Tensor names. The dense MLP beside the routed experts is the shared expert.
+
+_NAMES: Names = {
+    **SAFETENSORS_NAMES,
+    "mixer.post_norm": ["post_attention_layernorm.weight"],
+    "ffn.pre_norm": ["pre_feedforward_layernorm_2.weight"],
+    "ffn.post_norm": ["post_feedforward_layernorm.weight"],
+    "ffn.stream_scale": ["layer_scalar"],
+    "moe.router": ["router.proj.weight"],
+    "moe.router_norm": ["router.scale"],
+    "moe.expert_scales": ["router.per_expert_scale"],
+    "moe.post_norm": ["post_feedforward_layernorm_2.weight"],
+    **any_of(
+        fused_experts("experts.gate_up_proj", "experts.down_proj"),
+        experts(*(f"experts.{{expert}}.{matrix}_proj.weight" for matrix in ("gate", "up", "down"))),
+    ),
+    "shared.pre_norm": ["pre_feedforward_layernorm.weight"],
+    "shared.post_norm": ["post_feedforward_layernorm_1.weight"],
+    **mlp("shared", "mlp.{}_proj"),
+}
+_GGUF_NAMES: Names = {
+    **GGUF_NAMES,
+    "mixer.post_norm": ["post_attention_norm.weight"],
+    "ffn.pre_norm": ["pre_ffw_norm_2.weight"],
+    "ffn.post_norm": ["post_ffw_norm.weight"],
+    "ffn.stream_scale": ["layer_output_scale.weight"],
+    "moe.router_norm": ["ffn_gate_inp.scale"],
+    "moe.expert_scales": ["ffn_down_exps.scale"],
+    "moe.post_norm": ["post_ffw_norm_2.weight"],
+    "shared.pre_norm": ["ffn_norm.weight"],
+    "shared.post_norm": ["post_ffw_norm_1.weight"],
+    **mlp("shared", "ffn_{}"),
+}
+
+# ---- GGUF metadata
+
+
+def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -> dict[str, Any]:
+    """The pairs that a full layer does not rotate have a huge divisor, in the file's tensor of those."""
+    count = config.integer("num_hidden_layers", most=MAX_LAYERS)
+    slides, heads = (
+        _each_layer(metadata, key, count) for key in ("attention.sliding_window_pattern", "attention.head_count_kv")
+    )
+    if slides[-1]:
+        raise metadata.error("attention.sliding_window_pattern", "false for the last layer")
+    widths = metadata.integer("attention.key_length"), metadata.integer("attention.key_length_swa")
+    return {
+        "enable_moe_block": "num_experts" in config,
+        "hidden_size_per_layer_input": config.get("hidden_size_per_layer_input", 0),
+        "final_logit_softcapping": metadata.number("final_logit_softcapping", 30.0, zero=True) or None,
+        "attention_k_eq_v": f"blk.{count - 1}.attn_v.weight" not in tensors,
+        "layer_types": ["sliding_attention" if slide else "full_attention" for slide in slides],
+        "per_layer_config": {
+            str(index): {"head_dim": widths[bool(slides[index])], "num_key_value_heads": heads[index]}
+            for index in range(count)
+        },
+        "rope_parameters": {
+            "full_attention": {"rope_theta": config.number("rope_theta"), **config.get("rope_scaling", {})},
+            "sliding_attention": {"rope_theta": metadata.number("rope.freq_base_swa", 1e4)},
+        },
+    }
+
+
+def _each_layer(metadata: Settings, key: str, count: int) -> list[Any]:
+    value = metadata.get(key)
+    if value is None or (isinstance(value, list) and len(value) != count):
+        raise metadata.error(key, f"one value, or a list of {count}")
+    return value if isinstance(value, list) else [value] * count
+
+
+_GGUF_KEYS = {
+    "sliding_window": "attention.sliding_window",
+    "top_k_experts": "expert_used_count",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+}
+
+FAMILIES = [Family("gemma4_text", _layer, _DEFAULTS, _rope, _fields, "hidden_activation", _NAMES)]
+GGUF_ARCHITECTURES = [
+    GgufArchitecture("gemma4", "gemma4_text", _GGUF_KEYS, _from_gguf, whole_heads=False, tensor_names=_GGUF_NAMES)
+]

@@ -5,19 +5,19 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from warpsmith.checkpoint.codecs import CONVERTED_FORMAT, ConvertedGgufBlocks
+from warpsmith.checkpoint.file_weights import FileWeights
 from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec, skipped
 from warpsmith.checkpoint.gguf.header import read_file
-from warpsmith.checkpoint.gguf.names import storages
 from warpsmith.checkpoint.gguf.tensors import map_tensors
 from warpsmith.checkpoint.gguf.vocabulary import read_tokenizer
 from warpsmith.checkpoint.spec import ModelSpec
-from warpsmith.checkpoint.stored_weights import CONVERTED_FORMAT, StoredWeights
 from warpsmith.checkpoint.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
 
-def open_gguf(path: Path) -> tuple[ModelSpec, StoredWeights, Tokenizer | None, dict[str, float]]:
+def open_gguf(path: Path) -> tuple[ModelSpec, FileWeights, Tokenizer | None, dict[str, float]]:
     """`path` is the file, or the first of its parts, which alone has the metadata."""
     first = read_file(path)
     metadata = first.metadata
@@ -27,10 +27,10 @@ def open_gguf(path: Path) -> tuple[ModelSpec, StoredWeights, Tokenizer | None, d
     spec = read_spec(metadata, tensors)
     unwanted = skipped(metadata, spec)
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
-    weights = StoredWeights(path, tensors, spec, storages, "its metadata")
+    weights = FileWeights(path, tensors, architecture_of(metadata).tensor_names, "blk.{layer}.", "its metadata")
     if tokenizer := read_tokenizer(metadata):
         spec = replace(spec, end_tokens=frozenset(end for end in tokenizer.end_tokens if end < spec.vocabulary))
-    if foreign := Counter(tensor.format for tensor in tensors.values() if tensor.decode):
+    if foreign := Counter(tensor.type for tensor in tensors.values() if isinstance(tensor, ConvertedGgufBlocks)):
         _log.warning(
             "%s has types that no kernel reads (%s). They are converted at load, to %s where weights stay packed, "
             "which is slow and takes more memory than the file.",

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from warpsmith.checkpoint import config
-from warpsmith.checkpoint.families.parts import MAX_LAYERS
-from warpsmith.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
-from warpsmith.checkpoint.gguf.names import EMBEDDING, HEAD, ROPE_DIVISORS
+from warpsmith.checkpoint.codecs import Codec
+from warpsmith.checkpoint.families import GGUF_ARCHITECTURES
+from warpsmith.checkpoint.families.base import MAX_LAYERS, GgufArchitecture
+from warpsmith.checkpoint.families.tensor_names import GGUF_EMBEDDING, GGUF_HEAD
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.spec import AttentionSpec, DeltaSpec, LayerSpec, ModelSpec, RopeSpec
-from warpsmith.checkpoint.stored import Stored
+from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 from warpsmith.errors import FileError
+
+_ROPE_DIVISORS = "rope_freqs.weight"
 
 # config.json's key, and the one that follows the architecture's name in GGUF.
 _KEYS = {
@@ -30,11 +32,6 @@ _KEYS = {
     "head_dim": "attention.key_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
-    "clip_qkv": "attention.clamp_kqv",
-    "attention_multiplier": "attention.scale",
-    "embedding_multiplier": "embedding_scale",
-    "residual_multiplier": "residual_scale",
-    "logits_scaling": "logit_scale",
 }
 _ROPE_KEYS = {
     "rope_type": "rope.scaling.type",
@@ -48,47 +45,49 @@ _SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _SAMPLING_KEYS |= {key: key for key in ("top_k", "top_p", "min_p")}
 
 
-def architecture_of(metadata: Settings) -> Architecture:
-    return metadata.choice("general.architecture", ARCHITECTURES)
+def architecture_of(metadata: Settings) -> GgufArchitecture:
+    return metadata.choice("general.architecture", GGUF_ARCHITECTURES)
 
 
-def read_spec(metadata: Settings, tensors: Mapping[str, Stored]) -> ModelSpec:
+def read_spec(metadata: Settings, tensors: Mapping[str, Codec]) -> ModelSpec:
     """As in llama.cpp, the tensors decide the vocabulary, the biases and whether the head is the embedding."""
     architecture, prefix = architecture_of(metadata), f"{metadata.text('general.architecture')}."
-    if EMBEDDING not in tensors:
-        raise FileError(f"{metadata.path} lacks {EMBEDDING}, so it is not a whole language model")
+    if GGUF_EMBEDDING not in tensors:
+        raise FileError(f"{metadata.path} lacks {GGUF_EMBEDDING}, so it is not a whole language model")
     values = {key.removeprefix(prefix): value for key, value in metadata.values.items() if key.startswith(prefix)}
-    own = Settings(metadata.path, values, prefix)
+    section = Settings(metadata.path, values, prefix)
     settings = _translate(metadata, prefix, architecture.keys)
     count = settings.integer("num_hidden_layers", most=MAX_LAYERS)
     given = {
-        "model_type": architecture.family,
-        "num_hidden_layers": count - own.integer("nextn_predict_layers", 0, least=0, most=count),
-        "vocab_size": tensors[EMBEDDING].shape[0],
-        "tie_word_embeddings": HEAD not in tensors,
+        "model_type": architecture.model_type,
+        "num_hidden_layers": count - section.integer("nextn_predict_layers", 0, least=0, most=count),
+        "vocab_size": tensors[GGUF_EMBEDDING].shape[0],
+        "tie_word_embeddings": GGUF_HEAD not in tensors,
         "eos_token_id": [],
     }
     settings = replace(settings, values={**settings.values, **given})
-    derived = architecture.derive(settings, own, tensors)
+    derived = architecture.derive(settings, section, tensors)
     spec = config.read_spec(replace(settings, values={**settings.values, **derived}))
 
     width = 2 * len(spec.rope.frequencies)
     for key in ("rope.dimension_count", "attention.value_length"):
-        if architecture.whole_heads and own.integer(key, width) != width:
-            raise own.error(key, f"{width}, the width of a head")
+        if architecture.whole_heads and section.integer(key, width) != width:
+            raise section.error(key, f"{width}, the width of a head")
     rope = RopeSpec(
-        _divided(metadata, spec.rope.frequencies, tensors.get(ROPE_DIVISORS)),
-        spec.rope.amplitude * own.number("rope.scaling.attn_factor", 1.0),
+        _divided(metadata, spec.rope.frequencies, tensors.get(_ROPE_DIVISORS)),
+        spec.rope.amplitude * section.number("rope.scaling.attn_factor", 1.0),
         architecture.interleaved,
     )
-    layers = tuple(_as_stored(layer, f"blk.{index}", tensors, architecture) for index, layer in enumerate(spec.layers))
+    layers = tuple(
+        architecture.adjust(_with_biases(layer, f"blk.{index}", tensors)) for index, layer in enumerate(spec.layers)
+    )
     return replace(spec, dtype=None, layers=layers, rope=rope)
 
 
 def skipped(metadata: Settings, spec: ModelSpec) -> tuple[str, ...]:
-    """How the names begin of the tensors that are not weights: the layers of multi-token prediction come last."""
+    """The prefixes of the tensors that are not weights. The layers of multi-token prediction come last."""
     count = metadata.integer(f"{metadata.text('general.architecture')}.block_count")
-    return ROPE_DIVISORS, *(f"blk.{index}." for index in range(len(spec.layers), count))
+    return _ROPE_DIVISORS, *(f"blk.{index}." for index in range(len(spec.layers), count))
 
 
 def read_sampling(metadata: Settings) -> dict[str, float]:
@@ -97,11 +96,11 @@ def read_sampling(metadata: Settings) -> dict[str, float]:
 
 def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Settings:
     """The settings under config.json's names, with llama.cpp's defaults. To it, 0 means absent."""
-    own = Settings(metadata.path, {key: value for key, value in metadata.values.items() if value != 0})
-    settings = own.renamed({key: prefix + to for key, to in {**_KEYS, **keys}.items()})
+    given = Settings(metadata.path, {key: value for key, value in metadata.values.items() if value != 0})
+    settings = given.renamed({key: prefix + to for key, to in {**_KEYS, **keys}.items()})
     rope_names = {key: prefix + to for key, to in _ROPE_KEYS.items()}
-    rope_names["factor"] = own.spelling(f"{prefix}rope.scale_linear", rope_names["factor"])
-    rope = own.renamed(rope_names).with_defaults({"rope_type": "linear"})
+    rope_names["factor"] = given.spelling(f"{prefix}rope.scale_linear", rope_names["factor"])
+    rope = given.renamed(rope_names).with_defaults({"rope_type": "linear"})
     scaled = "factor" in rope and rope.get("rope_type") != "none"
 
     hidden, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
@@ -109,7 +108,6 @@ def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Sett
     defaults: dict[str, Any] = {
         "num_key_value_heads": heads,
         "head_dim": width,
-        "attention_multiplier": width**-0.5,
         "rope_theta": 1e4,
         "rope_parameters": None,
         "rope_scaling": rope.values if scaled else None,
@@ -124,24 +122,20 @@ def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Sett
     return replace(settings.with_defaults(defaults), names=names)
 
 
-def _divided(metadata: Settings, frequencies: tuple[float, ...], stored: Stored | None) -> tuple[float, ...]:
+def _divided(metadata: Settings, frequencies: tuple[float, ...], stored: Codec | None) -> tuple[float, ...]:
     """Llama 3's scaling comes as a divisor for each pair."""
     if stored is None:
         return frequencies
     divisors = torch.zeros(len(frequencies), dtype=torch.float32, device="cpu")
     if stored.shape == divisors.shape:
-        stored.fill(divisors)
+        stored.read_into(divisors)
     if not (divisors > 0).all():
-        raise FileError(f"{metadata.path}: {ROPE_DIVISORS} should be {len(divisors)} numbers above 0, one for a pair")
+        raise FileError(f"{metadata.path}: {_ROPE_DIVISORS} should be {len(divisors)} numbers above 0, one for a pair")
     return tuple((divisors.new_tensor(frequencies) / divisors).tolist())
 
 
-def _as_stored(layer: LayerSpec, name: str, tensors: Mapping[str, Stored], architecture: Architecture) -> LayerSpec:
-    qkv, output, mlp = (f"{name}.{part}.bias" in tensors for part in ("attn_q", "attn_output", "ffn_up"))
-    mixtures = tuple(mixture if mixture.scoring else replace(mixture, bias=mlp) for mixture in layer.mixtures)
-    attention = layer.attention
-    if isinstance(attention, AttentionSpec):
-        attention = replace(attention, qkv_bias=qkv, output_bias=output)
-    elif isinstance(attention, DeltaSpec):
-        attention = replace(attention, tiled=architecture.tiled)
-    return replace(layer, attention=attention, mixtures=mixtures)
+def _with_biases(layer: LayerSpec, prefix: str, tensors: Mapping[str, Codec]) -> LayerSpec:
+    qkv, output, mlp = (f"{prefix}.{part}.bias" in tensors for part in ("attn_q", "attn_output", "ffn_up"))
+    if isinstance(layer.mixer, AttentionSpec):
+        layer = replace(layer, mixer=replace(layer.mixer, qkv_bias=qkv, output_bias=output))
+    return replace(layer, ffn=replace(layer.ffn, bias=mlp)) if isinstance(layer.ffn, MlpSpec) else layer

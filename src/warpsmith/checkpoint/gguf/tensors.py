@@ -11,16 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warpsmith.checkpoint.codecs import Codec, ConvertedGgufBlocks, GgufBlocks, Plain
 from warpsmith.checkpoint.gguf.header import Entry, File, read_file, truncated
-from warpsmith.checkpoint.stored import Stored
 from warpsmith.checkpoint.unfinished import refuse_zero_tail
 from warpsmith.errors import FileError
 from warpsmith.formats import QUANT_FORMATS
 from warpsmith.formats.repack import GGUF_BLOCKS
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
-
-_ROUTER = re.compile(r"\.ffn_gate_inp(_shexp)?\.weight$")
 
 MAX_WEIGHTS = 2**40  # of one tensor
 
@@ -35,15 +33,15 @@ class _Type(NamedTuple):
     decode: Callable[[Tensor], Tensor] | None = None
 
 
-def map_tensors(first: File) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def map_tensors(first: File) -> dict[str, Codec]:
+    tensors: dict[str, Codec] = {}
     for file in _parts(first):
         path, extents = file.metadata.path, []
         for entry in file.entries:
             if entry.name in tensors:
                 raise FileError(f"{path} holds {entry.name}, but the model has a tensor of that name already")
-            tensors[entry.name] = stored = _map_tensor(file, entry)
-            extents.append((entry.offset, entry.offset + stored.data.nbytes, entry.name))
+            tensors[entry.name] = tensor = _map_tensor(file, entry)
+            extents.append((entry.offset, entry.offset + tensor.data.nbytes, entry.name))
         for (_, end, name), (start, _, following) in itertools.pairwise(sorted(extents)):
             if start < end:
                 raise FileError(f"{path} has a damaged header: {name} and {following} overlap")
@@ -70,7 +68,7 @@ def _parts(first: File) -> list[File]:
     return parts
 
 
-def _map_tensor(file: File, entry: Entry) -> Stored:
+def _map_tensor(file: File, entry: Entry) -> Codec:
     path, kind = file.metadata.path, _type(file.metadata.path, entry)
     *leading, width = entry.shape or (1,)
     if not 0 < math.prod(entry.shape) <= MAX_WEIGHTS or width % kind.block:
@@ -80,10 +78,9 @@ def _map_tensor(file: File, entry: Entry) -> Stored:
         raise truncated(path, len(file.contents), entry.offset + size)
     with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
         data = torch.frombuffer(file.contents, dtype=torch.uint8, count=size, offset=entry.offset).view(*leading, -1)
-    # Rounding a router to 16 bits changes which experts are chosen, and it is too small to matter for speed.
-    if kind.name in _PLAIN and not (kind.name == "F32" and _ROUTER.search(entry.name)):
-        return Stored(data.view(_PLAIN[kind.name]))
-    return Stored(data, kind.name, width=width, decode=kind.decode)
+    if kind.name in _PLAIN:
+        return Plain(data.view(_PLAIN[kind.name]))
+    return ConvertedGgufBlocks(data, kind.name, width, kind.decode) if kind.decode else GgufBlocks(data, kind.name)
 
 
 def _type(path: Path, entry: Entry) -> _Type:

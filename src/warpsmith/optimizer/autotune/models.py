@@ -9,13 +9,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from warpsmith import jit
-from warpsmith.checkpoint import WeightName, open_checkpoint
+from warpsmith.checkpoint import open_checkpoint
 from warpsmith.engine.config import MAX_SEQUENCES
 from warpsmith.formats import Quantized, Weight
 from warpsmith.jit.devices import standing_in
-from warpsmith.model import Decoder, choose_packing, load_decoder
+from warpsmith.model import Decoder, blocks, load_decoder, plan_load
 from warpsmith.model.decoder import Layer
-from warpsmith.ops import attention
+from warpsmith.model.fusion import FoldedLayer
 from warpsmith.ops.linear import Stack
 from warpsmith.ops.moe import MoeLayer, shared_expert
 from warpsmith.optimizer.autotune import cases
@@ -31,11 +31,12 @@ def cases_of(subject: Model, source: str | os.PathLike[str], gpu: jit.Gpu) -> It
     decoder = _hollow_decoder(source, gpu, subject.quantize)
     for tokens in subject.tokens:
         for layer in decoder.layers:
-            yield _linear(layer.qkv, tokens)
-            if layer.low_rank_query:
-                yield _linear(layer.low_rank_query.up, tokens)
-            yield from _attention(layer, tokens, subject)
-            yield _linear(layer.output, tokens, norm=False)
+            mixer = layer.mixer.body
+            yield _linear(mixer.qkv, tokens)
+            if isinstance(mixer, blocks.Mla) and mixer.query_up:
+                yield _linear(mixer.query_up.weight, tokens)
+            yield from _attention(mixer, tokens, subject)
+            yield _linear(mixer.output, tokens, norm=False)
             yield from _feed_forward(layer, tokens, gpu)
         yield _linear(decoder.head, tokens if tokens <= MAX_SEQUENCES else 1)
 
@@ -46,36 +47,43 @@ def _linear(stack: Stack, tokens: int, *, norm: bool = True) -> Linear:
     return Linear(rows=rows, width=parts[0].shape[1], format=_formats(*parts), norm=norm, tokens=(tokens,))
 
 
-def _attention(layer: Layer, tokens: int, subject: Model) -> Iterator[TuningCase]:
+def _attention(mixer: blocks.Mixer, tokens: int, subject: Model) -> Iterator[TuningCase]:
     """A recurrent layer has no tiles to choose."""
-    own, contexts = layer.attention, _KEYS if tokens <= MAX_SEQUENCES else ()
+    contexts = _KEYS if tokens <= MAX_SEQUENCES else ()
     fields: dict[str, Any] = {"kv_cache": subject.kv_cache, "tokens": (tokens,)}
-    if isinstance(own, attention.SelfAttention):
-        fields |= {"heads": own.heads.query, "kv_heads": own.heads.key_value, "width": own.heads.width}
+    if isinstance(mixer, blocks.Attention):
+        heads = mixer.attention.heads
+        fields |= {"heads": heads.query, "kv_heads": heads.key_value, "width": heads.width}
         yield from (cases.DecodeAttention(**fields, keys=keys) for keys in contexts)
         if not contexts:
             yield cases.Attention(**fields, paged=True)
-    elif isinstance(own, attention.LatentAttention):
-        fields |= {"heads": own.heads, "rank": own.rank, "rotated": own.rope.rotated}
+    elif isinstance(mixer, blocks.Mla):
+        mla = mixer.attention
+        fields |= {"heads": mla.heads, "rank": mla.rank, "rotated": mla.rope.rotated}
         yield from (cases.LatentAttention(**fields, keys=keys) for keys in contexts)
 
 
 def _feed_forward(layer: Layer, tokens: int, gpu: jit.Gpu) -> Iterator[TuningCase]:
-    first, last = layer.mixtures[0], layer.mixtures[-1]
-    if layer.joins_shared and first.router is not None and (joined := shared_expert.join(gpu, first, last, tokens)):
-        yield _linear((first.router, *joined.gate), tokens)
-        yield _moe(first, tokens, shared=last.experts.down.shape[2], shared_format=_formats(*last.experts[:3]))
+    ffn = layer.ffn.body
+    if isinstance(ffn, blocks.Mlp):
+        yield _moe(ffn.layer, tokens)
         return
-    for mixture in layer.mixtures:
-        if mixture.router is not None and (tokens > 1 or layer.folded_router is None):
-            yield _linear(mixture.router, tokens)
-        yield _moe(mixture, tokens)
+    assert isinstance(ffn, blocks.Moe)
+    routed, shared = ffn.routed, ffn.shared
+    if shared and not ffn.branch_norms and (joined := shared_expert.join(gpu, routed, shared, tokens)):
+        yield _linear((ffn.router, *joined.gate), tokens)
+        yield _moe(routed, tokens, shared=shared.experts.down.shape[2], shared_format=_formats(*shared.experts[:3]))
+        return
+    for branch in (routed, shared) if shared else (routed,):
+        if branch.router is not None and (tokens > 1 or not isinstance(layer, FoldedLayer)):
+            yield _linear(branch.router, tokens)
+        yield _moe(branch, tokens)
 
 
-def _moe(mixture: MoeLayer, tokens: int, **fields: Any) -> Moe:
-    fields |= dict(zip(("experts", "hidden", "inner"), mixture.experts.down.shape, strict=True))
-    top_k = mixture.routing.top_k if mixture.routing else 1
-    return Moe(top_k=top_k, format=_formats(*mixture.experts[:3]), norm=True, tokens=(tokens,), **fields)
+def _moe(branch: MoeLayer, tokens: int, **fields: Any) -> Moe:
+    fields |= dict(zip(("experts", "hidden", "inner"), branch.experts.down.shape, strict=True))
+    top_k = branch.routing.top_k if branch.routing else 1
+    return Moe(top_k=top_k, format=_formats(*branch.experts[:3]), norm=True, tokens=(tokens,), **fields)
 
 
 def _formats(*weights: Weight) -> tuple[str, ...]:
@@ -86,15 +94,14 @@ def _hollow_decoder(source: str | os.PathLike[str], gpu: jit.Gpu, quantize: str 
     """With the shapes and formats that the engine would have on `gpu`, and no values."""
     checkpoint, hollow = open_checkpoint(source), _NoWeights()
     with standing_in(gpu, META), hollow:
-        packing = choose_packing(checkpoint, META, quantize)
-        return load_decoder(replace(checkpoint, weights=hollow), META, packing, context=1)
+        plan = plan_load(checkpoint, META, quantize)
+        return load_decoder(replace(plan, sources=dict.fromkeys(plan.sources, hollow)), META, context=1)
 
 
 class _NoWeights(TorchFunctionMode):
-    def format_of(self, name: WeightName) -> None:
-        return None
+    format = None
 
-    def read_into(self, name: WeightName, destination: Weight) -> None:
+    def read_into(self, destination: Weight) -> None:
         pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

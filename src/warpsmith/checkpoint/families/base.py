@@ -1,30 +1,62 @@
 """What a family is, and the settings that several read in the same way."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, SAFETENSORS_NAMES
+from warpsmith.checkpoint.file_weights import TensorNames
 from warpsmith.checkpoint.rope import read_rope
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MixtureSpec, RopeSpec
+from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 
 # Far past any real model. They keep a mistyped size from exhausting memory before it is reported.
 MAX_LAYERS = 1024
-WIDEST_HEAD = 4096
+MAX_HEAD_DIM = 4096
 MAX_EXPERTS = 65536
 
 
 def _whole_heads(config: Settings) -> tuple[RopeSpec, int]:
-    return read_rope(config, head_width(config))
+    return read_rope(config, head_dim(config))
 
 
 @dataclass(frozen=True)
 class Family:
+    """How a config.json with this `model_type` describes a model, and what its safetensors call the weights.
+
+    The defaults are those of transformers. Sizes have none: a guessed size can only fail later, less clearly.
+    """
+
+    model_type: str
     layer: Callable[[Settings, int], LayerSpec]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     rope: Callable[[Settings], tuple[RopeSpec, int]] = _whole_heads  # and the context that it reaches
     fields: Callable[[Settings], Mapping[str, Any]] = lambda config: {}  # of ModelSpec, where they are not the usual
     activation_key: str = "hidden_act"
+    tensor_names: TensorNames = field(default_factory=lambda: SAFETENSORS_NAMES)
+
+
+@dataclass(frozen=True)
+class GgufArchitecture:
+    """How a GGUF file's metadata becomes the config.json of a family, and what the file calls the weights.
+
+    `keys` has the keys of config.json beyond the usual, each with the one that follows the architecture's name in GGUF.
+    `derive` gives the settings that are no mere renaming: from the renamed ones, the metadata, and the tensors' names.
+    """
+
+    name: str  # general.architecture
+    model_type: str
+    keys: Mapping[str, str] = field(default_factory=dict)
+    derive: Callable[[Settings, Settings, Collection[str]], Mapping[str, Any]] = lambda config, metadata, tensors: {}
+    adjust: Callable[[LayerSpec], LayerSpec] = lambda layer: layer  # for what no config.json can say
+    interleaved: bool = False  # its files order the rows of Q and K so that RoPE pairs neighbours
+    whole_heads: bool = True  # keys, values and RoPE have one width, in all layers
+    tensor_names: TensorNames = field(default_factory=lambda: GGUF_NAMES)
+
+
+def with_rope_scaling(config: Settings, **more: object) -> dict[str, Any]:
+    """For `derive`: add settings to the RoPE scaling, if the file has one."""
+    return {"rope_scaling": {**config.get("rope_scaling"), **more}} if "rope_scaling" in config else {}
 
 
 def dimension(config: Settings, key: str, most: int | None = None) -> int:
@@ -34,12 +66,12 @@ def dimension(config: Settings, key: str, most: int | None = None) -> int:
     return size
 
 
-def head_width(config: Settings) -> int:
+def head_dim(config: Settings) -> int:
     heads = config.integer("num_attention_heads")
     width = config.integer("head_dim") if "head_dim" in config else config.integer("hidden_size") // heads
-    if width % 8 or not 0 < width <= WIDEST_HEAD:
+    if width % 8 or not 0 < width <= MAX_HEAD_DIM:
         key = config.spelling("head_dim", "num_attention_heads")
-        raise config.error(key, f"such that a head's width, now {width}, is one of 8, 16, ... {WIDEST_HEAD}")
+        raise config.error(key, f"such that a head's width, now {width}, is one of 8, 16, ... {MAX_HEAD_DIM}")
     return width
 
 
@@ -52,9 +84,9 @@ def divisor(config: Settings, key: str, of: str, default: int | None = None) -> 
 
 def attention(config: Settings) -> AttentionSpec:
     heads = config.integer("num_attention_heads")
-    key_value_heads = divisor(config, "num_key_value_heads", "num_attention_heads", heads)
-    width, bias = head_width(config), config.flag("attention_bias")
-    return AttentionSpec(heads, key_value_heads, width, width**-0.5, qkv_bias=bias, output_bias=bias)
+    kv_heads = divisor(config, "num_key_value_heads", "num_attention_heads", heads)
+    width, bias = head_dim(config), config.flag("attention_bias")
+    return AttentionSpec(heads, kv_heads, width, width**-0.5, qkv_bias=bias, output_bias=bias)
 
 
 def window(config: Settings) -> int | None:
@@ -71,14 +103,14 @@ def is_full(config: Settings, index: int, other: str, *, by_rule: bool) -> bool:
     return bool(kinds[index] == "full_attention")
 
 
-def dense(config: Settings) -> MixtureSpec:
-    return MixtureSpec(dimension(config, "intermediate_size"))
+def dense(config: Settings) -> MlpSpec:
+    return MlpSpec(dimension(config, "intermediate_size"))
 
 
-def routed(config: Settings, inner_key: str, renormalize: bool, top_key: str = "num_experts_per_tok") -> MixtureSpec:
+def routed(config: Settings, size_key: str, renormalize: bool, top_key: str = "num_experts_per_tok") -> MoeSpec:
     experts = expert_count(config, least=1)
     top_k = config.integer(top_key, most=experts)
-    return MixtureSpec(dimension(config, inner_key), experts, top_k, "softmax", renormalize)
+    return MoeSpec(dimension(config, size_key), experts, top_k, renormalize=renormalize)
 
 
 def expert_count(config: Settings, least: int) -> int:

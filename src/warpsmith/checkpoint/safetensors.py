@@ -1,12 +1,21 @@
-"""The safetensors files of a folder, mapped into memory as one set of named tensors."""
+"""The weights of a Hugging Face checkpoint: the safetensors files of its folder, mapped into memory."""
 
 import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from warpsmith.checkpoint.codecs import FLOATS, Codec, Plain, find_codecs
+from warpsmith.checkpoint.file_weights import FileWeights, TensorNames
+from warpsmith.checkpoint.folder import CONFIG_FILE
 from warpsmith.checkpoint.settings import Settings, refuse_lfs_pointer
+from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.checkpoint.unfinished import refuse_zero_tail
 from warpsmith.errors import FileError
 
@@ -15,6 +24,48 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _LENGTH_BYTES = 8  # a file opens with its header's length, then the header in JSON, then the data
 _LONGEST_HEADER = 100_000_000  # the format's own limit
+
+_HEAD = "lm_head.weight"
+_NESTED_ROOT = "model.language_model"  # of a multimodal checkpoint
+
+# Encoders of images and sound, a head for multi-token prediction, a buffer that follows from the config, and the scales
+# of an FP8 cache, which are worked out from the weights.
+_SKIPPED = re.compile(
+    r"(model\.)?(visual|vision_tower|embed_vision|audio_tower|embed_audio|mtp)\..*|.*\.rotary_emb\.inv_freq"
+    r"|.*\.self_attn\.(.*\.)?(k|v|kv)_scale"
+)
+_PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head as a layer after the last
+
+
+def open_weights(folder: Path, spec: ModelSpec, names: TensorNames) -> tuple[ModelSpec, FileWeights]:
+    """Map a folder's tensors. They have the last word on the spec's type, and on whether the head is the embedding."""
+    mapped = _map_tensors(folder)
+    tensors = {name: mapped[name] for name in _of_language_model(mapped)}
+    root = _NESTED_ROOT if any(name.startswith(_NESTED_ROOT) for name in tensors) else "model"
+    embedding = f"{root}.embed_tokens.weight"
+    if spec.tied and embedding in tensors and _HEAD in tensors:
+        table, head = tensors[embedding], tensors[_HEAD]
+        spec = replace(spec, tied={table.dtype, head.dtype} <= {*FLOATS} and torch.equal(table, head))
+        if spec.tied:
+            del tensors[_HEAD]
+    codecs = find_codecs(folder, tensors)
+    if spec.tied and embedding not in codecs and _HEAD in codecs:
+        names = {**names, "embedding": [_HEAD]}
+    weights = FileWeights(folder, codecs, names, f"{root}.layers.{{layer}}.", CONFIG_FILE, root)
+    return replace(spec, dtype=_main_dtype(codecs.values()) or spec.dtype), weights
+
+
+def _of_language_model(tensors: Collection[str]) -> list[str]:
+    predictors = tuple(match[1] for name in tensors if (match := _PREDICTOR.fullmatch(name)))
+    return [name for name in tensors if not (name.startswith(predictors) or _SKIPPED.fullmatch(name))]
+
+
+def _main_dtype(tensors: Collection[Codec]) -> torch.dtype | None:
+    """The type that most of the values are in, or None if most are quantised."""
+    counts: Counter[torch.dtype | None] = Counter()
+    for tensor in tensors:
+        counts[tensor.data.dtype if isinstance(tensor, Plain) else None] += math.prod(tensor.shape)
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -28,7 +79,7 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(places.values.values()))
 
 
-def map_tensors(folder: Path) -> dict[str, torch.Tensor]:
+def _map_tensors(folder: Path) -> dict[str, torch.Tensor]:
     """Every tensor in every shard. They are views of the files, so nothing is read until it is used."""
     names = shard_names(folder)
     if missing := [name for name in names if not (folder / name).exists()]:
