@@ -64,7 +64,7 @@ def launches():
 def device(request, launches):
     """A device on which ops launch their kernels: the GPU, or else the CPU with the emulator standing in.
 
-    A test marked `portable` gets no matrix units; `restricted`, no TMA or wgmma; `hopper`, both.
+    A test marked `portable` gets no tensor cores; `restricted`, no TMA or wgmma; `hopper`, both.
     """
     device = jit.resolve_device()
     kind = next((name for name in KINDS if request.node.get_closest_marker(name)), None)
@@ -75,7 +75,7 @@ def device(request, launches):
     if kind == "hopper" and not gpu.hopper:
         pytest.skip("needs Hopper")
     if kind == "restricted" and not gpu.has_tensor_cores:
-        pytest.skip("needs matrix units")
+        pytest.skip("needs tensor cores")
     with standing_in(gpu, device):
         yield device
 

@@ -1,4 +1,4 @@
-"""The staged product has no bank conflicts, by the addresses that its real source touches on the emulator.
+"""The SIMT GEMM has no bank conflicts, by the addresses that its real source touches on the emulator.
 
 NVIDIA's shared memory and a compute unit's LDS on RDNA2 both have 32 banks of 4 bytes. Each serves a warp in phases
 of 128 bytes, and lanes that ask for the same word share it. They differ in which lanes make a phase.
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from tests.amd.test_staged import EVERY_FORMAT, PREFILL, skewed
+from tests.amd.test_simt_gemm import EVERY_FORMAT, PREFILL, skewed
 from tests.emulator import AMD_EMULATOR
 from tests.emulator.snippets import write_kernel
 from tests.formats.blocks import random_weight

@@ -1,4 +1,4 @@
-"""Tests from elsewhere, again with no matrix units. Without a GPU they run `amd.cuh`."""
+"""Tests from elsewhere, again with no tensor cores. Without a GPU they run `amd.cuh`."""
 
 import pytest
 import torch

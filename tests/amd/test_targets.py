@@ -1,5 +1,6 @@
 """Every portable kernel compiles for RDNA2 and RDNA3, into the instructions that it was written for."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,28 +10,29 @@ from tests import launched
 from tests.amd.clang import compile_for
 from tests.formats.blocks import GGUF_TYPES
 from tests.ops.attention.scenes import layer
+from tests.ops.test_plans import META, RecordingGpu, floats, layer_of, sublayer, weight
 from tests.test_targets import KERNELS, includes, selection
 from warpsmith import jit
-from warpsmith.formats import QUANT_FORMATS, Reader, quantized
+from warpsmith.formats import quantized, reader_of
+from warpsmith.jit.devices import standing_in
 from warpsmith.jit.signature import read_parameters
 from warpsmith.ops.attention import decode
 from warpsmith.ops.attention.decode_tiles import Shape as AttentionShape
 from warpsmith.ops.attention.prologue import Prologue
-from warpsmith.ops.linear import plan as linear
-from warpsmith.ops.linear import staged as simt_linear
-from warpsmith.ops.moe import plan
-from warpsmith.ops.moe.schedule import Bucket, Shape
-from warpsmith.ops.moe.shared_expert import SharedForm
-from warpsmith.ops.moe.staged import StagedLayer
+from warpsmith.ops.linear import project, project_and_score
+from warpsmith.ops.linear.folded_router import FoldedRouter
+from warpsmith.ops.moe.decode import GemvLauncher
+from warpsmith.ops.moe.launcher import KernelSpec
+from warpsmith.ops.moe.layer import Routes
+from warpsmith.ops.moe.select import Caller, SharedTraits, select
+from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing
-from warpsmith.ops.staged import Arithmetic
 
 pytestmark = pytest.mark.targets
 
 ARCHES = ["gfx1030", "gfx1100"]
-FOR_MATRIX_UNITS = {"skinny_gate_up", "skinny_down", "skinny_linear"}
-PORTABLE = [source for source in KERNELS if source.stem not in FOR_MATRIX_UNITS and not includes(source, "matrix.cuh")]
-QWEN3_30B = Shape(experts=128, top_k=8, hidden=2048, inner=768)
+FOR_TENSOR_CORES = {"skinny_gate_up", "skinny_down", "skinny_linear"}
+PORTABLE = [source for source in KERNELS if source.stem not in FOR_TENSOR_CORES and not includes(source, "matrix.cuh")]
 BF16 = torch.bfloat16
 
 
@@ -44,8 +46,13 @@ class Radeon(jit.Gpu):
         return variant
 
 
-def reader_of(format):
-    return Reader(QUANT_FORMATS[format].reader, QUANT_FORMATS[format].run, QUANT_FORMATS[format].bits)
+def variants_of(*calls):
+    """The kernels that these calls launch on the Radeon."""
+    gpu = RecordingGpu.like(Radeon())
+    with standing_in(gpu, META):
+        for call in calls:
+            call()
+    return list(dict.fromkeys(gpu.launched))
 
 
 def checked(variants):
@@ -67,7 +74,7 @@ def checked(variants):
     return codes
 
 
-def needs_matrix_units(variant):
+def needs_tensor_cores(variant):
     """Decode attention holds more keys in its registers where products take none."""
     macros = dict(variant.macros)
     if variant.name != "decode_attention" or macros["WARP_KEYS"] == "16":
@@ -78,15 +85,15 @@ def needs_matrix_units(variant):
 @pytest.mark.parametrize("source", PORTABLE, ids=lambda source: source.stem)
 def test_every_portable_kernel(source):
     variants = [Radeon().kernel(source, **dict(variant.macros)) for variant in launched.variants_of(source)]
-    variants = [variant for variant in variants if not needs_matrix_units(variant)]
+    variants = [variant for variant in variants if not needs_tensor_cores(variant)]
     assert variants, f"no test has launched {source.name} since it last changed: run `make test`, or add one"
     checked(selection(variants))
 
 
 @pytest.mark.parametrize("format", GGUF_TYPES)
 def test_the_dp4a_product_at_full_size(format):
-    arithmetic = Arithmetic.choose([reader_of(format)], BF16, prefill=True)
-    for code in checked([simt_linear._kernel(Radeon(), arithmetic, 4096, BF16, BF16, 2)]):
+    _, gemm = variants_of(lambda: project(weight("BF16", 256, 4096), weight(format, 128, 4096), dtype=BF16))
+    for code in checked([gemm]):
         assert_dp4a_product(code)
 
 
@@ -101,16 +108,16 @@ def assert_dp4a_product(code):
 
 @pytest.mark.parametrize("format", ["IQ4_XS", "Q4_K", "Q2_K", "IQ3_S", "FP8_BLOCK", "BF16"])
 def test_a_full_size_layer(format):
-    gpu, readers, ids = Radeon(), (reader_of(format),) * 3, torch.empty(1, 8, dtype=torch.int32)
-    given, own = plan.Routes.given(ids, ids.float()), plan.Routes.from_logits(torch.empty(1, 128), Routing(8))
-    plan._halves(gpu, QWEN3_30B, readers, "silu", BF16, torch.float32, own.constants, Bucket.FUSED)
-    linear._plan(gpu, readers, (4096, 512, 512), 2048, (BF16, BF16), 0, normed=True, settled=True)
-    linear._plan(gpu, readers[:1], (2048,), 4096, (BF16, torch.float32), 0, normed=False, settled=True, experts=128)
-    for prefill in False, True:
-        StagedLayer(gpu, QWEN3_30B, readers, "silu", BF16, torch.float32, given.constants, prefill, 2)
-    for variant in gpu._kernels:
+    layer, x, router = layer_of(format), floats(1, 2048), FoldedRouter(floats(128, 2048), weight("BF16", 128, 4096))
+    qkv, mixed = tuple(weight(format, n, 2048) for n in (4096, 512, 512)), weight("BF16", 1, 4096)
+    for variant in variants_of(
+        lambda: project(x, qkv, norm=Norm(x[0], 1e-6), dtype=BF16),
+        lambda: project_and_score(jit.gpu_for(META), mixed, weight(format, 2048, 4096), x, 1.0, router),
+        functools.partial(sublayer(layer, 1), scores=floats(1, 128)),
+        *(sublayer(layer, tokens) for tokens in (128, 2048)),
+    ):
         for code in checked([variant]):
-            if ("ARITHMETIC", "Dp4a") in variant.macros:
+            if ("MATH", "Dp4a") in variant.macros:
                 assert_dp4a_product(code)
             if variant.name.startswith("gemv_"):
                 assert code.count(".*_dpp"), "sums over a warp should stay out of LDS"
@@ -118,17 +125,18 @@ def test_a_full_size_layer(format):
                 assert code.count("v_cvt_f32_ubyte[0-3]") or format in ("FP8_BLOCK", "BF16")
 
 
-@pytest.mark.parametrize(("shape", "slots"), [(Shape(512, 10, 2048, 512), 1), (Shape(64, 6, 2048, 1408), 2)], ids=str)
-def test_an_offloaded_layer_with_a_shared_expert(shape, slots):
-    gpu, routes = Radeon(), plan.Routes.from_logits(torch.empty(1, shape.experts + 1), Routing(shape.top_k))
-    readers, shared = (reader_of("IQ4_NL"),) * 3, SharedForm(slots, (reader_of("Q8_0"),) * 3)
-    plan._halves(gpu, shape, readers, "silu", BF16, torch.float32, routes.constants, Bucket.FUSED, True, shared)
+@pytest.mark.parametrize(("count", "top_k", "intermediate", "slots"), [(512, 10, 512, 1), (64, 6, 1408, 2)])
+def test_an_offloaded_layer_with_a_shared_expert(count, top_k, intermediate, slots):
+    gpu, routes = Radeon(), Routes.from_logits(floats(1, count + 1), Routing(top_k))
+    experts, shared = layer_of("IQ4_NL", count, intermediate).experts, SharedTraits(slots, (reader_of("Q8_0"),) * 3)
+    traits = experts.traits(top_k, BF16, Caller.ROUTED)._replace(offloaded=True, shared=shared)
+    GemvLauncher(KernelSpec(gpu, traits, select(gpu, traits, 1), routes.constants, "silu", torch.float32), experts)
     assert len(checked(gpu._kernels)) == 2 * len(ARCHES)
 
 
 def test_iq4_xs_is_decoded_with_no_table_in_memory():
     for code in checked([quantized._kernel(Radeon(), "Packed<IQ4_XS>", 2048, torch.float32)]):
-        runs = quantized.DEPTH
+        runs = quantized.LOADS_IN_FLIGHT
         assert code.count("v_bfe_u32") >= 4 * runs
         assert code.count("v_perm_b32") == 32 * runs  # four for every four weights
         assert code.count("(global|flat|buffer)_load.*") == 3 * runs  # codes, scale and factor

@@ -105,7 +105,7 @@ def test_the_bytes_of_a_step_follow_each_weights_format(tmp_path):
     experts = moe.routed.experts._replace(down=ws.quantize(moe.routed.experts.down, "MXFP4"))
     qkv = ws.quantize(attention.qkv[:512], "Q8_0"), attention.qkv[512:]
     mixer = replace(layer.mixer, body=replace(attention, qkv=qkv))
-    ffn = replace(layer.ffn, body=replace(moe, routed=moe.routed._replace(experts=experts)))
+    ffn = replace(layer.ffn, body=replace(moe, routed=replace(moe.routed, experts=experts)))
     packed = replace(decoder, layers=(replace(layer, mixer=mixer, ffn=ffn),))
     saved = 512 * 64 * (2 - 34 / 32) + 4 * 64 * 32 * (2 - 17 / 32)
     assert decode_limit.step_bytes(packed, 1, [100, 300], {0: 4}) == plain - saved
@@ -205,7 +205,9 @@ def test_a_model_that_does_not_fit_reports_its_misses(device, monkeypatch):
     monkeypatch.setitem(MODELS, "tiny", TINY | {"num_hidden_layers": 6})
     for name, value in {"LONG": 4, "SHORT": 1, "_SAMPLED_STEPS": 1, "_ROUNDS": 2}.items():
         monkeypatch.setattr(decode, name, value)
-    cap = memory_plan.DRIVER_BYTES[device.type] + memory_plan.WORKING_BYTES[device.type] + 2_200_000  # two fifths of the experts
+    cap = (
+        memory_plan.DRIVER_BYTES[device.type] + memory_plan.WORKING_BYTES[device.type] + 2_200_000
+    )  # two fifths of the experts
     made = decode.run("tiny", [1], 1, {}, device, gpu_memory=cap)
     [cost] = (row.offloading for row in made.rows)
     assert 0.2 < cost.miss_rate < 0.9

@@ -67,6 +67,7 @@ class EmulatedGpu(Gpu):
             has_pdl=False,
             has_tensor_cores=has_tensor_cores,
             hopper=hopper,
+            has_cublas=False,
         )
         self.seed = int(os.environ.get("WARPSMITH_EMULATOR_SEED", 0))  # of the order of blocks, warps, lanes
         self.trace = None  # a function here gets each launch's kernel and its accesses to shared memory

@@ -7,14 +7,14 @@ from tests.checkpoints import reference_logits, write_checkpoint
 from tests.engine.helpers import load_engine
 from tests.model.test_decoder import random_tokens
 from tests.ops.compare import row_errors
-from tests.ops.cores import both_cores
+from tests.ops.mainloops import both_mainloops
 from warpsmith import jit
 from warpsmith.engine import load
 
 pytestmark = pytest.mark.slow
 
 
-@both_cores
+@both_mainloops
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
 def test_a_long_prompt_is_as_close_to_fp32_as_transformers_in_bf16(tmp_path, device, launches, core, family):
     folder, tokens = write_checkpoint(tmp_path, family, dtype=torch.bfloat16), random_tokens(150)

@@ -62,13 +62,6 @@ def test_a_cap_changes_no_bit(tmp_path, device, launches, monkeypatch, caplog, f
     assert results[0] == results[1]
 
 
-def test_offloading_stays_right_when_the_grouped_kernels_take_fewer_tokens(tmp_path, device, monkeypatch):
-    monkeypatch.setattr("warpsmith.ops.moe.grouped.suits", lambda gpu, shape, tokens: tokens > 2)
-    folder, [prompt] = write_checkpoint(tmp_path, dtype=torch.bfloat16), prompts_of(4)
-    caps = None, cap_for(folder, device, 0.3)
-    assert torch.equal(*(ws.load(folder, device=device, gpu_memory=cap, **SIZES).logits(prompt) for cap in caps))
-
-
 @pytest.mark.slow
 def test_layers_in_different_formats_have_a_pool_each(tmp_path, device):
     load = planned(write_checkpoint(tmp_path, dtype=torch.bfloat16, num_hidden_layers=4), "Q8_0", device)

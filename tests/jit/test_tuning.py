@@ -14,8 +14,7 @@ from warpsmith.errors import FileError
 from warpsmith.jit import health, tables, tuning
 from warpsmith.jit.devices import standing_in
 from warpsmith.ops.attention import decode_tiles
-from warpsmith.ops.tiles import warp_tiles
-from warpsmith.ops.tunable import tuned_warp_product
+from warpsmith.ops.gemm.config import gemv_heuristic, tuned_gemv
 
 CHIP, KEY = "sm_90a, 132 SMs", ("scale", "bf16 64 one")
 KNOBS = {"rows": (1, 2, 4), "warps": (4, 8), "staged": (False, True)}
@@ -148,12 +147,12 @@ def test_an_entry_for_latents_that_names_no_shelves_still_holds(table, caplog):
     ("entry", "expected"),
     [({}, (8, 3)), ({"warps": 16}, (16, 0)), ({"warps": 8}, (8, 0)), ({"warps": 16, "min_blocks_per_sm": 2}, (16, 2))],
 )
-def test_an_entry_for_a_warp_product_inherits_no_cap_on_its_registers(table, caplog, entry, expected):
+def test_an_entry_for_a_gemv_inherits_no_cap_on_its_registers(table, caplog, entry, expected):
     gpu, reader, key = h100(), formats.describe(torch.ones(8, 2048, dtype=torch.bfloat16))[0], ("gemv_linear", "case")
     tables.add(tables.SHIPPED, CHIP, {key: {"warps": 8, "min_blocks_per_sm": 3}})
     tables.add(table, CHIP, {key: entry})
     restart()
-    tiles = tuned_warp_product(gpu, *key, warp_tiles(gpu, 5120, 2048, reader), 2048, reader)
+    tiles = tuned_gemv(gpu, *key, gemv_heuristic(gpu, 5120, 2048, reader), 2048, reader)
     assert (tiles.warps, tiles.min_blocks_per_sm) == expected
     assert not caplog.records
 

@@ -1,5 +1,7 @@
 """Experts that lie partly on the host give the bits of resident ones, wherever they are."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -33,7 +35,7 @@ class Twins:
             for target, source in zip(staging, mixture.experts, strict=False):
                 formats.copy(target, source) if isinstance(target, formats.Quantized) else target.copy_(source)
             table = ExpertTable(staging, self.pool, index * EXPERTS, prefetcher)
-            self.offloaded.append(mixture._replace(experts=Experts(*staging, *mixture.experts[3:]), table=table))
+            self.offloaded.append(replace(mixture, experts=Experts(*staging, *mixture.experts[3:]), table=table))
 
     def _mixture(self, kinds, seed):
         common = {"dtype": DTYPE, "device": self.device, "seed": seed}
@@ -86,13 +88,13 @@ def test_no_place_changes_a_bit(device, launches, kinds, tokens):
 @pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize("tokens", [1, MANY])
-def test_without_matrix_units(device, tokens):
+def test_without_tensor_cores(device, tokens):
     check_through_swaps(Twins(device), tokens)
 
 
 @pytest.mark.slow
 @pytest.mark.restricted
-def test_with_the_matrix_core(device, launches):
+def test_with_the_grouped_gemm(device, launches):
     Twins(device).assert_same(2 * MANY, slice(2))
     assert "grouped_gemm_down" in launches
 

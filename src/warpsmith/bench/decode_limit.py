@@ -13,8 +13,7 @@ from warpsmith.checkpoint import ModelSpec, MoeSpec
 from warpsmith.model import CacheKind, CacheSize, Decoder
 from warpsmith.model.blocks import Moe
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span, pages_for
-from warpsmith.ops.linear import project
-from warpsmith.ops.route import choose
+from warpsmith.ops.moe import route_tokens
 
 # For each layer that chooses among experts: its ids, [sequences, positions, top_k].
 Choices = dict[int, Tensor]
@@ -69,8 +68,6 @@ def _routing(decoder: Decoder, tokens: list[int]) -> dict[int, Tensor]:
         cache = spec.allocate(size.count(spec.kind), decoder.device)
         x = layer.mixer.forward(x, batch, cache)
         if isinstance(moe := layer.ffn.body, Moe):
-            norm = moe.routed.router_norm or layer.ffn.pre_norm
-            logits = project(x, moe.router, moe.routed.router_bias, norm=norm, dtype=moe.dtype, out_dtype=x.dtype)
-            ids[index], _ = choose(logits, moe.routing)
+            ids[index], _ = route_tokens(x, moe.routed, norm=layer.ffn.pre_norm, dtype=moe.dtype)
         x = layer.ffn.forward(x, batch, cache)
     return ids

@@ -14,7 +14,9 @@ from warpsmith.formats.weights import (
     in_step,
     is_aligned,
     plain,
+    reader_of,
     rows_of,
+    title_of,
     unflatten,
 )
 
@@ -36,7 +38,9 @@ __all__ = [
     "packed_bytes",
     "plain",
     "quantize",
+    "reader_of",
     "rows_of",
+    "title_of",
     "unflatten",
     "width_multiple",
 ]

@@ -8,13 +8,13 @@ namespace ws {
 // Without `kAligned`, rows of 16-bit weights may start anywhere, and are read a weight at a time.
 template <class Stored, bool kAligned = true>
 struct Dense : ByDecoding<Dense<Stored, kAligned>, 8> {
-  static constexpr int kRun = 8;
+  static constexpr int kVec = 8;
   static constexpr Footprint kFootprint = {1, sizeof(Stored), 0};
-  Vector<Stored, kRun> weights;
+  Vector<Stored, kVec> weights;
 
-  WS_DEVICE static Dense load(const Matrix& matrix, int expert, int row, int run) {
+  WS_DEVICE static Dense load(const Matrix& matrix, int expert, int row, int vec) {
     const Stored* first =
-        static_cast<const Stored*>(matrix.codes) + expert * matrix.expert_stride + row * matrix.row_stride + run * kRun;
+        static_cast<const Stored*>(matrix.codes) + expert * matrix.expert_stride + row * matrix.row_stride + vec * kVec;
     Dense dense;
     if constexpr (kAligned) {
 #pragma unroll
@@ -23,7 +23,7 @@ struct Dense : ByDecoding<Dense<Stored, kAligned>, 8> {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kRun / 2; ++i)
+      for (int i = 0; i < kVec / 2; ++i)
         dense.weights.word(i) = first[2 * i].bits | uint32{first[2 * i + 1].bits} << 16;
     }
     return dense;
@@ -31,15 +31,15 @@ struct Dense : ByDecoding<Dense<Stored, kAligned>, 8> {
 
   WS_DEVICE void decode(float* values) const {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = weights[i];
+    for (int i = 0; i < kVec; ++i) values[i] = weights[i];
   }
 
   template <class Element>
-  WS_DEVICE Vector<Element, kRun> elements() const {
+  WS_DEVICE Vector<Element, kVec> elements() const {
     if constexpr (kSame<Element, Stored>) {
       return weights;
     } else {
-      return ByDecoding<Dense, kRun>::template elements<Element>();
+      return ByDecoding<Dense, kVec>::template elements<Element>();
     }
   }
 };

@@ -1,4 +1,4 @@
-// Packed weights to plain ones. A lane decodes a run, and its warp trades pieces through shared memory so that
+// Packed weights to plain ones. A lane decodes a vector, and its warp trades chunks through shared memory so that
 // each store is 512 contiguous bytes: nearly all the traffic is these stores.
 #include "formats/readers.cuh"
 
@@ -6,40 +6,40 @@ using namespace ws;
 
 using Reader = READER;
 using Out = OUTPUT;
-constexpr int kWidth = WIDTH;                  // of a row
-constexpr int kWarps = WARPS, kDepth = DEPTH;  // a lane has kDepth runs in flight
+constexpr int kWidth = WIDTH;                                    // of a row
+constexpr int kWarps = WARPS, kLoadsInFlight = LOADS_IN_FLIGHT;  // a lane has kLoadsInFlight vectors in flight
 
-using Run = Vector<Out, Reader::kRun>;
-constexpr int kRowRuns = kWidth / Reader::kRun;
+using Vec = Vector<Out, Reader::kVec>;
+constexpr int kRowVecs = kWidth / Reader::kVec;
 
-// The grid is (a share of one expert's `runs`, experts).
-extern "C" __global__ void __launch_bounds__(kWarps* kWarp) dequantize(Matrix weight, uint32 runs, uint128* out) {
-  __shared__ uint128 trade[kWarps][kWarp][Run::kPieces | 1];  // an odd stride keeps the writers in different banks
-  const uint32 first = (blockIdx.x * kWarps + warp_index()) * kDepth * kWarp;
-  out += uint64{blockIdx.y} * runs * Run::kPieces;
+// The grid is (a share of one expert's `vecs`, experts).
+extern "C" __global__ void __launch_bounds__(kWarps* kWarp) dequantize(Matrix weight, uint32 vecs, uint128* out) {
+  __shared__ uint128 trade[kWarps][kWarp][Vec::kPieces | 1];  // an odd stride keeps the writers in different banks
+  const uint32 first = (blockIdx.x * kWarps + warp_index()) * kLoadsInFlight * kWarp;
+  out += uint64{blockIdx.y} * vecs * Vec::kPieces;
   pdl_wait_and_launch();
 
-  Reader packed[kDepth];
+  Reader packed[kLoadsInFlight];
 #pragma unroll
-  for (int step = 0; step < kDepth; ++step) {
-    const uint32 run = ws::min(first + step * kWarp + lane_index(), runs - 1);
-    packed[step] = Reader::load(weight, blockIdx.y, run / kRowRuns, run % kRowRuns);
+  for (int step = 0; step < kLoadsInFlight; ++step) {
+    const uint32 vec = ws::min(first + step * kWarp + lane_index(), vecs - 1);
+    packed[step] = Reader::load(weight, blockIdx.y, vec / kRowVecs, vec % kRowVecs);
   }
 
 #pragma unroll
-  for (int step = 0; step < kDepth; ++step) {
+  for (int step = 0; step < kLoadsInFlight; ++step) {
     sync_warp();
-    float values[Reader::kRun];
+    float values[Reader::kVec];
     packed[step].decode(values);
-    const Run decoded = Run::of(values);
+    const Vec decoded = Vec::of(values);
 #pragma unroll
-    for (int i = 0; i < Run::kPieces; ++i) trade[warp_index()][lane_index()][i] = decoded.piece[i];
+    for (int i = 0; i < Vec::kPieces; ++i) trade[warp_index()][lane_index()][i] = decoded.piece[i];
     sync_warp();
 #pragma unroll
-    for (int i = 0; i < Run::kPieces; ++i) {
-      const int owner = (i * kWarp + lane_index()) / Run::kPieces, piece = lane_index() % Run::kPieces;
-      const uint32 run = first + step * kWarp + owner;
-      if (run < runs) out[uint64{run} * Run::kPieces + piece] = trade[warp_index()][owner][piece];
+    for (int i = 0; i < Vec::kPieces; ++i) {
+      const int owner = (i * kWarp + lane_index()) / Vec::kPieces, piece = lane_index() % Vec::kPieces;
+      const uint32 vec = first + step * kWarp + owner;
+      if (vec < vecs) out[uint64{vec} * Vec::kPieces + piece] = trade[warp_index()][owner][piece];
     }
   }
 }

@@ -6,25 +6,25 @@
 namespace ws {
 
 struct BlockFp8 : ByDecoding<BlockFp8, 16> {
-  static constexpr int kRun = 16, kBlockRuns = 8;
-  static constexpr Footprint kFootprint = {kRun * kBlockRuns, kBlockRuns * sizeof(uint128), sizeof(float)};
+  static constexpr int kVec = 16, kBlockVecs = 8;
+  static constexpr Footprint kFootprint = {kVec * kBlockVecs, kBlockVecs * sizeof(uint128), sizeof(float)};
   uint128 codes;
   float scale;
 
-  WS_DEVICE static BlockFp8 load(const Matrix& matrix, int expert, int row, int run) {
-    const Place<float, kBlockRuns> place(matrix, expert, row, run);
+  WS_DEVICE static BlockFp8 load(const Matrix& matrix, int expert, int row, int vec) {
+    const BlockAddress<float, kBlockVecs> place(matrix, expert, row, vec);
     return {{}, load_streaming(place.codes), *place.header};
   }
 
   WS_DEVICE void decode(float* values) const {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = unscaled(i) * scale;
+    for (int i = 0; i < kVec; ++i) values[i] = unscaled(i) * scale;
   }
 
-  WS_DEVICE float dot(const Activations<kRun>& x) const {
+  WS_DEVICE float dot(const Activations<kVec>& x) const {
     float sum = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) sum = fmaf(unscaled(i), x.value[i], sum);
+    for (int i = 0; i < kVec; ++i) sum = fmaf(unscaled(i), x.value[i], sum);
     return sum * scale;
   }
 

@@ -12,7 +12,7 @@ WS_DEVICE float half(uint32 bits) { return unpack<f16>(bits).low; }
 // Nibbles, with the first four codes of a word in its bytes' low halves. Any further bits are in the header.
 template <int kWidth, int kZeroCode, bool kHasOffset>
 struct Linear {
-  static constexpr int kRun = 32, kSpan = 32, kBits = kWidth, kZero = kZeroCode;
+  static constexpr int kVec = 32, kSpan = 32, kBits = kWidth, kZero = kZeroCode;
   static constexpr bool kOffset = kHasOffset;
 
   WS_DEVICE static Octet octet(const uint128& codes, int i) {
@@ -34,7 +34,7 @@ struct Linear {
 
 // Nibbles in order, each an index into sixteen values that are held in four registers.
 struct NonLinear {
-  static constexpr int kRun = 32, kSpan = 32, kBits = 8, kZero = 128;
+  static constexpr int kVec = 32, kSpan = 32, kBits = 8, kZero = 128;
   static constexpr bool kOffset = false;
 
   WS_DEVICE static Octet octet(const uint128& codes, int i) {
@@ -45,9 +45,9 @@ struct NonLinear {
 
 // ---- Blocks of 32 weights
 
-template <class Codes, int kRuns = 1>
+template <class Codes, int kVecs = 1>
 struct HalfScaled : Codes {
-  static constexpr int kBlockRuns = kRuns;
+  static constexpr int kBlockVecs = kVecs;
   using Header = uint16;
   uint32 scale;
 
@@ -56,7 +56,7 @@ struct HalfScaled : Codes {
 };
 
 struct Bytes {
-  static constexpr int kRun = 16, kSpan = 16, kBits = 8, kZero = 128;
+  static constexpr int kVec = 16, kSpan = 16, kBits = 8, kZero = 128;
   static constexpr bool kOffset = false;
 
   WS_DEVICE static Octet octet(const uint128& codes, int i) { return {codes.word[2 * i], codes.word[2 * i + 1]}; }
@@ -67,7 +67,7 @@ using IQ4_NL = HalfScaled<NonLinear>;
 using Q8_0 = HalfScaled<Bytes, 2>;
 
 struct Q4_1 : Linear<4, 0, true> {
-  static constexpr int kBlockRuns = 1;
+  static constexpr int kBlockVecs = 1;
   using Header = uint32;
   uint32 scale_and_offset;
 
@@ -76,7 +76,7 @@ struct Q4_1 : Linear<4, 0, true> {
 };
 
 struct Q5_0 : Linear<5, 16, false> {
-  static constexpr int kBlockRuns = 1;
+  static constexpr int kBlockVecs = 1;
   struct Header {
     uint16 high[2], scale;
   };
@@ -91,7 +91,7 @@ struct Q5_0 : Linear<5, 16, false> {
 
 // E2M1 values, doubled to make them whole, and a power of two, halved to make up for it.
 struct MXFP4 {
-  static constexpr int kRun = 32, kSpan = 32, kBits = 5, kZero = 16, kBlockRuns = 1;
+  static constexpr int kVec = 32, kSpan = 32, kBits = 5, kZero = 16, kBlockVecs = 1;
   static constexpr bool kOffset = false;
   using Header = uint8;
   uint32 exponent;
@@ -104,10 +104,10 @@ struct MXFP4 {
   }
 };
 
-// ---- Blocks of 256, whose runs scale the block's scale by a small integer
+// ---- Blocks of 256, whose vectors scale the block's scale by a small integer
 
 struct IQ4_XS : NonLinear {
-  static constexpr int kBlockRuns = 8;
+  static constexpr int kBlockVecs = 8;
   struct Header {
     uint16 scale;
     int8 factor[8];
@@ -115,26 +115,26 @@ struct IQ4_XS : NonLinear {
   uint32 scale;
   int factor;
 
-  WS_DEVICE static IQ4_XS of(const Header& header, int run) { return {{}, header.scale, header.factor[run]}; }
+  WS_DEVICE static IQ4_XS of(const Header& header, int vec) { return {{}, header.scale, header.factor[vec]}; }
   WS_DEVICE Affine affine(int) const { return {half(scale) * factor}; }
 };
 
 struct Q4_K : Linear<4, 0, true> {
-  static constexpr int kBlockRuns = 8;
+  static constexpr int kBlockVecs = 8;
   struct Header {
     uint32 scales;      // of the scale and of the minimum
     uint16 factors[8];  // a byte for each
   };
   uint32 scales, factors;
 
-  WS_DEVICE static Q4_K of(const Header& header, int run) { return {{}, header.scales, header.factors[run]}; }
+  WS_DEVICE static Q4_K of(const Header& header, int vec) { return {{}, header.scales, header.factors[vec]}; }
   WS_DEVICE Affine affine(int) const {
     return {half(scales) * extract_bits(factors, 0, 8), -(unpack<f16>(scales).high * extract_bits(factors, 8, 8))};
   }
 };
 
 struct Q6_K : Linear<6, 32, false> {
-  static constexpr int kBlockRuns = 8, kSpan = 16;
+  static constexpr int kBlockVecs = 8, kSpan = 16;
   struct Header {
     uint32 high[8][2];
     int8 factor[8][2];
@@ -143,9 +143,9 @@ struct Q6_K : Linear<6, 32, false> {
   uint32 high[2], scale;
   int factor[2];
 
-  WS_DEVICE static Q6_K of(const Header& header, int run) {
+  WS_DEVICE static Q6_K of(const Header& header, int vec) {
     return {
-        {}, {header.high[run][0], header.high[run][1]}, header.scale, {header.factor[run][0], header.factor[run][1]}};
+        {}, {header.high[vec][0], header.high[vec][1]}, header.scale, {header.factor[vec][0], header.factor[vec][1]}};
   }
   WS_DEVICE Affine affine(int span) const { return {half(scale) * factor[span]}; }
   WS_DEVICE Octet octet(const uint128& codes, int i) const {
@@ -156,16 +156,16 @@ struct Q6_K : Linear<6, 32, false> {
 // A four-bit format with a fifth bit.
 template <class FourBit>
 struct FiveBit : Linear<5, 0, true> {
-  static constexpr int kBlockRuns = FourBit::kBlockRuns;
+  static constexpr int kBlockVecs = FourBit::kBlockVecs;
   struct Header {
-    uint32 high[kBlockRuns];
+    uint32 high[kBlockVecs];
     typename FourBit::Header rest;
   };
   uint32 high;
   FourBit rest;
 
-  WS_DEVICE static FiveBit of(const Header& header, int run) {
-    return {{}, header.high[run], FourBit::of(header.rest, run)};
+  WS_DEVICE static FiveBit of(const Header& header, int vec) {
+    return {{}, header.high[vec], FourBit::of(header.rest, vec)};
   }
   WS_DEVICE Affine affine(int span) const { return rest.affine(span); }
   WS_DEVICE Octet octet(const uint128& codes, int i) const {

@@ -1,7 +1,7 @@
 // The GGUF types of under four bits, as `Packed` formats. Each `Header` is the one that `low_bit.py` writes.
 //
-// A run keeps its 32 weights, so that it takes no more registers than others once decoded, and has 8 bytes of codes.
-// Fields that runs share stay as they were loaded until they are used, so that `of` waits for no load.
+// A vector keeps its 32 weights, so that it takes no more registers than others once decoded, and has 8 bytes of codes.
+// Fields that vectors share stay as they were loaded until they are used, so that `of` waits for no load.
 #pragma once
 
 #include "formats/gguf.cuh"
@@ -19,7 +19,7 @@ WS_DEVICE Narrow load_streaming(const Narrow* address) { return *address; }
 
 template <int kWidth, int kZeroCode, bool kHasOffset>
 struct TwoBit {
-  static constexpr int kRun = 32, kSpan = 16, kBlockRuns = 8, kBits = kWidth, kZero = kZeroCode;
+  static constexpr int kVec = 32, kSpan = 16, kBlockVecs = 8, kBits = kWidth, kZero = kZeroCode;
   static constexpr bool kOffset = kHasOffset;
 
   WS_DEVICE static Octet octet(const Narrow& codes, int i) {
@@ -35,7 +35,7 @@ struct Q2_K : TwoBit<2, 0, true> {
   };
   uint32 scales, factors;
 
-  WS_DEVICE static Q2_K of(const Header& header, int run) { return {{}, header.scales, header.factors[run]}; }
+  WS_DEVICE static Q2_K of(const Header& header, int vec) { return {{}, header.scales, header.factors[vec]}; }
   WS_DEVICE Affine affine(int span) const {
     return {half(scales) * extract_bits(factors, 8 * span, 4),
             -(unpack<f16>(scales).high * extract_bits(factors, 8 * span + 4, 4))};
@@ -44,19 +44,19 @@ struct Q2_K : TwoBit<2, 0, true> {
 
 struct Q3_K : TwoBit<3, 4, false> {
   struct Header {
-    uint32 third_bits[8];  // bit f of each byte belongs to the f-th four of the run's weights
+    uint32 third_bits[8];  // bit f of each byte belongs to the f-th four of the vector's weights
     uint8 factor_lows[8];  // of each span's six bits: four here,
     uint32 factor_highs;   // and two here
     uint16 scale, padding;
   };
   uint32 third_bits, factor_lows, factor_highs, scale;
-  int run;
+  int vec;
 
-  WS_DEVICE static Q3_K of(const Header& header, int run) {
-    return {{}, header.third_bits[run], header.factor_lows[run], header.factor_highs, header.scale, run};
+  WS_DEVICE static Q3_K of(const Header& header, int vec) {
+    return {{}, header.third_bits[vec], header.factor_lows[vec], header.factor_highs, header.scale, vec};
   }
   WS_DEVICE Affine affine(int span) const {
-    const int factor = extract_bits(factor_lows, 4 * span, 4) | extract_bits(factor_highs, 4 * run + 2 * span, 2) << 4;
+    const int factor = extract_bits(factor_lows, 4 * span, 4) | extract_bits(factor_highs, 4 * vec + 2 * span, 2) << 4;
     return {half(scale) * (factor - 32)};
   }
   WS_DEVICE Octet octet(const Narrow& codes, int i) const {
@@ -87,7 +87,7 @@ struct Grid {
 // In a word of signs, bit 4j + i is set if weight 8i + j is positive.
 template <class Points, int kWidth>
 struct OnGrid {
-  static constexpr int kRun = 32, kSpan = 32, kBlockRuns = 8, kBits = kWidth, kZero = 1 << (kWidth - 1);
+  static constexpr int kVec = 32, kSpan = 32, kBlockVecs = 8, kBits = kWidth, kZero = 1 << (kWidth - 1);
   static constexpr bool kOffset = false;
 
   WS_DEVICE static Octet signed_points(const Narrow& codes, uint32 ninth_bits, uint32 signs, int i) {
@@ -103,16 +103,16 @@ struct IQ3_S : OnGrid<Points, 5> {
   struct Header {
     uint32 signs[8];
     uint8 ninth_bits[8];  // of the points' indices
-    uint32 factors;       // a nibble a run
+    uint32 factors;       // a nibble a vector
     uint16 scale, padding;
   };
   uint32 signs, ninth_bits, factors, scale;
-  int run;
+  int vec;
 
-  WS_DEVICE static IQ3_S of(const Header& header, int run) {
-    return {{}, header.signs[run], header.ninth_bits[run], header.factors, header.scale, run};
+  WS_DEVICE static IQ3_S of(const Header& header, int vec) {
+    return {{}, header.signs[vec], header.ninth_bits[vec], header.factors, header.scale, vec};
   }
-  WS_DEVICE Affine affine(int) const { return {half(scale) * (2 * extract_bits(factors, 4 * run, 4) + 1)}; }
+  WS_DEVICE Affine affine(int) const { return {half(scale) * (2 * extract_bits(factors, 4 * vec, 4) + 1)}; }
   WS_DEVICE Octet octet(const Narrow& codes, int i) const { return this->signed_points(codes, ninth_bits, signs, i); }
 };
 
@@ -125,8 +125,8 @@ struct IQ3_XXS : OnGrid<Points, 7> {
   };
   uint32 signs_and_factor, scale;
 
-  WS_DEVICE static IQ3_XXS of(const Header& header, int run) {
-    return {{}, header.signs_and_factor[run], header.scale};
+  WS_DEVICE static IQ3_XXS of(const Header& header, int vec) {
+    return {{}, header.signs_and_factor[vec], header.scale};
   }
   WS_DEVICE Affine affine(int) const { return {half(scale) * (0.25f + 0.5f * (signs_and_factor >> 28))}; }
   WS_DEVICE Octet octet(const Narrow& codes, int i) const {

@@ -6,13 +6,13 @@
 
 namespace ws {
 
-// One of `count` threads that share a prefetch. They take its pieces in turn, from the front.
-struct Prefetcher {
+// One of `count` threads that share a prefetch. They take its chunks in turn, from the front.
+struct L2Prefetcher {
   static constexpr int kPiece = 1024;  // bytes
   int index, count;
 
   // The threads of a grid's first blocks.
-  WS_DEVICE static Prefetcher among(int blocks, int threads) {
+  WS_DEVICE static L2Prefetcher among(int blocks, int threads) {
     return {int(threadIdx.x * blocks + blockIdx.x), blocks * threads};
   }
 

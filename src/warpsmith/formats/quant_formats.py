@@ -35,6 +35,7 @@ class QuantFormat:
     scale_bytes: int  # of a block
     decode: Decode
     in_order: bool = False  # nibbles that index a codebook lie in order; others four low, then four high
+    integer_codes: bool = True  # whether a weight is an affine function of a small integer, which DP4A can multiply
 
     @cached_property
     def reader(self) -> str:
@@ -119,7 +120,9 @@ def _floats(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _plain(name: str, stored: str, dtype: torch.dtype) -> QuantFormat:
-    return QuantFormat(name, f"Dense<{stored}>", 8, 1, 8 * dtype.itemsize, 0, partial(_floats, dtype=dtype))
+    return QuantFormat(
+        name, f"Dense<{stored}>", 8, 1, 8 * dtype.itemsize, 0, partial(_floats, dtype=dtype), integer_codes=False
+    )
 
 
 def _narrow(name: str, reader: str, bits: int, header_bytes: int, decode: Decode) -> QuantFormat:
@@ -141,7 +144,7 @@ QUANT_FORMATS = {
         QuantFormat("Q5_0", "Packed<Q5_0>", 32, 32, 5, 2, partial(_centred, zero=16)),
         QuantFormat("Q5_1", "Packed<Q5_1>", 32, 32, 5, 4, _offset),
         QuantFormat("Q8_0", "Packed<Q8_0>", 16, 32, 8, 2, partial(_centred, zero=128)),
-        QuantFormat("FP8_BLOCK", "BlockFp8", 16, FP8_BLOCK, 8, 4, _fp8),
+        QuantFormat("FP8_BLOCK", "BlockFp8", 16, FP8_BLOCK, 8, 4, _fp8, integer_codes=False),
         _narrow("Q2_K", "Q2_K", 2, 20, low_bit.decode_q2_k),
         _narrow("Q3_K", "Q3_K", 3, 48, low_bit.decode_q3_k),
         _narrow("IQ3_S", "IQ3_S<{grid}>", 3, 48, low_bit.decode_iq3_s),

@@ -17,7 +17,7 @@ from warpsmith.formats.repack import RowReader, open_rows
 CHUNK_WEIGHTS = {"cpu": 1 << 19, "cuda": 1 << 24}
 MAX_RUNS = 2**32 - 1  # kernels count them in 32 bits
 KERNEL_OUTPUTS = torch.bfloat16, torch.float16, torch.float32
-WARPS, DEPTH = 4, 2  # of dequantize.cu
+WARPS, LOADS_IN_FLIGHT = 4, 2  # of dequantize.cu
 MAX_MATRICES = 2**16 - 1  # in one launch: the second dimension of a grid
 
 
@@ -112,7 +112,7 @@ class Quantized:
         runs = height * self._width // self._format.run
         kernel = _kernel(gpu, self._format.reader, self._width, result.dtype)
         for first in range(0, experts, MAX_MATRICES):
-            grid = -(-runs // (32 * WARPS * DEPTH)), min(experts - first, MAX_MATRICES)
+            grid = -(-runs // (32 * WARPS * LOADS_IN_FLIGHT)), min(experts - first, MAX_MATRICES)
             kernel.launch(grid, 32 * WARPS, stack[first:]._matrix(), runs, result.view(experts, -1)[first:])
 
 
@@ -172,4 +172,4 @@ def _chunks(rows: int, width: int, device: torch.device) -> Iterator[slice]:
 @functools.cache
 def _kernel(gpu: jit.Gpu, reader: str, width: int, dtype: torch.dtype) -> jit.Kernel:
     source = Path(__file__).with_name("dequantize.cu")
-    return gpu.kernel(source, READER=reader, OUTPUT=dtype, WIDTH=width, WARPS=WARPS, DEPTH=DEPTH)
+    return gpu.kernel(source, READER=reader, OUTPUT=dtype, WIDTH=width, WARPS=WARPS, LOADS_IN_FLIGHT=LOADS_IN_FLIGHT)

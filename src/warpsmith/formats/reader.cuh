@@ -1,12 +1,13 @@
-// A weight format is a reader, which turns a run of consecutive weights into registers:
+// A weight format is a reader, which brings a vector of consecutive weights of one row into registers. It has:
 //
-//   kRun                             how many weights a run holds
+//   kVec                             how many weights a vector holds
 //   kFootprint                       what a row takes in memory
-//   load(matrix, expert, row, run)   issues the loads and returns the run, still packed; all zero bits are zeros
-//   decode(values)                   the run in FP32, exactly
-//   dot(x)                           its dot product with a run of `Activations`
-//   elements<Element>()              the run as 16-bit floats, for the tensor cores; `Packed` also has a quicker
-//   `shrunk()`
+//   load(matrix, expert, row, vec)   issues the loads and returns the vector, still packed; all zero bits are zeros
+//   decode(values)                   the vector in FP32, exactly
+//   dot(x)                           its dot product with a vector of `Activations`, for the GEMV
+//   elements<Element>()              the vector as 16-bit floats, for the GEMMs
+//
+// `Packed` also has `scaled_down()`, a quicker `elements` for the skinny GEMM, and `integers(i)`, for DP4A.
 #pragma once
 
 #include "device.cuh"
@@ -26,56 +27,56 @@ struct Footprint {
   int weights, code_bytes, header_bytes;
 };
 
-// A run in FP32, and the sum of each stretch of it, which a format's offsets multiply.
+// A vector in FP32, and the sum of each stretch of it, which a format's offsets multiply.
 constexpr int kSummed = 16;
-template <int kRun>
+template <int kVec>
 struct Activations {
-  static constexpr int kSums = ws::max(kRun / kSummed, 1);
-  float value[kRun], sum[kSums];
+  static constexpr int kSums = ws::max(kVec / kSummed, 1);
+  float value[kVec], sum[kSums];
 
   WS_DEVICE void add_up() {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) sum[i / kSummed] = i % kSummed ? sum[i / kSummed] + value[i] : value[i];
+    for (int i = 0; i < kVec; ++i) sum[i / kSummed] = i % kSummed ? sum[i / kSummed] + value[i] : value[i];
   }
 };
 
 // `dot` and `elements` for a reader that has nothing quicker than `decode`.
-template <class Reader, int kRun>
+template <class Reader, int kVec>
 struct ByDecoding {
-  WS_DEVICE float dot(const Activations<kRun>& x) const {
-    float values[kRun];
+  WS_DEVICE float dot(const Activations<kVec>& x) const {
+    float values[kVec];
     static_cast<const Reader*>(this)->decode(values);
     float sum = values[0] * x.value[0];
 #pragma unroll
-    for (int i = 1; i < kRun; ++i) sum = fmaf(values[i], x.value[i], sum);
+    for (int i = 1; i < kVec; ++i) sum = fmaf(values[i], x.value[i], sum);
     return sum;
   }
 
   template <class Element>
-  WS_DEVICE Vector<Element, kRun> elements() const {
-    float values[kRun];
+  WS_DEVICE Vector<Element, kVec> elements() const {
+    float values[kVec];
     static_cast<const Reader*>(this)->decode(values);
-    return Vector<Element, kRun>::of(values);
+    return Vector<Element, kVec>::of(values);
   }
 };
 
-// Several runs as one, to keep step with a format whose runs are longer.
+// Several vectors as one, to keep step with a format whose vectors are longer.
 template <class Reader, int kLength>
 struct Widened : ByDecoding<Widened<Reader, kLength>, kLength> {
-  static constexpr int kRun = kLength, kParts = kRun / Reader::kRun;
+  static constexpr int kVec = kLength, kParts = kVec / Reader::kVec;
   static constexpr Footprint kFootprint = Reader::kFootprint;
   Reader part[kParts];
 
-  WS_DEVICE static Widened load(const Matrix& matrix, int expert, int row, int run) {
+  WS_DEVICE static Widened load(const Matrix& matrix, int expert, int row, int vec) {
     Widened widened;
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) widened.part[i] = Reader::load(matrix, expert, row, run * kParts + i);
+    for (int i = 0; i < kParts; ++i) widened.part[i] = Reader::load(matrix, expert, row, vec * kParts + i);
     return widened;
   }
 
   WS_DEVICE void decode(float* values) const {
 #pragma unroll
-    for (int i = 0; i < kParts; ++i) part[i].decode(values + i * Reader::kRun);
+    for (int i = 0; i < kParts; ++i) part[i].decode(values + i * Reader::kVec);
   }
 };
 

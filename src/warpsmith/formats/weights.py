@@ -1,5 +1,6 @@
 """A weight, plain or quantised, as ops need it."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warpsmith.formats.quant_formats import QUANT_FORMATS
 from warpsmith.formats.quantized import Quantized, from_planes
 
 ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -20,30 +22,42 @@ class Reader(NamedTuple):
     """The device type that reads a weight, as `reader.cuh` describes it."""
 
     name: str
-    run: int
-    bits: int  # a weight, about
+    vec: int  # the weights in one vector: kVec
+    bits: int  # of a weight, about
+    is_quantized: bool = False  # whether its vectors are long and take arithmetic to decode
+    supports_dp4a: bool = False  # whether it can give its codes as integers
 
     @property
     def title(self) -> str:
-        """The name without the hundreds of numbers of a code book."""
-        return re.sub(r"<Grid<.*?>>", "", self.name)
+        return title_of(self.name)
 
-    def widened(self, run: int) -> "Reader":
-        return self if run == self.run else Reader(f"Widened<{self.name}, {run}>", run, self.bits)
+    def widened(self, vec: int) -> "Reader":
+        """A reader of longer vectors, which keeps step with a quantised one and is then scheduled like it."""
+        return self if vec == self.vec else Reader(f"Widened<{self.name}, {vec}>", vec, self.bits, is_quantized=True)
+
+
+def title_of(type_name: str) -> str:
+    """A C++ type as a tuning key has it: without the hundreds of numbers of a code book."""
+    return re.sub(r"<Grid<.*?>>", "", type_name)
+
+
+@functools.cache
+def reader_of(format: str) -> Reader:
+    quant = QUANT_FORMATS[format]
+    return Reader(quant.reader, quant.run, quant.bits, quant.block > 1, quant.integer_codes)
 
 
 def describe(weight: Weight) -> tuple[Reader, Matrix]:
     """The reader and the kernel's `Matrix` argument, for [rows, columns] or [experts, rows, columns]."""
     if isinstance(weight, Quantized):
-        quant = weight._format
-        return Reader(quant.reader, quant.run, quant.bits), weight._matrix()
+        return reader_of(weight.format), weight._matrix()
     strides = weight.stride()
     return _DENSE[weight.dtype, is_aligned(weight)], (weight, None, strides[0], strides[-2])
 
 
 def in_step(readers: Sequence[Reader]) -> list[Reader]:
-    """The same readers with runs of one length, so that they can multiply the same activations."""
-    return [reader.widened(max(other.run for other in readers)) for reader in readers]
+    """The same readers with vectors of one length, so that they can multiply the same activations."""
+    return [reader.widened(max(other.vec for other in readers)) for reader in readers]
 
 
 def is_aligned(weight: Tensor) -> bool:
@@ -70,8 +84,9 @@ def unflatten(codes: Tensor, headers: Tensor | None, format: str, width: int) ->
     return codes if headers is None else from_planes(codes, headers, format, width)
 
 
+_WIDE_ELEMENTS = {torch.float32: "float", torch.float64: "double"}  # which only a reference's plan meets
 _DENSE = {
     (dtype, aligned): Reader(f"Dense<{element}>" if aligned else f"Dense<{element}, false>", 8, 16)
-    for dtype, element in ELEMENTS.items()
+    for dtype, element in (ELEMENTS | _WIDE_ELEMENTS).items()
     for aligned in (True, False)
 }

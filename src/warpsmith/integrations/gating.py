@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from warpsmith.ops.moe.experts import ACTIVATIONS, Activation
+from warpsmith.ops.moe.layer import ACTIVATIONS, Activation
 
 # Close together where the curves differ, then far enough out to meet any clamp.
 _MAGNITUDES = (0.25, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 5.0, 10.0, 1e2, 1e4, 1e6)

@@ -33,6 +33,7 @@ class Gpu(ABC):
     has_tensor_cores: bool = True  # whether `mma` is an instruction; if not, ops take the portable path
     hopper: bool = False  # whether it has TMA and wgmma
     restricted: bool = False  # whether a switch makes it act as a lesser card
+    has_cublas: bool = True  # whether PyTorch's GEMMs can run on it
     _kernels: dict[Variant, Kernel] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -59,7 +60,7 @@ class Gpu(ABC):
         return _tensor_map(self, TensorMapDesc.of(tensor, lines))
 
     def _encode(self, boxes: TensorMapDesc) -> tuple[int, ...]:
-        raise DeviceError(f"{self.name} has no copy engine")
+        raise DeviceError(f"{self.name} has no TMA")
 
     @abstractmethod
     def _load(self, variant: Variant) -> Kernel: ...

@@ -56,7 +56,7 @@ def _describe(gpu: Gpu, device: torch.device) -> Finding:
         f"{gpu.l2_bytes >> 20} MB of L2",
         f"{gpu.shared_bytes >> 10} KB of shared memory a block",
         "dependent launch" if gpu.has_pdl else "no dependent launch",
-        "matrix units" if gpu.has_tensor_cores else "the portable path, with no matrix units",
+        "tensor cores" if gpu.has_tensor_cores else "the portable path, with no tensor cores",
     ]
     if gpu.restricted:
         facts.append("restricted by a switch")

@@ -93,11 +93,11 @@ def without_autocast(function: Callable[Parameters, Result]) -> Callable[Paramet
     """Kernels compute in the types that they are given, so PyTorch must too where it stands in for one."""
 
     @functools.wraps(function)
-    def in_own_types(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
+    def in_given_types(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
         with torch._C._DisableAutocast():
             return function(*arguments, **options)
 
-    return in_own_types
+    return in_given_types
 
 
 def kernels_for(x: torch.Tensor, dtype: torch.dtype) -> jit.Gpu | None:

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
 from tests.ops.compare import assert_rows_close, misaligned, normal
-from tests.ops.cores import with_tiles
+from tests.ops.mainloops import with_tiles
 from tests.ops.moe.layers import random_layer
 from warpsmith.formats.samples import random_weight
 from warpsmith.ops.moe import Experts
@@ -16,7 +16,7 @@ from warpsmith.ops.moe.reference import reference
 
 SHAPE = 4, 2, 136, 72
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "swiglu_oai"]
-both_cores = pytest.mark.parametrize("core", ["mma", pytest.param("wgmma", marks=pytest.mark.hopper)])
+both_mainloops = pytest.mark.parametrize("mainloop", ["sm80", pytest.param("sm90", marks=pytest.mark.hopper)])
 
 
 def gradients(layer, run, dtype=None, names=None):
@@ -62,8 +62,8 @@ def test_the_reference(activation):
     torch.testing.assert_close(ours(layer), exact(layer))
 
 
-@both_cores
-def test_the_kernels(device, launches, core):
+@both_mainloops
+def test_the_kernels(device, launches, mainloop):
     layer = with_gaps(random_layer(device, 150, SHAPE))
     found = ours(layer)
     check(found, exact(layer), torch.bfloat16)
@@ -85,11 +85,11 @@ def test_the_kernels(device, launches, core):
 
 
 @pytest.mark.slow
-@both_cores
+@both_mainloops
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
-def test_wide_tiles_activations_and_biases(device, core, activation):
+def test_wide_tiles_activations_and_biases(device, mainloop, activation):
     layer = with_gaps(random_layer(device, 40, (4, 2, 264, 136), torch.float16, biased=True, activation=activation))
-    with with_tiles(block_m=128, block_n=256, stages=3):
+    with with_tiles(device, block_m=128, block_n=256, stages=3):
         check(ours(layer), exact(layer), torch.float16)
 
 
@@ -101,9 +101,9 @@ def test_a_clamp_passes_no_gradient(device):
 
 
 @pytest.mark.slow
-@both_cores
+@both_mainloops
 @pytest.mark.parametrize("up_format", ["Q8_0", "BF16"])
-def test_through_quantised_weights(device, launches, core, up_format):
+def test_through_quantised_weights(device, launches, mainloop, up_format):
     layer, generator = random_layer(device, 40, (4, 2, 128, 96)), torch.Generator(device).manual_seed(0)
     gate, up = (random_weight((4, 96, 128), format, generator) for format in ("Q8_0", up_format))
     down = random_weight((4, 128, 96), "Q4_0", generator)
@@ -148,7 +148,7 @@ def test_autocast_leaves_the_kernels_alone(device):
 
 
 @pytest.mark.portable
-def test_with_no_matrix_units_it_says_that_pytorch_computes_them(device):
+def test_with_no_tensor_cores_it_says_that_pytorch_computes_them(device):
     layer = random_layer(device, 2)
     with pytest.warns(UserWarning, match="runs in PyTorch"):
         check(ours(layer), exact(layer), torch.bfloat16)

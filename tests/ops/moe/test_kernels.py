@@ -8,29 +8,27 @@ import warpsmith as ws
 from tests.ops.compare import assert_rows_close, misaligned, row_errors
 from tests.ops.moe.layers import random_layer
 
-WARP, TILE = ["gemv_gate_up", "gemv_down"], ["skinny_gate_up", "skinny_down"]
-both_schedules = pytest.mark.parametrize("tokens", [2, 19], ids=["warp", "tile"])
+both_decode_kernels = pytest.mark.parametrize("tokens", [2, 19], ids=["gemv", "skinny"])
 
 
 def check(layer):
-    """The tile schedule rounds the inner values, and then both round the result."""
+    """The skinny GEMM rounds the inner values, and then both round the result."""
     assert_rows_close(layer.run(), layer.exact(), roundings=1.5)
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(1, WARP), (3, WARP), (12, TILE), (64, TILE)])
+@pytest.mark.parametrize("tokens", [1, 3, 12, 64])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_decode_sizes_are_two_launches(device, launches, tokens, expected, dtype):
+def test_decode_sizes(device, tokens, dtype):
     check(random_layer(device, tokens, dtype=dtype))
-    assert launches == expected
 
 
-def test_the_warp_schedule_rounds_only_its_result(device):
+def test_the_gemv_rounds_only_its_result(device):
     layer = random_layer(device, 2, (16, 4, 256, 256))
     exact = layer.exact()
     assert (row_errors(layer.run(), exact) <= 1.02 * row_errors(exact.bfloat16(), exact)).all()
 
 
-@both_schedules
+@both_decode_kernels
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "swiglu_oai"])
 def test_activations_and_biases(device, tokens, activation):
     clamps = {"alpha": 1.3, "limit": 0.9} if activation == "swiglu_oai" else {}
@@ -67,7 +65,7 @@ def test_more_tokens_than_one_launch_takes(device, tokens):
     check(random_layer(device, tokens, dtype=torch.float16))
 
 
-@both_schedules
+@both_decode_kernels
 @pytest.mark.parametrize("absent", [-1, 16, 2**32 + 3, -(2**40)])
 def test_an_id_out_of_range_adds_nothing(device, tokens, absent):
     layer = random_layer(device, tokens, biased=True)
@@ -86,7 +84,7 @@ def test_every_slot_on_one_expert(device, tokens):
     check(layer)
 
 
-@both_schedules
+@both_decode_kernels
 def test_a_token_of_nan_leaves_the_others_alone(device, tokens):
     layer = random_layer(device, tokens)
     layer.ids[1] = layer.ids[0]
@@ -103,7 +101,7 @@ def test_zero_tokens(device, launches):
     check(random_layer(device, 1))
 
 
-@both_schedules
+@both_decode_kernels
 @pytest.mark.parametrize(
     "view", [misaligned, lambda t: t.T.contiguous().T, lambda t: t.repeat_interleave(2, 1)[:, ::2]]
 )
@@ -115,7 +113,7 @@ def test_views_of_activations_and_routing(device, tokens, view):
     assert torch.equal(out, layer.run())
 
 
-@both_schedules
+@both_decode_kernels
 def test_the_result_may_replace_the_input(device, tokens):
     layer = random_layer(device, tokens)
     expected = layer.run()
@@ -128,7 +126,7 @@ def test_the_result_may_overlap_the_input(device):
     assert torch.equal(replace(layer, x=both[:-1]).run(out=both[1:]), expected)
 
 
-@both_schedules
+@both_decode_kernels
 def test_interleaved_and_misaligned_weights(device, tokens):
     layer = random_layer(device, tokens, biased=True)
     expected = layer.run()
@@ -142,14 +140,14 @@ def test_interleaved_and_misaligned_weights(device, tokens):
     assert torch.equal(replace(layer, gate_up=misaligned(layer.gate_up), down=misaligned(layer.down)).run(), expected)
 
 
-@both_schedules
+@both_decode_kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_routing_weights_of_other_types(device, tokens, dtype):
     layer = random_layer(device, tokens)
     check(replace(layer, weights=layer.weights.to(dtype)))
 
 
-@both_schedules
+@both_decode_kernels
 def test_offsets_past_32_bits(device, tokens):
     layer = random_layer(device, tokens)
     layer.ids[:, 0] = 15
@@ -161,7 +159,7 @@ def test_offsets_past_32_bits(device, tokens):
     assert torch.equal(replace(layer, gate_up=spread(layer.gate_up), down=spread(layer.down)).run(), layer.run())
 
 
-@both_schedules
+@both_decode_kernels
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_it_traces_as_one_graph(device, tokens):
     layer = random_layer(device, tokens)

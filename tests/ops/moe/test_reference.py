@@ -7,7 +7,7 @@ import warpsmith as ws
 from tests.ops.compare import assert_rows_close
 from tests.ops.moe.layers import random_layer
 from warpsmith.ops.moe import Experts
-from warpsmith.ops.moe.reference import all_at_once, reference
+from warpsmith.ops.moe.reference import by_grouped_mm
 
 
 @pytest.mark.parametrize("tokens", [1, 30])
@@ -27,7 +27,7 @@ def test_the_grouped_product_agrees():
     layer = random_layer("cpu", 30)
     layer.ids[0, 1] = -1
     experts = Experts(*layer.gate_up.chunk(2, 1), layer.down)
-    y = reference(layer.x, experts, layer.ids, layer.weights, all_at_once)
+    y = by_grouped_mm(layer.x, experts, layer.ids, layer.weights)
     assert_rows_close(y.bfloat16(), layer.exact(), roundings=3)
 
 

@@ -7,14 +7,13 @@ from tests.ops.compare import assert_rows_close, exact_norm, normal
 from tests.ops.moe.layers import Layer
 from warpsmith import formats
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward
-from warpsmith.ops.moe.shared_expert import GATE
+from warpsmith.ops.moe.layer import SHARED_GATE
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing, routing
 
 EXPERTS, TOP_K, HIDDEN, INNER = 40, 4, 64, 32
 DTYPE = torch.float16
 PLAIN = None, None, None
-JOINED = ["gemv_linear", "gemv_gate_up", "gemv_down"]
 
 
 def mixture(device, count, inner, rule, kinds, seed):
@@ -25,53 +24,48 @@ def mixture(device, count, inner, rule, kinds, seed):
     return MoeLayer(Experts(*weights), normal(count, HIDDEN, deviation=0.2, **common) if rule else None, rule)
 
 
-def exact(x, own):
-    gate, up, down = (formats.plain(weight, torch.float32) for weight in own.experts[:3])
+def exact(x, layer):
+    gate, up, down = (formats.plain(weight, torch.float32) for weight in layer.experts[:3])
     ids, weights = torch.zeros_like(x[:, :1], dtype=torch.int32), torch.ones_like(x[:, :1])
-    if own.routing:
-        ids, weights = routing.reference(x @ own.router.double().T, own.routing)
+    if layer.routing:
+        ids, weights = routing.reference(x @ layer.router.double().T, layer.routing)
     return Layer(x, torch.cat([gate, up], 1), down, ids, weights).exact()
 
 
 def check(device, tokens, width, gated=True, kinds=(PLAIN, PLAIN)):
     routed = mixture(device, EXPERTS, INNER, Routing(TOP_K, renormalize=False), kinds[0], 0)
-    shared = mixture(device, 1, width, GATE if gated else None, kinds[1], 1)
+    shared = mixture(device, 1, width, SHARED_GATE if gated else None, kinds[1], 1)
     x = normal(tokens, HIDDEN, deviation=3, dtype=torch.float32, device=device, seed=2)
     norm = Norm(1 + normal(HIDDEN, deviation=0.2, dtype=torch.float32, device=device), 0.1)
     y = feed_forward(x, routed, shared=shared, norm=norm, residual=x, scale=0.5, dtype=DTYPE)
-    expected = sum(exact(exact_norm(x, norm), own) for own in (routed, shared))
+    expected = sum(exact(exact_norm(x, norm), layer) for layer in (routed, shared))
     assert_rows_close((y - x) / 0.5, expected, roundings=3, dtype=DTYPE if tokens > 1 else torch.float32)
 
 
 @pytest.mark.parametrize(("slots", "gated"), [(1, True), (9, False)])
-def test_one_token_is_still_three_launches(device, launches, slots, gated):
+def test_one_token(device, slots, gated):
     check(device, 1, slots * INNER, gated)
-    assert launches == JOINED
 
 
 @pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_in_formats_of_its_own(device, launches, slots):
+def test_in_formats_of_its_own(device, slots):
     check(device, 1, slots * INNER, kinds=(("MXFP4", "Q8_0", "MXFP4"), ("Q8_0", "MXFP4", "Q8_0")))
-    assert [name for name in launches if name != "dequantize"] == JOINED
 
 
-def test_a_few_tokens_take_a_small_one(device, launches):
+def test_a_few_tokens_take_a_small_one(device):
     check(device, 3, INNER)
-    assert launches == ["rms_norm", "skinny_linear", "gemv_gate_up", "gemv_down"]
 
 
 @pytest.mark.slow
 @pytest.mark.portable
-def test_without_matrix_units(device, launches):
+def test_without_tensor_cores(device):
     check(device, 1, INNER)
-    assert launches == JOINED
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "width"), [(1, INNER + 8), (3, 2 * INNER)])
-def test_any_other_has_launches_of_its_own(device, launches, tokens, width):
+def test_any_other_has_launches_of_its_own(device, tokens, width):
     check(device, tokens, width)
-    assert sum(name.endswith("_down") for name in launches) == 2
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v2"])

@@ -15,14 +15,13 @@ from warpsmith.model.blocks.mlp import expert_weights, load_experts
 from warpsmith.model.cache import LayerCache
 from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.moe import MoeLayer, feed_forward
+from warpsmith.ops.moe.layer import SHARED_GATE
 from warpsmith.ops.norm import Branches, Norm
 from warpsmith.ops.route import Routing
 from warpsmith.ops.route.routing import MAX_EXPERTS, MAX_SLOTS
 
 if TYPE_CHECKING:
     from warpsmith.model.load import Loader
-
-_SHARED_GATE = Routing(1, "sigmoid", renormalize=False)
 
 
 class BranchNorms(NamedTuple):
@@ -94,7 +93,7 @@ class Moe(Body):
     def load(cls, load: "Loader", spec: MoeSpec) -> Self:
         routed, shared = _load_routed(load, spec), None
         if spec.shared:
-            gate = (load.weight("shared.router"), _SHARED_GATE) if spec.shared_gate else (None, None)
+            gate = (load.weight("shared.router"), SHARED_GATE) if spec.shared_gate else (None, None)
             shared = MoeLayer(load_experts(load, "shared", spec.shared), *gate)
         norms = BranchNorms(*map(load.norm, _BRANCH_NORMS)) if spec.branch_norms else None
         return cls(load.dtype, routed, shared, norms)

@@ -21,7 +21,7 @@ def embed(table: formats.Weight, tokens: torch.Tensor, scale: float = 1.0) -> to
     reader, matrix = formats.describe(table)
     y = tokens.new_empty((len(tokens), width), dtype=torch.float32)
     if len(tokens):
-        grid = len(tokens), ceil_div(width // reader.run, THREADS)
+        grid = len(tokens), ceil_div(width // reader.vec, THREADS)
         _kernel(gpu, reader, height, width).launch(grid, THREADS, matrix, tokens.contiguous(), float(scale), y)
     return y
 

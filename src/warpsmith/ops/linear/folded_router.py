@@ -1,8 +1,8 @@
-"""A router that one token's output projection computes beside its own result, which saves the router's launch.
+"""A router that one token's output projection computes beside its result, which saves the router's launch.
 
 The router reads norm(y), where y = residual + scale * W x. Its logits are linear in y but for the norm's division, so
 
-    logits * rms(y) = (router * gain) residual + (scale * (router * gain) W) x
+    logits * rms(y) = R residual + (scale * R W) x,  where R = router * norm_weight
 
 and both matrices can be made when the model loads. Those scores rank the experts as the logits do.
 """
@@ -29,9 +29,9 @@ class FoldedRouter:
         return self.of_input.shape[0]
 
     @without_autocast
-    def fill(self, router: Weight, gain: Tensor, projection: Weight, scale: float) -> None:
-        """On the host, so that loading needs neither cuBLAS nor room for it."""
-        rows, weight = (plain(own, torch.float32).cpu().float() for own in (router, projection))
-        rows = rows * gain.cpu()
+    def fill(self, router: Weight, norm_weight: Tensor, projection: Weight, scale: float) -> None:
+        """Computes both matrices on the host, so that loading needs neither cuBLAS nor room for it."""
+        rows, weight = (plain(matrix, torch.float32).cpu().float() for matrix in (router, projection))
+        rows = rows * norm_weight.cpu()
         self.of_residual.copy_(rows)
         self.of_input.copy_((scale * rows @ weight).to(self.of_input.dtype))

@@ -1,49 +1,52 @@
-// y = residual + scale * (x W^T + bias) for a few tokens. A team of warps owns a few output columns for up to
-// 32 tokens; its members split the rows' length, and their sums meet in shared memory in a fixed order.
+// y = residual + scale * (x W^T + bias) for up to 32 tokens, by the skinny GEMM. A few warps own some output columns
+// and split K between them. Their partial sums are added in shared memory, in a fixed order.
+#include "ops/gemm/epilogue.cuh"
+#include "ops/gemm/skinny_gemm.cuh"
 #include "ops/linear/stack.cuh"
-#include "ops/output.cuh"
-#include "ops/tile_product.cuh"
+
+using Config = SkinnyConfig<ROWS, WARPS_PER_ROW, WARPS, LOADS_IN_FLIGHT, TOKEN_TILES, PREFETCH_NEXT>;
+constexpr int kRows = Config::kRows, kRowTiles = Config::kRowTiles, kSplits = Config::kWarpsPerRow;
 
 using Element = ELEMENT;  // of x and the bias
 using Out = OUTPUT;
 
-constexpr int kBlockRows = kWarps / kTeam * kRows;
+constexpr int kBlockRows = Config::kWarps / kSplits * kRows;
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+extern "C" __global__ void __launch_bounds__(Config::kThreads)
     skinny_linear(const Element* x, int tokens, Stack weight, Bias<Element> bias, Output<Out> y, float scale) {
-  // Rows of kTileRows times an odd number of words put a tile's 32 sums in 32 banks.
-  __shared__ float partial[kTeam][kPassTokens][kBlockRows | kTileRows];
-  const int team_row = warp_index() / kTeam * kRows;
+  // Rows of kMmaRows times an odd number of words put a tile's 32 sums in 32 banks.
+  __shared__ float partial[kSplits][Config::kPassTokens][kBlockRows | kMmaRows];
+  const int warp_row = warp_index() / kSplits * kRows;
 
-  wait_for_weights(weight, kThreads);
+  wait_for_weights(weight, Config::kThreads);
   int first_row, rows;  // the block's, in the whole stack
   Weight::visit<kBlockRows>(
       weight.part, blockIdx.x, [&]<class Part>(Part, Matrix matrix, int block_row, int rows_above) {
-        first_row = rows_above + block_row, rows = Part::kHeight - block_row;
-        const auto load = [&](int, int row, int run) {
-          return Rows<typename Part::Reader, kTiles>::template load<Part::kHeight, kTileRows>(matrix, 0, row, run);
+        first_row = rows_above + block_row, rows = Part::kN - block_row;
+        const auto load = [&](int, int row, int vec) {
+          return Rows<typename Part::Reader, kRowTiles>::template load<Part::kN, kMmaRows>(matrix, 0, row, vec);
         };
-        const auto input = [&](int token) { return x + token * kWidth; };
-        const Pass pass{0, block_row + team_row, warp_index() % kTeam, 0, tokens};
-        TileProduct<Element, kWidth, decltype(load), decltype(input)> product(load, input, pass, [&] {
-          if (kSettled) pdl_wait_and_launch();
+        const auto input = [&](int token) { return x + token * kK; };
+        const Pass pass{0, block_row + warp_row, warp_index() % kSplits, 0, tokens};
+        SkinnyGemm<Config, Element, kK, decltype(load), decltype(input)> gemm(load, input, pass, [&] {
+          if (kStaticWeights) pdl_wait_and_launch();
         });
-        product.multiply(pass, Pass{}, [&](int token, const float (&sums)[kTiles]) {
+        gemm.multiply(pass, Pass{}, [&](int token, const float (&acc)[kRowTiles]) {
 #pragma unroll
-          for (int tile = 0; tile < kTiles; ++tile)
-            partial[pass.member][token][team_row + tile * kTileRows + summed_row()] = sums[tile];
+          for (int tile = 0; tile < kRowTiles; ++tile)
+            partial[pass.split][token][warp_row + tile * kMmaRows + acc_row()] = acc[tile];
         });
       });
   sync_block();
 
 #pragma unroll 1
-  for (int i = threadIdx.x; i < tokens * kBlockRows; i += kThreads) {
+  for (int i = threadIdx.x; i < tokens * kBlockRows; i += Config::kThreads) {
     const int token = i / kBlockRows, row = i % kBlockRows;
     if (row >= rows) continue;
     float total = bias.at(0, first_row + row);
 #pragma unroll
-    for (int part = 0; part < kTeam; ++part) total += partial[part][token][row];
-    const int64 index = int64{token} * Weight::kHeight + first_row + row;
+    for (int part = 0; part < kSplits; ++part) total += partial[part][token][row];
+    const int64 index = int64{token} * Weight::kN + first_row + row;
     y.store(index, y.base(index), scale, total);
   }
 }

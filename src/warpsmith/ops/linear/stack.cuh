@@ -2,14 +2,14 @@
 #pragma once
 
 #include "formats/prefetch.cuh"
-#include "ops/rows.cuh"
+#include "ops/gemm/weight_rows.cuh"
 
 using namespace ws;
 
-template <class ItsReader, int kItsHeight>
+template <class Reader_, int kN_>
 struct Part {
-  using Reader = ItsReader;
-  static constexpr int kHeight = kItsHeight;
+  using Reader = Reader_;
+  static constexpr int kN = kN_;
 };
 
 struct Stack {
@@ -18,37 +18,36 @@ struct Stack {
 
 template <class First, class... Rest>
 struct Parts {
-  static constexpr int kRun = First::Reader::kRun;
-  static constexpr int kHeight = (First::kHeight + ... + Rest::kHeight);
+  static constexpr int kVec = First::Reader::kVec;
+  static constexpr int kN = (First::kN + ... + Rest::kN);
 
   // Each block lies in one part. Calls `body(part, its matrix, the block's first row in it, rows above the part)`.
   template <int kBlockRows, class Body>
   WS_DEVICE static void visit(const Matrix* matrices, int block, Body body, int rows_above = 0) {
-    constexpr int kBlocks = ceil_div(First::kHeight, kBlockRows);
+    constexpr int kBlocks = ceil_div(First::kN, kBlockRows);
     if constexpr (sizeof...(Rest) > 0) {
       if (block >= kBlocks) {
-        return Parts<Rest...>::template visit<kBlockRows>(matrices + 1, block - kBlocks, body,
-                                                          rows_above + First::kHeight);
+        return Parts<Rest...>::template visit<kBlockRows>(matrices + 1, block - kBlocks, body, rows_above + First::kN);
       }
     }
     body(First{}, *matrices, block * kBlockRows, rows_above);
   }
 
-  WS_DEVICE static void prefetch_l2(const Matrix& first, Prefetcher prefetcher, int rows) {
-    prefetcher.rows<typename First::Reader, WIDTH>(first, ws::min(rows, First::kHeight));
+  WS_DEVICE static void prefetch_l2(const Matrix& first, L2Prefetcher prefetcher, int rows) {
+    prefetcher.rows<typename First::Reader, K>(first, ws::min(rows, First::kN));
   }
 };
 
-using Weight = Parts<PARTS>;   // each is Part<reader, rows>
-constexpr int kWidth = WIDTH;  // of every row
+using Weight = Parts<PARTS>;  // each is Part<reader, rows>
+constexpr int kK = K;         // of every row
 
-constexpr bool kSettled = SETTLED;  // whether the weights are older than the previous kernel
-constexpr int kEarlyBlocks = EARLY_BLOCKS, kEarlyRows = EARLY_ROWS;
+constexpr bool kStaticWeights = STATIC_WEIGHTS;  // whether the previous kernel cannot have written the weights
+constexpr int kPrefetchBlocks = PREFETCH_BLOCKS, kPrefetchRows = PREFETCH_ROWS;
 
-// Weights that are not settled must wait for that kernel. The first blocks bring their first rows into L2 meanwhile.
+// Other weights must wait for that kernel. Meanwhile the first blocks prefetch their first rows into L2.
 WS_DEVICE void wait_for_weights(const Stack& weight, int threads) {
-  if (kSettled) return;
-  if (blockIdx.x < kEarlyBlocks)
-    Weight::prefetch_l2(weight.part[0], Prefetcher::among(kEarlyBlocks, threads), kEarlyRows);
+  if (kStaticWeights) return;
+  if (blockIdx.x < kPrefetchBlocks)
+    Weight::prefetch_l2(weight.part[0], L2Prefetcher::among(kPrefetchBlocks, threads), kPrefetchRows);
   pdl_wait_and_launch();
 }

@@ -8,7 +8,7 @@ import torch
 
 from warpsmith import jit
 from warpsmith.ops.checks import kernels_for, packed
-from warpsmith.ops.tiles import MAX_STAGED
+from warpsmith.ops.gemm.config import gemv_can_normalise
 
 WARPS = 8
 
@@ -23,7 +23,7 @@ Branches = tuple[tuple[torch.Tensor, Norm], ...]
 
 
 def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
-    """x is float32 [tokens, width]; the result is `dtype`."""
+    """x * weight / rms(x) in `dtype`, for float32 [tokens, width]."""
     gpu = kernels_for(x, dtype)
     if gpu is None:
         return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon).to(dtype)
@@ -35,7 +35,7 @@ def rms_norm(x: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
 
 
 def add_normed(residual: torch.Tensor, x: torch.Tensor | Branches, norm: Norm, scale: float = 1.0) -> torch.Tensor:
-    """scale * (residual + norm(x)), all float32 [tokens, width]. Two branches stand for the sum of their own norms."""
+    """scale * (residual + norm(x)), all float32 [tokens, width]. Two branches are each normed, then added."""
     gpu, branched = jit.gpu_for(residual.device), isinstance(x, tuple)
     if gpu is None:
         if isinstance(x, tuple):
@@ -45,19 +45,19 @@ def add_normed(residual: torch.Tensor, x: torch.Tensor | Branches, norm: Norm, s
     tokens, width = residual.shape
     y = residual.new_empty((tokens, width))
     if tokens:
-        norms = (part for own in (norm, first_norm, second_norm) for part in (own.weight, float(own.epsilon)))
+        norms = (part for each in (norm, first_norm, second_norm) for part in (each.weight, float(each.epsilon)))
         rows = map(packed, (residual, first, second))
         _adding_kernel(gpu, width, branched).launch(tokens, 32 * WARPS, *rows, *norms, float(scale), y)
     return y
 
 
 def fuses(x: torch.Tensor) -> bool:
-    """Whether a product can normalise `x` on the way in."""
-    return len(x) == 1 and x.shape[1] <= MAX_STAGED
+    """Whether the GEMV that reads `x` can fuse its norm."""
+    return gemv_can_normalise(x.shape[0], x.shape[1])
 
 
 def input_arguments(x: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, torch.Tensor | None, float]:
-    """The values, gain and epsilon of a kernel that normalises on the way in."""
+    """The input, the norm's weight and its epsilon, as a GEMV takes them."""
     return (x, None, 0.0) if norm is None else (x, norm.weight, float(norm.epsilon))
 
 

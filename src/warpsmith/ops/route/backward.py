@@ -18,25 +18,23 @@ def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> No
     ctx.options = scoring == "softmax", renormalize, scale
 
 
-def backward(ctx: Any, _of_ids: Tensor, of_weights: Tensor) -> tuple[Tensor | None, ...]:
-    return _gradient(of_weights, *ctx.saved_tensors, *ctx.options), *[None] * (len(ctx.needs_input_grad) - 1)
+def backward(ctx: Any, _d_ids: Tensor, d_weights: Tensor) -> tuple[Tensor | None, ...]:
+    return _gradient(d_weights, *ctx.saved_tensors, *ctx.options), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 @torch.library.custom_op("warpsmith::route_backward", mutates_args=())
-def _gradient(
-    of_weights: Tensor, logits: Tensor, ids: Tensor, softmax: bool, renormalize: bool, scale: float
-) -> Tensor:
+def _gradient(d_weights: Tensor, logits: Tensor, ids: Tensor, softmax: bool, renormalize: bool, scale: float) -> Tensor:
     gpu = jit.gpu_for(logits.device)
     if gpu is None:
-        return _reference(scale * of_weights, logits.float(), ids.long(), softmax, renormalize).to(logits.dtype)
+        return _reference(scale * d_weights, logits.float(), ids.long(), softmax, renormalize).to(logits.dtype)
     (tokens, experts), given = logits.shape, (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
-    kernel, of_logits = _kernel(gpu, given.dtype, experts, ids.shape[1], softmax, renormalize), torch.empty_like(given)
-    arguments = of_weights.contiguous(), given, ids.contiguous(), tokens, scale, of_logits
+    kernel, d_logits = _kernel(gpu, given.dtype, experts, ids.shape[1], softmax, renormalize), torch.empty_like(given)
+    arguments = d_weights.contiguous(), given, ids.contiguous(), tokens, scale, d_logits
     kernel.launch(ceil_div(tokens, WARPS), WARPS * WARP, *arguments)
-    return of_logits.to(logits.dtype)
+    return d_logits.to(logits.dtype)
 
 
-_gradient.register_fake(lambda of_weights, logits, *rest: logits.new_empty(logits.shape))
+_gradient.register_fake(lambda d_weights, logits, *rest: logits.new_empty(logits.shape))
 
 
 @functools.cache
@@ -46,14 +44,14 @@ def _kernel(gpu: jit.Gpu, logit: torch.dtype, experts: int, top_k: int, softmax:
     return gpu.kernel(source, LOGIT=logit, SOFTMAX=softmax, RENORMALIZE=renormalize, TINY=TINY, **sizes)
 
 
-def _reference(of_weights: Tensor, logits: Tensor, ids: Tensor, softmax: bool, renormalize: bool) -> Tensor:
-    of_logits, chosen = logits.new_zeros(logits.shape), logits.gather(1, ids)
+def _reference(d_weights: Tensor, logits: Tensor, ids: Tensor, softmax: bool, renormalize: bool) -> Tensor:
+    d_logits, chosen = logits.new_zeros(logits.shape), logits.gather(1, ids)
     if softmax and not renormalize:
         scores = logits.softmax(1)
-        pull = of_weights * scores.gather(1, ids)
-        return of_logits.scatter_(1, ids, pull).sub_(scores * pull.sum(1, keepdim=True))
+        pull = d_weights * scores.gather(1, ids)
+        return d_logits.scatter_(1, ids, pull).sub_(scores * pull.sum(1, keepdim=True))
     shares = chosen.softmax(1) if softmax else chosen.sigmoid()
     if renormalize:
         shares = shares / (shares.sum(1, keepdim=True) + TINY)
-        of_weights = of_weights - (of_weights * shares).sum(1, keepdim=True)
-    return of_logits.scatter_(1, ids, of_weights * shares * (1 if softmax else (-chosen).sigmoid()))
+        d_weights = d_weights - (d_weights * shares).sum(1, keepdim=True)
+    return d_logits.scatter_(1, ids, d_weights * shares * (1 if softmax else (-chosen).sigmoid()))

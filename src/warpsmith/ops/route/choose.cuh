@@ -24,7 +24,7 @@ static_assert(!(kBiased && kExpertsScaled));
 
 constexpr int kPerLane = (kExperts + kWarp - 1) / kWarp;
 
-WS_DEVICE int held(int i) { return i * kWarp + lane_index(); }
+WS_DEVICE int lane_expert(int i) { return i * kWarp + lane_index(); }
 
 struct Best {
   int index;
@@ -34,17 +34,17 @@ struct Best {
 // Removes the warp's largest key. Ties go to the lowest index.
 template <int kCount>
 WS_DEVICE Best take_best(uint32 (&keys)[kCount]) {
-  uint32 own = keys[0];
-  int index = held(0);
+  uint32 best = keys[0];
+  int index = lane_expert(0);
 #pragma unroll
   for (int i = 1; i < kCount; ++i) {
-    if (keys[i] > own) own = keys[i], index = held(i);
+    if (keys[i] > best) best = keys[i], index = lane_expert(i);
   }
-  const uint32 key = warp_max(own);
-  index = ~warp_max(own == key ? ~static_cast<uint32>(index) : 0u);
+  const uint32 key = warp_max(best);
+  index = ~warp_max(best == key ? ~static_cast<uint32>(index) : 0u);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (held(i) == index) keys[i] = 0;
+    if (lane_expert(i) == index) keys[i] = 0;
   }
   return {index, key};
 }
@@ -57,7 +57,7 @@ WS_DEVICE void keep_best_groups(const float (&scores)[kPerLane], uint32 (&keys)[
   for (int group = 0; group < kGroups; ++group) {
     uint32 members[kPerLane];
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) members[i] = held(i) / kGroupSize == group ? sort_key(scores[i]) : 0;
+    for (int i = 0; i < kPerLane; ++i) members[i] = lane_expert(i) / kGroupSize == group ? sort_key(scores[i]) : 0;
     float score = from_sort_key(take_best(members).key);
     if (kGroupScore == GroupScore::top2 && kGroupSize > 1) score += from_sort_key(take_best(members).key);
     if (lane_index() == group) group_key[0] = sort_key(score);
@@ -66,7 +66,7 @@ WS_DEVICE void keep_best_groups(const float (&scores)[kPerLane], uint32 (&keys)[
   for (int i = 0; i < kTopGroups; ++i) kept |= 1u << take_best(group_key).index;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    if (held(i) < kExperts && !(kept >> held(i) / kGroupSize & 1)) keys[i] = 0;
+    if (lane_expert(i) < kExperts && !(kept >> lane_expert(i) / kGroupSize & 1)) keys[i] = 0;
   }
 }
 
@@ -89,8 +89,8 @@ struct Token {
     return chosen;
   }
 
-  // The expert of one slot, for all lanes, in a third of the time. It steps down the distinct keys and removes none,
-  // since less the last one, those below it wrap around to be the largest. Only ties need `take_best`.
+  // The expert of one slot, for all lanes, in a third of the time. It steps down the distinct keys and removes none:
+  // once the last key is subtracted, those below it wrap around to be the largest. Only ties need `take_best`.
   WS_DEVICE int choose(int slot) const {
     uint32 keys[kPerLane], last = 0;
     rank(keys);
@@ -103,7 +103,7 @@ struct Token {
     }
     uint32 reached = 0, expert = 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) reached += keys[i] >= last, expert = keys[i] == last ? held(i) : expert;
+    for (int i = 0; i < kPerLane; ++i) reached += keys[i] >= last, expert = keys[i] == last ? lane_expert(i) : expert;
     expert = warp_max(expert);
     if (warp_total(reached) == slot + 1) return expert;
 #pragma unroll 1
@@ -115,17 +115,18 @@ struct Token {
   // choice then means nothing.
   WS_DEVICE float weigh(int chosen) const {
     const bool counts = lane_index() < kTopK;
-    const float own = counts ? logit(chosen) : -infinity();
+    const float chosen_logit = counts ? logit(chosen) : -infinity();
     const float scale = has_nan() ? as_float(0x7fffffff) : kExpertsScaled ? kScale * bias[chosen] : kScale;
-    if constexpr (!kRenormalize) return scale * score(own, over_all());
+    if constexpr (!kRenormalize) return scale * score(chosen_logit, over_all());
     constexpr float kTiny = 1e-20f;  // DeepSeek's guard against sigmoids that are all zero
-    const float share = kScoring == Scoring::softmax ? fast_exp(own - warp_max(own)) : sigmoid(own);
+    const float share =
+        kScoring == Scoring::softmax ? fast_exp(chosen_logit - warp_max(chosen_logit)) : sigmoid(chosen_logit);
     return scale * share * fast_reciprocal(warp_sum(counts ? share : 0.0f) + kTiny);
   }
 
  private:
   struct Softmax {
-    float peak, inverse_sum;
+    float max_logit, inverse_sum;
   };
 
   // Keys that sort as the experts are preferred. That of one which is not eligible is 0.
@@ -135,9 +136,9 @@ struct Token {
     float scores[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int expert = ws::min(held(i), kExperts - 1);
+      const int expert = ws::min(lane_expert(i), kExperts - 1);
       scores[i] = score(logit(expert), softmax) + (kBiased ? bias[expert] : 0.0f);
-      keys[i] = held(i) < kExperts ? sort_key(kBiased ? scores[i] : logit(expert)) : 0;
+      keys[i] = lane_expert(i) < kExperts ? sort_key(kBiased ? scores[i] : logit(expert)) : 0;
     }
     if constexpr (kTopGroups < kGroups) keep_best_groups(scores, keys);
   }
@@ -146,7 +147,7 @@ struct Token {
     uint32 found = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const int expert = ws::min(held(i), kExperts - 1);
+      const int expert = ws::min(lane_expert(i), kExperts - 1);
       const float value = logit(expert) + (kBiased ? bias[expert] : 0.0f);
       found |= value != value;
     }
@@ -156,18 +157,19 @@ struct Token {
   WS_DEVICE float logit(int expert) const { return factor * to_float(logits[expert]); }
 
   WS_DEVICE static float score(float logit, const Softmax& softmax) {
-    return kScoring == Scoring::softmax ? fast_exp(logit - softmax.peak) * softmax.inverse_sum : sigmoid(logit);
+    return kScoring == Scoring::softmax ? fast_exp(logit - softmax.max_logit) * softmax.inverse_sum : sigmoid(logit);
   }
 
   WS_DEVICE Softmax over_all() const {
     if constexpr (kScoring != Scoring::softmax) return {};
-    float peak = -infinity(), sum = 0.0f;
+    float max_logit = -infinity(), sum = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) peak = fmaxf(peak, logit(ws::min(held(i), kExperts - 1)));
-    peak = warp_max(peak);
+    for (int i = 0; i < kPerLane; ++i) max_logit = fmaxf(max_logit, logit(ws::min(lane_expert(i), kExperts - 1)));
+    max_logit = warp_max(max_logit);
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) sum += held(i) < kExperts ? fast_exp(logit(held(i)) - peak) : 0.0f;
-    return {peak, fast_reciprocal(warp_sum(sum))};
+    for (int i = 0; i < kPerLane; ++i)
+      sum += lane_expert(i) < kExperts ? fast_exp(logit(lane_expert(i)) - max_logit) : 0.0f;
+    return {max_logit, fast_reciprocal(warp_sum(sum))};
   }
 };
 

@@ -73,7 +73,7 @@ class CaseDiscovery:
         for case in cases:
             for tokens in case.tokens:
                 sized = case.model_copy(update={"tokens": (tokens,)}), tokens
-                if sized not in self._seen and not case.may_use_library(self.gpu, tokens):
+                if sized not in self._seen:
                     self._seen.add(sized)
                     self._run(sized)
 
@@ -82,6 +82,7 @@ class CaseDiscovery:
         return {target.name: target for target in targets}
 
     def _run(self, sized: SizedCase) -> None:
+        """The case runs as its ops' plans say, so work that a plan gives to a library asks for no config."""
         (case, tokens), gpu = sized, DryRunGpu.like(self.gpu)
         choices = tuning.on_trial(gpu, {})
         with standing_in(gpu, META):

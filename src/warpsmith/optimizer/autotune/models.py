@@ -17,7 +17,7 @@ from warpsmith.model import Decoder, blocks, load_decoder, plan_load
 from warpsmith.model.decoder import Layer
 from warpsmith.model.fusion import FoldedLayer
 from warpsmith.ops.linear import Stack
-from warpsmith.ops.moe import MoeLayer, shared_expert
+from warpsmith.ops.moe import MoeLayer, plan_of
 from warpsmith.optimizer.autotune import cases
 from warpsmith.optimizer.autotune.cases import Linear, Model, Moe, TuningCase
 from warpsmith.optimizer.autotune.cases.base import META
@@ -70,8 +70,8 @@ def _feed_forward(layer: Layer, tokens: int, gpu: jit.Gpu) -> Iterator[TuningCas
         return
     assert isinstance(ffn, blocks.Moe)
     routed, shared = ffn.routed, ffn.shared
-    if shared and not ffn.branch_norms and (joined := shared_expert.join(gpu, routed, shared, tokens)):
-        yield _linear((ffn.router, *joined.gate), tokens)
+    if shared and not ffn.branch_norms and plan_of(gpu, routed, tokens, ffn.dtype, shared).fuses_shared:
+        yield _linear(ffn.router if shared.router is None else (ffn.router, shared.router), tokens)
         yield _moe(routed, tokens, shared=shared.experts.down.shape[2], shared_format=_formats(*shared.experts[:3]))
         return
     for branch in (routed, shared) if shared else (routed,):

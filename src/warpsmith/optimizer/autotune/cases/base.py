@@ -9,7 +9,7 @@ import torch
 from pydantic import AfterValidator, Field
 from torch import Tensor
 
-from warpsmith import formats, jit
+from warpsmith import formats
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import Weight, samples
 from warpsmith.measure import Work
@@ -89,10 +89,6 @@ class TuningCase(Fields):
 
     @abstractmethod
     def work(self, tokens: int) -> Work: ...
-
-    def may_use_library(self, gpu: jit.Gpu, tokens: int) -> bool:
-        """Whether the op may hand so many tokens to cuBLAS or PyTorch."""
-        return False
 
 
 def steps_of(step_bytes: float) -> int:

@@ -6,11 +6,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from warpsmith import jit
 from warpsmith.formats.samples import file_bytes
 from warpsmith.measure import Work
-from warpsmith.ops.linear import LIBRARY_TOKENS, project
-from warpsmith.ops.linear.plan import MAX_PARTS
+from warpsmith.ops.linear import project
+from warpsmith.ops.linear.launch import MAX_PARTS
 from warpsmith.ops.linear.reference import reference
 from warpsmith.ops.norm import Norm
 from warpsmith.optimizer.autotune.cases import base
@@ -34,22 +33,25 @@ class Linear(TuningCase):
         return self
 
     def draw(self, source: RandomInputs, tokens: int) -> list[Any]:
-        steps, gain = base.steps_of(self._bytes), source.near_one(self.width) if self.norm and tokens == 1 else None
-        x = source.normal(steps, tokens, self.width, dtype=self._dtype if gain is None else torch.float32)
+        steps, norm_weight = (
+            base.steps_of(self._bytes),
+            source.near_one(self.width) if self.norm and tokens == 1 else None,
+        )
+        x = source.normal(steps, tokens, self.width, dtype=self._dtype if norm_weight is None else torch.float32)
         parts = (source.weight((steps, rows, self.width), format) for rows, format in self._parts)
-        return [x, gain, *(value for part in parts for value in part)]
+        return [x, norm_weight, *(value for part in parts for value in part)]
 
     def run(self, *inputs: Any) -> list[Tensor]:
-        x, gain, *flat = inputs
-        parts, norm = list(base.weights_of(flat)), None if gain is None else Norm(gain, EPSILON)
+        x, norm_weight, *flat = inputs
+        parts, norm = list(base.weights_of(flat)), None if norm_weight is None else Norm(norm_weight, EPSILON)
         return [
             project(x[step], tuple(part[step] for part in parts), dtype=self._dtype, norm=norm)
             for step in range(len(x))
         ]
 
     def exact(self, *inputs: Any) -> list[Tensor]:
-        x, gain, *flat = inputs
-        parts, x = list(base.weights_of(flat)), x.float() if gain is None else normed(x, gain)
+        x, norm_weight, *flat = inputs
+        parts, x = list(base.weights_of(flat)), x.float() if norm_weight is None else normed(x, norm_weight)
         return [
             reference(x[step], tuple(part[step] for part in parts), None, torch.float32).to(self._dtype)
             for step in range(len(x))
@@ -58,9 +60,6 @@ class Linear(TuningCase):
     def work(self, tokens: int) -> Work:
         steps = base.steps_of(self._bytes)
         return base.work_of(steps * self._bytes, steps * tokens * sum(self.rows) * self.width, self._dtype)
-
-    def may_use_library(self, gpu: jit.Gpu, tokens: int) -> bool:
-        return not gpu.hopper and tokens > LIBRARY_TOKENS
 
     @property
     def _parts(self) -> list[tuple[int, str]]:
@@ -75,5 +74,5 @@ class Linear(TuningCase):
         return base.dtype_of(self.format)
 
 
-def normed(x: Tensor, gain: Tensor) -> Tensor:
-    return torch.rms_norm(x, gain.shape, gain, EPSILON)
+def normed(x: Tensor, norm_weight: Tensor) -> Tensor:
+    return torch.rms_norm(x, norm_weight.shape, norm_weight, EPSILON)

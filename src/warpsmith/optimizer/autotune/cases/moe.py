@@ -8,12 +8,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from warpsmith import jit
 from warpsmith.formats import Weight, plain
 from warpsmith.formats.samples import file_bytes
 from warpsmith.measure import Work
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward, moe
-from warpsmith.ops.moe.library import LIBRARY_ARCH, LIBRARY_PAIRS
 from warpsmith.ops.moe.reference import reference
 from warpsmith.ops.norm import Norm
 from warpsmith.ops.route import Routing, routing
@@ -60,18 +58,18 @@ class Moe(TuningCase):
             flat += source.weight((self.experts if place < 3 else steps, height, width), format)
         if not (self.shared or (self.norm and tokens == 1)):
             return [x.to(dtype), ids, weights * self.top_k**-0.5, None, None, *flat]
-        gain = source.near_one(self.hidden)
-        rows, logits = normed(x, gain), x.new_full((steps, tokens, self.experts), _UNCHOSEN)
+        norm_weight = source.near_one(self.hidden)
+        rows, logits = normed(x, norm_weight), x.new_full((steps, tokens, self.experts), _UNCHOSEN)
         router = logits.scatter_(2, ids.long(), weights).mT @ torch.linalg.solve(rows @ rows.mT, rows)
-        return [x, None, None, gain, router.to(dtype), *flat]  # that router gives these tokens those logits
+        return [x, None, None, norm_weight, router.to(dtype), *flat]  # that router gives these tokens those logits
 
     def run(self, *inputs: Any) -> list[Tensor]:
-        x, ids, weights, gain, router, *flat = inputs
+        x, ids, weights, norm_weight, router, *flat = inputs
         gate, up, down, *shared = base.weights_of(flat)
-        if gain is None:
+        if norm_weight is None:
             return [moe(x[step], (gate, up), down, ids[step], weights[step]) for step in range(len(x))]
         outputs, experts = [], Experts(gate, up, down)
-        options: dict[str, Any] = {"norm": Norm(gain, EPSILON), "dtype": router.dtype, "scale": self._scale}
+        options: dict[str, Any] = {"norm": Norm(norm_weight, EPSILON), "dtype": router.dtype, "scale": self._scale}
         for step, rows in enumerate(x):
             mixture = MoeLayer(experts, router[step], Routing(self.top_k)) if self.experts > 1 else MoeLayer(experts)
             always = MoeLayer(Experts(*(weight[step : step + 1] for weight in shared))) if shared else None  # type: ignore[arg-type]
@@ -79,25 +77,22 @@ class Moe(TuningCase):
         return outputs
 
     def exact(self, *inputs: Any) -> list[Tensor]:
-        x, ids, weights, gain, router, *flat = inputs
+        x, ids, weights, norm_weight, router, *flat = inputs
         gate, up, down, *shared = base.weights_of(flat)
-        if gain is None:
+        if norm_weight is None:
             return list(_layer(x.float(), Experts(gate, up, down), ids, weights).to(x.dtype))
-        rows = normed(x, gain)
+        rows = normed(x, norm_weight)
         ids, weights = routing.reference((rows @ router.float().mT).flatten(0, 1), Routing(self.top_k))
         y = _layer(rows, Experts(gate, up, down), ids, weights)
         if shared:
-            own = torch.arange(len(x), device=x.device).repeat_interleave(x.shape[1])
-            y += _layer(rows, Experts(shared[0], shared[1], shared[2]), own, torch.ones_like(own))
+            step_ids = torch.arange(len(x), device=x.device).repeat_interleave(x.shape[1])
+            y += _layer(rows, Experts(shared[0], shared[1], shared[2]), step_ids, torch.ones_like(step_ids))
         return list(x + self._scale * y)
 
     def work(self, tokens: int) -> Work:
         _, distinct, steps = self._pattern(tokens)
         products = steps * tokens * 3 * self.hidden * (self.top_k * self.inner + (self.shared or 0))
         return base.work_of(steps * self._step_bytes(distinct), products, base.dtype_of(self.format))
-
-    def may_use_library(self, gpu: jit.Gpu, tokens: int) -> bool:
-        return gpu.arch == LIBRARY_ARCH and tokens * self.top_k > LIBRARY_PAIRS
 
     @property
     def _scale(self) -> float:

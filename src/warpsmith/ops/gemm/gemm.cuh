@@ -1,0 +1,88 @@
+// GEMM on the tensor cores: `run_gemm(problem)` computes the tiles of A B^T in a persistent grid. The pipeline of
+// stages runs on from one tile into the next, so loads overlap each epilogue. A problem has:
+//
+//   tiles(), tile(index)   how many output tiles there are, and each `Tile`
+//   tile_counter()         if kDynamic, a counter at zero, from which blocks take their next tile
+//   a(tile, k_tile)        the load fragments of each operand, from `fetch_k_major` or `fetch_mn_major`, as kMnMajorA
+//   b(tile, k_tile)        and kMnMajorB say
+//   load(row, fragment)    what the epilogue needs from memory for an `AccFragment`, ahead of any store
+//   epilogue(tile, row)    a function that finishes a fragment of that row, given what was loaded. If kPaired, the
+//                          tile's halves are the same columns of two results, and it takes a fragment of each.
+//
+// A row is -1 for lanes that are past the tile's last, which still take part in shuffles.
+#pragma once
+
+#include "ops/gemm/accumulator.cuh"
+#include "ops/gemm/loaders.cuh"
+
+namespace ws::gemm {
+
+struct ProblemDefaults {
+  static constexpr bool kMnMajorA = false, kMnMajorB = false, kPaired = false, kDynamic = false;
+
+  struct Nothing {};
+  WS_DEVICE Nothing load(int, const AccFragment&) const { return {}; }
+};
+
+// A tile scheduler gives a block its next tile. `prepare` is called one K tile before `after`.
+struct StaticScheduler {
+  WS_DEVICE void prepare(int) {}
+  WS_DEVICE int after(int index) { return index + gridDim.x; }
+};
+
+// Walks over the K tiles of all this block's tiles. It fetches each when the one before it is taken.
+template <class Problem, class Scheduler = StaticScheduler>
+class TileIterator {
+  const Problem& problem_;
+  Scheduler scheduler_;
+  const int tiles_;
+  int index_ = blockIdx.x, k_tile_ = 0;
+  Tile tile_;
+
+ public:
+  using LoadFragment = Concatenated<decltype(problem_.a(tile_, 0)), decltype(problem_.b(tile_, 0))>;
+  static_assert(LoadFragment::kPieces * sizeof(uint128) == sizeof(Stage));
+
+  WS_DEVICE explicit TileIterator(const Problem& problem, Scheduler scheduler = {})
+      : problem_(problem), scheduler_(scheduler), tiles_(problem.tiles()) {
+    fetch();
+  }
+  WS_DEVICE bool more() const { return index_ < tiles_; }
+
+  // These describe the K tile that comes next.
+  WS_DEVICE const Tile& tile() const { return tile_; }
+  WS_DEVICE bool starts_tile() const { return k_tile_ == 0; }
+
+  WS_DEVICE LoadFragment take() {
+    const LoadFragment taken = next_;
+    if (++k_tile_ == tile_.k_tiles) k_tile_ = 0, index_ = scheduler_.after(index_);
+    fetch();
+    return taken;
+  }
+
+ private:
+  LoadFragment next_;
+
+  WS_DEVICE void fetch() {
+    if (!more()) return;
+    if (k_tile_ == 0) tile_ = problem_.tile(index_);
+    if (k_tile_ + 1 == tile_.k_tiles) scheduler_.prepare(tiles_);
+    next_ = {problem_.a(tile_, k_tile_), problem_.b(tile_, k_tile_)};
+  }
+};
+
+struct PipelineState {
+  int stage = 0, phase = 0;
+
+  WS_DEVICE void advance() {
+    if (++stage == kStages) stage = 0, ++phase;
+  }
+};
+
+}  // namespace ws::gemm
+
+#if HOPPER
+#include "ops/gemm/mainloop_sm90.cuh"
+#else
+#include "ops/gemm/mainloop_sm80.cuh"
+#endif

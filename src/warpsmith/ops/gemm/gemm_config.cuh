@@ -1,0 +1,42 @@
+// The GEMM's tile sizes and shared memory. `GemmConfig` in gemm.py chooses them.
+#pragma once
+
+#if HOPPER
+#include "hopper.cuh"
+#else
+#include "matrix.cuh"
+#endif
+
+namespace ws::gemm {
+
+using Element = ELEMENT;  // of both operands
+
+constexpr int kBlockM = BLOCK_M, kBlockN = BLOCK_N;  // the output tile, which a block holds in registers
+constexpr int kStages = STAGES;                      // K tiles in shared memory
+constexpr int kMinBlocksPerSm = MIN_BLOCKS_PER_SM;   // blocks that should share an SM
+
+constexpr int kChunkElements = sizeof(uint128) / sizeof(Element);
+constexpr int kBlockK = kLinePieces * kChunkElements;  // a K tile: one 128-byte line of an atom
+constexpr int kMmaK = 16;                              // K elements of one instruction
+
+// The first kProducers threads of a block fill the stages.
+#if HOPPER
+constexpr int kProducers = kWarpgroup, kThreads = kProducers + kBlockM / 64 * kWarpgroup;
+#else
+constexpr int kWarpRows = 32, kWarpColumns = 64;
+constexpr int kThreads = kBlockM / kWarpRows * kBlockN / kWarpColumns * kWarp, kProducers = kThreads;
+#endif
+
+// One K tile of each operand. In a K-major operand a line is one row of M or N. In an MN-major one a line is one
+// K element, and each 64 rows of M or N make an atom of 64 lines.
+struct Stage {
+  SwizzledAtom<kBlockM> a;
+  SwizzledAtom<kBlockN> b;
+};
+
+// An output tile, of which only the first `rows` are wanted.
+struct Tile {
+  int expert, first_row, rows, first_column, k_tiles;
+};
+
+}  // namespace ws::gemm

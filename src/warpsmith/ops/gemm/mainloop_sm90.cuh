@@ -1,0 +1,162 @@
+// The GEMM's warp-specialised mainloop on wgmma. The first warpgroup is the producer, and each of the others is a
+// consumer that owns 64 rows of the tile. Each stage has a full and an empty barrier.
+#pragma once
+
+namespace ws::gemm {
+
+constexpr int kConsumerGroups = kBlockM / 64;
+
+constexpr int kTileQueue = 16;
+static_assert(kTileQueue > kStages);  // the producers are at most a tile a stage ahead
+
+struct SharedStorage {
+  Stage stages[kStages];
+  Barrier full[kStages], empty[kStages];
+  Tile tiles[kTileQueue];  // each arrives with its first K tile; one with no K tiles ends the work
+  int tickets[2];          // a tile's number, on its way from one producer thread to all
+};
+
+template <class Problem>
+constexpr int kLoadKindsOf = TileIterator<Problem>::LoadFragment::kLoadKinds;
+
+// If TMA does all the loading, one thread drives it.
+template <class Problem>
+constexpr int kActiveProducers = kLoadKindsOf<Problem> == kByTma ? 1 : kProducers;
+
+// Blocks take their tiles from a counter. So neighbouring tiles start together however long the earlier ones took, and
+// find each other's operands in L2. Each tile counts once, and the last to do so leaves the counter at zero.
+template <int kCallers>
+struct DynamicScheduler {
+  static constexpr int kBarrier = 1;
+  uint32* tile_counter;
+  SharedStorage& shared;
+  int ticket = 0, last = 0, turn = 0;
+
+  WS_DEVICE void prepare(int tiles) {
+    if (threadIdx.x == 0) ticket = atomic_add(tile_counter, 1u), last = tiles - 1;
+  }
+
+  WS_DEVICE int after(int) {
+    if (threadIdx.x == 0 && ticket == last) *tile_counter = 0;
+    if constexpr (kCallers > 1) {
+      turn ^= 1;
+      if (threadIdx.x == 0) shared.tickets[turn] = ticket;
+      named_barrier_sync(kBarrier, kCallers);
+      ticket = shared.tickets[turn];
+    }
+    return gridDim.x + ticket;
+  }
+};
+
+template <class Problem>
+WS_DEVICE auto tile_iterator(const Problem& problem, SharedStorage& shared) {
+  if constexpr (Problem::kDynamic) {
+    return TileIterator(problem, DynamicScheduler<kActiveProducers<Problem>>{problem.tile_counter(), shared});
+  } else {
+    return TileIterator(problem);
+  }
+}
+
+template <class Problem>
+WS_DEVICE void produce(const Problem& problem, SharedStorage& shared) {
+  PipelineState state;
+  uint32 count = 0;
+#pragma unroll 1
+  for (auto iterator = tile_iterator(problem, shared); iterator.more(); state.advance()) {
+    if (iterator.starts_tile() && threadIdx.x == 0) shared.tiles[count++ % kTileQueue] = iterator.tile();
+    const auto fragment = iterator.take();
+    Barrier& full = shared.full[state.stage];
+    shared.empty[state.stage].wait(state.phase - 1);
+    fragment.store(shared.stages[state.stage].a.pieces, full);
+    if constexpr (kLoadKindsOf<Problem> & kByCpAsync) full.expect_cp_async();
+    if constexpr (kLoadKindsOf<Problem> & kByStores) fence_proxy_async();
+    full.arrive();
+  }
+  shared.empty[state.stage].wait(state.phase - 1);
+  if (threadIdx.x == 0) shared.tiles[count % kTileQueue].k_tiles = 0;
+  shared.full[state.stage].arrive();
+}
+
+template <bool kMnMajor>
+WS_DEVICE auto smem_descriptor(const uint128* first, int step) {
+  if constexpr (kMnMajor) {
+    return mn_major(first, sizeof(SwizzledAtom<kBlockK>)).after(step * kMmaK * kLinePieces);
+  } else {
+    return k_major(first).after(step * kMmaK / kChunkElements);
+  }
+}
+
+template <class Problem>
+WS_DEVICE void consume(const Problem& problem, SharedStorage& shared, int row) {
+  const auto release = [&](int stage) {
+    if (lane_index() == 0) shared.empty[stage].arrive();
+  };
+  PipelineState state;
+  for (uint32 count = 0;; ++count) {
+    shared.full[state.stage].wait(state.phase);
+    Tile tile = shared.tiles[count % kTileQueue];
+    tile.k_tiles = uniform(tile.k_tiles), tile.rows = uniform(tile.rows);
+    if (tile.k_tiles == 0) return;
+    if (kConsumerGroups > 1 && row >= tile.rows) {  // the other warpgroup then has the tensor cores to itself
+      for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, state.advance()) {
+        shared.full[state.stage].wait(state.phase);
+        sync_warp();
+        release(state.stage);
+      }
+      continue;
+    }
+
+    float acc[kBlockN / 2] = {};
+    int previous = 0;
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, previous = state.stage, state.advance()) {
+      const Stage& stage = shared.stages[state.stage];
+      shared.full[state.stage].wait(state.phase);
+      pin(acc);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kBlockK / kMmaK; ++step) {
+        wgmma<Element>(acc, smem_descriptor<Problem::kMnMajorA>(stage.a.piece(row, 0), step),
+                       smem_descriptor<Problem::kMnMajorB>(stage.b.pieces, step), true);
+      }
+      wgmma_commit();
+      wgmma_wait<1>();  // this K tile stays in flight while the one before it is released
+      if (k_tile) release(previous);
+    }
+    wgmma_wait<0>();
+    pin(acc);
+    release(previous);
+    const int warp_row = row + warp_index() % 4 * 16;
+    if (warp_row < tile.rows) run_epilogue(problem, tile, warp_row, 0, acc);
+  }
+}
+
+template <class Problem>
+WS_DEVICE void run_gemm(const Problem& problem) {
+  // Three warpgroups start with 168 registers a thread, which is too few for 128 accumulators and an epilogue.
+  constexpr bool kReallocate = kConsumerGroups == 2 && kBlockN > 128;
+  constexpr int kProducerRegisters = kLoadKindsOf<Problem> == kByTma     ? 40
+                                     : kLoadKindsOf<Problem> & kByStores ? 120
+                                                                         : 88;
+
+  SharedStorage& shared = aligned_shared<SharedStorage>();
+  if (threadIdx.x < kStages) {
+    shared.full[threadIdx.x].start(kActiveProducers<Problem>);
+    shared.empty[threadIdx.x].start(4 * kConsumerGroups);
+  }
+  sync_block();
+  pdl_wait_and_launch();
+
+  const int group = uniform(warp_index() / 4);
+  if (group == 0) {
+    if constexpr (kReallocate) reg_dealloc<kProducerRegisters>();
+    if (threadIdx.x < kActiveProducers<Problem>) produce(problem, shared);
+    if constexpr (kLoadKindsOf<Problem> & kByCpAsync)
+      cp_async_commit(), cp_async_wait<0>();  // no copy outlives its thread
+  } else {
+    if constexpr (kReallocate) reg_alloc<(3 * 168 - kProducerRegisters) / 2>();
+    consume(problem, shared, (group - 1) * 64);
+  }
+}
+
+}  // namespace ws::gemm
