@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from warpsmith.errors import WarpsmithError
 
 if TYPE_CHECKING:
-    from warpsmith.engine import load
+    from warpsmith.chat import Engine, load
     from warpsmith.formats import Quantized, quantize
     from warpsmith.judge.solution.loading import load_solution
     from warpsmith.ops.attention.mla import mla_decode
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from warpsmith.ops.route import route
 
 __all__ = [
+    "Engine",
     "Quantized",
     "WarpsmithError",
     "attention",
@@ -33,7 +34,8 @@ _HOMES = {
     "Quantized": "formats",
     "attention": "ops.attention.public",
     "linear": "ops.linear",
-    "load": "engine",
+    "Engine": "chat",
+    "load": "chat",
     "load_solution": "judge.solution.loading",
     "mla_decode": "ops.attention.mla",
     "moe": "ops.moe",

@@ -8,7 +8,19 @@ class WarpsmithError(Exception):
 
 
 class ArgumentError(WarpsmithError, ValueError):
-    """An argument has the wrong type, shape, device or value."""
+    """An argument has the wrong type, shape, device or value. `param` names it, if one alone is at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class PromptTooLongError(ArgumentError):
+    """A prompt does not fit the context. Agents look for the message's first words, and then shorten their history."""
+
+    def __init__(self, size: str, context: int | None = None) -> None:
+        limit = f"the context holds {context} tokens with the answer" if context else "no more are allowed"
+        super().__init__(f"prompt is too long: it has {size}, and {limit}")
 
 
 class FileError(WarpsmithError):

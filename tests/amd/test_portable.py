@@ -14,7 +14,7 @@ from tests.ops import test_quantized_weights
 from tests.ops.attention import test_decode
 from tests.ops.attention.scenes import LAYERS, Scene, layer
 from tests.ops.moe import test_feed_forward
-from warpsmith.engine import load
+from warpsmith.chat import load
 from warpsmith.jit.gpu import PORTABLE_SWITCH
 from warpsmith.ops.attention import plain, prefill
 

@@ -12,8 +12,9 @@ from tests.loading import load_in, planned
 from warpsmith import jit
 from warpsmith.bench import decode, decode_limit, decode_peers, decoder_weights, table
 from warpsmith.bench.shapes import MODELS
+from warpsmith.chat import Engine
 from warpsmith.checkpoint import open_checkpoint
-from warpsmith.engine import Engine, memory_plan
+from warpsmith.engine import memory_plan
 from warpsmith.errors import ArgumentError
 from warpsmith.model import plan_load, weight_defs
 from warpsmith.model.quant_plan import weight_bytes

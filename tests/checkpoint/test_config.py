@@ -7,6 +7,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.chat.helpers import chat_ids
 from tests.checkpoints import COMMON, FAMILIES, edit_json
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.checkpoint.config import read_spec
@@ -131,7 +132,7 @@ def test_files_saved_on_windows(folder, encoding):
     after = open_checkpoint(folder)
     messages = [{"role": "user", "content": "é"}]
     assert after.spec == before.spec
-    assert after.tokenizer.chat(messages) == before.tokenizer.chat(messages)
+    assert chat_ids(after.tokenizer, messages) == chat_ids(before.tokenizer, messages)
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])

@@ -121,8 +121,8 @@ def test_opening_runs_no_code_from_the_checkpoint_and_never_imports_transformers
     (folder / "custom.py").write_text("raise SystemExit('ran')")
     edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.Config"})
     script = (
-        "import sys, warpsmith.model, warpsmith.checkpoint as c;"
-        "c.open_checkpoint(sys.argv[1]).tokenizer.chat([{'role': 'user', 'content': 'Hi'}]);"
+        "import sys, warpsmith;"
+        "warpsmith.load(sys.argv[1], device='cpu').chat([{'role': 'user', 'content': 'Hi'}], max_tokens=1);"
         "print('transformers' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)

@@ -4,9 +4,10 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.chat.helpers import chat_ids
 from tests.checkpoints import VOCABULARY, edit_json, write_tokenizer
 from warpsmith.checkpoint import Tokenizer
-from warpsmith.checkpoint.tokenizer_files import JsonVocabulary, read_tokenizer
+from warpsmith.checkpoint.tokenizer.huggingface import JsonVocabulary, read_tokenizer
 from warpsmith.errors import ArgumentError, FileError
 
 MESSAGES = [
@@ -48,7 +49,7 @@ def streamed(tokenizer, ids):
 def assert_chat_equals_transformers(folder, **options):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     expected = reference.apply_chat_template(MESSAGES, **{"add_generation_prompt": True} | options)
-    assert read_tokenizer(folder).chat(MESSAGES, **options) == expected["input_ids"]
+    assert chat_ids(read_tokenizer(folder), MESSAGES, **options) == expected["input_ids"]
 
 
 def test_a_character_over_several_tokens_streams_whole(byte_level):
@@ -147,7 +148,7 @@ def test_the_start_token_is_added_once_and_nothing_is_cut(tmp_path):
     plain = tokenizer.encode("abcdefgh", special=False)
     assert len(plain) == 8
     assert tokenizer.encode("abcdefgh") == [1, *plain]
-    assert tokenizer.chat(MESSAGES).count(1) == 1
+    assert chat_ids(tokenizer, MESSAGES).count(1) == 1
 
 
 @pytest.mark.parametrize(
@@ -164,13 +165,13 @@ def test_the_start_token_is_added_once_and_nothing_is_cut(tmp_path):
 def test_a_template_that_cannot_render_says_why(tmp_path, template, error, message):
     tokenizer = read_tokenizer(write_tokenizer(tmp_path, chat_template=template))
     with pytest.raises(error, match=message):
-        tokenizer.chat(MESSAGES)
+        chat_ids(tokenizer, MESSAGES)
 
 
 @pytest.mark.parametrize("messages", ["Hello", [], ["Hello"], [{"content": "Hi"}], [{"role": "user"}]], ids=str)
 def test_malformed_messages(byte_level, messages):
     with pytest.raises(ArgumentError, match=r"messages.* should be"):
-        byte_level.chat(messages)
+        chat_ids(byte_level, messages)
 
 
 def test_text_that_is_not_unicode(byte_level):

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 
 from tests.checkpoints import edit_json, write_checkpoint
+from warpsmith.chat import Engine, load
 from warpsmith.cli import main
-from warpsmith.engine import Engine, load
 from warpsmith.engine.core import EngineCore
 
 

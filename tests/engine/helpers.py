@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from tests.checkpoints import VOCABULARY
+from warpsmith.chat import Engine
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.engine.cache import CacheManager
 from warpsmith.engine.cache.windows import NO_PAGE
@@ -24,7 +25,9 @@ def load_engine(folder, device, *, ahead=True, context=None, cache_tokens=None, 
     if "token_budget" in settings:
         settings.setdefault("streaming_budget", settings["token_budget"])
     config = replace(AHEAD if ahead else EngineConfig.for_device(device), **settings)
-    return assemble(open_checkpoint(folder), device, context, cache_tokens, quantize, gpu_memory=cap, config=config)
+    checkpoint = open_checkpoint(folder)
+    core = assemble(checkpoint, device, context, cache_tokens, quantize, gpu_memory=cap, config=config)
+    return Engine(core, checkpoint.tokenizer)
 
 
 def load_on_cpu(folder, *, ahead=False, **options):

@@ -4,7 +4,8 @@ import torch
 
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.ops.compare import row_errors
-from warpsmith.engine import load, loading
+from warpsmith.chat import load
+from warpsmith.engine import loading
 from warpsmith.engine.memory_plan import CacheCosts, Needs
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.ops.batch import PAGE_TOKENS

@@ -9,7 +9,7 @@ from tests.model.test_decoder import random_tokens
 from tests.ops.compare import row_errors
 from tests.ops.mainloops import both_mainloops
 from warpsmith import jit
-from warpsmith.engine import load
+from warpsmith.chat import load
 
 pytestmark = pytest.mark.slow
 

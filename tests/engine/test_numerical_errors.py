@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.checkpoints import FAMILIES, edit_tensors, write_checkpoint
 from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of
-from warpsmith.engine import load
+from warpsmith.chat import load
 from warpsmith.errors import FileError, NumericalError
 
 POISON = 77

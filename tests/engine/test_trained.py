@@ -1,6 +1,6 @@
 import pytest
 
-from warpsmith.engine import load
+from warpsmith.chat import load
 
 pytestmark = pytest.mark.trained
 

@@ -8,12 +8,13 @@ import torch
 from huggingface_hub import snapshot_download
 
 from tests import llama_cpp
+from tests.chat.helpers import chat_ids
 from tests.checkpoint.gguf.test_vocabulary import awkward
 from tests.ggufs import Model, convert, tokenizer_metadata
+from warpsmith.chat import load
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.checkpoint.gguf.header import read_file
-from warpsmith.checkpoint.gguf.vocabulary import read_tokenizer
-from warpsmith.engine import load
+from warpsmith.checkpoint.tokenizer.gguf import read_tokenizer
 
 pytestmark = pytest.mark.trained
 
@@ -46,7 +47,7 @@ def test_a_real_vocabulary_gives_llama_cpps_ids(model, pre, tmp_path):
 
 def test_the_answer_is_llama_cpps(smol):
     done = load(smol, context=512).chat(QUESTION)
-    prompt = open_checkpoint(smol).tokenizer.chat(QUESTION)
+    prompt = chat_ids(open_checkpoint(smol).tokenizer, QUESTION)
     with llama_cpp.server(smol) as post:
         theirs = post("v1/chat/completions", messages=QUESTION, temperature=0, max_tokens=32)
     assert theirs["usage"]["prompt_tokens"] == len(prompt)

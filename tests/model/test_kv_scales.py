@@ -5,7 +5,7 @@ import torch
 
 from tests.checkpoints import edit_tensors, reference_logits, write_checkpoint
 from tests.engine.helpers import prompts_of
-from warpsmith.engine import load
+from warpsmith.chat import load
 
 LAYER = "model.layers.0.self_attn."
 [TOKENS] = prompts_of(60)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import transformers
 
+from tests.chat.helpers import chat_ids, rendered
 from tests.checkpoints import reference_logits
 from tests.loading import CPU, load_in
 from tests.model.test_decoder import run
@@ -27,8 +28,8 @@ def test_template_and_token_ids_equal_transformers(model, options):
     tokenizer = open_checkpoint(model).tokenizer
     reference = transformers.AutoTokenizer.from_pretrained(model)
     text = reference.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False, **options)
-    assert tokenizer.render(MESSAGES, **options) == text
-    assert tokenizer.chat(MESSAGES, **options) == reference.encode(text, add_special_tokens=False)
+    assert rendered(tokenizer, MESSAGES, **options) == text
+    assert chat_ids(tokenizer, MESSAGES, **options) == reference.encode(text, add_special_tokens=False)
 
     content = MESSAGES[-1]["content"]
     ids, stream = tokenizer.encode(content), tokenizer.stream()
@@ -38,7 +39,7 @@ def test_template_and_token_ids_equal_transformers(model, options):
 
 def test_logits_equal_transformers(model):
     checkpoint = open_checkpoint(model)
-    tokens = checkpoint.tokenizer.chat(MESSAGES[:1])
+    tokens = chat_ids(checkpoint.tokenizer, MESSAGES[:1])
     expected = reference_logits(model, tokens)
     decoder = load_in(torch.float32, plan_load(checkpoint, CPU), context=256)
     torch.testing.assert_close(run(decoder, tokens, prefill=len(tokens) - 4), expected, rtol=0, atol=1e-3)

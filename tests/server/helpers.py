@@ -20,6 +20,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.checkpoints import END_TOKEN
+from warpsmith.chat import Engine
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.engine.loading import assemble
 from warpsmith.server import Service, bind
@@ -96,11 +97,11 @@ def wait_for(condition, seconds=60):
 
 def load(model, context=None, cache_tokens=4096):
     checkpoint = open_checkpoint(model)
-    return checkpoint, assemble(checkpoint, torch.device("cpu"), context, cache_tokens)
+    return checkpoint, Engine(assemble(checkpoint, torch.device("cpu"), context, cache_tokens), checkpoint.tokenizer)
 
 
 @contextmanager
-def serving(checkpoint, engine, *, api_keys=(), most_requests=256):
+def serving(checkpoint, engine, *, api_keys=(), max_requests=256):
     def run():
         try:
             service.run()
@@ -108,7 +109,7 @@ def serving(checkpoint, engine, *, api_keys=(), most_requests=256):
             client.error = error
 
     with bind("127.0.0.1", 0) as listener:
-        service = Service("tiny", checkpoint, engine, listener, api_keys=api_keys, most_requests=most_requests)
+        service = Service("tiny", checkpoint, engine, listener, api_keys=api_keys, max_requests=max_requests)
         client = Client(service.url, *api_keys[:1])
         client.service, client.engine, client.tokenizer, client.error = service, engine, checkpoint.tokenizer, None
         client.thread = threading.Thread(target=run, daemon=True)
@@ -132,7 +133,7 @@ class Reciter:
         self._engine, self._tokenizer, self._left = engine, checkpoint.tokenizer, {}
 
     def add(self, prompt, **options):
-        self.prompt = b"".join(self._tokenizer.vocabulary.spell(token, True) for token in prompt).decode()
+        self.prompt = b"".join(self._tokenizer.vocabulary.token_bytes(token, True) for token in prompt).decode()
         completion = self._engine._request("prompt", prompt, options)
         self._left[completion] = [*self._tokenizer.encode(self.script), END_TOKEN]
         return completion

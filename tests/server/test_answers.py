@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.chat.helpers import chat_ids
 from tests.server.helpers import BODIES, HELLO, load
 
 # OpenAI's client has deprecated its method for /v1/completions, which editors still use.
@@ -24,7 +25,7 @@ def test_chat_is_the_engines_whole_or_streamed(server, engine):
     expected = engine.chat(HELLO, **GREEDY)
     whole = server.chat(**GREEDY)
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected.text, "length")
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(server.tokenizer.chat(HELLO)), 24)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(chat_ids(server.tokenizer, HELLO)), 24)
 
     *chunks, last = server.chat(**GREEDY, stream=True, stream_options={"include_usage": True})
     assert text_of(chunks) == expected.text
@@ -58,7 +59,7 @@ def test_sampling_options_reach_the_engine(server, engine, options):
 
 
 def test_logprobs_are_the_models(server, engine):
-    prompt, answer = server.tokenizer.chat(HELLO), engine.chat(HELLO, **GREEDY).token_ids
+    prompt, answer = chat_ids(server.tokenizer, HELLO), engine.chat(HELLO, **GREEDY).token_ids
     expected = torch.log_softmax(engine.logits(prompt + answer)[len(prompt) - 1 : -1], -1).topk(3).values
     asked = {**GREEDY, "logprobs": True, "top_logprobs": 3}
     whole = server.chat(**asked).choices[0].logprobs.content
@@ -66,7 +67,9 @@ def test_logprobs_are_the_models(server, engine):
     for entries in (whole, [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]):
         got = torch.tensor([[entry.logprob, *(top.logprob for top in entry.top_logprobs)] for entry in entries])
         torch.testing.assert_close(got, expected[:, [0, 0, 1, 2]], atol=1e-3, rtol=0)
-    assert [bytes(entry.bytes) for entry in whole] == [server.tokenizer.vocabulary.spell(id, True) for id in answer]
+    assert [bytes(entry.bytes) for entry in whole] == [
+        server.tokenizer.vocabulary.token_bytes(id, True) for id in answer
+    ]
 
     old = server.openai.completions.create(model="any", prompt=prompt, logprobs=0, **GREEDY).choices[0].logprobs
     assert old.token_logprobs == pytest.approx(expected[:, 0].tolist(), abs=1e-3)

@@ -19,9 +19,9 @@ import pytest
 from tests.checkpoints import CHAT_TEMPLATE, write_checkpoint
 from tests.server.helpers import BODIES, HELLO, Reciter, command, connect, load, serving, wait_for
 from warpsmith.server.guard import BODY_BYTES
+from warpsmith.server.protocols import parser
+from warpsmith.server.protocols.parser import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, Parser
 from warpsmith.server.request import HttpError
-from warpsmith.server.wire import parser
-from warpsmith.server.wire.parser import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, Parser
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
 TEMPLATE = "{# <tool_call> #}{{ tools | default([]) | tojson(indent=4) }}" + CHAT_TEMPLATE

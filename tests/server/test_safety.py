@@ -189,7 +189,7 @@ def test_keys_and_salts_share_no_cache_and_counts_are_whole_pages(folder, route)
 
 
 def test_a_full_queue_gets_429_and_then_room(folder):
-    with serving(*load(folder), most_requests=2) as server, ThreadPoolExecutor() as pool:
+    with serving(*load(folder), max_requests=2) as server, ThreadPoolExecutor() as pool:
         with held(server.engine):
             admitted = [pool.submit(server.http.post, COMPLETIONS, json=LONG) for _ in range(2)]
             wait_for(lambda: server.metric("requests_running") == 2)

@@ -14,7 +14,7 @@ from warpsmith import measure, progress
 from warpsmith.bench import decode_limit, decoder_weights, offloading, whole_model
 from warpsmith.bench.decode_peers import Contender, Generate, Prompts, Workload
 from warpsmith.bench.report import OURS, Machine, Offloading, Report, Row, Score
-from warpsmith.engine import Engine
+from warpsmith.chat import Engine
 from warpsmith.engine.config import MAX_SEQUENCES
 from warpsmith.engine.loading import check_kv_cache
 from warpsmith.engine.memory_plan import check_gpu_memory

@@ -10,7 +10,7 @@ import torch
 
 from warpsmith import measure
 from warpsmith.bench.decode_peers import Generate, Prompts
-from warpsmith.engine import Engine
+from warpsmith.chat import Engine
 from warpsmith.offload import ExpertPool
 
 _LINK_BYTES = 64 << 20  # a millisecond or more of copying

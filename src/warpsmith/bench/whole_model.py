@@ -15,8 +15,8 @@ from warpsmith.bench import decoder_weights
 from warpsmith.bench.decode_peers import Contender, Generate, Prompts, Workload
 from warpsmith.bench.report import Report, Score
 from warpsmith.bench.shapes import MODELS
+from warpsmith.chat import Engine, load
 from warpsmith.checkpoint import ModelSpec, open_checkpoint
-from warpsmith.engine import Engine, load
 from warpsmith.model import Decoder
 from warpsmith.ops.batch import PAGE_TOKENS, pages_for
 

@@ -22,8 +22,8 @@ from warpsmith.checkpoint.spec import (
     MoeSpec,
     RopeSpec,
 )
-from warpsmith.checkpoint.tokenizer import TextStream, Tokenizer
-from warpsmith.checkpoint.tokenizer_files import TOKENIZER_FILES, read_tokenizer
+from warpsmith.checkpoint.tokenizer.base import TextStream, Tokenizer
+from warpsmith.checkpoint.tokenizer.huggingface import TOKENIZER_FILES, read_tokenizer
 
 __all__ = [
     "AttentionSpec",

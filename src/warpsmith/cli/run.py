@@ -15,10 +15,10 @@ from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize
 from warpsmith.errors import ArgumentError, FileError
 
 if TYPE_CHECKING:
+    from warpsmith.chat import Completion, Engine
+    from warpsmith.chat.transcript import Transcript
     from warpsmith.checkpoint import Tokenizer
-    from warpsmith.engine import Completion, Engine
     from warpsmith.engine.request import Options
-    from warpsmith.engine.transcript import Transcript
 
 _BASE_MODEL_TOKENS = 256  # a base model seldom stops by itself
 
@@ -58,6 +58,7 @@ def run(
         raise ArgumentError("the prompt is empty; give some text, as an argument or on stdin")
 
     from warpsmith import jit
+    from warpsmith.chat import Engine
     from warpsmith.checkpoint import open_checkpoint
     from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
     from warpsmith.engine.memory_plan import check_gpu_memory
@@ -85,8 +86,8 @@ def run(
     options |= checkpoint.sampling
     if given.keys() & {"top_k", "top_p", "min_p"} and not options.get("temperature"):
         options["temperature"] = 1  # a filter would do nothing to a checkpoint that asks for greedy
-    engine = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
-    session = _Session(engine, tokenizer, cast("Options", options | given))
+    core = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
+    session = _Session(Engine(core, tokenizer), tokenizer, cast("Options", options | given))
     try:
         if prompt is None:
             session.chat()
@@ -157,8 +158,8 @@ class _Session:
             history = [*messages, {"role": "assistant", "content": "".join(said)}]
 
     def _begin(self, messages: list[dict[str, str]], context: int | None = None) -> tuple[list[int], "Transcript"]:
-        from warpsmith.engine.conversation import begin_answer
-        from warpsmith.engine.transcript import Transcript
+        from warpsmith.chat.conversation import begin_answer
+        from warpsmith.chat.transcript import Transcript
 
         if self.tokenizer.has_chat_template:
             return begin_answer(self.tokenizer, messages, context)

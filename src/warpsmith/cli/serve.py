@@ -31,6 +31,7 @@ def serve(
         raise ArgumentError("--api-key should be ASCII, not empty, and have no space at either end")
 
     from warpsmith import jit
+    from warpsmith.chat import Engine
     from warpsmith.checkpoint import open_checkpoint
     from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
     from warpsmith.engine.memory_plan import check_gpu_memory
@@ -44,8 +45,9 @@ def serve(
         checkpoint = open_checkpoint(model)
         if checkpoint.tokenizer is None:
             raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
-        engine = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
-        service = Service(_public_name(model), checkpoint, engine, listener, api_keys=keys, most_requests=max_requests)
+        core = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
+        engine = Engine(core, checkpoint.tokenizer)
+        service = Service(_public_name(model), checkpoint, engine, listener, api_keys=keys, max_requests=max_requests)
         service.own_process()
         if not keys and not service.is_local:
             typer.secho("Anyone who can reach this address can use the model. --api-key guards it.", fg="red", err=True)

@@ -1,7 +1,1 @@
-"""Run a model: the paged cache, batching, decode graphs, and the loops over them that users call."""
-
-from warpsmith.engine.engine import Engine
-from warpsmith.engine.loading import load
-from warpsmith.engine.request import Completion
-
-__all__ = ["Completion", "Engine", "load"]
+"""Run a model on token ids: scheduling, the paged cache and graphs. `core.EngineCore` is its interface."""

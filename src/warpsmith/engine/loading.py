@@ -1,17 +1,12 @@
-"""From the name of a model to an engine."""
-
-import os
+"""From a checkpoint to an `EngineCore`."""
 
 import torch
 
-from warpsmith import jit
-from warpsmith.checkpoint import Checkpoint, open_checkpoint
+from warpsmith.checkpoint import Checkpoint
 from warpsmith.engine.cache import CacheManager
 from warpsmith.engine.config import EngineConfig
 from warpsmith.engine.core import EngineCore
-from warpsmith.engine.engine import Engine
-from warpsmith.engine.memory_plan import MIN_SLOTS, CacheCosts, check_gpu_memory, plan_memory
-from warpsmith.engine.request import check_count
+from warpsmith.engine.memory_plan import MIN_SLOTS, CacheCosts, plan_memory
 from warpsmith.engine.runner import Runner
 from warpsmith.engine.scheduler import Scheduler
 from warpsmith.errors import ArgumentError
@@ -19,33 +14,6 @@ from warpsmith.formats import encodable
 from warpsmith.model import CacheSize, load_decoder, plan_load
 
 _CACHE_TYPES = {"auto": None, "fp8": torch.float8_e4m3fn}
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    device: str | torch.device | None = None,
-    context: int | None = None,
-    cache_tokens: int | None = None,
-    quantize: str | None = None,
-    kv_cache: str | None = None,
-    gpu_memory: str | int | None = None,
-    random_weights: bool = False,
-) -> Engine:
-    """Load a hub id, a folder or a GGUF file, on the GPU if there is one.
-
-    `context` is the most tokens in one sequence and `cache_tokens` in all of them together; both default to
-    what fits. A model that cannot fit raises CapacityError before any weight is read. `random_weights`
-    needs only the config, and is for benchmarks. `quantize` rounds the matrices while they load, to "Q8_0",
-    "IQ4_XS", "MXFP4" or "FP8". `kv_cache="fp8"` caches keys and values in a byte each. `gpu_memory`, such as "16GB" or
-    a number of bytes, caps all that the model takes on the GPU. Experts that do not fit there stay in host memory.
-    """
-    device = jit.resolve_device(device)
-    context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
-    quantize = check_quantize(quantize)
-    cache_dtype, cap = check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
-    checkpoint = open_checkpoint(model, random_weights=random_weights)
-    return assemble(checkpoint, device, context, cache_tokens, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
 
 
 def check_quantize(quantize: str | None) -> str | None:
@@ -74,8 +42,8 @@ def assemble(
     cache_dtype: torch.dtype | None = None,
     gpu_memory: int | None = None,
     config: EngineConfig | None = None,
-) -> Engine:
-    """`load`, for a caller that has opened the checkpoint and checked the arguments."""
+) -> EngineCore:
+    """Loads the weights and allocates the cache. The caller has checked the arguments."""
     config = config or EngineConfig.for_device(device)
     plan = plan_load(checkpoint, device, quantize)
     cache_dtype = cache_dtype or plan.dtype
@@ -92,7 +60,7 @@ def assemble(
     decoder = load_decoder(plan, device, context=context, cache_dtype=cache_dtype, offload=offload)
     costs = CacheCosts.of(decoder.cache_specs, config)
     scheduler = Scheduler(CacheManager(size, _max_idle(size, costs), costs.window), config)
-    return Engine(EngineCore(Runner(decoder, context, size, config), scheduler, context), checkpoint.tokenizer)
+    return EngineCore(Runner(decoder, context, size, config), scheduler, context)
 
 
 def _max_idle(size: CacheSize, costs: CacheCosts) -> CacheSize:

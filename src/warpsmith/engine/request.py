@@ -1,8 +1,7 @@
-"""What a caller asks for, checked, and what comes back."""
+"""What a caller asks for, checked and made into a `Sequence`."""
 
-import reprlib
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple, TypedDict
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from warpsmith.checkpoint import ModelSpec
-from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
+from warpsmith.engine.sequence import Sequence
 from warpsmith.errors import ArgumentError, shown
 from warpsmith.ops.sample import MAX_ALTERNATIVES, Sampling
 
@@ -42,51 +41,6 @@ class Checked(NamedTuple):
     logprobs: int | None
     cache_salt: str | None
     sampling: Sampling
-
-
-class Completion:
-    """The answer to one prompt. It grows with `Engine.step` until it has a `finish_reason`.
-
-    If that is "error", reading its tokens, text or log-probabilities raises `NumericalError`.
-    """
-
-    def __init__(self, sequence: Sequence, decode: Callable[[list[int]], str] | None) -> None:
-        self.sequence = sequence
-        self._decode = decode
-
-    @property
-    def token_ids(self) -> list[int]:
-        """The new tokens, with the end token if one came."""
-        self.sequence.raise_if_failed()
-        return self.sequence.answer
-
-    @property
-    def text(self) -> str:
-        """The new text, without the end token. It is empty if the checkpoint has no tokenizer."""
-        self.sequence.raise_if_failed()
-        if self._decode is None:
-            return ""
-        return self._decode(self.token_ids[: -1 if self.finish_reason == "stop" else None])
-
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        """Why it ended: an end token ("stop"), `max_tokens` or the context ("length"), "abort" or "error"."""
-        return self.sequence.finish_reason
-
-    @property
-    def logprobs(self) -> list[Logprobs] | None:
-        """If they were asked for, each new token's log-probability and a list of (token id, log-probability)."""
-        self.sequence.raise_if_failed()
-        sequence = self.sequence
-        if sequence.top_logprobs is None:
-            return None
-        return sequence.logprobs[: len(sequence.tokens) - sequence.prompt_length]
-
-    def __repr__(self) -> str:
-        if self.sequence.failed:
-            return "Completion(finish_reason='error')"
-        ids = reprlib.repr(self.token_ids)
-        return f"Completion(text={self.text!r}, token_ids={ids}, finish_reason={self.finish_reason!r})"
 
 
 def new_sequence(name: str, prompt: object, options: Options, spec: ModelSpec, context: int) -> Sequence:

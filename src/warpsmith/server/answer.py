@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from warpsmith.dialects import Piece
-from warpsmith.dialects.reader import find_first
-from warpsmith.engine.transcript import control_tokens
+from warpsmith.chat.formats import Piece
+from warpsmith.chat.formats.reader import find_first
+from warpsmith.chat.transcript import control_tokens
 from warpsmith.server.model import Model, Plan
 from warpsmith.server.worker import Token
 
@@ -18,13 +18,13 @@ _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 class Score(NamedTuple):
     """A token's log-probability, and the likeliest tokens in its place."""
 
-    spelling: bytes
+    token_bytes: bytes
     logprob: float
     top: Sequence["Score"] = ()
 
     @property
     def text(self) -> str:
-        return self.spelling.decode("utf-8", "backslashreplace")
+        return self.token_bytes.decode("utf-8", "backslashreplace")
 
 
 class Stops:
@@ -79,7 +79,7 @@ class Answer:
 
     def _read(self, token: Token) -> list[Piece]:
         reader, reason = self._plan.reader, token.finish_reason
-        spelling = b"" if reason == "stop" else self._spell(token)
+        spelling = b"" if reason == "stop" else self._token_bytes(token)
         control = "" if reason == "stop" else self._controls.get(token.id, "")
         text = self._decoder.decode(b"" if control else spelling, bool(reason or control))
         if reader is None:
@@ -90,17 +90,17 @@ class Answer:
             pieces += reader.feed(control, markup=True)
         return pieces + reader.finish(cut=reason != "stop") if reason else pieces
 
-    def _spell(self, token: Token) -> bytes:
+    def _token_bytes(self, token: Token) -> bytes:
         if self.scores is not None and token.logprobs is not None:
             logprob, top = token.logprobs
             self.scores.append(self._score(token.id, logprob, [self._score(*other) for other in top]))
-        spelling = self._model.spell(token.id, False)
+        spelling = self._model.token_bytes(token.id, False)
         if self.tokens == 1 and self._plan.fresh and not self._model.tokenizer.decode([token.id]).startswith(" "):
             return spelling.removeprefix(b" ")  # SentencePiece puts one in front of every text
         return spelling
 
     def _score(self, token: int, logprob: float, top: Sequence[Score] = ()) -> Score:
-        return Score(self._model.spell(token, True), logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB, top)
+        return Score(self._model.token_bytes(token, True), logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB, top)
 
     def _cut(self, pieces: list[Piece]) -> list[Piece]:
         """Stop strings apply to the text alone, so that they cannot break reasoning or a call."""

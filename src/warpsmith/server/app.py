@@ -7,21 +7,21 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from warpsmith.dialects import Json
-from warpsmith.server.exchange import Desk, Exchange, error_response, json_response
+from warpsmith.chat.formats import Json
+from warpsmith.server.handler import AppState, RequestHandler, error_response, json_response
 from warpsmith.server.model import Model
+from warpsmith.server.protocols import ROUTES
+from warpsmith.server.protocols.reply import Body
 from warpsmith.server.request import HttpError
-from warpsmith.server.wire import ROUTES
-from warpsmith.server.wire.reply import Body
 
 
-def build_app(desk: Desk) -> FastAPI:
+def build_app(state: AppState) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    listing = _listing(desk.model)
+    listing = _listing(state.model)
 
     def answering(form: type[Body]) -> Callable[[Request], Awaitable[Response]]:
         async def answer(http: Request) -> Response:
-            return Exchange(desk, form, http)
+            return RequestHandler(state, form, http)
 
         return answer
 
@@ -30,13 +30,13 @@ def build_app(desk: Desk) -> FastAPI:
 
     @app.get("/v1/models")
     async def models(http: Request) -> Response:
-        desk.guard.identify(http)
+        state.guard.identify(http)
         return json_response(listing)
 
     @app.get("/metrics")
     async def metrics(http: Request) -> Response:
-        desk.guard.identify(http)
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        state.guard.identify(http)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
     async def health() -> Response:

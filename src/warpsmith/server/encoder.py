@@ -8,8 +8,8 @@ from array import array
 from collections import OrderedDict
 
 from warpsmith.checkpoint import Tokenizer
-from warpsmith.checkpoint.limits import PromptTooLongError
-from warpsmith.checkpoint.markup import is_markup, shadow_of, sliced
+from warpsmith.checkpoint.tokenizer.markup import is_markup, shadow_of, sliced
+from warpsmith.errors import PromptTooLongError
 
 _REMEMBERED_BYTES = 2**23
 _ENTRY_BYTES = 256  # beside its ids

@@ -5,11 +5,12 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import cast
 
+from warpsmith.chat.formats import Chat, Json, Reader, Turn, format_of
+from warpsmith.chat.limits import check_counts, check_given, check_nesting
+from warpsmith.chat.template import ChatTemplate
 from warpsmith.checkpoint import Checkpoint
-from warpsmith.checkpoint.limits import PromptTooLongError, check_counts, check_given, check_nesting
-from warpsmith.dialects import Chat, Json, Reader, Turn, dialect_of
 from warpsmith.engine.request import Options, check_options, check_tokens
-from warpsmith.errors import ArgumentError
+from warpsmith.errors import ArgumentError, PromptTooLongError
 from warpsmith.server.encoder import ChatEncoder
 from warpsmith.server.request import HttpError, Request
 from warpsmith.server.writer import Writer
@@ -37,10 +38,11 @@ class Model:
         self.name, self.tokenizer, self.context = name, tokenizer, context
         self._vocabulary = checkpoint.spec.vocabulary
         self._defaults: Json = {"max_tokens": None, "temperature": 1.0, **checkpoint.sampling}
-        self._dialect = dialect_of(tokenizer.template_source)
+        self._format = format_of(tokenizer.template_source)
+        self._template = ChatTemplate(tokenizer.templates, tokenizer.special_tokens)
         self._encoder = ChatEncoder(tokenizer)
-        self._writer = Writer(self._dialect)
-        self.spell = functools.cache(tokenizer.vocabulary.spell)
+        self._writer = Writer(self._format)
+        self.token_bytes = functools.cache(tokenizer.vocabulary.token_bytes)
 
     def plan(self, request: Request) -> Plan:
         """Slow for a long prompt, and safe to call from any thread."""
@@ -60,8 +62,8 @@ class Model:
         self._check(chat)
         turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
         messages = self._writer.messages(replace(chat, turns=turns))
-        text = self.tokenizer.render(messages, self.context, **self._dialect.variables(chat) | chat.variables)
-        suffix, reader, lead = self._dialect.start(text, chat)
+        text = self._template.render(messages, self._format.variables(chat) | chat.variables, self.context)
+        suffix, reader, lead = self._format.start(text, chat)
         text = self._writer.continued(text, suffix, chat)
         tokens = self._fitting(self._encoder.encode(text, self.context, options.get("cache_salt")))
         return Plan(tokens, options, stops, reader, lead, fresh=not suffix, one_call=chat.one_call)
@@ -73,7 +75,7 @@ class Model:
         check_given(check_nesting("messages", turns) + check_nesting("tools", tools) + len(chat.begun), self.context)
         if reserved := chat.variables.keys() & _RESERVED_VARIABLES:
             raise ArgumentError(f"chat_template_kwargs has {min(reserved)}, which the server sets itself")
-        if chat.tools and not self._dialect.has_tools:
+        if chat.tools and not self._format.has_tools:
             message = "tools is not supported for this model: its chat template has no known form of tool call"
             raise HttpError(400, message, param="tools")
         offered = [tool.name for tool in chat.tools if chat.named_tool in (None, tool.name)]

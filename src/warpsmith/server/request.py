@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from warpsmith.dialects import Chat, Json
+from warpsmith.chat.formats import Chat, Json
 from warpsmith.errors import WarpsmithError
 
 

@@ -12,13 +12,13 @@ from types import FrameType
 
 import uvicorn
 
+from warpsmith.chat import Engine
 from warpsmith.checkpoint import Checkpoint
-from warpsmith.engine import Engine
 from warpsmith.errors import ArgumentError
 from warpsmith.server.app import build_app
 from warpsmith.server.connection import KEEP_ALIVE_SECONDS, Connection, Idle
-from warpsmith.server.exchange import Desk
 from warpsmith.server.guard import Guard
+from warpsmith.server.handler import AppState
 from warpsmith.server.model import Model
 from warpsmith.server.worker import Worker
 
@@ -52,16 +52,16 @@ class Service:
         listener: socket.socket,
         *,
         api_keys: Sequence[str],
-        most_requests: int,
+        max_requests: int,
     ) -> None:
         """Warms the engine up and then listens. Connections wait until `run`."""
         engine.core.warm_up()
         self._listener, self._worker = listener, Worker(engine)
         guard = Guard(api_keys, loopback=self.is_local)
-        self._desk = Desk(Model(name, checkpoint, engine.context), self._worker, guard, most_requests)
+        self._state = AppState(Model(name, checkpoint, engine.context), self._worker, guard, max_requests)
         config = uvicorn.Config(
-            build_app(self._desk),
-            http=partial(Connection, Idle(most_requests + _SPARE_CONNECTIONS)),  # type: ignore[arg-type]
+            build_app(self._state),
+            http=partial(Connection, Idle(max_requests + _SPARE_CONNECTIONS)),  # type: ignore[arg-type]
             loop="asyncio",
             log_config=None,
             access_log=False,
@@ -96,7 +96,7 @@ class Service:
 
     def run(self) -> None:
         """Serve until `stop`."""
-        with self._desk.planners, ThreadPoolExecutor(1, "http") as thread:
+        with self._state.planners, ThreadPoolExecutor(1, "http") as thread:
             serving = thread.submit(self._http.run, [self._listener])
             serving.add_done_callback(lambda _: self._worker.close())
             try:

@@ -10,7 +10,7 @@ import queue
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warpsmith.engine import Completion, Engine
+from warpsmith.chat import Completion, Engine
 from warpsmith.engine.request import Options
 from warpsmith.errors import DeviceError, NumericalError
 from warpsmith.server.request import HttpError

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from warpsmith.checkpoint.markup import joined, markup, with_leading_reasoning, with_markers
-from warpsmith.dialects import Call, Chat, Dialect, Json, Tool, Turn
+from warpsmith.chat.formats import Call, Chat, ChatFormat, Json, Tool, Turn
+from warpsmith.checkpoint.tokenizer.markup import joined, markup, with_leading_reasoning, with_markers
 
 _SAMPLE = Chat([Turn("assistant", calls=[Call("id", "name", {})])], [Tool("name", None, {})])
 
 
 class Writer:
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
+    def __init__(self, dialect: ChatFormat) -> None:
+        self._format = dialect
         contents = "".join(message["content"] for message in dialect.messages(_SAMPLE))
         secret = secrets.token_hex(8)
         # Some dialects write calls into a turn's content. The client's copies of those markers go by aliases meanwhile.
@@ -21,15 +21,15 @@ class Writer:
 
     def messages(self, chat: Chat) -> list[Json]:
         if not self._aliases:
-            return self._dialect.messages(chat)
+            return self._format.messages(chat)
         hidden = replace(chat, turns=_mapped(self._hide, chat.turns), tools=_mapped(self._hide, chat.tools))
-        return [_mapped(self._reveal, message) for message in self._dialect.messages(hidden)]
+        return [_mapped(self._reveal, message) for message in self._format.messages(hidden)]
 
     def continued(self, prompt: str, suffix: str, chat: Chat) -> str:
         """With the start of the answer: what the dialect writes, and then what the client has begun."""
         if not suffix:
             return prompt
-        own = with_markers(suffix.removesuffix(chat.begun), self._dialect.markers)
+        own = with_markers(suffix.removesuffix(chat.begun), self._format.markers)
         return joined([prompt, own, with_leading_reasoning(chat.begun)])
 
     def _hide(self, text: str) -> str:

@@ -7,12 +7,13 @@ import tokenizers
 from gguf import TokenType
 
 from tests import llama_cpp
+from tests.chat.helpers import chat_ids
 from tests.ggufs import Model
 from warpsmith.checkpoint import open_checkpoint
-from warpsmith.checkpoint.gguf.merging import merge
-from warpsmith.checkpoint.gguf.vocabulary import read_tokenizer
-from warpsmith.checkpoint.gguf.words import WORDS
 from warpsmith.checkpoint.settings import Settings
+from warpsmith.checkpoint.tokenizer.gguf import read_tokenizer
+from warpsmith.checkpoint.tokenizer.merging import merge
+from warpsmith.checkpoint.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from warpsmith.errors import ArgumentError, FileError
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -83,7 +84,7 @@ def tokenizer_of(values):
 @pytest.mark.parametrize(
     ("pre", "changes"),
     [
-        *((pre, {}) for pre in WORDS),
+        *((pre, {}) for pre in PRE_TOKENIZERS),
         ("qwen2", {"add_bos_token": True, "add_eos_token": True}),
         ("llama-bpe", {"add_bos_token": False}),
         ("gemma4", {"add_bos_token": False}),
@@ -120,7 +121,7 @@ def test_the_ids_and_chat_of_a_converted_checkpoint_are_its_own(model, path, fol
     ours, theirs = open_checkpoint(model.write(path)), open_checkpoint(folder)
     text = awkward(3, 200) + "<|turn|>"
     assert ours.tokenizer.encode(text) == theirs.tokenizer.encode(text)
-    assert ours.tokenizer.chat(CHAT) == theirs.tokenizer.chat(CHAT)
+    assert chat_ids(ours.tokenizer, CHAT) == chat_ids(theirs.tokenizer, CHAT)
     assert ours.spec.end_tokens == theirs.spec.end_tokens
 
 
@@ -128,8 +129,8 @@ def test_the_ids_and_chat_of_a_converted_checkpoint_are_its_own(model, path, fol
 def test_a_chat_has_one_start_token(template):
     templates = {"tokenizer.chat_template": template, "tokenizer.chat_template.tool_use": "{{ eos_token }}"}
     tokenizer = tokenizer_of(metadata("llama-bpe") | templates)
-    assert tokenizer.chat(CHAT) == [1, 3]
-    assert tokenizer.chat(CHAT, tools=[]) == [1, 2]
+    assert chat_ids(tokenizer, CHAT) == [1, 3]
+    assert chat_ids(tokenizer, CHAT, tools=[]) == [1, 2]
 
 
 def test_a_file_that_names_no_way_to_cut_words_gets_llama_cpps_default(caplog):

@@ -10,9 +10,9 @@ from warpsmith.checkpoint.file_weights import FileWeights
 from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec, skipped
 from warpsmith.checkpoint.gguf.header import read_file
 from warpsmith.checkpoint.gguf.tensors import map_tensors
-from warpsmith.checkpoint.gguf.vocabulary import read_tokenizer
 from warpsmith.checkpoint.spec import ModelSpec
-from warpsmith.checkpoint.tokenizer import Tokenizer
+from warpsmith.checkpoint.tokenizer.base import Tokenizer
+from warpsmith.checkpoint.tokenizer.gguf import read_tokenizer
 
 _log = logging.getLogger(__name__)
 

@@ -1,0 +1,33 @@
+"""How each family writes tool calls and reasoning: into a prompt, and out of an answer."""
+
+import re
+
+from warpsmith.chat.formats import deepseek
+from warpsmith.chat.formats.base import ChatFormat, Start
+from warpsmith.chat.formats.conversation import Call, Chat, Json, Tool, Turn
+from warpsmith.chat.formats.gemma import Gemma
+from warpsmith.chat.formats.harmony import Harmony
+from warpsmith.chat.formats.reader import Piece, Reader
+from warpsmith.chat.formats.tagged import Granite, QwenJson, QwenXml, Tagged
+
+__all__ = ["Call", "Chat", "ChatFormat", "Json", "Piece", "Reader", "Start", "Tool", "Turn", "format_of"]
+
+_SIGNS = (
+    ("<arg_key>", Tagged),  # GLM has Qwen's outer tag, around a form of its own that is not read here
+    ("<parameter=", QwenXml),
+    ("<|tool_call|>", Granite),
+    ("<tool_call>", QwenJson),
+)
+
+
+def format_of(template: str) -> ChatFormat:
+    """By the tags in the chat template's source: fine-tunes change a model's name, and one family has several forms."""
+    if "<|channel|>" in template:
+        return Harmony()
+    if "<|channel>" in template:
+        return Gemma()
+    thinks = "think>" in template
+    if deepseek.CALLS in template:
+        version = deepseek.DeepSeekV3 if "```json" in template else deepseek.DeepSeekV31
+        return version(thinks, lists_tools=re.search(r"\btools\b", template) is not None)
+    return next((family for sign, family in _SIGNS if sign in template), Tagged)(thinks)

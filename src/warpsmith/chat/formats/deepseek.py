@@ -1,0 +1,100 @@
+"""DeepSeek's calls: a name and a JSON object between special tokens. Before V3.1 the object is in a code fence."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from warpsmith.chat.formats.base import message, with_system_first
+from warpsmith.chat.formats.conversation import Call, Chat, Json, Tool, Turn
+from warpsmith.chat.formats.json_calls import read_body
+from warpsmith.chat.formats.prose import FENCE, Offered
+from warpsmith.chat.formats.reader import TAG, Reader, Reading
+from warpsmith.chat.formats.tagged import END_THINK, Tagged
+
+
+def _token(words: str) -> str:
+    """With full-width bars, and SentencePiece's mark for a space."""
+    return f"<\uff5c{words}\uff5c>".replace(" ", "\u2581")
+
+
+CALLS, _END_CALLS = _token("tool calls begin"), _token("tool calls end")
+_CALL, _SEPARATOR, _END_CALL = _token("tool call begin"), _token("tool sep"), _token("tool call end")
+
+
+@dataclass(frozen=True)
+class DeepSeekV31(Tagged):
+    lists_tools: bool = False  # whether the template does. The published ones leave that to the system turn
+
+    has_tools = True
+    markers = (*Tagged.markers, CALLS, _CALL, _SEPARATOR, _END_CALL, _END_CALLS)
+    openers = (CALLS, _CALL)
+    closing = END_THINK
+    # How one call is written, and what stands between two. Either version's form is read.
+    before_name: ClassVar[str] = _CALL
+    after_name: ClassVar[str] = _SEPARATOR
+    after_arguments: ClassVar[str] = _END_CALL
+    between: ClassVar[str] = ""
+
+    def begin_call(self, name: str | None) -> str:
+        return CALLS + self.before_name + (name + self.after_name if name else "")
+
+    def read_calls(self, reader: Reader, offered: Offered) -> Reading[bool]:
+        yield from reader.take(CALLS)
+        if not (yield from reader.take(_CALL)):
+            return False
+        name, _ = yield from reader.gather((TAG, "\n"))
+        if not (yield from reader.take(_SEPARATOR)):
+            return False
+        if name == "function" and not (yield from reader.comes("{", TAG)):  # the call's type, or else a tool's name
+            name, end = yield from reader.gather((TAG, "\n", "{", FENCE))
+            if end is None:
+                return False
+        called = yield from read_body(reader, name.strip(), offered, (_END_CALL, _END_CALLS, _CALL))
+        while (yield from reader.take(f"{FENCE}{_END_CALL}", _END_CALL, _END_CALLS)):
+            pass
+        return called
+
+    def messages(self, chat: Chat) -> list[Json]:
+        """Calls are written into the content. The templates differ in how they want them, and some garble them."""
+        turns = list(chat.turns)
+        if chat.tools and not self.lists_tools:
+            turns = with_system_first([*turns, Turn("system", self._offer(chat.tools))])
+        return [message(replace(turn, content=turn.content + self._write(turn.calls), calls=[])) for turn in turns]
+
+    def variables(self, chat: Chat) -> Json:
+        return super().variables(chat) | ({"thinking": chat.effort != "none"} if chat.effort else {})
+
+    def _write(self, calls: Sequence[Call]) -> str:
+        each = [self.before_name + call.name + self.after_name + _text(call) + self.after_arguments for call in calls]
+        return CALLS + self.between.join(each) + _END_CALLS if calls else ""
+
+    def _offer(self, tools: Sequence[Tool]) -> str:
+        """Laid out as in V3.1's model card."""
+        entries = [
+            f"### {tool.name}\nDescription: {tool.description or ''}\n\n"
+            f"Parameters: {json.dumps(tool.parameters, ensure_ascii=False)}"
+            for tool in tools
+        ]
+        rule = (
+            f"Write a call in exactly this form:\n{self._write([Call('', 'NAME', 'ARGUMENTS')])}\n\n"
+            "NAME is one of the tools above, and ARGUMENTS is a JSON object that fits its parameters. "
+            f"Several calls go one after another, before the one {_END_CALLS}."
+        )
+        return "\n\n".join(["## Tools\nYou can call these tools:", *entries, rule])
+
+
+class DeepSeekV3(DeepSeekV31):
+    """Also R1 and V2.5."""
+
+    closing = Tagged.closing
+    before_name = f"{_CALL}function{_SEPARATOR}"
+    after_name = f"\n{FENCE}json\n"
+    after_arguments = f"\n{FENCE}{_END_CALL}"
+    between = "\n"
+
+
+def _text(call: Call) -> str:
+    """The templates drop all of a turn before a closing think tag, so its slash is escaped."""
+    text = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments, ensure_ascii=False)
+    return text.replace(END_THINK, END_THINK.replace("/", "\\/"))

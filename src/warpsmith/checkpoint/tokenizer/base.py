@@ -1,0 +1,124 @@
+"""Text to token ids and back, whichever file the vocabulary came from."""
+
+import codecs
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from warpsmith.checkpoint.tokenizer.markup import sliced
+from warpsmith.errors import ArgumentError, PromptTooLongError, shown
+
+Encoder = Callable[[str], list[int]]
+
+MAX_CHARACTERS_PER_TOKEN = 32  # real text has 3 to 5
+
+_ROLE_TOKENS = frozenset(f"<|{role}|>" for role in ("system", "developer", "user", "assistant", "tool"))
+_STRETCH = 2**16  # characters that are counted at a time. Tokenizing takes hundreds of bytes for each
+_TOKENS_A_CUT = 64  # more than cutting a text in two can add
+
+
+class TemplateSource(NamedTuple):
+    """A chat template's Jinja, and the file that it came from."""
+
+    text: str
+    origin: str
+
+
+class Vocabulary(Protocol):
+    def encode(self, text: str, special: bool) -> list[int]: ...
+
+    def chat_encoder(self, is_written: Callable[[str], bool]) -> Encoder:
+        """Makes a special token, or an added one that `is_written`, only of a text's markup."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def token_bytes(self, token: int, special: bool) -> bytes:
+        """What a token adds in the middle of a text. A special token adds nothing, unless `special`."""
+
+
+class TextStream:
+    """Decodes token by token, holding back a character until all its bytes have come."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._begun = False
+
+    def push(self, token: int) -> str:
+        spelling = self._vocabulary.token_bytes(token, False)
+        if spelling and not self._begun:
+            self._begun = True
+            if not self._vocabulary.decode([token]).startswith(spelling.decode("utf-8", "replace")):
+                spelling = spelling.removeprefix(b" ")  # SentencePiece puts one in front of every text
+        return self._decoder.decode(spelling)
+
+    def flush(self) -> str:
+        """Whatever is still held back, as replacement characters. This ends the text."""
+        self._begun = False
+        return self._decoder.decode(b"", True)
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """Threads may share one. Given a `context`, it refuses a text that cannot fit before it does the work."""
+
+    vocabulary: Vocabulary
+    special_tokens: Mapping[str, str]  # by the names that templates use, such as bos_token
+    templates: Mapping[str, TemplateSource]
+    end_tokens: frozenset[int]
+    chat_start: tuple[int, ...] = ()  # begins a conversation even if the template leaves it out
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.templates)
+
+    @property
+    def template_source(self) -> str:
+        """Of all its chat templates together."""
+        return "".join(template.text for template in self.templates.values())
+
+    def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
+        """With `special`, adds what the model expects around a text, such as its start token."""
+        _check(text, context, lambda part: self.vocabulary.encode(part, False))
+        return self.vocabulary.encode(text, special)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text. An id in the padding past the vocabulary has none."""
+        return self.vocabulary.decode(ids)
+
+    def stream(self) -> TextStream:
+        return TextStream(self.vocabulary)
+
+    def encode_rendered(self, text: str, context: int | None = None) -> list[int]:
+        """The ids of a rendered conversation, or of a part of one. Only its markup makes control tokens."""
+        _check(text, context, self._chat_encoder)
+        return self._chat_encoder(text)
+
+    def start_chat(self, ids: list[int]) -> list[int]:
+        return ids if tuple(ids[: len(self.chat_start)]) == self.chat_start else [*self.chat_start, *ids]
+
+    @cached_property
+    def _chat_encoder(self) -> Encoder:
+        source, named = self.template_source, _ROLE_TOKENS | {*self.special_tokens.values()}
+        # Some vocabularies have runs of white space as added tokens. Those say nothing.
+        return self.vocabulary.chat_encoder(lambda token: token in named or (token in source and not token.isspace()))
+
+
+def _check(text: str, context: int | None, encode: Encoder) -> None:
+    if not isinstance(text, str):
+        raise ArgumentError(f"text is {shown(text)}, but should be a string")
+    if context is not None and len(text) > context * MAX_CHARACTERS_PER_TOKEN:
+        raise PromptTooLongError(f"{len(text)} characters", context)
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
+        ) from error
+    if context is not None and len(text) > _STRETCH and size > context:
+        least = 0
+        for start in range(0, len(text), _STRETCH):
+            least += len(encode(sliced(text, slice(start, start + _STRETCH)))) - _TOKENS_A_CUT
+            if least > context:
+                raise PromptTooLongError(f"over {least} tokens", context)

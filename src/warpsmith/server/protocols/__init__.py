@@ -1,0 +1,14 @@
+"""The four APIs. Each is a body, which becomes a `Request`, and a reply, which is written from an answer's pieces."""
+
+from warpsmith.server.protocols.chat import ChatBody
+from warpsmith.server.protocols.completions import CompletionBody
+from warpsmith.server.protocols.messages import MessagesBody
+from warpsmith.server.protocols.reply import Body
+from warpsmith.server.protocols.responses import ResponsesBody
+
+ROUTES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}

@@ -1,0 +1,24 @@
+"""An error, in the shape that each vendor's clients read."""
+
+from warpsmith.chat.formats import Json
+from warpsmith.server.request import HttpError
+
+_OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+
+
+def openai_error(error: HttpError) -> Json:
+    kind = _OPENAI_TYPES.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: HttpError) -> Json:
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
