@@ -9,6 +9,7 @@ from tests.loading import load_in, planned
 from warpsmith.errors import FileError
 from warpsmith.jit.devices import standing_in
 from warpsmith.model import CacheSize
+from warpsmith.model.decoder import run_layers
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 
 CPU = torch.device("cpu")
@@ -129,6 +130,16 @@ def test_routing_that_the_kernels_cannot_hold_is_refused(top_k, experts, tmp_pat
     plan = planned(folder, random_weights=True)
     with standing_in(EMULATOR, CPU), pytest.raises(FileError, match=f"{top_k} of {experts} experts; on a GPU"):
         load_in(torch.bfloat16, plan)
+
+
+def test_any_stack_of_layers_runs_on_embeddings_with_a_cache_of_its_own(tmp_path):
+    folder, tokens = write_checkpoint(tmp_path, "qwen3_next", tokenizer=False), random_tokens(5)
+    decoder, zero = load_in(torch.float32, planned(folder)), torch.zeros(1, dtype=torch.int32)
+    batch = ForwardBatch.of_spans([Span(0, 5)], zero[None], state_slots=zero)
+    x = decoder.embed(torch.tensor(tokens, dtype=torch.int32))
+    for layer, cache in zip(decoder.layers, decoder.cache_specs, strict=True):
+        x = run_layers([layer], x, batch, (cache.allocate(1, CPU),))
+    torch.testing.assert_close(decoder.logits(x), reference_logits(folder, tokens), rtol=0, atol=5e-5)
 
 
 def test_loading_ignores_the_default_device(tmp_path):

@@ -56,7 +56,7 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str | os.PathLike[str], *, random_weights: bool = False) -> Checkpoint:
-    """Fetch and check a model's files without loading its weights.
+    """Fetch a model's files and map its tensors. `plan_load` matches them against the model.
 
     The small files come first, so that a model that cannot run is refused before its weights are downloaded.
     """

@@ -67,7 +67,7 @@ class Codec(ABC):
 
 @dataclass(frozen=True)
 class Plain(Codec):
-    """BF16, FP16 or FP32."""
+    """A tensor of BF16, FP16 or FP32."""
 
     @property
     def format(self) -> None:

@@ -70,7 +70,7 @@ def read_sampling(generation: Settings) -> dict[str, float]:
 
 
 def _language_model(config: Settings) -> Settings:
-    """A multimodal model's config has it in a section, and may have left some of its settings outside."""
+    """Return the language model's settings. A multimodal config has most in a section, and may leave some outside."""
     kind = f"{config.get('model_type')}_text"
     if kind not in FAMILIES:
         return config
@@ -80,7 +80,7 @@ def _language_model(config: Settings) -> Settings:
 
 
 def _check_quantization(quantization: Settings) -> None:
-    """The tensors show which of them are quantised. This only refuses other methods before they are downloaded."""
+    """Refuse a method that no codec reads, before the weights are downloaded."""
     if not quantization.values:
         return
     if quantization.get("quant_method") not in ("fp8", "mxfp4"):

@@ -18,14 +18,14 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 
 @dataclass(frozen=True)
 class Folder:
-    """`path` holds config.json. Other files are certain to be there only once they have been fetched."""
+    """A folder with a config.json. Its other files are certain to be there only once they have been fetched."""
 
     path: Path
     fetch: Callable[[Iterable[str]], None] = lambda patterns: None
 
 
 def find_model(model: str | os.PathLike[str]) -> Folder | Path:
-    """A checkpoint's folder, or a GGUF file."""
+    """Resolve a path or a hub id to a checkpoint's folder, or to a GGUF file."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ArgumentError(f"model is {model!r}, but should be {_KINDS}")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on an unknown user)
@@ -63,7 +63,7 @@ def _folder(path: Path) -> Folder:
 
 
 def _starts_as_gguf(path: Path) -> bool:
-    """Caches keep files under their hashes, with no extension."""
+    """Whether a file is GGUF by its magic. Caches keep files under their hashes, with no extension."""
     with path.open("rb") as file:
         return file.read(len(MAGIC)) == MAGIC
 

@@ -42,7 +42,7 @@ class Repository:
         raise FileError(f"the hub's {self._name} has no {CONFIG_FILE}, so it is not a safetensors checkpoint")
 
     def fetch_gguf(self, tag: str) -> Path:
-        """The file that has `tag` as its type or its name. If that is split, every part is fetched."""
+        """Fetch the GGUF file that has `tag` as its type or its name. If it is split, every part is fetched."""
         models = _gguf_models(self._files)
         named = [model for model in models if tag.lower() in (Path(model).name.lower(), _tag(model).lower())]
         ending = re.compile(rf"(^|[-.]){re.escape(tag)}$", re.IGNORECASE)  # Q4_K_XL also names UD-Q4_K_XL
@@ -66,7 +66,7 @@ class Repository:
                     self._get(file)
 
     def _get(self, file: str) -> Path:
-        """A file in the cache, from the same commit as the first that was asked for."""
+        """Fetch a file into the cache, from the same commit as the first that was asked for."""
         if self._snapshot is None:
             # Asking by branch records which commit it names, and that is how an offline start finds it.
             self._snapshot = self._download(file, revision=None).parents[file.count("/")]

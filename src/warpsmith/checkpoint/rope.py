@@ -15,8 +15,9 @@ Scaled = tuple[torch.Tensor, float]
 def read_rope(
     config: Settings, width: int, *, partial: bool = False, rope: Settings | None = None
 ) -> tuple[RopeSpec, int]:
-    """The rotation of heads of `width`, or if `partial` of their first values, and the longest context that it reaches.
+    """Read the RoPE of heads of `width`, and the longest context that it reaches.
 
+    With `partial`, the config may rotate only a head's first values.
     `rope` is its section of the config, where that is not the usual one.
     """
     context, rope = config.integer("max_position_embeddings"), rope or _section(config)
@@ -54,7 +55,7 @@ def read_rope(
 
 
 def whole_head_sharpening(config: Settings) -> float:
-    """What DeepSeek's YaRN multiplies whole queries and keys by, and not only their rotated part."""
+    """The factor by which DeepSeek's YaRN multiplies whole queries and keys, and not only their RoPE part."""
     rope = _section(config)
     if rope.get(rope.spelling("rope_type", "type"), "default") == "default" or not rope.get("mscale_all_dim"):
         return 1.0
@@ -78,7 +79,7 @@ def _linear(frequencies: torch.Tensor, rope: Settings, theta: float, original: i
 
 
 def _proportional(frequencies: torch.Tensor, rope: Settings, theta: float, original: int) -> Scaled:
-    """Only the fastest pairs turn."""
+    """Rotate only the fastest pairs."""
     turning = torch.arange(len(frequencies), device="cpu") < int(
         rope.number("partial_rotary_factor") * len(frequencies)
     )

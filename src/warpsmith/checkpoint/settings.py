@@ -62,11 +62,11 @@ class Settings:
         return replace(self, values={**defaults, **self.values})
 
     def renamed(self, names: Mapping[str, str]) -> Self:
-        """Only the values of `names`, under its keys. Errors still use the file's own words."""
+        """Keep only the settings that `names` maps to, under its keys. Errors still use the file's names."""
         return replace(self, values={key: self.values[old] for key, old in names.items() if old in self}, names=names)
 
     def overlaid(self, other: "Settings", names: Mapping[str, str]) -> Self:
-        """With each key of `names` taken from its counterpart in `other`, which errors then name."""
+        """Take each key of `names` from its counterpart in `other`, which errors then name."""
         values = {key: other.values.get(theirs) for key, theirs in names.items()}
         places = {self.prefix + key: other.prefix + theirs for key, theirs in names.items()}
         return replace(self, values={**self.values, **values}, names={**self.names, **places})
@@ -85,7 +85,7 @@ class Settings:
         return int(value)
 
     def integers(self, key: str) -> frozenset[int]:
-        """One whole number, a list of them, or none."""
+        """Read a setting that is one whole number, a list of them, or absent."""
         value = self.get(key, [])
         items = value if isinstance(value, list) else [value]
         if not all(map(_is_whole, items)):
@@ -123,7 +123,7 @@ class Settings:
         return replace(self, values=value, prefix=f"{self.prefix}{key}.")
 
     def spelling(self, *keys: str) -> str:
-        """Of a setting's names, the first that this file uses, or else the last."""
+        """Return the first of a setting's names that this file uses, or else the last."""
         return next((key for key in keys if key in self), keys[-1])
 
 

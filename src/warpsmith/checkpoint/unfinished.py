@@ -12,9 +12,9 @@ _BLOCK_BYTES = 1 << 16
 
 
 def refuse_zero_tail(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """`tensors` are views of one file, in its order. A sound file may end in zero biases, but not in a zero matrix.
+    """Refuse a file that ends in a matrix of zeros. Such a model can run with no NaN, and would answer nonsense.
 
-    Such a model can run with no NaN, and would answer nonsense.
+    `tensors` are views of one file, in its order. A sound file may end in biases that are zero.
     """
     for name, tensor in reversed(list(tensors.items())):
         blocks = torch.split(tensor.reshape(-1).view(torch.uint8), _BLOCK_BYTES)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def spread(data: Tensor, bits: int, group: int) -> Tensor:
-    """One byte for each field of `bits` bits. Within each `group` of bytes, all the lowest fields come first."""
+    """Give each field of `bits` bits a byte. Within each `group` of bytes, all the lowest fields come first."""
     groups = torch.unflatten(data, 1, (-1, group))
     return torch.stack([groups >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)
 
@@ -33,5 +33,5 @@ def half(data: Tensor, index: int = 0) -> Tensor:
 
 
 def by_spans(scales: Tensor, values: Tensor) -> Tensor:
-    """Each scale times its equal share of the values."""
+    """Multiply each scale by its equal share of the values."""
     return (scales[..., None] * torch.unflatten(values, 1, (scales.shape[1], -1))).flatten(1)

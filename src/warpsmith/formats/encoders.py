@@ -24,7 +24,7 @@ _PLAIN = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
 
 def quantize(weight: Tensor, format: str) -> Quantized:
-    """`weight` [..., N, K] in "Q8_0", "IQ4_XS", "MXFP4" or "FP8_BLOCK" ("FP8" for short), on the same device."""
+    """Round `weight` [..., N, K] to "Q8_0", "IQ4_XS", "MXFP4" or "FP8_BLOCK" ("FP8" for short), on its device."""
     quant = QUANT_FORMATS[encodable(format)]
     if not isinstance(weight, Tensor) or weight.dtype not in _PLAIN:
         found = weight.dtype if isinstance(weight, Tensor) else f"a {type(weight).__name__}"
@@ -70,7 +70,7 @@ def _q8_0(blocks: Tensor) -> Fields:
 
 
 def _mxfp4(blocks: Tensor) -> Fields:
-    """The specification's scale, which puts the largest value in E2M1's last binade."""
+    """The scale is the specification's, which puts the largest value in E2M1's last binade."""
     exponents = ((blocks.abs().amax(1, keepdim=True).view(torch.int32) >> 23) - 2).clamp(min=0)
     sizes = _nearest(DOUBLED_E2M1[:8], (blocks / halved_power(exponents)).abs())
     return (sizes + 8 * ((blocks < 0) & (sizes > 0))).to(torch.uint8), exponents.to(torch.uint8)
@@ -116,7 +116,7 @@ def _fp8(weight: Tensor) -> Quantized:
 
 
 def _inverse(scale: Tensor) -> Tensor:
-    """0 for a scale of 0, or one so tiny that it has no inverse: such a block becomes zeros."""
+    """Return 1 / scale, or 0 where that is not finite, so that such a block becomes zeros."""
     return scale.reciprocal().nan_to_num(posinf=0, neginf=0)
 
 

@@ -73,7 +73,7 @@ def grid_type(format: str) -> str:
 
 @functools.cache
 def _grid(format: str) -> Tensor:
-    """float32 [points, 4]: the sizes of four weights, each of which is one of eight."""
+    """float32 [points, 4]: each point is the magnitudes of four weights, and there are eight magnitudes."""
     import gguf  # slow to import, and the usual types need none of it
 
     kind = getattr(gguf.quants, format)
@@ -96,5 +96,5 @@ def _sign_bits(words: Tensor) -> Tensor:
 
 
 def _header(*fields: Tensor) -> Tensor:
-    """Each ends in an FP16 scale, which is padded to a word."""
+    """Join a header's fields. The last is an FP16 scale, which is padded to a word."""
     return pad(torch.cat(fields, 1), (0, 2))

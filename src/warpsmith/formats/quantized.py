@@ -134,7 +134,7 @@ def packed_bytes(shape: Sequence[int], format: str) -> int:
 
 
 def empty(shape: Sequence[int], format: str, device: torch.device) -> Quantized:
-    """Room for weights, which `copy` fills part by part."""
+    """Allocate a weight, which `copy` fills part by part."""
     quant = quant_format(format)
     blocks = (*shape[:-1], -(-shape[-1] // quant.block))
     if quant.header_bytes and math.prod(blocks) * quant.block > MAX_RUNS * quant.run:

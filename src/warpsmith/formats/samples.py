@@ -43,7 +43,7 @@ def file_bytes(format: str) -> float:
 
 
 def random_weight(shape: Sequence[int], format: str, generator: torch.Generator) -> Weight:
-    """On the generator's device, with rows of a length near 1. BF16 is a plain tensor."""
+    """Draw a weight on the generator's device, with rows of a length near 1. BF16 is a plain tensor."""
     return _normal(shape, torch.bfloat16, generator) if format == "BF16" else random_packed(shape, format, generator)
 
 
@@ -78,7 +78,7 @@ def random_file_rows(shape: Sequence[int], format: str, generator: torch.Generat
 
 
 def exact_values(weight: Weight) -> Tensor:
-    """In FP32, by the format's Python decoder, which shares nothing with the kernels' readers."""
+    """Decode a weight to FP32 with the format's Python decoder, which shares nothing with the kernels' readers."""
     if isinstance(weight, Tensor):
         return weight.float()
     values = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)

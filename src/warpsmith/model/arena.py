@@ -18,7 +18,7 @@ PLANES = 2  # the most that a weight has
 
 class Arena:
     def __init__(self, size: int, weights: int, device: torch.device) -> None:
-        """Room for so many `weights`, of `size` bytes together."""
+        """Allocate room for so many `weights`, of `size` bytes together."""
         self._free = torch.empty(size + weights * PLANES * ALIGNMENT, dtype=torch.uint8, device=device)
 
     def plain(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -144,7 +144,7 @@ def _check_for_kernels(spec: ModelSpec, cache_dtype: torch.dtype) -> None:
 
 
 def _rope(spec: RopeSpec, context: int, device: torch.device) -> Rope:
-    """The angles are FP32 products, as in training, and are made on the host so that every device agrees."""
+    """Make the table of cosines and sines. Its angles are FP32, as in training, and every device gets the host's."""
     frequencies = torch.tensor(spec.frequencies, dtype=torch.float32, device="cpu")
     angles = torch.outer(torch.arange(context, dtype=torch.float32, device="cpu"), frequencies)
     table = torch.stack((angles.cos(), angles.sin()), dim=-1).mul_(spec.amplitude)

@@ -27,7 +27,10 @@ _log = logging.getLogger(__name__)
 def choose_quant_plan(
     spec: ModelSpec, definitions: WeightDefs, stored: Formats, device: torch.device, quantize: str | None
 ) -> QuantPlan:
-    """The CPU has no kernels, and would decode packed weights again for every token; so it expands them if it can."""
+    """Choose the type and the formats, given those that are `stored`.
+
+    The CPU has no kernels, and would decode packed weights again for every token, so it expands them if it can.
+    """
     formats = {**stored, **_quantized(spec, definitions, stored, quantize)} if quantize else stored
     dtype = choose_dtype(spec, device)
     if not formats or jit.gpu_for(device) is not None:

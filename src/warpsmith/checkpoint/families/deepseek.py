@@ -152,7 +152,7 @@ _SOFTMAX, _SIGMOID = 1, 2  # expert_gating_func
 
 
 def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -> dict[str, Any]:
-    """Early files give a head's widths. Later ones put the latent's there, and the head's under `_mla`."""
+    """In early files `key_length` and `value_length` are a head's. Later files have those under `_mla`."""
     if metadata.get("attention.temperature_scale"):
         raise metadata.error("attention.temperature_scale", "absent, as it is for DeepSeek's models")
     key, value = (

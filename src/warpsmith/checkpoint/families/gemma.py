@@ -65,7 +65,7 @@ def _is_full(config: Settings, index: int) -> bool:
 
 
 def _with_heads_of(config: Settings, index: int) -> Settings:
-    """Published configs have keys for the full layers' heads. transformers saves them layer by layer."""
+    """Return the config with one layer's heads, from the keys for full layers or from transformers' own section."""
     if "per_layer_config" not in config:
         names = {"head_dim": "global_head_dim"}
         if config.flag("attention_k_eq_v") and "num_global_key_value_heads" in config:
@@ -150,7 +150,7 @@ _GGUF_NAMES: Names = {
 
 
 def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -> dict[str, Any]:
-    """The pairs that a full layer does not rotate have a huge divisor, in the file's tensor of those."""
+    """Partial RoPE needs no setting here: rope_freqs has a huge divisor for each pair that a full layer leaves."""
     count = config.integer("num_hidden_layers", most=MAX_LAYERS)
     slides, heads = (
         _each_layer(metadata, key, count) for key in ("attention.sliding_window_pattern", "attention.head_count_kv")

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 def open_gguf(path: Path) -> tuple[ModelSpec, FileWeights, Tokenizer | None, dict[str, float]]:
-    """`path` is the file, or the first of its parts, which alone has the metadata."""
+    """Map a GGUF file. Of a split model, `path` is the first part, which alone has the metadata."""
     first = read_file(path)
     metadata = first.metadata
     if not metadata.get("split.no"):

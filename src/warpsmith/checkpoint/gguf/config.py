@@ -1,4 +1,4 @@
-"""GGUF metadata as a ModelSpec. It is renamed into a config.json, so each family is described only once."""
+"""GGUF metadata as a ModelSpec. It is renamed into a config.json, so a family's layers are described only once."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -95,7 +95,7 @@ def read_sampling(metadata: Settings) -> dict[str, float]:
 
 
 def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Settings:
-    """The settings under config.json's names, with llama.cpp's defaults. To it, 0 means absent."""
+    """Rename the metadata to config.json's keys, with llama.cpp's defaults. As in llama.cpp, 0 means absent."""
     given = Settings(metadata.path, {key: value for key, value in metadata.values.items() if value != 0})
     settings = given.renamed({key: prefix + to for key, to in {**_KEYS, **keys}.items()})
     rope_names = {key: prefix + to for key, to in _ROPE_KEYS.items()}
@@ -123,7 +123,7 @@ def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Sett
 
 
 def _divided(metadata: Settings, frequencies: tuple[float, ...], stored: Codec | None) -> tuple[float, ...]:
-    """Llama 3's scaling comes as a divisor for each pair."""
+    """Apply the file's divisor for each RoPE pair, which is how GGUF stores Llama 3's scaling."""
     if stored is None:
         return frequencies
     divisors = torch.zeros(len(frequencies), dtype=torch.float32, device="cpu")

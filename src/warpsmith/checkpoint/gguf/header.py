@@ -134,7 +134,7 @@ class _Cursor:
         return struct.unpack_from(layout, self.contents, start)
 
     def _strings(self, count: int) -> list[str]:
-        """The loop that a vocabulary runs through. Bytes that are not UTF-8 are kept, as surrogates."""
+        """Read strings, quickly enough for a vocabulary. Bytes that are not UTF-8 are kept, as surrogates."""
         contents, position, end, length_at = self.contents, self.position, self._end, _LENGTH.unpack_from
         if position + 8 * count > end:
             raise self._overrun(position + 8 * count)
