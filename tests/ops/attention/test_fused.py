@@ -151,6 +151,8 @@ def test_fp8_throughout(make, kernel):
     [
         ((2, 2), (192, 128), (BF16, BF16), 0),
         pytest.param((2, 1), (256, 256), (FP16, FP16), 256, marks=SLOW),
+        ((2, 1), (512, 512), (BF16, BF16), 32),
+        pytest.param((2, 1), (328, 264), (FP16, FP16), 0, marks=SLOW),
         pytest.param((7, 1), (72, 40), (FP16, FP16), 3, marks=SLOW),
         pytest.param((2, 1), (80, 48), (FP16, FP8), 1, marks=SLOW),
         pytest.param((2, 1), (64, 64), (FP8, FP8), 48, marks=SLOW),
@@ -162,6 +164,13 @@ def test_other_heads_and_pages(make, kernel, heads, widths, dtypes, page_size):
     batch = make([(40, 290), (40, 17)], heads, widths, dtypes)
     keys = batch.paged_keys(page_size) if page_size else batch.padded_keys()
     batch.check(batch.stacked_queries() | keys, fp8_allowance(kernel) if dtypes[0] == FP8 else 1.5, causal=True)
+
+
+@SLOW
+@pytest.mark.parametrize("query_type", [FP16, FP8])
+def test_the_widest_heads_in_fp8(device, query_type):
+    batch = Sequences.random([(40, 90), (3, 17)], (2, 1), (512, 512), (query_type, FP8), device)
+    batch.check(batch.packed_queries() | batch.paged_keys(32), causal=True, k_scale=0.5, v_scale=2.0)
 
 
 @both_kernels

@@ -23,6 +23,7 @@ FORMS = {
     "128": Form(BF16, BF16, BF16, 128, 128, 1, 0),
     "192": Form(BF16, BF16, BF16, 192, 128, 1, 0),
     "256": Form(BF16, BF16, BF16, 256, 256, 8, 32),
+    "512": Form(BF16, BF16, BF16, 512, 512, 8, 32),
     "fp8 cache": Form(BF16, FP8, BF16, 128, 128, 8, 32),
     "fp8 64": Form(FP8, FP8, BF16, 64, 64, 1, 0),
     "fp8 128": Form(FP8, FP8, BF16, 128, 128, 1, 0),
@@ -48,10 +49,10 @@ def instructions(gpu, form, folder):
     return tiles, listing.stdout
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("form", [*FORMS.values(), Form(BF16, FP8, BF16, 512, 512, 8, 32)], ids=[*FORMS, "fp8 512"])
 @pytest.mark.parametrize(("arch", "kilobytes"), [("sm_89", 99), ("sm_90a", 227)])
-def test_the_portable_kernel_does_not_spill(arch, kilobytes, name, tmp_path):
-    assert "LDSM" in instructions(Card("card", arch, 128, kilobytes << 10, 50 << 20, False), FORMS[name], tmp_path)[1]
+def test_the_portable_kernel_does_not_spill(arch, kilobytes, form, tmp_path):
+    assert "LDSM" in instructions(Card("card", arch, 128, kilobytes << 10, 50 << 20, False), form, tmp_path)[1]
 
 
 @pytest.mark.parametrize("name", FORMS)

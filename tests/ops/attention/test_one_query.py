@@ -80,6 +80,9 @@ def test_fp8_with_a_scale_for_each_head(make):
     [
         ((8, 1), (128, 128), (BF16, BF16)),
         pytest.param((2, 2), (192, 128), (FP16, FP16), marks=pytest.mark.slow),
+        pytest.param((8, 1), (512, 512), (BF16, BF16), marks=pytest.mark.slow),
+        pytest.param((2, 1), (336, 64), (FP16, FP8), marks=pytest.mark.slow),
+        pytest.param((2, 1), (64, 400), (FP16, FP16), marks=pytest.mark.slow),
         pytest.param((11, 1), (64, 256), (BF16, FP8), marks=pytest.mark.slow),
     ],
 )

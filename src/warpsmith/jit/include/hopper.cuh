@@ -85,8 +85,9 @@ WS_DEVICE Operand<true> mn_major(const uint128* first, uint32 panel_bytes) {
 // Before the first product of a batch, and after this thread last wrote its sums or its `a`.
 WS_DEVICE void wgmma_fence();
 
-// Starts sums[64 x 2 kCount] = a * b, plus the old sums if `add`. There are 64, 128, 192 or 256 columns. Warp w has
-// rows 16 w and on; a lane holds four sums of each eight columns, and `a` if it is in registers, as for `mma`.
+// Starts sums[64 x 2 kCount] = a * b, plus the old sums if `add`. There are 64, 128, 192 or 256 columns, or 32 if
+// `a` is in shared memory. Warp w has rows 16 w and on; a lane holds four sums of each eight columns, and `a` if it is
+// in registers, as for `mma`.
 template <class Element, int kCount, bool kTransposedA, bool kTransposedB>
 WS_DEVICE void wgmma(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add);
 template <class Element, int kCount, bool kTransposedB>

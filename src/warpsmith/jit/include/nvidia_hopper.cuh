@@ -99,8 +99,8 @@ WS_DEVICE void pin(Value (&registers)[kCount]) {
 
 // An asm statement names each register, so each width is a statement of its own. The sums are its first operands.
 // clang-format off
-#define WS_NAMES_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define WS_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define WS_NAMES_64 WS_NAMES_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define WS_NAMES_128 WS_NAMES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
@@ -114,7 +114,8 @@ WS_DEVICE void pin(Value (&registers)[kCount]) {
 
 #define WS_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define WS_SIXTEEN(i) WS_FOUR(i), WS_FOUR(i + 4), WS_FOUR(i + 8), WS_FOUR(i + 12)
-#define WS_SUMS_64 WS_SIXTEEN(0), WS_SIXTEEN(16)
+#define WS_SUMS_32 WS_SIXTEEN(0)
+#define WS_SUMS_64 WS_SUMS_32, WS_SIXTEEN(16)
 #define WS_SUMS_128 WS_SUMS_64, WS_SIXTEEN(32), WS_SIXTEEN(48)
 #define WS_SUMS_192 WS_SUMS_128, WS_SIXTEEN(64), WS_SIXTEEN(80)
 #define WS_SUMS_256 WS_SUMS_192, WS_SIXTEEN(96), WS_SIXTEEN(112)
@@ -137,7 +138,9 @@ WS_DEVICE void pin(Value (&registers)[kCount]) {
 
 template <class Element, int kCount, bool kTransposedA, bool kTransposedB>
 WS_DEVICE void wgmma(float (&sums)[kCount], Operand<kTransposedA> a, Operand<kTransposedB> b, bool add) {
-  static_assert(kCount % 32 == 0 && kCount <= 128 && (sizeof(Element) == 2 || !(kTransposedA || kTransposedB)));
+  static_assert(kCount == 16 || kCount % 32 == 0 && kCount <= 128);
+  static_assert(sizeof(Element) == 2 || !(kTransposedA || kTransposedB));
+  WS_EACH_TYPE(32, "%16", "%19, %17", ", %20, %18", "l"(a.descriptor), "n"(int{kTransposedA}))
   WS_EACH_TYPE(64, "%32", "%35, %33", ", %36, %34", "l"(a.descriptor), "n"(int{kTransposedA}))
   WS_EACH_TYPE(128, "%64", "%67, %65", ", %68, %66", "l"(a.descriptor), "n"(int{kTransposedA}))
   WS_EACH_TYPE(192, "%96", "%99, %97", ", %100, %98", "l"(a.descriptor), "n"(int{kTransposedA}))

@@ -11,7 +11,7 @@ from warpsmith.ops.attention.call import FP8, MAX_ROWS, Call
 from warpsmith.ops.checks import FLOATS, check_count, check_number, check_tensor
 
 INDICES = (torch.int32, torch.int64)
-WIDEST_HEAD = 256  # a warp holds 16 rows of the output in its registers
+WIDEST_HEAD = 512  # the queries of four warps then take 64 KB of shared memory
 
 Scale = Tensor | float | None
 

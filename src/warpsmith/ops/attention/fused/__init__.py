@@ -10,7 +10,7 @@ from torch import Tensor
 from warpsmith import jit
 from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.attention.call import MAX_ROWS, Call, scales_argument
-from warpsmith.ops.attention.fused.tiles import WARPGROUP_WARPS, Form, Tiles, choose_tiles, shared_bytes
+from warpsmith.ops.attention.fused.tiles import MAX_VALUE_COLUMNS, WARPGROUP_WARPS, Form, Tiles, choose_tiles, shared_bytes
 
 __all__ = ["Tiles", "attend", "choose_tiles"]
 
@@ -54,7 +54,7 @@ def _fields(gpu: jit.Gpu, call: Call, output: Tensor, lse: Tensor | None, tiles:
         (call.window or MAX_ROWS, 0 if call.causal else MAX_ROWS),
         (streams, together, row_tiles),
     )
-    return fields, streams * row_tiles
+    return fields, streams * row_tiles * ceil_div(call.v.shape[3], MAX_VALUE_COLUMNS)
 
 
 def _view(x: Tensor | None) -> jit.Argument:

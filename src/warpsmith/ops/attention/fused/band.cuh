@@ -107,7 +107,7 @@ class Band {
       if (row(half) >= work.rows) continue;
 
       const int member = lane_index() % 4, column = 4 * (kFp8 ? member : member % 2 * 2 + member / 2);
-      uint64* output = reinterpret_cast<uint64*>(work.row_in(call.output, row(half)) + column);
+      uint64* output = reinterpret_cast<uint64*>(work.row_in(call.output, row(half)) + work.first_column() + column);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         if (16 * group + column < kValueWidth) output[4 * group] = fours[group];

@@ -101,6 +101,7 @@ struct Feed {
   Staging<kStaged, kWidth>& staging;
   Ring<kStages>&ring, &staged_ring;
   uint32 first_item;
+  int first_column = 0;
 
   WS_DEVICE void stage(int tile) const {
     if constexpr (kStaged) {
@@ -133,7 +134,7 @@ struct Feed {
   WS_DEVICE void fetch(int tile, Target& slab, Barrier& full) const {
     const Work& work = copies.work;
     if (!kBoxLines || !work.present.holds_tile(work.tile_key(tile))) {
-      copies.start_tile(slab, view, work.tile_key(tile));
+      copies.start_tile(slab, view, work.tile_key(tile), first_column);
       full.expect_cp_async();
     } else if (lane_index() == 0) {
 #pragma unroll 1
@@ -143,7 +144,7 @@ struct Feed {
         full.expect(Target::kPanels * kBoxLines * kLineBytes);
 #pragma unroll
         for (int panel = 0; panel < Target::kPanels; ++panel) {
-          const int column = panel * kLinePieces * Target::kPieceValues;
+          const int column = first_column + panel * kLinePieces * Target::kPieceValues;
           tma_load(slab.piece(line, panel * kLinePieces), map, {batch, work.cache_head, place.row, column}, full);
         }
       }
@@ -166,9 +167,15 @@ WS_DEVICE void feed_works(const Call& call, const TensorMap& key_map, const Tens
       const Copier<kWarpgroup, 1> copies{call, work};
       const Feed keys{copies, call.k, key_map, shared.keys, shared.staged_keys, shared.key_ring, shared.staged_key_ring,
                       items};
-      const Feed values{
-          copies, call.v, value_map, shared.values, shared.staged_values, shared.value_ring, shared.staged_value_ring,
-          items};
+      const Feed values{copies,
+                        call.v,
+                        value_map,
+                        shared.values,
+                        shared.staged_values,
+                        shared.value_ring,
+                        shared.staged_value_ring,
+                        items,
+                        work.first_column()};
       keys.stage(0);
       values.stage(0);
       if (work.tiles) keys.deliver(0);

@@ -31,11 +31,11 @@ static_assert(sizeof(Shared) + (kSame<Cache, e4m3> ? sizeof(Shared::Narrow) : 0)
 
 template <class Element, int kWidth>
 WS_DEVICE void request(const Copies& copies, Shared& shared, Slab<Element, kKeys, kWidth>& tile,
-                       const View<const Cache>& view, int first_key) {
+                       const View<const Cache>& view, int first_key, int first_column = 0) {
   if constexpr (kSame<Element, Cache>) {
-    copies.start_tile(tile, view, first_key);
+    copies.start_tile(tile, view, first_key, first_column);
   } else {
-    copies.start_tile(shared.narrow<kWidth>(), view, first_key);
+    copies.start_tile(shared.narrow<kWidth>(), view, first_key, first_column);
   }
   cp_async_commit();
 }
@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) prefill_attention(Call ca
   for (int tile = 0; tile < work.tiles; ++tile) {
     const int first_key = work.tile_key(tile);
     receive(shared, shared.keys);
-    request(copies, shared, shared.values, call.v, first_key);
+    request(copies, shared, shared.values, call.v, first_key, work.first_column());
     Rows::Scores scores[kBands] = {};
     score(shared, scores);
     if (!work.common.holds_tile(first_key)) {

@@ -46,10 +46,10 @@ struct Copier {
 
   // A weight of zero would not hide a NaN, so slots that hold no key arrive as zeros.
   template <class Tile>
-  WS_DEVICE void start_tile(Tile& slab, const View<const Cache>& view, int first_key) const {
+  WS_DEVICE void start_tile(Tile& slab, const View<const Cache>& view, int first_key, int first_column) const {
     start(slab, {work.present.start - first_key, work.present.stop - first_key}, [&](int line) {
       const Work::Place place = work.place(call, first_key + line);
-      return view.at(place.batch, work.cache_head, place.row);
+      return view.at(place.batch, work.cache_head, place.row) + first_column;
     });
   }
 

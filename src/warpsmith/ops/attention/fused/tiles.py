@@ -14,6 +14,7 @@ from warpsmith.ops.attention.call import FP8, Call
 BAND_ROWS = 16
 WARPGROUP_WARPS = 4
 STAGES = 2
+MAX_VALUE_COLUMNS = 256  # of a work: wider values are split between two
 HOPPER_SPARE_BYTES = 2048  # for aligning the panels, and for the barriers
 RESERVED_BYTES = 1024  # that the driver takes of a multiprocessor's shared memory for each block
 
@@ -66,12 +67,15 @@ def choose_tiles(gpu: jit.Gpu, call: Call) -> Tiles:
 @functools.cache
 def tiles_for(gpu: jit.Gpu, form: Form) -> Tiles:
     def fits(tiles: Tiles) -> bool:
-        return _fits_registers(form, tiles) and shared_bytes(form, tiles) <= gpu.shared_bytes
+        copies_whole_tiles = tiles.hopper or tiles.keys >= 4 * tiles.warps  # a warp copies four rows at a time
+        return copies_whole_tiles and _fits_registers(form, tiles) and shared_bytes(form, tiles) <= gpu.shared_bytes
 
     types = " ".join(str(dtype).removeprefix("torch.") for dtype in (form.query, form.cache))
     case = f"{types} {form.key_width}x{form.value_width}{' paged' if form.page_size else ''}"
     if gpu.hopper:
         shapes = [(12, 128, True), (8, 128, True), (8, 64, True), (8, 128, False)]
+        if form.key_width > MAX_VALUE_COLUMNS:  # whose queries take up to 128 KB
+            shapes.append((8, 32, True))
         if form.query == FP8:  # the softmax outlasts the products, and a third warpgroup hides it better than overlap
             shapes.insert(1, (12, 128, False))
         if rule := next(filter(fits, (Tiles(warps, 1, keys, True, both) for warps, keys, both in shapes)), None):
@@ -80,7 +84,7 @@ def tiles_for(gpu: jit.Gpu, form: Form) -> Tiles:
     # Eight warps a multiprocessor, in two blocks if they fit, since those drift apart and overlap.
     halves = filter(fits, [Tiles(4, 2, 64), Tiles(4, 2, 32), Tiles(4, 1, 64)])
     twice = [tiles for tiles in halves if 2 * shared_bytes(form, tiles) + RESERVED_BYTES <= gpu.shared_bytes]
-    rule = next(filter(fits, [*twice, Tiles(8, 1, 64), Tiles(8, 1, 32), Tiles(4, 1, 32)]))
+    rule = next(filter(fits, [*twice, Tiles(8, 1, 64), Tiles(8, 1, 32), Tiles(4, 1, 32), Tiles(4, 1, 16)]))
     knobs = {"warps": (4, 8), "bands": (1, 2), "keys": (32, 64, 128), **SOFTMAX_KNOBS}
     return jit.tuned(gpu, "prefill_attention", case, rule, knobs, fits)
 
@@ -90,8 +94,9 @@ def shared_bytes(form: Form, tiles: Tiles) -> int:
         return lines * ceil_div(width * dtype.itemsize, LINE_BYTES) * LINE_BYTES
 
     queries, keys = (slab(form.query, lines, form.key_width) for lines in (tiles.rows, tiles.keys))
-    values = slab(form.output, tiles.keys, form.value_width)
-    narrow_keys, narrow_values = (slab(FP8, tiles.keys, width) for width in (form.key_width, form.value_width))
+    value_width = min(form.value_width, MAX_VALUE_COLUMNS)
+    values = slab(form.output, tiles.keys, value_width)
+    narrow_keys, narrow_values = (slab(FP8, tiles.keys, width) for width in (form.key_width, value_width))
     if not tiles.hopper:
         return queries + keys + values + (max(narrow_keys, narrow_values) if form.cache == FP8 else 0)
     if form.query == FP8:
@@ -103,7 +108,7 @@ def shared_bytes(form: Form, tiles: Tiles) -> int:
 
 def _columns(form: Form, tiles: Tiles) -> int:
     multiple = 64 if tiles.hopper else 16
-    return ceil_div(form.value_width, multiple) * multiple
+    return ceil_div(min(form.value_width, MAX_VALUE_COLUMNS), multiple) * multiple
 
 
 def _fits_registers(form: Form, tiles: Tiles) -> bool:

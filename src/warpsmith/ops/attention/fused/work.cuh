@@ -12,7 +12,10 @@ namespace ws {
 using Query = QUERY;
 using Cache = CACHE;  // the same, or e4m3
 using Output = OUTPUT;
-constexpr int kKeyWidth = KEY_WIDTH, kValueWidth = VALUE_WIDTH;
+constexpr int kKeyWidth = KEY_WIDTH, kWholeValueWidth = VALUE_WIDTH;
+// A warp has the registers for 256 columns of output. Wider values are split between two works, which both compute all
+// of the scores. The second takes the last 256 columns, so any that they share are written twice with the same bits.
+constexpr int kValueWidth = ws::min(kWholeValueWidth, 256), kValueSplits = ceil_div(kWholeValueWidth, kValueWidth);
 constexpr int kGroup = GROUP;
 constexpr int kPageSize = PAGE_SIZE;  // 0 without a page table
 constexpr int kWarps = WARPS;         // that multiply
@@ -47,7 +50,7 @@ struct Call {
   // share L2 go `together`.
   int64 streams, together, row_tiles;
 
-  WS_DEVICE int works() const { return streams * row_tiles; }
+  WS_DEVICE int works() const { return streams * row_tiles * kValueSplits; }
 };
 
 WS_DEVICE int clamped(int value, int low, int high) { return ws::min(ws::max(value, low), high); }
@@ -69,11 +72,13 @@ struct Work {
   Range present;                    // some query of the sequence sees these. Other slots may hold anything.
   Range common;                     // every row of this work sees these
   int first_key, tiles;
+  int value_split;
 
   // Within the streams that go together the last rows come first, since under a causal mask they take longest.
   // Counting down also leaves a whole set of streams for the end, whose short works even out the blocks.
   WS_DEVICE static Work numbered(const Call& call, int number) {
-    number = call.works() - 1 - number;
+    const int value_split = number % kValueSplits;  // neighbours, so that they read the same keys at the same time
+    number = (call.works() - 1 - number) / kValueSplits;
     const int together = call.together, row_tiles = call.row_tiles, cache_heads = call.cache_heads;
     const int first_stream = number / (together * row_tiles) * together, rest = number - first_stream * row_tiles;
     const int streams = ws::min<int>(together, call.streams - first_stream), stream = first_stream + rest % streams;
@@ -81,6 +86,7 @@ struct Work {
     Work work{.batch = stream / cache_heads, .sequence = stream / cache_heads, .cache_head = stream % cache_heads};
     int row_tile = rest / streams, queries = call.queries;
     if (call.q_starts) work.find_packed_sequence(call, row_tile, queries);
+    if (kValueSplits > 1) work.value_split = value_split;
     work.first_row = row_tile * kRows;
     work.rows = ws::min(queries * kGroup - work.first_row, kRows);
     if (work.rows > 0 && 0 <= work.sequence && work.sequence < call.sequences) work.find_keys(call, queries);
@@ -89,6 +95,7 @@ struct Work {
 
   WS_DEVICE int query(int row) const { return uint32(first_row + row) / kGroup; }
   WS_DEVICE int head(int row) const { return cache_head * kGroup + uint32(first_row + row) % kGroup; }
+  WS_DEVICE int first_column() const { return value_split * (kWholeValueWidth - kValueWidth); }
   WS_DEVICE int tile_key(int tile) const { return first_key + tile * kKeys; }
 
   template <class Value>
