@@ -9,8 +9,7 @@ if TYPE_CHECKING:
     from warpsmith.chat import Engine, load
     from warpsmith.formats import Quantized, quantize
     from warpsmith.judge.solution.loading import load_solution
-    from warpsmith.ops.attention.mla import mla_decode
-    from warpsmith.ops.attention.public import attention
+    from warpsmith.ops.attention.api import attention, mla_decode
     from warpsmith.ops.linear import linear
     from warpsmith.ops.moe import moe
     from warpsmith.ops.route import route
@@ -32,12 +31,12 @@ __all__ = [
 # Imported at first use: PyTorch takes seconds, which `warpsmith --help` should not.
 _HOMES = {
     "Quantized": "formats",
-    "attention": "ops.attention.public",
+    "attention": "ops.attention.api",
     "linear": "ops.linear",
     "Engine": "chat",
     "load": "chat",
     "load_solution": "judge.solution.loading",
-    "mla_decode": "ops.attention.mla",
+    "mla_decode": "ops.attention.api",
     "moe": "ops.moe",
     "quantize": "formats",
     "route": "ops.route",

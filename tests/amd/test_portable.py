@@ -16,7 +16,7 @@ from tests.ops.attention.scenes import LAYERS, Scene, layer
 from tests.ops.moe import test_feed_forward
 from warpsmith.chat import load
 from warpsmith.jit.gpu import PORTABLE_SWITCH
-from warpsmith.ops.attention import plain, prefill
+from warpsmith.ops.attention import reference
 
 pytestmark = pytest.mark.portable
 
@@ -29,15 +29,21 @@ def test_the_switch_takes_away_what_amd_lacks(monkeypatch):
 
 @pytest.mark.parametrize("window", [None, 1, 20])
 def test_prefill_attention_in_bands(device, monkeypatch, window):
-    monkeypatch.setattr(plain, "MAX_SCORES", 4 * 100 * 3)
+    monkeypatch.setattr(reference, "MAX_SCORES", 4 * 100 * 3)
     Scene.prefill(layer(device, (4, 2, 64), window=window), [(0, 21), (90, 10)], torch.float16).check()
 
 
 @pytest.mark.parametrize("options", [{}, {"sinks": True}, {"window": 20}], ids=str)
-def test_prefill_attention_widens_a_long_context_in_stretches(device, monkeypatch, options):
-    lengths, gather = [], prefill.gather
-    monkeypatch.setattr(prefill, "MAX_WIDENED", 24 * 2 * 64)
-    monkeypatch.setattr(prefill, "gather", lambda *given: lengths.append(given[-1] - given[-2]) or gather(*given))
+def test_prefill_attention_widens_a_long_context_in_splits(device, monkeypatch, options):
+    lengths, attend = [], reference.one_sequence
+
+    def noted(q, k, *others, **options):
+        lengths.append(k.shape[1])
+        return attend(q, k, *others, **options)
+
+    monkeypatch.setattr(reference, "MAX_WIDENED", 24 * 2 * 64)
+    monkeypatch.setattr(reference, "MAX_SCORES", 1)
+    monkeypatch.setattr(reference, "one_sequence", noted)
     Scene.prefill(layer(device, (4, 2, 64), **options), [(0, 21), (90, 10), (48, 3)], torch.float16).check()
     assert max(lengths) < 24 + 10
 
@@ -48,8 +54,8 @@ def test_decode_attention(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
-def test_decode_attention_of_every_family(device, launches, name):
-    test_decode.test_layers(device, launches, name)
+def test_decode_attention_of_every_family(device, name):
+    test_decode.test_layers(device, name)
 
 
 @pytest.mark.slow

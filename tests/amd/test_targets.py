@@ -17,8 +17,10 @@ from warpsmith.formats import quantized, reader_of
 from warpsmith.jit.devices import standing_in
 from warpsmith.jit.signature import read_parameters
 from warpsmith.ops.attention import decode
-from warpsmith.ops.attention.decode_tiles import Shape as AttentionShape
-from warpsmith.ops.attention.prologue import Prologue
+from warpsmith.ops.attention.params import AttentionShape
+from warpsmith.ops.attention.rope import Prologue
+from warpsmith.ops.attention.select import DecodeTraits
+from warpsmith.ops.attention.select import select as select_attention
 from warpsmith.ops.linear import project, project_and_score
 from warpsmith.ops.linear.folded_router import FoldedRouter
 from warpsmith.ops.moe.decode import GemvLauncher
@@ -77,9 +79,9 @@ def checked(variants):
 def needs_tensor_cores(variant):
     """Decode attention holds more keys in its registers where products take none."""
     macros = dict(variant.macros)
-    if variant.name != "decode_attention" or macros["WARP_KEYS"] == "16":
+    if variant.name != "decode_attention" or macros["KEYS_PER_WARP"] == "16":
         return False
-    return int(macros["WARP_KEYS"]) > 32 or int(macros["WIDTH"]) > 80
+    return int(macros["KEYS_PER_WARP"]) > 32 or int(macros["HEAD_DIM"]) > 80
 
 
 @pytest.mark.parametrize("source", PORTABLE, ids=lambda source: source.stem)
@@ -156,11 +158,15 @@ def test_iq4_xs_is_decoded_with_no_table_in_memory():
 )
 def test_decode_attention_at_full_size(heads, stored):
     gpu, latent = Radeon(), heads[2] == 576
-    shape = AttentionShape(*heads, 512 if latent else heads[2], stored, fused=not latent, latent=latent)
-    tiles = decode.choose_tiles(gpu, shape, 1)
+    shape = AttentionShape(BF16, stored, *heads, 512 if latent else heads[2], 32, latent, fused_rope=not latent)
+    config = select_attention(gpu, shape, 1)
     if latent:
-        variant = decode._call_kernel(gpu, shape, tiles, BF16, BF16, 32)
+        variant = decode.compiled(gpu, config, shape)
     else:
-        variant = decode._step_kernel(gpu, shape, tiles, Prologue.of(layer("cpu", heads), BF16, stored), 0.1, False)
+        variant = decode.compiled_with_rope(
+            gpu, config, shape, Prologue.of(layer("cpu", heads), BF16, stored), 0.1, False
+        )
     for code in checked([variant]):
-        assert code.metadata["group_segment_fixed_size"] + decode._shared_bytes(shape, tiles) <= gpu.shared_bytes
+        assert (
+            code.metadata["group_segment_fixed_size"] + DecodeTraits.of(shape).shared_bytes(config) <= gpu.shared_bytes
+        )

@@ -8,7 +8,7 @@ from warpsmith.bench import attention, table
 from warpsmith.bench.attention_shapes import CASES, Shape, chosen
 from warpsmith.cli import main
 from warpsmith.measure import Unit
-from warpsmith.ops.attention import fused
+from warpsmith.ops.attention.select import PrefillConfig
 
 CPU = torch.device("cpu")
 RATES = {Unit.MATRIX_BF16: 1e9, Unit.MATRIX_FP8: 2e9, Unit.SPECIAL: 1e6}
@@ -57,12 +57,12 @@ def test_a_peer_that_fails_is_left_out_and_a_wrong_result_gets_no_time(monkeypat
 
 
 def test_each_technique_is_turned_the_other_way():
-    assert list(attention.techniques(fused.Tiles(4, 1, 64))) == [
+    assert list(attention.techniques(PrefillConfig(4, 1, 64))) == [
         "2/16 polynomial",
         "4/16 polynomial",
         "rescales skipped",
     ]
-    tuned = fused.Tiles(8, 1, 128, hopper=True, overlap=True, polynomial=2, slack=8)
+    tuned = PrefillConfig(8, 1, 128, hopper=True, overlap=True, polynomial=2, rescale_threshold=8)
     assert list(attention.techniques(tuned)) == ["no overlap", "no polynomial", "4/16 polynomial", "every rescale"]
 
 

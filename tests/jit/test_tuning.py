@@ -13,7 +13,8 @@ from warpsmith import formats, jit
 from warpsmith.errors import FileError
 from warpsmith.jit import health, tables, tuning
 from warpsmith.jit.devices import standing_in
-from warpsmith.ops.attention import decode_tiles
+from warpsmith.ops.attention.params import AttentionShape
+from warpsmith.ops.attention.select import select as select_attention
 from warpsmith.ops.gemm.config import gemv_heuristic, tuned_gemv
 
 CHIP, KEY = "sm_90a, 132 SMs", ("scale", "bf16 64 one")
@@ -134,12 +135,21 @@ def test_a_linked_table_stays_linked_and_keeps_what_this_version_does_not_know(t
     }
 
 
-def test_an_entry_for_latents_that_names_no_shelves_still_holds(table, caplog):
-    shape = decode_tiles.Shape(16, 1, 576, 512, torch.bfloat16, fused=False, latent=True)
-    tables.add(table, CHIP, {("decode_attention", shape.case(1)): {"warp_keys": 48, "solo_keys": 384, "splits": 16}})
+def test_entries_for_attention_in_a_version_1_table_still_hold(table, caplog):
+    kernels = {
+        "decode_attention": {
+            "16x1x576 values of 512 latent call one": {"warp_keys": 48, "solo_keys": 384, "splits": 16},
+        },
+        "hopper_attention": {"bfloat16 bfloat16 64x64": {"warps": 8, "polynomial": 2, "slack": 8}},
+    }
+    table.parent.mkdir(exist_ok=True)
+    table.write_text(json.dumps({"version": 1, "chips": {CHIP.replace("SMs", "multiprocessors"): kernels}}))
     restart()
-    tiles = decode_tiles.choose_tiles(h100(), shape, 1)
-    assert (tiles.solo_keys, tiles.splits, tiles.shelves) == (384, 16, decode_tiles.SHELVES)
+    gpu, dtypes = h100(), (torch.bfloat16, torch.bfloat16)
+    decode = select_attention(gpu, AttentionShape(*dtypes, 16, 1, 576, 512, 64, latent=True), 1)
+    assert (decode.keys_per_warp, decode.split_kv_threshold, decode.max_splits, decode.smem_stages) == (48, 384, 16, 2)
+    prefill = select_attention(gpu, AttentionShape(*dtypes, 8, 8, 64, 64), None)
+    assert (prefill.warps, prefill.polynomial, prefill.rescale_threshold) == (8, 2, 8)
     assert not caplog.records
 
 

@@ -193,7 +193,7 @@ def test_a_bad_setting_is_named(family, changes, message, tmp_path):
         ("gpt_oss", {"head_dim": 24}, "heads are 24 wide; .* with an FP8 cache"),
         ("deepseek_v2", {"kv_lora_rank": 1024}, r"latents are 1024 \+ 16 wide"),
         ("deepseek_v3", {"n_routed_experts": 128, "n_group": 64}, "experts are in 64 groups"),
-        ("qwen3_next", {"linear_key_head_dim": 24}, "key_width=24"),
+        ("qwen3_next", {"linear_key_head_dim": 24}, "head_dim_k=24"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -16,10 +16,10 @@ from warpsmith.bench.report import OURS, Machine, Race, Row, Score, checked_erro
 from warpsmith.engine.memory_plan import free_bytes
 from warpsmith.errors import CapacityError
 from warpsmith.measure.units import Unit, matrix_unit
-from warpsmith.ops.attention import arguments, fused, plain
-from warpsmith.ops.attention.call import FP8, Call
-from warpsmith.ops.attention.mla import mla_decode
-from warpsmith.ops.attention.public import attention
+from warpsmith.ops.attention import prefill, reference
+from warpsmith.ops.attention.api import attention, mla_decode
+from warpsmith.ops.attention.params import FP8, AttentionParams
+from warpsmith.ops.attention.select import PrefillConfig, select
 
 PRODUCTS, EXPONENTIALS, MEMORY = "products", "exponentials", "memory"
 DTYPES = {"BF16": torch.bfloat16, "FP16": torch.float16, "FP8": FP8}
@@ -79,23 +79,25 @@ def _verdict(needs: dict[str, float], ours: float) -> list[str]:
     ]
 
 
-def _random_call(shape: Shape, generator: torch.Generator) -> Call:
+def _random_call(shape: Shape, generator: torch.Generator) -> AttentionParams:
     def random(size: tuple[int, ...]) -> Tensor:
         return torch.randn(size, generator=generator, device=generator.device).to(DTYPES[shape.dtype])
 
     q, k = map(random, shape.sizes[:2])
     v = k[..., : shape.value_width] if shape.latent else random(shape.sizes[2])
-    return Call(q, k, v, shape.width**-0.5, shape.causal)
+    return AttentionParams(q, k, v, shape.width**-0.5, shape.causal)
 
 
-def _contenders(shape: Shape, call: Call, with_peers: bool) -> dict[str, Run]:
+def _contenders(shape: Shape, call: AttentionParams, with_peers: bool) -> dict[str, Run]:
     if shape.latent:
         return {OURS: _latent(call)}
     runs: dict[str, Run] = {OURS: functools.partial(attention, *call[:3], causal=call.causal)}
     gpu, suffix = jit.gpu_for(call.q.device), ""
     if gpu is not None and gpu.has_tensor_cores and call.q.shape[2] > 1:
-        for name, tiles in techniques(fused.choose_tiles(gpu, arguments.for_kernels(call))).items():
-            runs[f"{OURS}, {name}"] = functools.partial(_in_tiles, gpu, call, tiles)
+        chosen = select(gpu, call.for_kernels().shape, None)
+        assert isinstance(chosen, PrefillConfig)
+        for name, config in techniques(chosen).items():
+            runs[f"{OURS}, {name}"] = functools.partial(_with_config, gpu, call, config)
     if call.q.dtype == FP8:  # the others get the same values
         call, suffix = call._replace(q=call.q.bfloat16(), k=call.k.bfloat16(), v=call.v.bfloat16()), ", BF16"
         runs[OURS + suffix] = functools.partial(attention, *call[:3], causal=call.causal)
@@ -105,26 +107,26 @@ def _contenders(shape: Shape, call: Call, with_peers: bool) -> dict[str, Run]:
     return runs
 
 
-def techniques(tiles: fused.Tiles) -> dict[str, fused.Tiles]:
+def techniques(config: PrefillConfig) -> dict[str, PrefillConfig]:
     """The prefill kernel with each of its switches set another way, one at a time."""
     changes: dict[str, dict[str, Any]] = {
         "no overlap": {"overlap": False},
         "no polynomial": {"polynomial": 0},
         "2/16 polynomial": {"polynomial": 2},
         "4/16 polynomial": {"polynomial": 4},
-        "every rescale": {"slack": 0},
-        "rescales skipped": {"slack": 8},
+        "every rescale": {"rescale_threshold": 0},
+        "rescales skipped": {"rescale_threshold": 8},
     }
-    return {name: other for name, change in changes.items() if (other := tiles._replace(**change)) != tiles}
+    return {name: other for name, change in changes.items() if (other := config._replace(**change)) != config}
 
 
-def _in_tiles(gpu: jit.Gpu, call: Call, tiles: fused.Tiles) -> Tensor:
-    output, _ = call.results(with_lse=False)
-    fused.attend(gpu, call, output, None, tiles)
+def _with_config(gpu: jit.Gpu, call: AttentionParams, config: PrefillConfig) -> Tensor:
+    output, _ = call.new_results()
+    prefill.launch(gpu, config, call, output, None)
     return output
 
 
-def _latent(call: Call) -> Run:
+def _latent(call: AttentionParams) -> Run:
     """On shuffled pages."""
     batch, _, keys, width = call.k.shape
     pages = -(-keys // PAGE_SIZE)
@@ -135,13 +137,13 @@ def _latent(call: Call) -> Run:
     slots = torch.arange(keys, device=table.device)
     cache[table[:, slots // PAGE_SIZE], slots % PAGE_SIZE] = call.k[:, 0]
     lengths = table.new_full([batch], keys, dtype=torch.int32)
-    inputs = call.q[:, :, 0].to(call.output_type), cache, table.int(), lengths
+    inputs = call.q[:, :, 0].to(call.shape.output_dtype), cache, table.int(), lengths
     return lambda: mla_decode(*inputs, scale=call.scale)[:, :, None]
 
 
-def _pytorch(backend: SDPBackend, call: Call) -> Tensor:
+def _pytorch(backend: SDPBackend, call: AttentionParams) -> Tensor:
     q, k, v = call[:3]
-    options: dict[str, Any] = {"is_causal": call.causal and q.shape[2] > 1, "enable_gqa": call.group > 1}
+    options: dict[str, Any] = {"is_causal": call.causal and q.shape[2] > 1, "enable_gqa": call.shape.group > 1}
     if call.causal and 1 < q.shape[2] < k.shape[2]:
         from torch.nn.attention.bias import causal_lower_right  # it imports the whole of Dynamo
 
@@ -150,10 +152,10 @@ def _pytorch(backend: SDPBackend, call: Call) -> Tensor:
         return scaled_dot_product_attention(q, k, v, **options)
 
 
-def _try_each(race: Race, call: Call, runs: dict[str, Run]) -> dict[str, tuple[float, int | None]]:
+def _try_each(race: Race, call: AttentionParams, runs: dict[str, Run]) -> dict[str, tuple[float, int | None]]:
     """The error and the scratch memory of those that work. Ours must."""
-    rows = 0, slice(call.group), slice(-_CHECKED_QUERIES, None)
-    exact, _ = plain.one_sequence(
+    rows = 0, slice(call.shape.group), slice(-_CHECKED_QUERIES, None)
+    exact, _ = reference.one_sequence(
         call.q[rows].double(), call.k[0, :1].double(), call.v[0, :1].double(), call.scale, call.causal, None
     )
     findings = {}

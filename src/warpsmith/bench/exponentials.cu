@@ -1,7 +1,7 @@
 // Takes values through x -> 2^-x so many times, and does as little else as it can. A thread owns 16 independent chains,
 // which covers the latencies and lets any number of sixteenths take the polynomial.
 #include "half_exp2.cuh"
-#include "ops/attention/exp2.cuh"
+#include "ops/attention/prefill/exp2.cuh"
 
 using namespace ws;
 

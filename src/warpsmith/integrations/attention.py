@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpsmith.errors import ArgumentError
 from warpsmith.integrations.masks import Mask, unsupported
-from warpsmith.ops.attention.public import attention
+from warpsmith.ops.attention.api import attention
 
 # Options with which some families change the result. So does any that a family's own eager attention takes by name.
 # The rest of what they pass is for other functions.

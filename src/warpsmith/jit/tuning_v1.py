@@ -22,6 +22,14 @@ _SPLIT_K = {"team": "warps_per_row", "depth": "loads_in_flight"}
 _GEMV = _SPLIT_K | {"teams": "groups_per_warp", "staged": "smem_input", "resident": "min_blocks_per_sm"}
 _SKINNY = _SPLIT_K | {"ahead": "prefetch_next"}
 _GEMM = {"rows": "block_m", "columns": "block_n"}
+_DECODE_ATTENTION = {
+    "warp_keys": "keys_per_warp",
+    "resident": "min_blocks_per_sm",
+    "splits": "max_splits",
+    "solo_keys": "split_kv_threshold",
+    "shelves": "smem_stages",
+}
+_PREFILL_ATTENTION = {"bands": "m_tiles", "keys": "block_n", "slack": "rescale_threshold"}
 
 _BUCKETS = (" fused$", " normed"), (" sparse$", " one_tile"), (" crowded$", " multi_tile")
 _LOADERS = (
@@ -41,6 +49,9 @@ KERNELS = {
     "core_linear": Renaming("gemm_linear", _GEMM, _LOADERS),
     "core_gate_up": Renaming("grouped_gemm_gate_up", _GEMM, _LOADERS),
     "core_down": Renaming("grouped_gemm_down", _GEMM, _LOADERS),
+    "decode_attention": Renaming("decode_attention", _DECODE_ATTENTION),
+    "prefill_attention": Renaming("prefill_attention", _PREFILL_ATTENTION),
+    "hopper_attention": Renaming("hopper_attention", _PREFILL_ATTENTION),
     "inner_gradient": Renaming("intermediate_gradient", _GEMM, _LOADERS),
     "input_gradient": Renaming("input_gradient", _GEMM, _LOADERS),
     "weight_gradient": Renaming("weight_gradient", _GEMM, _LOADERS),

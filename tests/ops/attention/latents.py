@@ -31,14 +31,14 @@ class LatentScene:
     def of(cls, attention, step, cache_dtype=None):
         """`step` holds the positions of a decode step, or the spans of a prefill."""
         rope, dtype, device = attention.rope, attention.key_up.dtype, attention.key_up.device
-        widths = [attention.heads * (attention.key_up.shape[2] + rope.rotated), attention.rank + rope.rotated]
+        widths = [attention.heads * (attention.key_up.shape[2] + rope.dim), attention.kv_lora_rank + rope.dim]
         make = Scene.prefill if isinstance(step[0], tuple) else Scene.decode
         layout = make(layer(device, (1, 1, widths[1])), step, dtype)
         query, latent = normal(len(layout.qkv), sum(widths), dtype=dtype).to(device).split(widths, 1)
         return cls(attention, query, latent, layout.keys[:, 0].to(cache_dtype or dtype), layout)
 
     def check(self):
-        attention, rank, cache = self.attention, self.attention.rank, self.cache.cpu().double()
+        attention, rank, cache = self.attention, self.attention.kv_lora_rank, self.cache.cpu().double()
         tables = zip(self.layout.spans, self.layout.batch.page_table.cpu(), strict=True)
         tokens = [(p, pages) for span, pages in tables for p in range(span.start, span.stop)]
         tokens = [(row, position, pages) for row, (position, pages) in enumerate(tokens) if position >= 0]

@@ -16,17 +16,17 @@ def layer(device, heads, *, norm=None, rotated=None, interleaved=False, context=
     """`norm` is None, "head" or "whole"."""
     heads = Heads(*heads)
     generator = torch.Generator().manual_seed(0)
-    angles = 6.3 * torch.rand(context, (rotated or heads.width) // 2, generator=generator)
+    angles = 6.3 * torch.rand(context, (rotated or heads.head_dim) // 2, generator=generator)
     rope = Rope(torch.stack([angles.cos(), angles.sin()], dim=-1).to(device), interleaved)
 
     def make_norm(count, epsilon):
-        gains = heads.width * (count if norm == "whole" else 1)
+        gains = heads.head_dim * (count if norm == "whole" else 1)
         return Norm((0.5 + torch.rand(gains, generator=generator)).to(device), epsilon) if norm else None
 
     norms = make_norm(heads.query, 0.25), make_norm(heads.key_value, 0.5)  # large enough to be missed
     sinks = torch.linspace(-1, 7, heads.query, device=device) if sinks else None
     scales = torch.linspace(0.007, 0.5, 2 * heads.key_value, device=device).view(2, -1)  # the first saturates
-    return SelfAttention(heads, heads.width**-0.5, rope, *norms, sinks=sinks, cache_scales=scales, **options)
+    return SelfAttention(heads, heads.head_dim**-0.5, rope, *norms, sinks=sinks, cache_scales=scales, **options)
 
 
 def assert_cached(cache, exact):
@@ -61,16 +61,16 @@ class Scene:
         needed = [-(-span.stop // PAGE_TOKENS) for span in spans]
         pages = torch.randperm(sum(needed) + 1, generator=generator)[1:].split(needed)
         table = torch.full((len(spans), attention.rope.context // PAGE_TOKENS), NO_PAGE, dtype=torch.int32)
-        cache = torch.full((2, sum(needed) + 1, heads.key_value, PAGE_TOKENS, heads.width), torch.nan)
+        cache = torch.full((2, sum(needed) + 1, heads.key_value, PAGE_TOKENS, heads.head_dim), torch.nan)
         for span, row, own in zip(spans, table, pages, strict=True):
             first = max(span.start + 1 - (attention.window or span.start + 1), 0)
             row[first // PAGE_TOKENS : len(own)] = own[first // PAGE_TOKENS :]
             past = torch.arange(first, max(span.start, first))
             for side in cache:
-                rows = torch.randn(len(past), heads.key_value, heads.width, generator=generator)
+                rows = torch.randn(len(past), heads.key_value, heads.head_dim, generator=generator)
                 side[own[past // PAGE_TOKENS], :, past % PAGE_TOKENS] = rows
         positions = torch.tensor([p for span in spans for p in range(span.start, span.stop)], dtype=torch.int32)
-        qkv = 1.5 * torch.randn(len(positions), heads.total * heads.width, generator=generator)
+        qkv = 1.5 * torch.randn(len(positions), heads.total * heads.head_dim, generator=generator)
         device = attention.rope.table.device
         batch = ForwardBatch.of_spans(spans, table.to(device))
         return cls(qkv.to(device, dtype), attention, *cache.to(device, dtype), batch, spans)
@@ -109,7 +109,7 @@ class Scene:
         """This and `expected` take a token at a time, and share no code with the package."""
         attention, (key_scale, value_scale) = self.attention, self._scales()
         keys, values = self.keys.cpu().double(), self.values.cpu().double()
-        value_norm = attention.value_epsilon and Norm(torch.ones(attention.heads.width), attention.value_epsilon)
+        value_norm = attention.value_epsilon and Norm(torch.ones(attention.heads.head_dim), attention.value_epsilon)
         for _, position, pages, (_, _, key, value) in self._tokens():
             slot = pages[position // PAGE_TOKENS], slice(None), position % PAGE_TOKENS
             keys[slot] = self._prepared(key, attention.key_norm, position) / key_scale
@@ -120,13 +120,15 @@ class Scene:
         """The output, from what the cache now holds."""
         attention, heads, (key_scale, value_scale) = self.attention, self.attention.heads, self._scales()
         keys, values = self.keys.cpu().double(), self.values.cpu().double()
-        output = torch.zeros(len(self.qkv), heads.query, heads.width, dtype=torch.float64)
+        output = torch.zeros(len(self.qkv), heads.query, heads.head_dim, dtype=torch.float64)
         sinks = torch.full([heads.query], -torch.inf) if attention.sinks is None else attention.sinks.cpu()
         for row, position, pages, (query, gate, _, _) in self._tokens():
             query = self._prepared(query, attention.query_norm, position).to(self.qkv.dtype).double()
             seen = torch.arange(position + 1)[-(attention.window or position + 1) :]
             slots = pages[seen // PAGE_TOKENS], slice(None), seen % PAGE_TOKENS
-            scores = torch.einsum("hgd,nhd->hgn", query.view(heads.key_value, -1, heads.width), keys[slots] * key_scale)
+            scores = torch.einsum(
+                "hgd,nhd->hgn", query.view(heads.key_value, -1, heads.head_dim), keys[slots] * key_scale
+            )
             weights = torch.cat([scores * attention.scale, sinks.view(heads.key_value, -1, 1)], 2).softmax(2)
             output[row] = torch.einsum("hgn,nhd->hgd", weights[..., :-1], values[slots] * value_scale).flatten(0, 1)
             output[row] *= gate.sigmoid() if heads.gated else 1
@@ -139,8 +141,11 @@ class Scene:
         heads, tables = self.attention.heads, zip(self.spans, self.batch.page_table.cpu(), strict=True)
         tokens = [(p, pages) for span, pages in tables for p in range(span.start, span.stop)]
         for row, (x, (position, pages)) in enumerate(zip(self.qkv.cpu().double(), tokens, strict=True)):
-            queries, rest = x.tensor_split([heads.query * heads.width * (1 + heads.gated)])
-            queries, rest = queries.view(heads.query, -1, heads.width), rest.view(-1, heads.key_value, heads.width)
+            queries, rest = x.tensor_split([heads.query * heads.head_dim * (1 + heads.gated)])
+            queries, rest = (
+                queries.view(heads.query, -1, heads.head_dim),
+                rest.view(-1, heads.key_value, heads.head_dim),
+            )
             if position >= 0:
                 yield row, position, pages, (queries[:, 0], queries[:, -1], rest[0], rest[-1])
 

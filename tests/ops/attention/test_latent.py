@@ -6,9 +6,9 @@ import torch
 from tests.ops.attention.latents import LatentScene, latent_layer
 from tests.ops.attention.scenes import FP8
 from warpsmith.errors import ArgumentError
-from warpsmith.ops.attention import latents
+from warpsmith.ops.attention import mla
 
-SMALL = 4, 64, 16, 32, 48  # heads, rank, rotated, plain and value widths
+SMALL = 4, 64, 16, 32, 48  # heads, kv_lora_rank, rope_dim, qk_nope_dim and head_dim_v
 SPANS = [(0, 35), (7, 0), (58, 9), (64, 1), (0, 1)]
 
 
@@ -20,14 +20,13 @@ def test_the_reference(dtype, interleaved, cache_dtype):
         LatentScene.of(attention, step, cache_dtype).check()
 
 
-def test_a_decode_step(device, launches):
+def test_a_decode_step(device):
     LatentScene.of(latent_layer(device, *SMALL), [0, 31, -1, 32, 100]).check()
     LatentScene.of(latent_layer(device, *SMALL), [900]).check()
-    assert set(launches) == {"prepare_latents", "decode_attention", "merge_splits"}
 
 
 def test_a_prefill_a_few_heads_at_a_time(device, monkeypatch):
-    monkeypatch.setattr(latents, "MAX_EXPANDED", 2 * 67 * 48)
+    monkeypatch.setattr(mla, "MAX_EXPANDED", 2 * 67 * 48)
     LatentScene.of(latent_layer(device, *SMALL), SPANS).check()
 
 

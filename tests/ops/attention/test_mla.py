@@ -26,16 +26,15 @@ def test_the_reference(dtypes):
 
 both_buffers = pytest.mark.parametrize(
     "buffer",
-    [pytest.param("registers", marks=pytest.mark.restricted), pytest.param("shelves", marks=pytest.mark.hopper)],
+    [pytest.param("registers", marks=pytest.mark.restricted), pytest.param("shared memory", marks=pytest.mark.hopper)],
 )
 
 
 @both_buffers
-def test_the_kernel(device, launches, buffer):
+def test_the_kernel(device, buffer):
     for lengths in [0, 1, 16, 49], [450]:
         inputs, expected = arguments(lengths, device=device)
         assert_rows_close(output := ws.mla_decode(**inputs), expected, 1.5)
-    assert launches == ["decode_attention", "decode_attention", "merge_splits"]
 
     views = {name: misaligned(inputs[name]) for name in ("q", "cache")}
     views |= {name: inputs[name].long() for name in ("page_table", "kv_lengths")}

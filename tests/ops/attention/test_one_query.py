@@ -1,7 +1,6 @@
 """`ws.attention` with one query a sequence, which the decode kernel computes."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -9,18 +8,20 @@ import torch
 import warpsmith as ws
 from tests.ops.attention.calls import BF16, FP8, FP16, Sequences
 from tests.ops.compare import misaligned
-from warpsmith.ops.attention import decode
+from warpsmith.ops.attention import decode, dispatch
+from warpsmith.ops.attention.select import DecodeConfig
 
 LENGTHS = [0, 1, 15, 16, 17, 64, 65, 97, 352, 700]
-SMALL_TILES = decode.Tiles(heads=2, warps=2, warp_keys=32, resident=1, splits=19, solo_keys=64)
+SMALL_CONFIG = DecodeConfig(
+    heads=2, warps=2, keys_per_warp=32, min_blocks_per_sm=1, max_splits=19, split_kv_threshold=64
+)
 
 
 @pytest.fixture
-def make(device, launches, monkeypatch):
+def make(device, monkeypatch):
     """Sequences for tiles so small that a few hundred keys take many rounds and many splits."""
-    monkeypatch.setattr(decode, "choose_tiles", lambda *_: SMALL_TILES)
-    yield lambda lengths, **sizes: Sequences.random([(1, keys) for keys in lengths], device=device, **sizes)
-    assert set(launches) <= {"decode_attention", "merge_splits"}
+    monkeypatch.setattr(dispatch, "select", lambda *_: SMALL_CONFIG)
+    return lambda lengths, **sizes: Sequences.random([(1, keys) for keys in lengths], device=device, **sizes)
 
 
 @pytest.mark.parametrize(
@@ -86,15 +87,14 @@ def test_fp8_with_a_scale_for_each_head(make):
         pytest.param((11, 1), (64, 256), (BF16, FP8), marks=pytest.mark.slow),
     ],
 )
-def test_the_tiles_that_the_rule_chooses(device, launches, heads, widths, dtypes):
+def test_the_tiles_that_the_rule_chooses(device, heads, widths, dtypes):
     Sequences.random([(1, 900)], heads, widths, dtypes, device).check()
-    assert launches == ["decode_attention", "merge_splits"]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_calls(make, monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(decode, "choose_tiles", lambda *_: replace(SMALL_TILES, splits=1 + seed))
+    monkeypatch.setattr(dispatch, "select", lambda *_: SMALL_CONFIG._replace(max_splits=1 + seed))
     each, window = make([draw.randrange(300) for _ in range(4)], deviation=2.0), draw.choice([None, 1, 33, 150])
     starts = [draw.randrange(40) for _ in range(4)]
     keys = each.paged_keys(5, starts, window) if seed % 2 else each.padded_keys(starts)

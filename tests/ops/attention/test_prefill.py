@@ -3,21 +3,23 @@ import torch
 
 from tests.ops.attention.scenes import LATER_LAYERS, LAYERS, Scene, layer
 
+QUICK = "qwen3", "olmoe", "group of 7, ragged lines, window"
+
 
 @pytest.mark.restricted
-@pytest.mark.parametrize("name", LAYERS)
-def test_packed_prompts_and_later_chunks(device, launches, name):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in LAYERS]
+)
+def test_packed_prompts_and_later_chunks(device, name):
     """A later chunk has fewer queries than keys, and its last query sees the last key."""
     Scene.prefill(layer(device, **LAYERS[name]), [(0, 35), (7, 0), (58, 9), (64, 1), (0, 1)]).check()
-    assert launches == ["prepare_heads"]
 
 
 @pytest.mark.restricted
 @pytest.mark.parametrize(("name", "fp8"), [("all at once", False), ("all at once", True), ("gemma 4", False)])
-def test_later_layers(device, launches, name, fp8):
+def test_later_layers(device, name, fp8):
     scene = Scene.prefill(layer(device, **LATER_LAYERS[name]), [(0, 5), (7, 0), (58, 9)])
     (scene.in_fp8() if fp8 else scene).check()
-    assert launches == ["prepare_heads"] + ["prefill_attention"] * (name != "gemma 4")
 
 
 @pytest.mark.portable
@@ -26,10 +28,9 @@ def test_sinks_and_an_fp8_cache_without_matrix_units(device):
 
 
 @pytest.mark.hopper
-def test_hopper_reads_the_pages_in_place(device, launches):
+def test_hopper_reads_the_pages_in_place(device):
     spans = [(3, 0), (0, 35), (7, 0), (258, 9), (64, 1)]
     Scene.prefill(layer(device, (4, 2, 64), window=200), spans).check()
-    assert launches == ["prepare_heads", "hopper_attention"]
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import warpsmith as ws
 from tests.ops.attention.calls import BF16, FP8, Sequences
 from tests.ops.compare import normal
-from warpsmith.ops.attention import plain
+from warpsmith.ops.attention import reference
 
 SINKS = torch.tensor([-1.0, 4.0, -torch.inf, 0.5])
 MASKS = [{}, {"causal": True}, {"causal": True, "window": 4, "sinks": SINKS}, {"sinks": SINKS, "scale": 0.3}]
@@ -33,12 +33,23 @@ def test_it_is_pytorchs_attention(causal):
 
 @pytest.mark.parametrize("options", MASKS, ids=lambda options: "-".join(options))
 def test_every_layout_in_bands_of_queries(options, monkeypatch):
-    monkeypatch.setattr(plain, "MAX_SCORES", 160)
+    monkeypatch.setattr(reference, "MAX_SCORES", 160)
     batch = Sequences.random([(6, 11), (6, 2), (6, 0)], widths=(24, 16))
     batch.check(batch.stacked_queries() | batch.padded_keys([3, 0, 2]), 1, **options)
     batch = Sequences.random(RAGGED, widths=(24, 16))
     for keys in batch.padded_keys(), batch.packed_keys(), batch.paged_keys(3, [0, 1, 7, 0, 4], options.get("window")):
         batch.check(batch.packed_queries() | keys, 1, **options)
+
+
+@pytest.mark.parametrize("options", MASKS[:3], ids=lambda options: "-".join(options))
+def test_the_output_is_the_same_without_the_lse_and_on_strided_pages(options):
+    batch = Sequences.random(RAGGED, dtypes=(torch.float32, torch.float32))
+    options = options | {"sinks": None}
+    layout = batch.packed_queries() | batch.paged_keys(3, window=options.get("window"))
+    expected, _ = ws.attention(**layout, **options, return_lse=True)
+    torch.testing.assert_close(ws.attention(**layout, **options), expected)
+    strided = {name: layout[name].transpose(1, 2).contiguous().transpose(1, 2) for name in "kv"}
+    torch.testing.assert_close(ws.attention(**layout | strided, **options), expected)
 
 
 def test_packed_keys_share_the_starts_of_the_queries_unless_they_have_their_own():

@@ -55,7 +55,7 @@ def test_no_tokens():
         ("2048 positions", lambda s: {"batch": replace(s.batch, spans=(Span(3, 1), Span(2048, 1)))}),
         ("window is 0", lambda s: {"attention": replace(s.attention, window=0)}),
         ("key_norm has", lambda s: {"attention": replace(s.attention, key_norm=Norm(torch.ones(64), 1e-6))}),
-        ("rope turns 18", lambda s: {"attention": replace(s.attention, rope=Rope(torch.ones(9, 9, 2)))}),
+        ("rope rotates 18", lambda s: {"attention": replace(s.attention, rope=Rope(torch.ones(9, 9, 2)))}),
         ("RoPE table is", lambda s: {"attention": replace(s.attention, rope=Rope(torch.ones(9, 8)))}),
         ("sinks has shape", lambda s: {"attention": replace(s.attention, sinks=torch.ones(2))}),
         ("values is torch.bfloat16", lambda s: {"keys": s.in_fp8().keys}),

@@ -19,12 +19,12 @@ def random_layer(heads, device="cpu"):
     which any rounding can flip.
     """
     tables = (
-        normal(heads.channels, heads.taps, deviation=0.5, dtype=torch.float32),
+        normal(heads.channels, heads.conv_kernel, deviation=0.5, dtype=torch.float32),
         -torch.logspace(-2.5, 1.2, heads.value),
         normal(heads.value, dtype=torch.float32),
     )
-    gain = 1 + normal(heads.value_width, deviation=0.2, dtype=torch.float32)
-    return GatedDelta(heads, *(table.to(device) for table in tables), Norm(gain.to(device), 0.1 / heads.key_width**2))
+    gain = 1 + normal(heads.head_dim_v, deviation=0.2, dtype=torch.float32)
+    return GatedDelta(heads, *(table.to(device) for table in tables), Norm(gain.to(device), 0.1 / heads.head_dim_k**2))
 
 
 def spoiled_state(layer, slots, dtype):
@@ -58,13 +58,13 @@ def packed_batch(runs, device="cpu", snapshots=(), repeats=0):
 
 
 def expected(projected, layer, dtype=torch.float32):
-    """The output of a whole sequence and its last memory, token by token through transformers' functions."""
+    """The output of a whole sequence and its last ssm_state, token by token through transformers' functions."""
     heads, tokens = layer.heads, len(projected)
     channels, z, b, a = projected.cpu().to(dtype).split([heads.channels, heads.values, heads.value, heads.value], 1)
     mixed = oracle.causal_conv1d_fn(channels.T[None], layer.convolution.cpu().to(dtype), activation="silu").mT
     queries, keys, values = mixed.split([heads.keys, heads.keys, heads.values], 2)
     served = [head % heads.key if heads.tiled else head * heads.key // heads.value for head in range(heads.value)]
-    recalled, memory = oracle.torch_recurrent_gated_delta_rule(
+    output, ssm_state = oracle.torch_recurrent_gated_delta_rule(
         queries.reshape(1, tokens, heads.key, -1)[:, :, served],
         keys.reshape(1, tokens, heads.key, -1)[:, :, served],
         values.reshape(1, tokens, heads.value, -1),
@@ -73,6 +73,6 @@ def expected(projected, layer, dtype=torch.float32):
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
     )
-    norm = oracle.Qwen3_5MoeRMSNormGated(heads.value_width, layer.norm.epsilon).requires_grad_(False)
+    norm = oracle.Qwen3_5MoeRMSNormGated(heads.head_dim_v, layer.norm.epsilon).requires_grad_(False)
     norm.weight.copy_(layer.norm.weight)
-    return norm(recalled[0], z.view(tokens, heads.value, -1)).flatten(1), memory[0].mT
+    return norm(output[0], z.view(tokens, heads.value, -1)).flatten(1), ssm_state[0].mT

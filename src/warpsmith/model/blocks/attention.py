@@ -12,7 +12,7 @@ from warpsmith.checkpoint import AttentionSpec, WeightDef
 from warpsmith.model import kv_scales
 from warpsmith.model.blocks.block import Declarations, Mixer, norm_weight, output_projection, projection
 from warpsmith.model.cache import CacheKind, CacheSpec, LayerCache
-from warpsmith.ops.attention import Heads, SelfAttention, attend, check_head_width, needs_spans
+from warpsmith.ops.attention import Heads, SelfAttention, attend, check_head_dim, needs_spans
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.ops.linear import project
 from warpsmith.ops.norm import Norm
@@ -54,7 +54,7 @@ class Attention(Mixer):
 
     @staticmethod
     def check_for_kernels(spec: AttentionSpec, cache_dtype: torch.dtype) -> None:
-        check_head_width(spec.head_dim, cache_dtype)
+        check_head_dim(spec.head_dim, cache_dtype)
 
     @classmethod
     def load(cls, load: "Loader", spec: AttentionSpec) -> Self:
@@ -82,9 +82,9 @@ class Attention(Mixer):
         bound = kv_scales.projection_bound(norm, self.qkv, self.qkv_bias)
         keys, values = (part[0].amax(1) for part in heads.split(bound[None])[2:])
         if attention.key_norm is not None:
-            keys = kv_scales.norm_bound(attention.key_norm).view(-1, heads.width).amax(1).expand_as(keys)
+            keys = kv_scales.norm_bound(attention.key_norm).view(-1, heads.head_dim).amax(1).expand_as(keys)
         if attention.value_epsilon is not None:
-            values = torch.full_like(values, math.sqrt(heads.width))
+            values = torch.full_like(values, math.sqrt(heads.head_dim))
         limit = attention.clip or math.inf
         bounds = kv_scales.rotated_bound(keys.clamp(max=limit), attention.rope), values.clamp(max=limit)
         return replace(self, attention=replace(attention, cache_scales=kv_scales.scale_for(torch.stack(bounds))))

@@ -12,7 +12,7 @@ from warpsmith.model.blocks.block import Declarations, Mixer, norm_weight, outpu
 from warpsmith.model.cache import CacheKind, CacheSpec, LayerCache
 from warpsmith.ops import delta
 from warpsmith.ops.batch import ForwardBatch
-from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta, recur
+from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta, gated_delta_rule
 from warpsmith.ops.linear import project
 from warpsmith.ops.norm import Norm
 
@@ -30,7 +30,7 @@ class GatedDeltaNet(Mixer):
 
     def mix(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         qkv = project(x, self.qkv, norm=norm, dtype=self.dtype)
-        return recur(qkv, self.rule, DeltaState(*cache), batch)
+        return gated_delta_rule(qkv, self.rule, DeltaState(*cache), batch)
 
     @staticmethod
     def weights(spec: GatedDeltaNetSpec, hidden: int) -> Declarations:

@@ -12,7 +12,7 @@ from warpsmith.formats import Weight
 from warpsmith.model import kv_scales
 from warpsmith.model.blocks.block import Declarations, Mixer, norm_weight, output_projection, projection
 from warpsmith.model.cache import CacheKind, CacheSpec, LayerCache
-from warpsmith.ops.attention import LatentAttention, attend_latent, check_latent_widths, needs_spans
+from warpsmith.ops.attention import LatentAttention, attend_latent, check_latent_dims, needs_spans
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.ops.linear import project
 from warpsmith.ops.norm import Norm
@@ -42,7 +42,7 @@ class Mla(Mixer):
         attention, up, dtype = self.attention, self.query_up, self.dtype
         out_dtype = torch.float32 if up else dtype  # which is what a norm takes
         qkv = project(x, self.qkv, self.qkv_bias, norm=norm, dtype=dtype, out_dtype=out_dtype)
-        query, latent = qkv.tensor_split([-attention.rank - attention.rope.rotated], dim=1)
+        query, latent = qkv.tensor_split([-attention.kv_lora_rank - attention.rope.dim], dim=1)
         if up:
             query = project(query, up.weight, norm=up.norm, dtype=dtype)
         return attend_latent(query, latent, attention, cache[0], batch)
@@ -68,7 +68,7 @@ class Mla(Mixer):
 
     @staticmethod
     def check_for_kernels(spec: MlaSpec, cache_dtype: torch.dtype) -> None:
-        check_latent_widths(spec.kv_lora_rank, spec.qk_rope_dim, cache_dtype)
+        check_latent_dims(spec.kv_lora_rank, spec.qk_rope_dim, cache_dtype)
 
     @classmethod
     def load(cls, load: "Loader", spec: MlaSpec) -> Self:
@@ -100,7 +100,7 @@ class Mla(Mixer):
         attention.latent_norm.weight.div_(scale)
         attention.key_up.mul_(scale)
         attention.value_up.mul_(scale)
-        rope_key = kv_scales.rotated_bound(bound[-attention.rope.rotated :].max(), attention.rope)
+        rope_key = kv_scales.rotated_bound(bound[-attention.rope.dim :].max(), attention.rope)
         return replace(self, attention=replace(attention, rope_key_scale=float(kv_scales.scale_for(rope_key))))
 
     def needs_spans(self, gpu: jit.Gpu) -> bool:

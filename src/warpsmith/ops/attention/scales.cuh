@@ -1,4 +1,4 @@
-// What undoes the scaling of FP8 queries, keys and values.
+// The scales that dequantise FP8 queries, keys and values.
 #pragma once
 
 #include "device.cuh"

@@ -1,4 +1,4 @@
-"""What a model says about one Gated DeltaNet layer, and what the layer remembers of a sequence."""
+"""The sizes and weights of a Gated DeltaNet layer, and the state that it keeps for each sequence."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,19 +10,19 @@ from warpsmith.errors import ArgumentError
 from warpsmith.ops.checks import check_tensor
 from warpsmith.ops.norm import Norm
 
-LENGTH_EPSILON = 1e-6  # under the root that brings queries and keys to unit length
+L2_NORM_EPSILON = 1e-6  # under the root of the L2 norm of queries and keys
 
 
 class DeltaState(NamedTuple):
-    """A sequence at position 0 ignores what its slot holds, so neither tensor is ever cleared."""
+    """One slot for each sequence. A sequence at position 0 ignores what its slot holds, so slots are never cleared."""
 
-    recent: Tensor  # [slots, taps, channels]: the convolution's last inputs, that of position p at p % taps
-    memory: Tensor  # float32 [slots, value heads, value width, key width]
+    conv_state: Tensor  # [slots, conv_kernel, channels]: the last inputs, position p's at p % conv_kernel
+    ssm_state: Tensor  # float32 [slots, value heads, head_dim_v, head_dim_k]
 
 
 @dataclass(frozen=True)
 class DeltaHeads:
-    """Each head of queries and keys serves a group of value heads.
+    """The sizes of a layer. Each head of queries and keys serves a group of value heads.
 
     Hugging Face keeps a group together, so value head h has key head h // group. GGUF files of Qwen3.5 deal the groups
     out in turn, so it has h % key: they are `tiled`. Taking either order spares the columns of the output projection,
@@ -31,22 +31,22 @@ class DeltaHeads:
 
     key: int
     value: int
-    key_width: int
-    value_width: int
-    taps: int = 4  # of the convolution
+    head_dim_k: int
+    head_dim_v: int
+    conv_kernel: int = 4
     tiled: bool = False
 
     def __post_init__(self) -> None:
-        if min(self.key, self.value, self.key_width, self.value_width, self.taps) < 1 or self.value % self.key:
+        if min(self.key, self.value, self.head_dim_k, self.head_dim_v, self.conv_kernel) < 1 or self.value % self.key:
             raise ArgumentError(f"{self} should have positive sizes, and whole groups of value heads")
 
     @property
     def keys(self) -> int:
-        return self.key * self.key_width
+        return self.key * self.head_dim_k
 
     @property
     def values(self) -> int:
-        return self.value * self.value_width
+        return self.value * self.head_dim_v
 
     @property
     def channels(self) -> int:
@@ -55,29 +55,31 @@ class DeltaHeads:
 
     @property
     def columns(self) -> int:
-        """A token's projection: the channels, the output's gates, then each value head's strength, then its decay.
+        """A token's projection: the channels, the output's gates, then each value head's beta, then its decay.
 
         transformers calls the last three z, b and a.
         """
         return self.channels + self.values + 2 * self.value
 
     def state_shapes(self, slots: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (slots, self.taps, self.channels), (slots, self.value, self.value_width, self.key_width)
+        return (slots, self.conv_kernel, self.channels), (slots, self.value, self.head_dim_v, self.head_dim_k)
 
 
 @dataclass(frozen=True, eq=False)
 class GatedDelta:
-    """Convolve the channels over time, apply SiLU, and bring queries and keys to unit length. Then in each value head
+    """A layer's weights.
 
-        memory *= exp(decay_rate * softplus(a + decay_bias))
-        memory += sigmoid(b) * outer(value - memory @ key, key)
-        output = norm(memory @ query / sqrt(key_width)) * silu(z)
+    It convolves the channels over time, applies SiLU, and L2-normalises queries and keys. Then each value head does
+
+        S *= exp(decay_rate * softplus(a + decay_bias))
+        S += sigmoid(b) * outer(value - S @ key, key)    # beta * delta
+        output = norm(S @ query / sqrt(head_dim_k)) * silu(z)
 
     as in "Gated Delta Networks" (Yang, Kautz and Hatamizadeh, 2024).
     """
 
     heads: DeltaHeads
-    convolution: Tensor  # float32 [channels, taps]; the last tap weighs the token itself
+    convolution: Tensor  # float32 [channels, conv_kernel]; the last tap weighs the token itself
     decay_rate: Tensor  # float32 [value heads], negative: -exp(A_log), which a GGUF stores as ssm_a
     decay_bias: Tensor  # float32 [value heads]: dt_bias
     norm: Norm  # over one value head
@@ -85,10 +87,10 @@ class GatedDelta:
     def __post_init__(self) -> None:
         heads = self.heads
         tables = (
-            ("convolution", self.convolution, (heads.channels, heads.taps)),
+            ("convolution", self.convolution, (heads.channels, heads.conv_kernel)),
             ("decay_rate", self.decay_rate, (heads.value,)),
             ("decay_bias", self.decay_bias, (heads.value,)),
-            ("the gain of norm", self.norm.weight, (heads.value_width,)),
+            ("the weight of norm", self.norm.weight, (heads.head_dim_v,)),
         )
         for name, table, shape in tables:
             if not check_tensor(name, table, shape, [torch.float32], self.convolution.device).is_contiguous():

@@ -53,13 +53,13 @@ def _attention(mixer: blocks.Mixer, tokens: int, subject: Model) -> Iterator[Tun
     fields: dict[str, Any] = {"kv_cache": subject.kv_cache, "tokens": (tokens,)}
     if isinstance(mixer, blocks.Attention):
         heads = mixer.attention.heads
-        fields |= {"heads": heads.query, "kv_heads": heads.key_value, "width": heads.width}
+        fields |= {"heads": heads.query, "kv_heads": heads.key_value, "width": heads.head_dim}
         yield from (cases.DecodeAttention(**fields, keys=keys) for keys in contexts)
         if not contexts:
             yield cases.Attention(**fields, paged=True)
     elif isinstance(mixer, blocks.Mla):
         mla = mixer.attention
-        fields |= {"heads": mla.heads, "rank": mla.rank, "rotated": mla.rope.rotated}
+        fields |= {"heads": mla.heads, "rank": mla.kv_lora_rank, "rotated": mla.rope.dim}
         yield from (cases.LatentAttention(**fields, keys=keys) for keys in contexts)
 
 

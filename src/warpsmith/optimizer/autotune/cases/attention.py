@@ -1,5 +1,6 @@
 """Attention: as `ws.attention` runs it, and as the engine's decode step does."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -12,9 +13,8 @@ from warpsmith import jit
 from warpsmith.jit.sizes import ceil_div
 from warpsmith.measure import Work
 from warpsmith.ops import attention
-from warpsmith.ops.attention import Heads, Rope, SelfAttention, decode, plain, public, reference
-from warpsmith.ops.attention.call import FP8, Call
-from warpsmith.ops.attention.latents import as_heads
+from warpsmith.ops.attention import Heads, Rope, SelfAttention, api, dispatch, forward, mla
+from warpsmith.ops.attention.params import FP8, AttentionParams
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.optimizer.autotune.cases import base
 from warpsmith.optimizer.autotune.cases.base import RandomInputs, Size, TuningCase
@@ -76,12 +76,15 @@ class Attention(_OfGroups):
     def run(self, *inputs: Any) -> list[Tensor]:
         *stacks, table, lengths = inputs
         options = {"causal": True, "scale": self._scale, "page_table": table, "kv_lengths": lengths}
-        return [public.attention(q, k, v, **options) for q, k, v in zip(*stacks, strict=True)]
+        return [api.attention(q, k, v, **options) for q, k, v in zip(*stacks, strict=True)]
 
     def exact(self, *inputs: Any) -> list[Tensor]:
         *stacks, table, lengths = inputs
         steps = zip(*stacks, strict=True)
-        return [_plainly(Call(q, k, v, self._scale, True, kv_lengths=lengths, page_table=table)) for q, k, v in steps]
+        return [
+            _reference(AttentionParams(q, k, v, self._scale, True, kv_lengths=lengths, page_table=table))
+            for q, k, v in steps
+        ]
 
     def work(self, tokens: int) -> Work:
         calls = self._steps(tokens) * self.sequences
@@ -111,7 +114,7 @@ class DecodeAttention(_OfGroups):
         return self._each_step(attention.attend, *inputs)
 
     def exact(self, *inputs: Any) -> list[Tensor]:
-        return self._each_step(reference.attend, *inputs)
+        return self._each_step(functools.partial(forward.attend_on, None), *inputs)
 
     def work(self, tokens: int) -> Work:
         keys = base.steps_of(self._bytes(tokens * self.keys)) * tokens * self.keys
@@ -132,30 +135,31 @@ class LatentAttention(_OverCache):
     keys: Size = 1024
 
     def draw(self, source: RandomInputs, tokens: int) -> list[Any]:
-        attention.check_latent_widths(self.rank, self.rotated, self._stored)
+        attention.check_latent_dims(self.rank, self.rotated, self._stored)
         steps, (table, pages) = base.steps_of(self._bytes(tokens)), _page_table(source, tokens, self.keys)
         q = source.normal(steps, tokens, self.heads, self.rank + self.rotated, dtype=_DTYPE)
         cache = self._cache(source, steps, pages, PAGE_TOKENS, self.rank + self.rotated)
         return [q, cache, table, table.new_full((tokens,), self.keys)]
 
     def run(self, *inputs: Any) -> list[Tensor]:
-        gpu, outputs = jit.gpu_for(inputs[0].device), []
-        assert gpu is not None
-        for call in self._calls(*inputs):
-            outputs.append(call.results(with_lse=False)[0])
-            decode.attend_call(gpu, call, outputs[-1], None, latent=True)
-        return outputs
+        gpu = jit.gpu_for(inputs[0].device)
+        return [dispatch.run(gpu, params)[0] for params in self._calls(*inputs)]
 
     def exact(self, *inputs: Any) -> list[Tensor]:
-        return list(map(_plainly, self._calls(*inputs)))
+        return list(map(_reference, self._calls(*inputs)))
 
     def work(self, tokens: int) -> Work:
         steps, columns = base.steps_of(self._bytes(tokens)), 2 * self.rank + self.rotated
         return base.work_of(steps * self._bytes(tokens), steps * tokens * self.keys * self.heads * columns, _DTYPE)
 
-    def _calls(self, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> list[Call]:
+    def _calls(self, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> list[AttentionParams]:
         scale, steps = _SHARPNESS / math.sqrt(q.shape[-1]), zip(q, cache, strict=True)
-        return [Call(*as_heads(*step, self.rank), scale, kv_lengths=lengths, page_table=table) for step in steps]
+        return [
+            AttentionParams(
+                q[:, :, None], *mla.as_kv(cache, self.rank), scale, kv_lengths=lengths, page_table=table, latent=True
+            )
+            for q, cache in steps
+        ]
 
     def _bytes(self, tokens: int) -> int:
         return tokens * self.keys * (self.rank + self.rotated) * self._stored.itemsize
@@ -168,7 +172,5 @@ def _page_table(source: RandomInputs, sequences: int, keys: int) -> tuple[Tensor
     return torch.nn.functional.pad(table, (0, max(0, _MIN_CONTEXT // PAGE_TOKENS - pages))), sequences * pages
 
 
-def _plainly(call: Call) -> Tensor:
-    output, _ = call.results(with_lse=False)
-    plain.attend(call, output, None)
-    return output
+def _reference(params: AttentionParams) -> Tensor:
+    return dispatch.run(None, params)[0]
