@@ -63,9 +63,9 @@ def test_logprobs_are_the_models_own(folder, engine):
     expected = reference_logits(folder, prompt + plain.token_ids)[29:35].log_softmax(1)
     for count, done in asked.items():
         assert done.token_ids == plain.token_ids[:6]
-        for token, (own, likeliest), row in zip(done.token_ids, done.logprobs, expected, strict=True):
+        for token, (logprob, likeliest), row in zip(done.token_ids, done.logprobs, expected, strict=True):
             assert [other for other, _ in likeliest] == row.topk(count).indices.tolist()
-            values = [own, *(value for _, value in likeliest)]
+            values = [logprob, *(value for _, value in likeliest)]
             assert values == pytest.approx([row[token].item(), *row.topk(count).values.tolist()], abs=2e-4)
 
 

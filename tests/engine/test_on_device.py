@@ -38,8 +38,8 @@ def assert_right(folder, prompt, done, presence_penalty=0, frequency_penalty=0, 
     counts = drawn.cumsum(0) - drawn
     scores = logprobs - presence_penalty * (counts > 0) - frequency_penalty * counts
     assert (scores.amax(1) - scores[drawn.bool()]).max() < MARGIN
-    for row, token, (own, likeliest) in zip(logprobs, done.token_ids, done.logprobs or [], strict=False):
-        assert all(abs(row[other] - value) < MARGIN for other, value in [(token, own), *likeliest])
+    for row, token, (logprob, likeliest) in zip(logprobs, done.token_ids, done.logprobs or [], strict=False):
+        assert all(abs(row[other] - value) < MARGIN for other, value in [(token, logprob), *likeliest])
 
 
 def test_a_batch_that_shrinks_and_grows_stays_greedy(smooth_folder, engine, launches):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.checkpoints import write_checkpoint
 from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of, record_steps, shrink_cache, spans_of
-from warpsmith.engine.cache.radix import PrefixTree
+from warpsmith.engine.cache.radix import RadixTree
 
 OPTIONS = {"max_tokens": 6, "ignore_eos": True}
 
@@ -17,7 +17,7 @@ def reused(engine, prompt):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_tree_finds_the_longest_prefix_and_pages_that_hold_it(seed):
-    generator, tree, known, contents = random.Random(seed), PrefixTree(), [[]], {}
+    generator, tree, known, contents = random.Random(seed), RadixTree(), [[]], {}
     for number in range(150):
         tokens = generator.choice(known)[: generator.randrange(130)]
         tokens += generator.choices([0, 1, 2], k=generator.randrange(1, 40))
@@ -27,9 +27,9 @@ def test_the_tree_finds_the_longest_prefix_and_pages_that_hold_it(seed):
         for index, page in enumerate(pages):
             stop = min(32 * index + 32, length)
             assert contents[page][:stop] == tokens[:stop]
-        own = list(range(10 * number, 10 * number + 10))
-        tree.insert(tokens, own)
-        contents |= dict.fromkeys(own, tokens)
+        new_pages = list(range(10 * number, 10 * number + 10))
+        tree.insert(tokens, new_pages)
+        contents |= dict.fromkeys(new_pages, tokens)
         known.append(tokens)
 
 

@@ -49,8 +49,8 @@ def alone(hybrid):
         engine.core.reset_cache()
         [expected] = engine.generate([prompt], **options | {"max_tokens": max(len(done.token_ids), 1)})
         assert done.token_ids == expected.token_ids[: len(done.token_ids)]
-        for (own, _), (wanted, _) in zip(done.logprobs or [], expected.logprobs or [], strict=False):
-            assert own == pytest.approx(wanted, abs=2e-4)
+        for (logprob, _), (wanted, _) in zip(done.logprobs or [], expected.logprobs or [], strict=False):
+            assert logprob == pytest.approx(wanted, abs=2e-4)
 
     return check
 

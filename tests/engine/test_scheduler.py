@@ -41,8 +41,8 @@ def test_random_traffic_in_a_tiny_pool(terse_folder, seed, ahead):
         alone.core.reset_cache()
         [expected] = alone.generate([prompt], **options)
         if done.logprobs is not None:
-            wanted = [own for own, _ in expected.logprobs[: len(done.token_ids)]]
-            assert [own for own, _ in done.logprobs] == pytest.approx(wanted, abs=2e-4)
+            wanted = [logprob for logprob, _ in expected.logprobs[: len(done.token_ids)]]
+            assert [logprob for logprob, _ in done.logprobs] == pytest.approx(wanted, abs=2e-4)
         if done.finish_reason == "abort":
             assert done.token_ids == expected.token_ids[: len(done.token_ids)]
         else:

@@ -63,7 +63,9 @@ def test_a_stream_that_is_collected_during_a_step_spoils_no_other_answer(folder)
     engine, prompts = load_on_cpu(folder), prompts_of(35)
 
     def logprobs():
-        return [own for own, _ in engine.generate(prompts, max_tokens=4, ignore_eos=True, logprobs=0)[0].logprobs]
+        return [
+            logprob for logprob, _ in engine.generate(prompts, max_tokens=4, ignore_eos=True, logprobs=0)[0].logprobs
+        ]
 
     def collect(frame, event, argument):
         if event == "call" and next(calls) == moment:

@@ -40,7 +40,9 @@ def run(height: int, width: int, token_counts: Sequence[int], device: torch.devi
             report.notes.append("The weights are so small that they stay in the cache.")
         for tokens in token_counts:
             moved = weight_bytes + tokens * (height + width) * DTYPE.itemsize
-            calls = [(torch.randn(tokens, width, generator=generator, device=device).to(DTYPE), own) for own in weights]
+            calls = [
+                (torch.randn(tokens, width, generator=generator, device=device).to(DTYPE), weight) for weight in weights
+            ]
             floor = report.machine.min_seconds(moved, 2 * tokens * height * width, device)
             report.rows.append(Row(tokens, None, floor * 1e6, _race(products, calls)))
             advance(1)

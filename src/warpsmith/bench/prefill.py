@@ -33,7 +33,9 @@ def parts(
 ) -> list[Callable[[], Report]]:
     """Those that `model` has: a layer needs a named shape, and training plain weights."""
     quantize = None if quantize is None else encodable(quantize)
-    counts = {part: tokens or (own if device.type == "cuda" else _CPU_TOKENS) for part, own in _GPU_TOKENS.items()}
+    counts = {
+        part: tokens or (default if device.type == "cuda" else _CPU_TOKENS) for part, default in _GPU_TOKENS.items()
+    }
     found: dict[str, Callable[[], Report]] = {}
     if shape := LAYERS.get(model):
         moe.check(shape, quantize or "BF16")

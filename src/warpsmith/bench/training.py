@@ -44,7 +44,7 @@ def _race(
     exact = _gradients(_in_float32, inputs, dy, torch.float32)
 
     def tried(layer: Callable[..., Tensor]) -> tuple[Callable[[], object], float, int | None]:
-        step = functools.partial(_gradients, lambda own: own.bound(layer)(), inputs, dy, dy.dtype)
+        step = functools.partial(_gradients, lambda tensors: tensors.bound(layer)(), inputs, dy, dy.dtype)
         return step, max(map(relative_error, step(), exact)), peak_bytes(step, dy.device) if dy.is_cuda else None
 
     entries = {OURS: tried(moe)}

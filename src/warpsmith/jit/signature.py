@@ -119,7 +119,7 @@ class ArgumentBlock:
         """A block of its own that holds these arguments, and for each that is `Later`, its word there and its index."""
         block = ArgumentBlock(self._kernel, self._parameters)
         block.write(arguments)
-        codes = "".join("q" * own.fields if own.code == "S" else own.code for own in self._parameters)
+        codes = "".join("q" * entry.fields if entry.code == "S" else entry.code for entry in self._parameters)
         later = [(place, value) for place, value in enumerate(_flatten(arguments)) if isinstance(value, Later)]
         return block, [(struct.calcsize(codes[: place + 1]) // 8 - 1, int(index)) for place, index in later]
 

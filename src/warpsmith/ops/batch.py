@@ -97,7 +97,7 @@ class ForwardBatch:
 
     @cached_property
     def _parts(self) -> list[tuple[slice, "ForwardBatch"]]:
-        def part(rows: slice, **fields: None) -> tuple[slice, ForwardBatch]:
+        def part(rows: slice, **fields: Any) -> tuple[slice, ForwardBatch]:
             names = "positions", "page_table", "window_page_table", "state_slots"
             sliced: dict[str, Any] = {name: x[rows] for name in names if (x := getattr(self, name)) is not None}
             return rows, replace(self, **sliced, **fields)

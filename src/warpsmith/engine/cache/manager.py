@@ -6,7 +6,7 @@ Work counts as done once it is launched, since whatever reads or overwrites a pa
 from typing import NamedTuple
 
 from warpsmith.engine.cache.pages import PagePool
-from warpsmith.engine.cache.radix import PrefixTree
+from warpsmith.engine.cache.radix import RadixTree
 from warpsmith.engine.cache.states import StatePool
 from warpsmith.engine.cache.windows import WindowCache
 from warpsmith.engine.sequence import Chunk, Sequence
@@ -38,7 +38,7 @@ class CacheManager:
     def reset(self) -> None:
         """Forgets everything, whatever state an interrupt left it in."""
         size, max_idle = self.size, self._max_idle
-        self.pool, self.tree = PagePool(size.pages, max_idle.pages), PrefixTree()
+        self.pool, self.tree = PagePool(size.pages, max_idle.pages), RadixTree()
         self.states = StatePool(size.slots, max_idle.slots) if size.slots else None
         self.windows = None
         if size.window_pages:

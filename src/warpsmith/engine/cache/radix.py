@@ -24,7 +24,7 @@ class Node:
     children: list["Node"] = field(default_factory=list, repr=False)
 
 
-class PrefixTree:
+class RadixTree:
     def __init__(self) -> None:
         self._roots: dict[str | None, list[Node]] = {}
         self._nodes: dict[int, Node] = {}

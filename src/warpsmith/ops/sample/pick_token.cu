@@ -48,9 +48,9 @@ WS_DEVICE uint32 radix_select(uint32 rank, Each each) {
 
     // Every warp walks down the counts for itself, lane 0 holding the highest digits.
     int digit = kDigits - 1 - lane_index() * kLaneDigits;
-    uint32 own = 0;
-    for (int i = 0; i < kLaneDigits; ++i) own += counts[digit - i];
-    uint32 above = warp_running_sum(own) - own;
+    uint32 lane_count = 0;
+    for (int i = 0; i < kLaneDigits; ++i) lane_count += counts[digit - i];
+    uint32 above = warp_running_sum(lane_count) - lane_count;
     const int holder = warp_max(above < rank ? lane_index() : 0u);
     if (lane_index() == holder) {
       while (above + counts[digit] < rank) above += counts[digit--];
@@ -77,10 +77,10 @@ struct Row {
       while (const uint32 loudest = warp_max(call)) {
         if (call == loudest) call = 0;
         const int group = loudest - 1;
-        const uint128 own = keys[group * kWarp + lane_index()];
+        const uint128 lane_keys = keys[group * kWarp + lane_index()];
 #pragma unroll
         for (int slot = 0; slot < kLaneTokens; ++slot) {
-          if (own.word[slot] >= floor) visit(token_of(group, slot), own.word[slot]);
+          if (lane_keys.word[slot] >= floor) visit(token_of(group, slot), lane_keys.word[slot]);
         }
       }
     }

@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   const Settings settings = all_settings[row];
   const uint64 stream = split_mix(settings.seed, positions[row]);
 
-  uint128 own = {};
+  uint128 lane_keys = {};
   uint32 top = 0, largest = 0;
   Candidate winner = {};
 #pragma unroll
@@ -52,17 +52,17 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     const uint32 key = sort_key(bounded(score));
     winner.challenge(settings.greedy() ? Candidate{key, static_cast<uint32>(token)} : perturb(stream, token, key));
     top = ws::max(top, key);
-    own.word[slot] = key;
+    lane_keys.word[slot] = key;
   }
   winner = warp_winner(winner);
   largest = warp_max(largest);
 
   float mass = 0.0f;
   if (settings.filtered()) {
-    keys[place * kWarp + lane_index()] = own;
+    keys[place * kWarp + lane_index()] = lane_keys;
     top = warp_max(top);
 #pragma unroll
-    for (const uint32 key : own.word) mass += key ? relative_mass(key, top) : 0.0f;
+    for (const uint32 key : lane_keys.word) mass += key ? relative_mass(key, top) : 0.0f;
     mass = warp_sum(mass);
   }
   if (lane_index() == 0) summaries[place] = {top, mass, winner}, magnitudes[place] = largest;

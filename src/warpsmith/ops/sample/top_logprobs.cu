@@ -42,9 +42,9 @@ struct Share {
 };
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp) top_logprobs(const float* logits,  // [rows, vocabulary]
-                                                                        const int* drawn,     // [rows]
-                                                                        float* logprobs,  // [rows, 1 + alternatives]
-                                                                        int* tokens) {    // [rows, alternatives]
+                                                                         const int* drawn,     // [rows]
+                                                                         float* logprobs,  // [rows, 1 + alternatives]
+                                                                         int* tokens) {    // [rows, alternatives]
   __shared__ Candidate bests[kGroups];
   __shared__ float masses[kGroups];
   const int64 row = blockIdx.x;
