@@ -8,8 +8,7 @@ import torch
 from tests import launched
 from tests.emulator import AMD_EMULATOR, EMULATOR, HOPPER_EMULATOR
 from warpsmith import jit
-from warpsmith.jit.devices import standing_in
-from warpsmith.jit.gpu import PORTABLE_SWITCH, RTX_4090_SWITCH
+from warpsmith.jit.devices import PORTABLE_SWITCH, RTX_4090_SWITCH, apply_switches, standing_in
 
 # For each marker, its emulator and the switches that make a real GPU the same.
 KINDS = {
@@ -85,4 +84,4 @@ def switched(device, switches):
     with pytest.MonkeyPatch.context() as patch:
         for switch in switches:
             patch.setenv(switch, "1")
-        return type(jit.gpu_for(device))(device.index)
+        return apply_switches(type(jit.gpu_for(device))(device.index))

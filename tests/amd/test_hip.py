@@ -117,7 +117,7 @@ def test_doctor(rocm, monkeypatch):
     monkeypatch.setattr(health, "_check_launch", lambda *_: health.Finding("Launch", "ok", ""))  # it needs memory
     findings = {finding.subject: finding for finding in health.examine(torch.device("cuda", 0))}
     assert list(findings) == ["PyTorch", "GPU", "hiprtc", "AMD", "Cache", "Tuning", "Launch"]
-    assert "no matrix units" in findings["GPU"].text
+    assert "no tensor cores" in findings["GPU"].text
     assert findings["hiprtc"][1:] == ("ok", "of ROCm 6.4, compiles for gfx1030")
     rocm.broken.value, rocm.card.gcnArchName = True, "gfx1031"
     assert ("hiprtc", "fault") in [finding[:2] for finding in health.examine(torch.device("cuda", 1))]

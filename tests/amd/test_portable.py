@@ -15,7 +15,7 @@ from tests.ops.attention import test_decode
 from tests.ops.attention.scenes import LAYERS, Scene, layer
 from tests.ops.moe import test_feed_forward
 from warpsmith.chat import load
-from warpsmith.jit.gpu import PORTABLE_SWITCH
+from warpsmith.jit.devices import PORTABLE_SWITCH, apply_switches
 from warpsmith.ops.attention import reference
 
 pytestmark = pytest.mark.portable
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.portable
 
 def test_the_switch_takes_away_what_amd_lacks(monkeypatch):
     monkeypatch.setenv(PORTABLE_SWITCH, "1")
-    gpu = EmulatedGpu()
+    gpu = apply_switches(EmulatedGpu())
     assert (gpu.has_tensor_cores, gpu.has_pdl, gpu.shared_bytes) == (False, False, 64 * 1024)
 
 

@@ -62,7 +62,7 @@ def test_sizes_are_known_before_loading(family, tmp_path):
         ("gpu", FP32, 2**40, BF16),
         ("gpu", FP16, 2**40, FP16),
         ("gpu", None, 2**40, BF16),
-        ("gpu without matrix units", None, 2**40, FP16),
+        ("gpu without tensor cores", None, 2**40, FP16),
         ("cpu", None, 2**40, FP32),
         ("cpu with bf16", BF16, 2**40, BF16),
         ("cpu with bf16", FP16, 2**40, FP32),

@@ -1,7 +1,6 @@
 """A GPU as ops see it: a few facts, and kernels on demand."""
 
 import functools
-import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +13,7 @@ from warpsmith.jit.signature import Fields
 from warpsmith.jit.tensor_map import TensorMapDesc
 from warpsmith.jit.variant import Constant, Variant
 
-PORTABLE_SWITCH = "WARPSMITH_PORTABLE"  # at 1, any GPU takes the path of an AMD one, to test and time it
-PORTABLE_SHARED_BYTES = 64 * 1024
-RTX_4090_SWITCH = "WARPSMITH_RTX4090"  # at 1, a GPU uses no feature and no shared memory that this card lacks
-RTX_4090_SHARED_BYTES = 99 * 1024
+PORTABLE_SHARED_BYTES = 64 * 1024  # what a block of an AMD GPU has
 
 
 @dataclass(eq=False)
@@ -36,16 +32,11 @@ class Gpu(ABC):
     has_cublas: bool = True  # whether PyTorch's GEMMs can run on it
     _kernels: dict[Variant, Kernel] = field(default_factory=dict, init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        if os.environ.get(RTX_4090_SWITCH) == "1":
-            self._restrict(RTX_4090_SHARED_BYTES)
-        if os.environ.get(PORTABLE_SWITCH) == "1":
-            self._restrict(PORTABLE_SHARED_BYTES)
-            self.has_tensor_cores = False
-
-    def _restrict(self, shared_bytes: int) -> None:
+    def restrict(self, shared_bytes: int, tensor_cores: bool) -> None:
+        """Makes it act as a lesser card, with no PDL, TMA or wgmma. No op may have used it yet."""
         self.restricted = True
         self.has_pdl = self.hopper = False
+        self.has_tensor_cores &= tensor_cores
         self.shared_bytes = min(self.shared_bytes, shared_bytes)
 
     def kernel(self, source: Path, /, **constants: Constant) -> Kernel:

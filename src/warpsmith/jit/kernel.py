@@ -68,7 +68,7 @@ class Kernel(ABC):
         return launch
 
     def resident_blocks(self, threads: int, shared: int = 0) -> int:
-        """How many blocks of this size one multiprocessor holds at once."""
+        """How many blocks of this size one SM holds at once."""
         self._check_block(threads, shared)
         with self._lock:
             return self._resident_blocks(threads, shared)

@@ -202,5 +202,5 @@ def test_random_calls(make, seed):
 @pytest.mark.portable
 def test_without_matrix_units_it_says_what_it_does(device):
     ws.route(torch.zeros(1, 8, device=device), 2)
-    with pytest.warns(UserWarning, match="no matrix units"):
+    with pytest.warns(UserWarning, match="no tensor cores"):
         Sequences.random([(9, 20)], device=device).check(causal=True)

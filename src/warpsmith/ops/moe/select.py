@@ -60,7 +60,7 @@ class MoeTraits(NamedTuple):
 
 class Kind(StrEnum):
     REFERENCE = "reference"
-    LINEAR = "linear"  # a dense MLP as three linear layers, each by its own plan
+    LINEAR = "linear"  # a dense MLP as three linear layers, each with a plan
     GROUPED_MM = "grouped_mm"  # PyTorch's
     GEMV = "gemv"
     SKINNY_GEMM = "skinny_gemm"

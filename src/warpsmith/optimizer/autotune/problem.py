@@ -99,7 +99,7 @@ def with_config(kernel: str, key: str, entry: Entry, others: Entries) -> Callabl
         with standing_in(gpu, x.device):
             outputs = case.run(x, *inputs)
         taken = [choice.entry for choice in choices if (choice.kernel, choice.key) == (kernel, key)]
-        if not taken or not all(entry.items() <= own.items() for own in taken):
+        if not taken or not all(entry.items() <= used.items() for used in taken):
             raise DeviceError(f"the op did not run {kernel} for {key} in the tiles {dict(entry)}")
         return outputs
 
