@@ -75,8 +75,8 @@ def test_it_times_the_kernels_where_there_are_any(device, launches):
 
 def test_heads_too_wide_for_the_kernels_are_named(device):
     attention.run(Shape(1, 20, 2, 64, 1, queries=1), device)
-    with pytest.raises(WarpsmithError, match="heads of 512"):
-        attention.run(Shape(1, 20, 1, 512), device)
+    with pytest.raises(WarpsmithError, match="heads of 520"):
+        attention.run(Shape(1, 20, 1, 520), device)
 
 
 def test_a_gpu_gets_every_case_but_the_small_one():

@@ -64,8 +64,21 @@ struct Range {
   WS_DEVICE bool contains_tile(int first_key) const { return start <= first_key && first_key + kBlockN <= stop; }
 };
 
+// Which split of the values a work tile has. With only one it takes no room, as a producer has no register to spare.
+template <bool kSplit>
+struct ValueSplit {
+  int value_split;
+  WS_DEVICE int first_column() const { return value_split * (kHeadDimV - kBlockDimV); }
+  WS_DEVICE static ValueSplit of(int index) { return {index % kValueSplits}; }
+};
+template <>
+struct ValueSplit<false> {
+  WS_DEVICE int first_column() const { return 0; }
+  WS_DEVICE static ValueSplit of(int) { return {}; }
+};
+
 // Up to kBlockM rows of one sequence and KV head, and the KV tiles that they see.
-struct WorkTile {
+struct WorkTile : ValueSplit<(kValueSplits > 1)> {
   int batch, sequence, kv_head;  // the batch is 0 if q is packed
   int first_token;               // of the sequence, in q
   int first_row, rows;           // there is nothing to do unless `rows` is positive
@@ -73,21 +86,20 @@ struct WorkTile {
   Range valid;                   // the keys that some query of the sequence sees; other slots may hold anything
   Range unmasked;                // the keys that every row sees, so that their tiles need no mask
   int first_key, tiles;
-  int value_split;
 
   // The work tile with this index. Within an L2 group the last rows come first, since under a causal mask they take
   // longest. Counting down also leaves a whole group for the end, whose short tiles even out the blocks.
   WS_DEVICE static WorkTile at(const AttentionParams& params, int index) {
-    const int value_split = index % kValueSplits;  // neighbours, so that they read the same keys at the same time
+    // The splits of the values have adjacent indices, so that they read the same keys at the same time.
+    const auto split = ValueSplit::of(index);
     index = (params.work_tiles() - 1 - index) / kValueSplits;
     const int l2_group = params.l2_group, row_tiles = params.row_tiles, kv_heads = params.kv_heads;
     const int first_head = index / (l2_group * row_tiles) * l2_group, rest = index - first_head * row_tiles;
     const int heads = ws::min<int>(l2_group, params.batch_heads - first_head), batch_head = first_head + rest % heads;
 
-    WorkTile work{.batch = batch_head / kv_heads, .sequence = batch_head / kv_heads, .kv_head = batch_head % kv_heads};
+    WorkTile work{split, batch_head / kv_heads, batch_head / kv_heads, batch_head % kv_heads};
     int row_tile = rest / heads, queries = params.queries;
     if (params.cu_seqlens_q) work.find_packed_sequence(params, row_tile, queries);
-    if (kValueSplits > 1) work.value_split = value_split;
     work.first_row = row_tile * kBlockM;
     work.rows = ws::min(queries * kGroup - work.first_row, kBlockM);
     if (work.rows > 0 && 0 <= work.sequence && work.sequence < params.sequences) work.find_keys(params, queries);
@@ -96,7 +108,6 @@ struct WorkTile {
 
   WS_DEVICE int query(int row) const { return uint32(first_row + row) / kGroup; }
   WS_DEVICE int head(int row) const { return kv_head * kGroup + uint32(first_row + row) % kGroup; }
-  WS_DEVICE int first_column() const { return value_split * (kHeadDimV - kBlockDimV); }
   WS_DEVICE int tile_key(int tile) const { return first_key + tile * kBlockN; }
 
   template <class Value>
