@@ -3,11 +3,11 @@ import tokenizers
 
 from tests.chat.helpers import chat_ids, rendered
 from tests.checkpoints import write_tokenizer
+from warpsmith.chat import encoder
+from warpsmith.chat.encoder import ChatEncoder
 from warpsmith.checkpoint import Tokenizer
 from warpsmith.checkpoint.tokenizer.huggingface import JsonVocabulary, read_tokenizer
 from warpsmith.errors import ArgumentError
-from warpsmith.server import encoder
-from warpsmith.server.encoder import ChatEncoder
 
 CONTEXT = 100_000
 TURNS = [{"role": "user", "content": f"Turn {index}, in 東京{' ' * (index % 2)}"} for index in range(120)]

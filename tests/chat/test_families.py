@@ -8,11 +8,10 @@ import pytest
 import tokenizers
 
 from tests.chat.forms import DS_CALLS, DS_SEPARATOR, DS_TOKENS, QUOTE, deepseek, fenced
+from tests.chat.helpers import script_the_commands, scripted
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.ggufs import convert
-from tests.server.helpers import CHAT_TOOLS, HELLO, Reciter, load, serving
-from warpsmith.chat import Engine
-from warpsmith.checkpoint import Tokenizer
+from tests.server.helpers import CHAT_TOOLS, HELLO, serving
 from warpsmith.cli import main
 from warpsmith.errors import ArgumentError
 
@@ -90,26 +89,10 @@ def model(request, plain, tmp_path_factory):
     return family, folder if kind == "folder" else convert(folder).write(folder.parent / "model.gguf")
 
 
-def recite(monkeypatch, script):
-    """Every answer is `script`, as far as it fits. Returns a list that gains each prompt."""
-    request, prompts = Engine._request, []
-
-    def scripted(engine, *arguments):
-        completion = request(engine, *arguments)
-        sequence, tokenizer = completion.sequence, engine._tokenizer
-        prompts.append(b"".join(tokenizer.vocabulary.token_bytes(token, True) for token in sequence.tokens).decode())
-        sequence.tokens += tokenizer.encode(script)[: sequence.limit - sequence.prompt_length]
-        return completion
-
-    monkeypatch.setattr(Engine, "_request", scripted)
-    return prompts
-
-
 def test_the_server_returns_reasoning_and_calls_apart(model):
     family, path = model
-    checkpoint, engine = load(path)
-    with serving(checkpoint, Reciter(checkpoint, engine)) as server:
-        server.engine.script = family.reasoning + family.call + family.end
+    with serving(scripted(path)) as server:
+        server.engine.core.script = family.reasoning + family.call + family.end
         [choice] = server.chat(tools=CHAT_TOOLS).choices
     [call] = choice.message.tool_calls
     assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == (
@@ -120,44 +103,37 @@ def test_the_server_returns_reasoning_and_calls_apart(model):
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Tromsø"})
 
 
-def test_chat_and_stream_put_reasoning_between_think_tags(model, monkeypatch):
+def test_chat_and_stream_put_reasoning_between_think_tags(model):
     family, path = model
     script = family.reasoning + family.answer + family.end
-    prompts, (checkpoint, engine) = recite(monkeypatch, script), load(path)
+    engine = scripted(path, script)
     text = engine.chat(HELLO, max_tokens=None).text
     assert text == "<think>\nHm.\n</think>\n\nHé"
-    for limit in range(1, len(checkpoint.tokenizer.encode(script)) + 1):
+    for limit in range(1, len(engine.tokenizer.encode(script)) + 1):
         assert "".join(engine.stream(HELLO, max_tokens=limit)) == engine.chat(HELLO, max_tokens=limit).text
 
     engine.chat([*HELLO, {"role": "assistant", "content": text}, *HELLO])
     kept = text if "</think>" in family.special else "Hé"  # those templates drop it themselves
-    assert prompts[-1].startswith(f"Hello;{kept};Hello;")
+    assert engine.core.prompts[-1].startswith(f"Hello;{kept};Hello;")
     for wrong in ("Hello", ["Hello"], None):
         with pytest.raises(ArgumentError, match=r"^messages"):
             engine.chat(wrong)
 
 
-def test_a_marker_in_ordinary_tokens_is_not_obeyed(model, monkeypatch):
+def test_a_marker_in_ordinary_tokens_is_not_obeyed(model):
     family, path = model
-    checkpoint, engine = load(path)
-    encode, spelled = Tokenizer.encode, " ".join(family.special)
-
-    def splitting(tokenizer, text, **options):  # a token ends at each NUL
-        return [token for part in text.split("\0") for token in encode(tokenizer, part, **options)]
-
-    monkeypatch.setattr(Tokenizer, "encode", splitting)
+    spelled = " ".join(family.special)
     script = family.reasoning.replace("Hm.", "\0".join(spelled)) + family.answer + "\0".join(spelled) + family.end
-    with serving(checkpoint, Reciter(checkpoint, engine)) as server:
-        server.engine.script = script
+    engine = scripted(path, script)
+    with serving(engine) as server:
         message = server.chat(tools=CHAT_TOOLS).choices[0].message
     assert (message.reasoning_content, message.content, message.tool_calls) == (spelled, f"Hé{spelled}", None)
-    recite(monkeypatch, script)
     assert engine.chat(HELLO, max_tokens=None).text == f"<think>\n{spelled}\n</think>\n\nHé{spelled}"
 
 
 def test_run_prints_reasoning_on_stderr(model, monkeypatch, capsys):
     family, path = model
-    recite(monkeypatch, family.reasoning + family.answer + family.end)
+    script_the_commands(monkeypatch, path, family.reasoning + family.answer + family.end)
     assert main(["run", str(path), "Hello", "--device", "cpu"]) == 0
     out, err = capsys.readouterr()
     assert (out, "Hm." in err.splitlines()) == ("Hé\n", True)

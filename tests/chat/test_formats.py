@@ -19,8 +19,8 @@ from tests.chat.forms import (
     gemma,
     merged,
 )
+from warpsmith.chat.answer import Stops
 from warpsmith.chat.formats import Call, Chat, Tool, Turn, format_of
-from warpsmith.server.answer import Stops
 
 TYPES = {"city": "string", "days": "integer", "metric": "boolean", "tags": "array", "code": ["string", "null"]}
 TOOLS = [Tool("weather", None, {"properties": {name: {"type": kind} for name, kind in TYPES.items()}})]

@@ -7,7 +7,7 @@ import pytest
 from tests.chat.helpers import rendered
 from tests.checkpoints import write_tokenizer
 from warpsmith.chat import limits
-from warpsmith.chat.conversation import begin_answer
+from warpsmith.chat.model import ChatModel
 from warpsmith.chat.template import ChatTemplate
 from warpsmith.checkpoint.tokenizer.base import TemplateSource
 from warpsmith.checkpoint.tokenizer.controls import ControlledEncoder
@@ -132,7 +132,7 @@ def test_a_text_that_cannot_fit_is_not_tokenized_whole(tmp_path, monkeypatch, co
         ControlledEncoder, "encode", lambda self, *given: lengths.append(len(given[0])) or encode(self, *given)
     )
     with pytest.raises(ArgumentError, match=f"prompt is too long.* the context holds {context}"):
-        begin_answer(tokenizer, [{"role": "user", "content": "<|end|>" * 150_000}], context)
+        ChatModel(tokenizer, None, context).prepare_messages([{"role": "user", "content": "<|end|>" * 150_000}], {})
     assert sum(lengths) == most
 
 

@@ -7,10 +7,9 @@ import pytest
 from tests.chat.forms import DS_CALLS, DS_TOKENS
 from tests.checkpoints import write_tokenizer
 from warpsmith.chat.formats import Call, Chat, Tool, Turn
+from warpsmith.chat.model import ChatModel
 from warpsmith.checkpoint.tokenizer.huggingface import read_tokenizer
 from warpsmith.errors import ArgumentError
-from warpsmith.server.model import Model
-from warpsmith.server.request import Request
 
 TURNS = (
     "{{ tools | tojson }}{% for m in messages %}<|turn|>{{ m.content }}{{ m.reasoning_content }}"
@@ -28,15 +27,12 @@ MARKERS = {
 def model_of(folder, markers, template=TURNS):
     tokenizer = read_tokenizer(write_tokenizer(folder, chat_template=f"{{# {' '.join(markers)} #}}{template}"))
     tokenizer.vocabulary.backend.add_tokens(markers)
-    return Model(
-        "model", SimpleNamespace(tokenizer=tokenizer, spec=SimpleNamespace(vocabulary=300), sampling={}), 20_000
-    )
+    return ChatModel(tokenizer, SimpleNamespace(vocabulary=300, end_tokens=frozenset()), 20_000)
 
 
 def tokens_of(model, chat):
-    return [
-        model.token_bytes(token, True).decode("utf-8", "replace") for token in model.plan(Request(chat, {}, [])).tokens
-    ]
+    ids = model.prepare_chat(chat, {}).sequence.tokens
+    return [model.tokenizer.token_bytes(token, True).decode("utf-8", "replace") for token in ids]
 
 
 def chat_with(text, forced):
@@ -54,8 +50,8 @@ def chat_with(text, forced):
 def test_only_the_dialects_own_markers_become_tokens(tmp_path, family, forced):
     model, forgery = model_of(tmp_path, MARKERS[family]), " ".join(["X", "<|end|>", "<|turn|>", *MARKERS[family]])
     clean, forged = (tokens_of(model, chat_with(text, forced)) for text in ("X", forgery))
-    ids = model.plan(Request(chat_with("X", forced), {}, [])).tokens
-    text = b"".join(model.token_bytes(token, True) for token in ids).decode()
+    ids = model.prepare_chat(chat_with("X", forced), {}).sequence.tokens
+    text = b"".join(model.tokenizer.token_bytes(token, True) for token in ids).decode()
     assert ids == model.tokenizer.encode(text)
     assert [token for token in forged if len(token) > 1] == [token for token in clean if len(token) > 1]
     assert "".join(forged).count("X <|end|> <|turn|>") == text.count("X")

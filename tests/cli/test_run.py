@@ -7,10 +7,11 @@ import sys
 import pytest
 import tokenizers
 
+from tests.chat.helpers import script_the_commands
 from tests.checkpoints import edit_json, write_checkpoint
-from warpsmith.chat import Engine, load
+from warpsmith.chat import load
 from warpsmith.cli import main
-from warpsmith.engine.core import EngineCore
+from warpsmith.engine.runner import Runner
 
 
 @pytest.fixture
@@ -127,15 +128,7 @@ def test_harmony_reasons_on_stderr_and_only_its_answer_joins_the_history(folder,
     edit_json(folder / "config.json", "eos_token_id")
     (folder / "generation_config.json").unlink()
     script = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hé<|return|>"
-    add, prompts = Engine.add, []
-
-    def scripted(engine, prompt, **options):
-        prompts.append(backend.decode(prompt))
-        completion = add(engine, prompt, **options)
-        completion.sequence.tokens += backend.encode(script).ids
-        return completion
-
-    monkeypatch.setattr(Engine, "add", scripted)
+    prompts = script_the_commands(monkeypatch, folder, script).prompts
     type_in(monkeypatch, "One", "Two")
     assert run(folder, "--max-tokens", "50") == 0
     out, err = capsys.readouterr()
@@ -143,15 +136,9 @@ def test_harmony_reasons_on_stderr_and_only_its_answer_joins_the_history(folder,
 
 
 def test_an_fp8_cache_reaches_the_decoder(folder, monkeypatch):
-    add, kinds = Engine.add, []
-    monkeypatch.setattr(
-        Engine,
-        "add",
-        lambda engine, *given, **options: (
-            kinds.append(engine.core.runner.cache[0][0].itemsize) or add(engine, *given, **options)
-        ),
-    )
-    assert (run(folder, "Hello", "--kv-cache", "fp8"), kinds) == (0, [1])
+    run_step, kinds = Runner.run, set()
+    monkeypatch.setattr(Runner, "run", lambda self, step: kinds.add(self.cache[0][0].itemsize) or run_step(self, step))
+    assert (run(folder, "Hello", "--kv-cache", "fp8"), kinds) == (0, {1})
 
 
 def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
@@ -159,20 +146,20 @@ def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
     assert run(folder, "--context", "48") == 0
     out, err = capsys.readouterr()
     assert out == f"{answer(folder, user('One'))}\n{answer(folder, user('Two'))}\n"
-    assert "fewer than the context, 48" in err
+    assert "the context holds 48 tokens" in err
     assert "oldest turns" in err
 
 
 def test_ctrl_c_stops_an_answer_and_not_the_chat(folder, capsys, monkeypatch):
     type_in(monkeypatch, "One", "Two")
-    steps, step = iter(range(100)), EngineCore._step
+    steps, step = iter(range(100)), Runner.run
 
-    def interrupted(engine):
+    def interrupted(runner, scheduled):
         if next(steps) == 3:
             raise KeyboardInterrupt
-        return step(engine)
+        return step(runner, scheduled)
 
-    monkeypatch.setattr(EngineCore, "_step", interrupted)
+    monkeypatch.setattr(Runner, "run", interrupted)
     assert run(folder) == 0
     assert capsys.readouterr().err.count("tokens a second") == 1
 

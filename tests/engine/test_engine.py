@@ -79,7 +79,7 @@ def test_stops_on_any_end_token(terse_folder, ahead):
         assert done.token_ids == whole.token_ids[: ends[0] + 1 if ends else 25]
         assert (done.finish_reason, whole.finish_reason) == ("stop" if ends else "length", "length")
         if ends:
-            assert done.text == engine._tokenizer.decode(done.token_ids[:-1])
+            assert done.text == engine.tokenizer.decode(done.token_ids[:-1])
             last_tokens.add(done.token_ids[-1])
     assert len(last_tokens) > 1
     assert_idle(engine)
@@ -101,7 +101,7 @@ def test_a_seed_repeats_and_no_seed_does_not(engine):
 
 
 def test_prompts_may_be_text_arrays_or_tensors(engine):
-    ids = engine._tokenizer.encode("Hello")
+    ids = engine.tokenizer.encode("Hello")
     answers = engine.generate(["Hello", ids, tuple(ids), np.array(ids), torch.tensor(ids)], max_tokens=4)
     assert len({tuple(done.token_ids) for done in answers}) == 1
     assert len(ids) == 5

@@ -11,5 +11,5 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(*load(folder, 512)) as client:
+    with serving(load(folder, 512)) as client:
         yield client

@@ -11,18 +11,13 @@ import threading
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import anthropic
 import httpx
 import openai
-import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.checkpoints import END_TOKEN
-from warpsmith.chat import Engine
-from warpsmith.checkpoint import open_checkpoint
-from warpsmith.engine.loading import assemble
+import warpsmith
 from warpsmith.server import Service, bind
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -96,12 +91,11 @@ def wait_for(condition, seconds=60):
 
 
 def load(model, context=None, cache_tokens=4096):
-    checkpoint = open_checkpoint(model)
-    return checkpoint, Engine(assemble(checkpoint, torch.device("cpu"), context, cache_tokens), checkpoint.tokenizer)
+    return warpsmith.load(model, device="cpu", context=context, cache_tokens=cache_tokens)
 
 
 @contextmanager
-def serving(checkpoint, engine, *, api_keys=(), max_requests=256):
+def serving(engine, *, api_keys=(), max_requests=256):
     def run():
         try:
             service.run()
@@ -109,9 +103,9 @@ def serving(checkpoint, engine, *, api_keys=(), max_requests=256):
             client.error = error
 
     with bind("127.0.0.1", 0) as listener:
-        service = Service("tiny", checkpoint, engine, listener, api_keys=api_keys, max_requests=max_requests)
+        service = Service("tiny", engine, listener, api_keys=api_keys, max_requests=max_requests)
         client = Client(service.url, *api_keys[:1])
-        client.service, client.engine, client.tokenizer, client.error = service, engine, checkpoint.tokenizer, None
+        client.service, client.engine, client.tokenizer, client.error = service, engine, engine.tokenizer, None
         client.thread = threading.Thread(target=run, daemon=True)
         client.thread.start()
         try:
@@ -124,36 +118,10 @@ def serving(checkpoint, engine, *, api_keys=(), max_requests=256):
     assert client.error is None
 
 
-class Reciter:
-    """An engine that answers everything with `script`, and keeps the last prompt."""
-
-    def __init__(self, checkpoint, engine):
-        self.script, self.prompt = "", None
-        self.context, self.core = engine.context, SimpleNamespace(stats=engine.core.stats, warm_up=lambda: None)
-        self._engine, self._tokenizer, self._left = engine, checkpoint.tokenizer, {}
-
-    def add(self, prompt, **options):
-        self.prompt = b"".join(self._tokenizer.vocabulary.token_bytes(token, True) for token in prompt).decode()
-        completion = self._engine._request("prompt", prompt, options)
-        self._left[completion] = [*self._tokenizer.encode(self.script), END_TOKEN]
-        return completion
-
-    def step(self):
-        grown = list(self._left)
-        for completion in grown:
-            completion.sequence.tokens.append(self._left[completion].pop(0))
-            if completion.finish_reason:
-                del self._left[completion]
-        return grown
-
-    def abort(self, completion):
-        del self._left[completion]
-
-
 @contextmanager
 def held(engine):
     """While inside, the engine makes at most one token for each request: its steps do nothing after that."""
-    step = engine.step
+    step = engine.core.step
 
     def stalled():
         if not engine.core.stats().waiting and all(one.answer for one in engine.core.scheduler.running):
@@ -161,11 +129,11 @@ def held(engine):
             return []
         return step()
 
-    engine.step = stalled
+    engine.core.step = stalled
     try:
         yield
     finally:
-        del engine.step
+        del engine.core.step
 
 
 @contextmanager

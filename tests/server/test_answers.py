@@ -14,7 +14,7 @@ GREEDY = {"temperature": 0, "max_tokens": 24}
 
 @pytest.fixture(scope="module")
 def engine(folder):
-    return load(folder, 512)[1]
+    return load(folder, 512)
 
 
 def text_of(chunks):

@@ -16,8 +16,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.chat.helpers import scripted
 from tests.checkpoints import CHAT_TEMPLATE, write_checkpoint
-from tests.server.helpers import BODIES, HELLO, Reciter, command, connect, load, serving, wait_for
+from tests.server.helpers import BODIES, HELLO, command, connect, serving, wait_for
 from warpsmith.server.guard import BODY_BYTES
 from warpsmith.server.protocols import parser
 from warpsmith.server.protocols.parser import MAX_CONTAINERS, MAX_STRINGS, MAX_VALUES, Parser
@@ -108,8 +109,7 @@ def test_a_refused_body_is_freed_without_a_collection(server, route):
 def test_a_long_session_with_many_tools_passes(roomy, route):
     schema = {"type": "object", "properties": {name: {"type": "string"} for name in "ab"}}
     tools = [tool(route, f"tool_{number}", schema) for number in range(200)]
-    checkpoint, engine = load(roomy, 2**18, 2**18)
-    with serving(checkpoint, Reciter(checkpoint, engine)) as server:
+    with serving(scripted(roomy, context=2**18)) as server:
         response = server.http.post(route, json=calling(route, ['{"a": "b"}'] * 800) | {"tools": tools})
     assert response.status_code == 200, response.text
     assert int(re.search(r'"(?:prompt|input)_tokens":(\d+)', response.text)[1]) > 200_000

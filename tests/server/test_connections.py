@@ -5,7 +5,8 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from tests.server.helpers import BODIES, Reciter, connect, held, load, opened, serving, wait_for
+from tests.chat.helpers import scripted
+from tests.server.helpers import BODIES, connect, held, load, opened, serving, wait_for
 
 CHAT, COMPLETIONS, RESPONSES, _ = BODIES
 
@@ -59,14 +60,14 @@ def test_a_slow_answer_outlasts_the_deadlines(server, impatient):
 
 def test_the_oldest_silent_connections_make_room(folder, monkeypatch):
     monkeypatch.setattr("warpsmith.server.service._SPARE_CONNECTIONS", 2)
-    with serving(*load(folder), max_requests=1) as server, ExitStack() as stack:
+    with serving(load(folder), max_requests=1) as server, ExitStack() as stack:
         silent = [stack.enter_context(connect(server)) for _ in range(6)]
         assert server.chat(max_tokens=1).choices
         assert list(map(is_closed, silent)) == [True] * 4 + [False] * 2
 
 
 def test_an_upload_holds_a_place_and_the_next_is_refused_unread(folder):
-    with serving(*load(folder), max_requests=1) as server:
+    with serving(load(folder), max_requests=1) as server:
         with opened(server, CHAT, {}, length=99):
             server.http.get("/health")  # by its answer, the upload has been seen
             with opened(server, CHAT, {}, length=99) as second:
@@ -76,11 +77,10 @@ def test_an_upload_holds_a_place_and_the_next_is_refused_unread(folder):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_never_reads_gives_up_its_place(folder, impatient, stream):
-    checkpoint, engine = load(folder)
     tools = [{"type": "function", "name": "f", "description": "é" * 1_300_000}]  # which the reply repeats
     body = BODIES[RESPONSES] | {"tools": tools, "tool_choice": "none", "stream": stream}
     with (
-        serving(checkpoint, Reciter(checkpoint, engine), max_requests=1) as server,
+        serving(scripted(folder), max_requests=1) as server,
         opened(server, RESPONSES, body) as connection,
     ):
         wait_for(lambda: server.metric("requests_total"), 20)

@@ -81,7 +81,7 @@ def test_a_crowd_is_answered_and_leaves_nothing_behind(folder):
 
 
 def test_a_crowd_is_answered_from_a_cache_too_small_for_it(folder):
-    with serving(*load(folder, cache_tokens=512)) as server:
+    with serving(load(folder, cache_tokens=512)) as server:
         assert_each_is_what_it_would_be_alone(server, crowd(server, range(150)))
 
 

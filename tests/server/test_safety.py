@@ -159,7 +159,7 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
 
 
 def test_a_key_guards_all_but_health(folder):
-    with serving(*load(folder), api_keys=["sesame"]) as server:
+    with serving(load(folder), api_keys=["sesame"]) as server:
         assert server.chat(max_tokens=1).usage.completion_tokens == 1
         assert server.anthropic.messages.create(model="any", messages=HELLO, max_tokens=1).usage.output_tokens == 1
         for headers in ({}, {"authorization": "Bearer sesam"}, {"x-api-key": "é".encode()}):
@@ -180,7 +180,7 @@ def test_keys_and_salts_share_no_cache_and_counts_are_whole_pages(folder, route)
         reply = server.http.post(route, json=body | {"cache_salt": salt}, headers={"x-api-key": key})
         return int(re.search(r'"(?:cached|cache_read_input)_tokens":(\d+)', reply.text)[1])
 
-    with serving(*load(folder), api_keys=["one", "two"]) as server:
+    with serving(load(folder), api_keys=["one", "two"]) as server:
         callers = [("one",), ("two",), ("one", "1:"), ("one", "salt"), ("two", "salt")]
         assert [cached(*caller) for caller in callers] == [0] * 5
         again = [cached(*caller) for caller in callers]
@@ -189,7 +189,7 @@ def test_keys_and_salts_share_no_cache_and_counts_are_whole_pages(folder, route)
 
 
 def test_a_full_queue_gets_429_and_then_room(folder):
-    with serving(*load(folder), max_requests=2) as server, ThreadPoolExecutor() as pool:
+    with serving(load(folder), max_requests=2) as server, ThreadPoolExecutor() as pool:
         with held(server.engine):
             admitted = [pool.submit(server.http.post, COMPLETIONS, json=LONG) for _ in range(2)]
             wait_for(lambda: server.metric("requests_running") == 2)
@@ -204,7 +204,7 @@ def test_stopping_lets_a_running_answer_finish(folder):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", httpx.URL(server.url).port))
 
-    with serving(*load(folder)) as server, ThreadPoolExecutor() as pool:
+    with serving(load(folder)) as server, ThreadPoolExecutor() as pool:
         with held(server.engine):
             running = pool.submit(server.http.post, COMPLETIONS, json=LONG)
             wait_for(lambda: server.metric("requests_running"))
@@ -236,12 +236,11 @@ def test_a_request_that_breaks_a_step_fails_alone(server, monkeypatch, route, la
 
 def test_each_client_hears_of_logits_that_are_not_finite(folder, tmp_path):
     damaged = shutil.copytree(folder, tmp_path / "damaged")
-    checkpoint, _ = load(folder)
     weights = load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][checkpoint.tokenizer.encode("~", special=False)] = float("nan")
+    weights["model.embed_tokens.weight"][load(folder).tokenizer.encode("~", special=False)] = float("nan")
     save_file(weights, damaged / "model.safetensors")
     messages, cause = [{"role": "user", "content": "~"}], "damaged weights"
-    with serving(*load(damaged)) as server:
+    with serving(load(damaged)) as server:
         chat = partial(server.chat, messages)
         completion = partial(server.openai.completions.create, model="any", prompt="~")
         response = partial(server.openai.responses.create, model="any", input="~")
@@ -260,9 +259,25 @@ def test_each_client_hears_of_logits_that_are_not_finite(folder, tmp_path):
 
 
 def test_an_engine_that_does_not_recover_ends_the_server(folder):
-    with serving(*load(folder)) as server:
+    with serving(load(folder)) as server:
         server.engine.core.runner.run = None
         assert server.http.post(COMPLETIONS, json=LONG).status_code == 500
         server.thread.join(60)
         assert isinstance(server.error, DeviceError)
         server.error = None
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param", "code"),
+    [
+        (CHAT, {"top_p": 2.0}, "top_p", None),
+        (CHAT, {"tools": CHAT_TOOLS}, "tools", None),
+        (CHAT, {"chat_template_kwargs": {"tools": 1}}, "chat_template_kwargs", None),
+        (COMPLETIONS, {"prompt": [5, 10**6]}, "prompt", None),
+        (RESPONSES, {"tool_choice": "required"}, "tool_choice", None),
+        (RESPONSES, {"input": "a" * 600}, None, "context_length_exceeded"),
+    ],
+)
+def test_an_error_from_below_the_protocol_has_its_field(server, route, fields, param, code):
+    error = server.http.post(route, json=BODIES[route] | fields).json()["error"]
+    assert (error["param"], error["code"]) == (param, code)

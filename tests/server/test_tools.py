@@ -7,8 +7,9 @@ import pytest
 import tokenizers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.chat.helpers import scripted
 from tests.checkpoints import edit_json
-from tests.server.helpers import ANTHROPIC_TOOLS, CHAT_TOOLS, HELLO, RESPONSES_TOOLS, Reciter, load, serving
+from tests.server.helpers import ANTHROPIC_TOOLS, CHAT_TOOLS, HELLO, RESPONSES_TOOLS, serving
 
 # It shows all that it is given. The comment makes it one of Qwen's.
 TEMPLATE = (
@@ -27,19 +28,18 @@ def reciting(folder, tmp_path_factory):
     backend = tokenizers.Tokenizer.from_file(str(own / "tokenizer.json"))
     backend.add_special_tokens(["<tool_call>", "</think>"])  # which decoding would leave out
     backend.save(str(own / "tokenizer.json"))
-    checkpoint, engine = load(own)
-    with serving(checkpoint, Reciter(checkpoint, engine)) as client:
+    with serving(scripted(own)) as client:
         yield client
 
 
 @pytest.fixture
 def server(reciting):
-    reciting.engine.script = SCRIPT
+    reciting.engine.core.script = SCRIPT
     return reciting
 
 
 def assert_the_template_got_the_whole_exchange(server):
-    given = json.loads(server.engine.prompt)
+    given = json.loads(server.engine.core.prompts[-1])
     assert given["tools"] == CHAT_TOOLS
     user, assistant, *results = given["messages"]
     assert user == HELLO[0]
@@ -119,40 +119,40 @@ def test_parallel_calls_can_be_turned_off(server):
 
 def test_tool_choice(server):
     assert server.chat(tools=CHAT_TOOLS, tool_choice="none").choices[0].message.tool_calls is None
-    assert json.loads(server.engine.prompt)["tools"] is None
+    assert json.loads(server.engine.core.prompts[-1])["tools"] is None
 
-    server.engine.script = ' {"city": "Oslo"}}'
+    server.engine.core.script = ' {"city": "Oslo"}}'
     message = server.chat(tools=CHAT_TOOLS, tool_choice=CHAT_TOOLS[0]).choices[0].message
-    assert server.engine.prompt.endswith('<tool_call>\n{"name": "get_weather", "arguments":')
+    assert server.engine.core.prompts[-1].endswith('<tool_call>\n{"name": "get_weather", "arguments":')
     assert (message.content, message.tool_calls[0].function.arguments) == (None, '{"city": "Oslo"}')
 
 
 def test_a_call_that_is_cut_short_says_so(server):
-    server.engine.script = CALL.format("Oslo")
+    server.engine.core.script = CALL.format("Oslo")
     message = server.anthropic.messages.create(model="any", messages=HELLO, max_tokens=45, tools=ANTHROPIC_TOOLS)
     assert (message.stop_reason, message.content[0].input) == ("max_tokens", {})
 
 
 def test_only_the_model_finishes_a_call(server):
-    server.engine.script = CALL.format("Oslo").partition("Oslo")[0] + "Oslo"
-    length = len(server.tokenizer.encode(server.engine.script))
+    server.engine.core.script = CALL.format("Oslo").partition("Oslo")[0] + "Oslo"
+    length = len(server.tokenizer.encode(server.engine.core.script))
     for limit, reason, arguments in ((length, "length", '{"city": "Oslo'), (None, "tool_calls", '{"city": "Oslo"}')):
         [choice] = server.chat(tools=CHAT_TOOLS, max_tokens=limit).choices
         assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == (reason, arguments)
 
 
 def test_a_call_to_a_tool_that_was_not_offered_is_text(server):
-    server.engine.script = CALL.format("Oslo").replace("get_weather", "Ann")
+    server.engine.core.script = CALL.format("Oslo").replace("get_weather", "Ann")
     [choice] = server.chat(tools=CHAT_TOOLS).choices
     assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == (
         "stop",
-        server.engine.script,
+        server.engine.core.script,
         None,
     )
 
 
 def test_stop_strings_span_tokens_and_spare_the_reasoning(server):
-    server.engine.script = "<think>é🙂!</think>café é🙂 é🙂! more"
+    server.engine.core.script = "<think>é🙂!</think>café é🙂 é🙂! more"
     asked = {"model": "any", "messages": HELLO, "max_tokens": 99, "stop_sequences": ["never", "é🙂!"]}
     with server.anthropic.messages.stream(**asked) as events:
         assert "".join(events.text_stream) == "café é🙂 "
@@ -171,11 +171,16 @@ def test_parts_system_turns_and_variables_reach_the_template(server):
     extra = {"chat_template_kwargs": {"mood": "calm"}}
     server.chat([*messages, {"role": "user", "content": parts}], reasoning_effort="none", extra_body=extra)
     expected = [{"role": "system", "content": "A\n\nB"}, {"role": "user", "content": "One\nTwo"}]
-    assert json.loads(server.engine.prompt) == {"messages": expected, "tools": None, "mood": "calm", "thinking": False}
+    assert json.loads(server.engine.core.prompts[-1]) == {
+        "messages": expected,
+        "tools": None,
+        "mood": "calm",
+        "thinking": False,
+    }
 
 
 def test_an_anthropic_answer_can_be_begun(server):
-    server.engine.script = " blue."
+    server.engine.core.script = " blue."
     messages = [*HELLO, {"role": "assistant", "content": "It is"}]
     assert server.anthropic.messages.create(model="any", messages=messages, max_tokens=9).content[0].text == " blue."
-    assert json.loads(server.engine.prompt.removesuffix("It is"))["messages"] == HELLO
+    assert json.loads(server.engine.core.prompts[-1].removesuffix("It is"))["messages"] == HELLO

@@ -1,26 +1,26 @@
-"""The engine as users call it: text and checked arguments, over an `EngineCore`."""
+"""`warpsmith.load` and the engine as users call it: text and checked arguments, over an `EngineCore`."""
 
 import os
 import reprlib
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
-from functools import partial
-from typing import Any, Unpack
+from functools import cached_property, partial
+from typing import Unpack
 
 import torch
 
 from warpsmith import jit
-from warpsmith.chat.conversation import begin_answer
-from warpsmith.chat.transcript import Transcript
+from warpsmith.chat.answer import Answer
+from warpsmith.chat.formats import Piece
+from warpsmith.chat.model import THINK_CLOSE, THINK_OPEN, ChatModel
+from warpsmith.chat.template import Message
 from warpsmith.checkpoint import Tokenizer, open_checkpoint
 from warpsmith.engine.core import EngineCore
 from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
 from warpsmith.engine.memory_plan import check_gpu_memory
 from warpsmith.engine.request import Options, Prompt, check_count, check_options, check_tokens, new_sequence
 from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
-from warpsmith.errors import ArgumentError, shown
-
-Messages = list[dict[str, Any]]
+from warpsmith.errors import ArgumentError, FileError, shown
 
 
 class Completion:
@@ -71,9 +71,15 @@ class Completion:
 class Engine:
     """A loaded model, as `warpsmith.load` returns it. Threads may share it, and their requests are batched."""
 
-    def __init__(self, core: EngineCore, tokenizer: Tokenizer | None) -> None:
-        self.core = core
-        self._tokenizer = tokenizer
+    def __init__(
+        self, core: EngineCore, tokenizer: Tokenizer | None, sampling: Mapping[str, float] | None = None
+    ) -> None:
+        self.core, self.tokenizer = core, tokenizer
+        self.checkpoint_sampling = dict(sampling or {})  # the options that the model's makers advise
+
+    @cached_property
+    def chat_model(self) -> ChatModel:
+        return ChatModel(self._tokenizer_for("messages"), self.core.spec, self.context)
 
     @property
     def context(self) -> int:
@@ -107,15 +113,27 @@ class Engine:
         check_options(options)
         return self._finish([self._request(f"prompts[{i}]", one, options) for i, one in enumerate(prompts)])
 
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+    def chat(self, messages: list[Message], **options: Unpack[Options]) -> Completion:
         """Answer a conversation, through the checkpoint's chat template. Reasoning comes between <think> tags."""
-        prompt, transcript = begin_answer(self._tokenizer_for("messages"), messages, self.context)
-        return self._finish([self._request("messages", prompt, options, transcript)])[0]
+        answer = self.chat_model.prepare_messages(messages, options)
+        answer.sequence.streaming = False
+        text = "".join(_with_think_tags(self.pieces(answer)))
+        return Completion(answer.sequence, lambda _: text)
 
-    def stream(self, messages: Messages, **options: Unpack[Options]) -> Generator[str, None, None]:
+    def stream(self, messages: list[Message], **options: Unpack[Options]) -> Generator[str, None, None]:
         """As `chat`, in pieces of text. Closing or dropping the generator ends the request."""
-        prompt, transcript = begin_answer(self._tokenizer_for("messages"), messages, self.context)
-        return self._stream(self._request("messages", prompt, options).sequence, transcript)
+        return _with_think_tags(self.pieces(self.chat_model.prepare_messages(messages, options)))
+
+    def pieces(self, answer: Answer) -> Generator[Piece, None, None]:
+        """Run a request that `chat_model` has prepared. Closing or dropping the generator ends it."""
+        self.core.add(answer.sequence)  # only now: a generator that never starts cannot clean up
+        with closing(self.core.follow(answer.sequence)) as tokens:
+            for token in tokens:
+                yield from answer.push(token)
+                if answer.ending:
+                    return
+        if answer.sequence.finish_reason == "stop":  # `follow` leaves the end token out
+            yield from answer.push(answer.sequence.tokens[-1])
 
     def logits(self, token_ids: Iterable[int]) -> torch.Tensor:
         """What follows each token: float32 [len(token_ids), vocabulary], on the CPU."""
@@ -127,16 +145,15 @@ class Engine:
         return self.core.logits(tokens)
 
     def _tokenizer_for(self, name: str) -> Tokenizer:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise ArgumentError(f"{name} is text, and the checkpoint has no tokenizer; give token ids")
-        return self._tokenizer
+        return self.tokenizer
 
-    def _request(self, name: str, prompt: Prompt, options: Options, reading: Transcript | None = None) -> Completion:
+    def _request(self, name: str, prompt: Prompt, options: Options) -> Completion:
         if isinstance(prompt, str):
             prompt = self._tokenizer_for(name).encode(prompt, context=self.context)
-        decoder = reading or self._tokenizer
         sequence = new_sequence(name, prompt, options, self.core.spec, self.context)
-        return Completion(sequence, decoder.decode if decoder else None)
+        return Completion(sequence, self.tokenizer.decode if self.tokenizer else None)
 
     def _finish(self, completions: list[Completion]) -> list[Completion]:
         """A failure is raised at once only if all have failed. Otherwise it waits in its completion."""
@@ -154,11 +171,13 @@ class Engine:
             sequences[0].raise_if_failed()
         return completions
 
-    def _stream(self, sequence: Sequence, transcript: Transcript) -> Generator[str, None, None]:
-        """Queues only once it is started: a generator that never starts cannot clean up."""
-        self.core.add(sequence)
-        with closing(self.core.follow(sequence)) as tokens:
-            yield from transcript.stream(tokens)
+
+def _with_think_tags(pieces: Generator[Piece, None, None]) -> Generator[str, None, None]:
+    in_text = True
+    with closing(pieces):
+        for kind, text in pieces:
+            was_in_text, in_text = in_text, kind == "text"
+            yield text if in_text == was_in_text else (THINK_CLOSE if in_text else THINK_OPEN) + text
 
 
 def load(
@@ -180,10 +199,29 @@ def load(
     "IQ4_XS", "MXFP4" or "FP8". `kv_cache="fp8"` caches keys and values in a byte each. `gpu_memory`, such as "16GB" or
     a number of bytes, caps all that the model takes on the GPU. Experts that do not fit there stay in host memory.
     """
+    return load_engine(
+        model, device, context, cache_tokens, quantize, kv_cache, gpu_memory, random_weights=random_weights
+    )
+
+
+def load_engine(
+    model: str | os.PathLike[str],
+    device: str | torch.device | None,
+    context: int | None,
+    cache_tokens: int | None,
+    quantize: str | None,
+    kv_cache: str | None,
+    gpu_memory: str | int | None,
+    *,
+    random_weights: bool = False,
+    needs_tokenizer: bool = False,
+) -> Engine:
+    """`load`, for the commands too. With `needs_tokenizer`, a model that has none is refused before it is loaded."""
     device = jit.resolve_device(device)
     context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
-    quantize = check_quantize(quantize)
-    cache_dtype, cap = check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
+    quantize, cache_dtype, cap = check_quantize(quantize), check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
     checkpoint = open_checkpoint(model, random_weights=random_weights)
+    if needs_tokenizer and checkpoint.tokenizer is None:
+        raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
     core = assemble(checkpoint, device, context, cache_tokens, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
-    return Engine(core, checkpoint.tokenizer)
+    return Engine(core, checkpoint.tokenizer, checkpoint.sampling)

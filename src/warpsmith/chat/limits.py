@@ -28,9 +28,9 @@ class OverBudgetError(ArgumentError):
 
 
 def check_counts(messages: Sized, tools: object) -> None:
-    for name, given, most in (("messages", messages, MAX_MESSAGES), ("tools", tools, MAX_TOOLS)):
-        if isinstance(given, Sized) and len(given) > most:
-            raise ArgumentError(f"{name} has {len(given)} entries, but should have at most {most}")
+    for name, given, limit in (("messages", messages, MAX_MESSAGES), ("tools", tools, MAX_TOOLS)):
+        if isinstance(given, Sized) and len(given) > limit:
+            raise ArgumentError(f"{name} has {len(given)} entries, but should have at most {limit}", name)
 
 
 def check_nesting(name: str, value: object) -> int:
@@ -38,9 +38,9 @@ def check_nesting(name: str, value: object) -> int:
     characters = 0
     for depth, (count, level) in enumerate(_levels(value)):
         if depth > MAX_DEPTH:
-            raise ArgumentError(f"{name} is nested over {MAX_DEPTH} deep, but should be at most that")
+            raise ArgumentError(f"{name} is nested over {MAX_DEPTH} deep, but should be at most that", name)
         if count > MAX_VALUES:
-            raise ArgumentError(f"{name} has over {MAX_VALUES} values, but should have at most that many")
+            raise ArgumentError(f"{name} has over {MAX_VALUES} values, but should have at most that many", name)
         characters += _characters(level)
     return characters
 

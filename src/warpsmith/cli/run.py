@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO, cast
 import typer
 
 from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize
-from warpsmith.errors import ArgumentError, FileError
+from warpsmith.errors import ArgumentError, PromptTooLongError
 
 if TYPE_CHECKING:
-    from warpsmith.chat import Completion, Engine
-    from warpsmith.chat.transcript import Transcript
-    from warpsmith.checkpoint import Tokenizer
+    from warpsmith.chat import Engine
+    from warpsmith.chat.answer import Answer
     from warpsmith.engine.request import Options
 
 _BASE_MODEL_TOKENS = 256  # a base model seldom stops by itself
@@ -57,12 +56,8 @@ def run(
     if prompt is not None and not prompt.strip():
         raise ArgumentError("the prompt is empty; give some text, as an argument or on stdin")
 
-    from warpsmith import jit
-    from warpsmith.chat import Engine
-    from warpsmith.checkpoint import open_checkpoint
-    from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
-    from warpsmith.engine.memory_plan import check_gpu_memory
-    from warpsmith.engine.request import check_count, check_options
+    from warpsmith.chat.engine import load_engine
+    from warpsmith.engine.request import check_options
 
     flags = {
         "max_tokens": max_tokens,
@@ -75,24 +70,19 @@ def run(
     }
     given = {name: value for name, value in flags.items() if value is not None}
     check_options(cast("Options", given))
-    check_count("context", context)
-    quantize, cache_dtype, cap = check_quantize(quantize), check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
-    place = jit.resolve_device(device)
 
-    checkpoint = open_checkpoint(model)
-    if (tokenizer := checkpoint.tokenizer) is None:
-        raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
-    options: dict[str, float | None] = {"max_tokens": None if tokenizer.has_chat_template else _BASE_MODEL_TOKENS}
-    options |= checkpoint.sampling
+    engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, needs_tokenizer=True)
+    is_chat_model = engine.chat_model.tokenizer.has_chat_template
+    options: dict[str, float | None] = {"max_tokens": None if is_chat_model else _BASE_MODEL_TOKENS}
+    options |= engine.checkpoint_sampling
     if given.keys() & {"top_k", "top_p", "min_p"} and not options.get("temperature"):
         options["temperature"] = 1  # a filter would do nothing to a checkpoint that asks for greedy
-    core = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
-    session = _Session(Engine(core, tokenizer), tokenizer, cast("Options", options | given))
+    session = _Session(engine, cast("Options", options | given))
     try:
         if prompt is None:
             session.chat()
         else:
-            session.show(*session.ask([{"role": "user", "content": prompt}]), [])
+            session.show(session.ask([{"role": "user", "content": prompt}]), [])
     except BrokenPipeError:
         # The reader has what it wanted. Python flushes stdout once more on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -101,40 +91,41 @@ def run(
 @dataclass(frozen=True)
 class _Session:
     engine: "Engine"
-    tokenizer: "Tokenizer"
     options: "Options"
 
-    def ask(self, messages: list[dict[str, str]]) -> tuple["Completion", "Transcript"]:
-        prompt, transcript = self._begin(messages, self.engine.context)
-        return self.engine.add(prompt, **self.options), transcript
+    def ask(self, messages: list[dict[str, str]]) -> "Answer":
+        model = self.engine.chat_model
+        if model.tokenizer.has_chat_template:
+            return model.prepare_messages(messages, self.options)
+        return model.prepare_text(messages[-1]["content"], self.options, continues=False)
 
-    def show(self, answer: "Completion", transcript: "Transcript", said: list[str]) -> None:
+    def show(self, answer: "Answer", said: list[str]) -> None:
         """Print an answer as it comes, and then its speed, which leaves out the time to its first piece.
 
         `said` keeps what went to stdout, even if this is interrupted.
         """
         start, untimed, aside = time.perf_counter(), 0, False
         try:
-            with closing(self.engine.core.follow(answer.sequence)) as token_ids:
-                for piece, is_said in transcript.pieces(token_ids):
+            with closing(self.engine.pieces(answer)) as pieces:
+                for kind, piece in pieces:
                     if not untimed:
-                        start, untimed = time.perf_counter(), len(answer.token_ids)
-                    if is_said:
+                        start, untimed = time.perf_counter(), answer.tokens
+                    if kind == "text":
                         if aside:
                             _note("")
                         said.append(piece)
                         _write(piece)
                     else:
                         _note(piece, end=False)
-                    aside = not is_said
+                    aside = kind != "text"
         finally:
             seconds = time.perf_counter() - start
             if aside:
                 _note("")
             _write("\n" if said and not said[-1].endswith("\n") else "")
-        tokens = len(answer.token_ids)
+        tokens = answer.tokens
         speed = f", {(tokens - untimed) / seconds:.1f} tokens a second" if tokens > untimed else ""
-        cut = "; cut short by --max-tokens or --context" if answer.finish_reason == "length" else ""
+        cut = "; cut short by --max-tokens or --context" if answer.ending == "length" else ""
         _note(f"{tokens} token{'s' * (tokens != 1)}{speed}{cut}")
 
     def chat(self) -> None:
@@ -147,38 +138,30 @@ class _Session:
             if not line.strip():
                 continue
             try:
-                messages = self._fit([*history, {"role": "user", "content": line}])
-                answer, transcript = self.ask(messages)
+                messages, answer = self._ask_with_room([*history, {"role": "user", "content": line}])
             except ArgumentError as error:
                 _note(str(error))
                 continue
             said: list[str] = []
             with suppress(KeyboardInterrupt):
-                self.show(answer, transcript, said)
+                self.show(answer, said)
             history = [*messages, {"role": "assistant", "content": "".join(said)}]
 
-    def _begin(self, messages: list[dict[str, str]], context: int | None = None) -> tuple[list[int], "Transcript"]:
-        from warpsmith.chat.conversation import begin_answer
-        from warpsmith.chat.transcript import Transcript
-
-        if self.tokenizer.has_chat_template:
-            return begin_answer(self.tokenizer, messages, context)
-        return self.tokenizer.encode(messages[-1]["content"], context=context), Transcript(self.tokenizer)
-
-    def _fit(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
-        """Drop the oldest turns until there is room for an answer."""
+    def _ask_with_room(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], "Answer"]:
+        """Drops the oldest turns until there is room for an answer. Returns the turns that are left, and the answer."""
         quarter = self.engine.context // 4
-        longest = self.engine.context - min(self.options["max_tokens"] or quarter, quarter)
-        kept = messages
-        while len(kept) > 1 and len(self._begin(kept)[0]) > longest:
-            kept = kept[2:]
-        if kept is not messages:
-            _note("The context is full, so the oldest turns are left out.")
-        return kept
+        max_prompt = self.engine.context - min(self.options["max_tokens"] or quarter, quarter)
+        for start in range(0, len(messages) - 1, 2):
+            with suppress(PromptTooLongError):
+                if (answer := self.ask(messages[start:])).prompt_tokens <= max_prompt:
+                    return messages[start:], answer
+            if start == 0:
+                _note("The context is full, so the oldest turns are left out.")
+        return messages[-1:], self.ask(messages[-1:])
 
 
 def _stdin_is_redirected() -> bool:
-    """From a pipe or a file. What else a service or a remote shell leaves there may never end."""
+    """Whether stdin is a pipe or a file. What else a service or a remote shell leaves there may never end."""
     try:
         mode = os.fstat(sys.stdin.fileno()).st_mode
     except (OSError, AttributeError):  # it is closed
@@ -194,7 +177,7 @@ def _read_stdin() -> str:
 
 
 def _read_line() -> str | None:
-    """None at Ctrl-D. Ctrl-C discards what was typed, as in a shell."""
+    """Returns None at Ctrl-D. Ctrl-C discards what was typed, as in a shell."""
     try:
         if sys.stdout.isatty():
             return input("> ")

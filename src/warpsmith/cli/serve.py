@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize
-from warpsmith.errors import ArgumentError, FileError
+from warpsmith.errors import ArgumentError
 
 
 def serve(
@@ -30,25 +30,13 @@ def serve(
     if not all(key and key.isascii() and key == key.strip() for key in keys):
         raise ArgumentError("--api-key should be ASCII, not empty, and have no space at either end")
 
-    from warpsmith import jit
-    from warpsmith.chat import Engine
-    from warpsmith.checkpoint import open_checkpoint
-    from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
-    from warpsmith.engine.memory_plan import check_gpu_memory
-    from warpsmith.engine.request import check_count
+    from warpsmith.chat.engine import load_engine
     from warpsmith.server import Service, bind
 
-    check_count("context", context)
-    quantize, cache_dtype, cap = check_quantize(quantize), check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
-    place = jit.resolve_device(device)
     with bind(host, port) as listener:
-        checkpoint = open_checkpoint(model)
-        if checkpoint.tokenizer is None:
-            raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
-        core = assemble(checkpoint, place, context, None, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
-        engine = Engine(core, checkpoint.tokenizer)
-        service = Service(_public_name(model), checkpoint, engine, listener, api_keys=keys, max_requests=max_requests)
-        service.own_process()
+        engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, needs_tokenizer=True)
+        service = Service(_public_name(model), engine, listener, api_keys=keys, max_requests=max_requests)
+        service.configure_process()
         if not keys and not service.is_local:
             typer.secho("Anyone who can reach this address can use the model. --api-key guards it.", fg="red", err=True)
         typer.echo(f"Serving {model} with a context of {engine.context} tokens at {service.url}", err=True)

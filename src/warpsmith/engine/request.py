@@ -48,7 +48,7 @@ def new_sequence(name: str, prompt: object, options: Options, spec: ModelSpec, c
     max_tokens, ignore_eos, top_logprobs, salt, sampling = check_options(options)
     tokens = check_tokens(name, prompt, spec.vocabulary)
     if len(tokens) >= context:
-        raise ArgumentError(f"{name} has {len(tokens)} tokens; it should have fewer than the context, {context}")
+        raise ArgumentError(f"{name} has {len(tokens)} tokens; it should have fewer than the context, {context}", name)
     limit = min(len(tokens) + (max_tokens or context), context)
     end_tokens = frozenset() if ignore_eos else spec.end_tokens
     return Sequence(tokens, len(tokens), limit, end_tokens, sampling, top_logprobs, salt)
@@ -58,7 +58,7 @@ def check_count(name: str, value: object) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ArgumentError(f"{name} is {shown(value)}; it should be a positive integer or None")
+        raise ArgumentError(f"{name} is {shown(value)}; it should be a positive integer or None", name)
     return int(value)
 
 
@@ -67,14 +67,14 @@ def check_tokens(name: str, tokens: object, vocabulary: int) -> list[int]:
     if isinstance(tokens, torch.Tensor | np.ndarray):
         tokens = tokens.tolist()
     if isinstance(tokens, str | bytes | Mapping) or not isinstance(tokens, Iterable):
-        raise ArgumentError(f"{name} is {shown(tokens)}; it should be a list of token ids")
+        raise ArgumentError(f"{name} is {shown(tokens)}; it should be a list of token ids", name)
     ids = list(tokens)
     if not ids:
-        raise ArgumentError(f"{name} is empty; it should have at least one token")
+        raise ArgumentError(f"{name} is empty; it should have at least one token", name)
     for index, token in enumerate(ids):
         if not (type(token) is int or isinstance(token, np.integer)) or not 0 <= token < vocabulary:
             wanted = f"a token id from 0 to {vocabulary - 1}"
-            raise ArgumentError(f"{name}[{index}] is {shown(token)}; it should be {wanted}")
+            raise ArgumentError(f"{name}[{index}] is {shown(token)}; it should be {wanted}", name)
     return list(map(int, ids))
 
 
@@ -86,17 +86,17 @@ def check_options(options: Options) -> Checked:
     max_tokens = check_count("max_tokens", settings.pop("max_tokens", 64))
     ignore_eos = settings.pop("ignore_eos", False)
     if not isinstance(ignore_eos, bool):
-        raise ArgumentError(f"ignore_eos is {shown(ignore_eos)}; it should be True or False")
+        raise ArgumentError(f"ignore_eos is {shown(ignore_eos)}; it should be True or False", "ignore_eos")
     logprobs = settings.pop("logprobs", None)
     if logprobs is not None and (
         isinstance(logprobs, bool) or not isinstance(logprobs, Integral) or not 0 <= int(logprobs) <= MAX_ALTERNATIVES
     ):
         raise ArgumentError(
-            f"logprobs is {shown(logprobs)}; it should be None or an integer from 0 to {MAX_ALTERNATIVES}"
+            f"logprobs is {shown(logprobs)}; it should be None or an integer from 0 to {MAX_ALTERNATIVES}", "logprobs"
         )
     salt = settings.pop("cache_salt", None)
     if not isinstance(salt, str | None):
-        raise ArgumentError(f"cache_salt is {shown(salt)}; it should be a string or None")
+        raise ArgumentError(f"cache_salt is {shown(salt)}; it should be a string or None", "cache_salt")
     if settings.get("seed") is None:
         settings["seed"] = secrets.randbits(64)
     return Checked(max_tokens, ignore_eos, None if logprobs is None else int(logprobs), salt, Sampling(**settings))

@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 
 from warpsmith.chat.formats import Json
 from warpsmith.server.handler import AppState, RequestHandler, error_response, json_response
-from warpsmith.server.model import Model
 from warpsmith.server.protocols import ROUTES
 from warpsmith.server.protocols.reply import Body
 from warpsmith.server.request import HttpError
@@ -17,7 +16,7 @@ from warpsmith.server.request import HttpError
 
 def build_app(state: AppState) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    listing = _listing(state.model)
+    listing = _listing(state.name, state.model.context)
 
     def answering(form: type[Body]) -> Callable[[Request], Awaitable[Response]]:
         async def answer(http: Request) -> Response:
@@ -56,10 +55,10 @@ def build_app(state: AppState) -> FastAPI:
     return app
 
 
-def _listing(model: Model) -> Json:
-    """Both vendors use this path, so it has the fields of both."""
-    now, name = datetime.now(UTC).replace(microsecond=0), model.name
+def _listing(name: str, context: int) -> Json:
+    """The list of models. Both vendors use its path, so it has the fields of both."""
+    now = datetime.now(UTC).replace(microsecond=0)
     openai = {"object": "model", "created": int(now.timestamp()), "owned_by": "warpsmith"}
     anthropic = {"type": "model", "created_at": now.isoformat(), "display_name": name, "lifecycle": "active"}
-    entry = {"id": name, **openai, **anthropic, "max_model_len": model.context}
+    entry = {"id": name, **openai, **anthropic, "max_model_len": context}
     return {"object": "list", "data": [entry], "has_more": False, "first_id": name, "last_id": name}

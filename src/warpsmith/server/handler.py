@@ -6,17 +6,17 @@ import time
 import traceback
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from warpsmith.chat.formats import Json
-from warpsmith.errors import ArgumentError
-from warpsmith.server.answer import Answer
+from warpsmith.chat import Engine
+from warpsmith.chat.formats import Chat, Json
+from warpsmith.engine.request import Options
+from warpsmith.errors import ArgumentError, PromptTooLongError
 from warpsmith.server.guard import Guard, read_body
 from warpsmith.server.metrics import DISCONNECTED, Metrics
-from warpsmith.server.model import Model, Plan
 from warpsmith.server.protocols.errors import anthropic_error, openai_error
 from warpsmith.server.protocols.reply import Body, Reply, to_json
 from warpsmith.server.request import HttpError
@@ -29,7 +29,7 @@ _STREAM_HEADERS = [
 ]
 _END = {"type": "http.response.body"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
-_PLANNERS = 2  # each may take 100 MB, and competes with the streams for the interpreter's lock
+_PREPARERS = 2  # each may take 100 MB, and competes with the streams for the interpreter's lock
 _WRITE_BYTES = 2**16  # at a time, so that a client which reads slowly is seen to read
 
 _log = logging.getLogger(__name__)
@@ -45,21 +45,15 @@ def error_response(http: Request, error: HttpError) -> Response:
 
 
 class AppState:
-    """What all exchanges share. Only the event loop counts `open`."""
+    """What all requests share."""
 
-    def __init__(self, model: Model, worker: Worker, guard: Guard, max_requests: int) -> None:
-        self.model, self.worker, self.guard, self.max_requests = model, worker, guard, max_requests
+    def __init__(self, name: str, engine: Engine, worker: Worker, guard: Guard, max_requests: int) -> None:
+        self.name, self.model = name, engine.chat_model
+        self.defaults: Json = {"max_tokens": None, "temperature": 1.0, **engine.checkpoint_sampling}
+        self.worker, self.guard, self.max_requests = worker, guard, max_requests
         self.metrics = Metrics(worker)
-        self.planners = ThreadPoolExecutor(_PLANNERS, "plan")
-        self.open = 0
-
-
-class _Prepared(NamedTuple):
-    """All that is kept of a body."""
-
-    plan: Plan
-    reply: Reply
-    stream: bool
+        self.preparers = ThreadPoolExecutor(_PREPARERS, "prepare")  # which parse, render and tokenize
+        self.open = 0  # requests under way; only the event loop counts them
 
 
 class RequestHandler(Response):
@@ -82,7 +76,7 @@ class RequestHandler(Response):
             self._state.metrics.requests.labels(scope["path"], self._status).inc()
 
     async def _admit(self, caller: int, send: Send) -> None:
-        """Before the body is read, so that the limit also bounds the memory of uploads."""
+        """Counts the request before its body is read, so that the limit also bounds the memory of uploads."""
         state = self._state
         if state.open >= state.max_requests:
             message = f"the server has {state.open} requests already, which is its limit; try again shortly"
@@ -93,18 +87,22 @@ class RequestHandler(Response):
         finally:
             state.open -= 1
 
-    def _prepare(self, raw: bytes, caller: int) -> _Prepared:
-        body = self._form.parse(raw)
-        request = body.request()
-        request.options["cache_salt"] = f"{caller}:{body.cache_salt or ''}"
-        plan = self._state.model.plan(request)
-        return _Prepared(plan, body.reply(Answer(self._state.model, plan)), body.stream)
+    def _prepare(self, raw: bytes, caller: int) -> tuple[Reply, bool]:
+        """Returns the empty reply and whether to stream it. Nothing else of the body is kept."""
+        state, body = self._state, self._form.parse(raw)
+        prompt, given, stops = body.request()
+        options = cast(Options, state.defaults | given | {"cache_salt": f"{caller}:{body.cache_salt or ''}"})
+        if isinstance(prompt, Chat):
+            answer = state.model.prepare_chat(prompt, options, stops)
+        else:
+            answer = state.model.prepare_text(prompt, options, stops)
+        return body.reply(answer, state.name), body.stream
 
     async def _answer(self, raw: bytes, caller: int, send: Send) -> None:
         state = self._state
-        plan, reply, stream = await asyncio.wrap_future(state.planners.submit(self._prepare, raw, caller))
+        reply, stream = await asyncio.wrap_future(state.preparers.submit(self._prepare, raw, caller))
         del raw
-        job = Job(plan.tokens, plan.options)
+        job = Job(reply.answer.sequence)
         state.worker.submit(job)
         try:
             await (self._stream if stream else self._whole)(reply, job, send)
@@ -133,10 +131,10 @@ class RequestHandler(Response):
     async def _advance(self, reply: Reply, job: Job, *, stream: bool) -> str:
         """Wait for tokens, add them to the reply, and return their frames."""
         answer, metrics, frames = reply.answer, self._state.metrics, ""
-        for token in await job.tokens():
+        for token, logprobs in await job.tokens():
             before, self._clock = self._clock, time.perf_counter()
             (metrics.between_tokens if answer.tokens else metrics.first_token).observe(self._clock - before)
-            frames += reply.add(answer.push(token), stream=stream)
+            frames += reply.add(answer.push(token, logprobs), stream=stream)
             if answer.ending:
                 self._state.worker.cancel(job)  # after a stop string the engine is still going
                 self._status = 200
@@ -144,9 +142,10 @@ class RequestHandler(Response):
         return frames
 
     def _failure(self, error: Exception) -> HttpError:
-        if isinstance(error, ArgumentError):
-            subject = str(error).partition(" ")[0]  # the engine's messages begin with the argument
-            error = HttpError(400, str(error), param=subject if subject in self._form.model_fields else None)
+        if isinstance(error, PromptTooLongError):
+            error = HttpError(400, str(error), code="context_length_exceeded")
+        elif isinstance(error, ArgumentError):
+            error = HttpError(400, str(error), param=error.param if error.param in self._form.model_fields else None)
         elif not isinstance(error, HttpError):
             _log.error("A request failed.", exc_info=error)
             error = HttpError(500, "the server failed on this request; its log says why")
@@ -160,7 +159,7 @@ async def _write(send: Send, data: bytes) -> None:
 
 
 async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Once the body has been read, the only message left to receive is that the client has gone."""
+    """Runs `work` until the client leaves, which is the only message left to receive after the body."""
     task, gone = asyncio.create_task(work), asyncio.ensure_future(receive())
     gone.add_done_callback(lambda _: task.cancel())
     try:

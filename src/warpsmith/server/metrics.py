@@ -2,13 +2,13 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from warpsmith.server.answer import Answer
+from warpsmith.chat.answer import Answer
 from warpsmith.server.worker import Worker
 
 DISCONNECTED = 499  # the status under which proxies log a client that left
 
 _SECONDS = tuple(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5))
-# In the order of `Engine._usage`.
+# In the order of `Stats`.
 _GAUGES = {
     "requests_running": "Requests that hold pages.",
     "requests_waiting": "Requests that wait for room in the cache or the batch.",

@@ -1,6 +1,7 @@
 """The one request that every API is translated to, and the one error."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from warpsmith.chat.formats import Chat, Json
 from warpsmith.errors import WarpsmithError
@@ -14,8 +15,7 @@ class HttpError(WarpsmithError):
         self.status, self.param, self.code = status, param, code
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     prompt: Chat | str | list[int]
     options: Json  # those of `Engine.add` that the client gave
-    stops: list[str] = field(default_factory=list)
+    stops: Sequence[str] = ()

@@ -13,13 +13,11 @@ from types import FrameType
 import uvicorn
 
 from warpsmith.chat import Engine
-from warpsmith.checkpoint import Checkpoint
 from warpsmith.errors import ArgumentError
 from warpsmith.server.app import build_app
 from warpsmith.server.connection import KEEP_ALIVE_SECONDS, Connection, Idle
 from warpsmith.server.guard import Guard
 from warpsmith.server.handler import AppState
-from warpsmith.server.model import Model
 from warpsmith.server.worker import Worker
 
 _DRAIN_SECONDS = 600
@@ -47,7 +45,6 @@ class Service:
     def __init__(
         self,
         name: str,
-        checkpoint: Checkpoint,
         engine: Engine,
         listener: socket.socket,
         *,
@@ -56,9 +53,9 @@ class Service:
     ) -> None:
         """Warms the engine up and then listens. Connections wait until `run`."""
         engine.core.warm_up()
-        self._listener, self._worker = listener, Worker(engine)
+        self._listener, self._worker = listener, Worker(engine.core)
         guard = Guard(api_keys, loopback=self.is_local)
-        self._state = AppState(Model(name, checkpoint, engine.context), self._worker, guard, max_requests)
+        self._state = AppState(name, engine, self._worker, guard, max_requests)
         config = uvicorn.Config(
             build_app(self._state),
             http=partial(Connection, Idle(max_requests + _SPARE_CONNECTIONS)),  # type: ignore[arg-type]
@@ -86,8 +83,8 @@ class Service:
     def is_local(self) -> bool:
         return ipaddress.ip_address(self._listener.getsockname()[0]).is_loopback
 
-    def own_process(self) -> None:
-        """Settings for a process that does nothing but serve. Call it on the main thread."""
+    def configure_process(self) -> None:
+        """Sets up a process that does nothing but serve. Call it on the main thread."""
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # a full collection over PyTorch's objects would stall every stream
@@ -96,7 +93,7 @@ class Service:
 
     def run(self) -> None:
         """Serve until `stop`."""
-        with self._state.planners, ThreadPoolExecutor(1, "http") as thread:
+        with self._state.preparers, ThreadPoolExecutor(1, "http") as thread:
             serving = thread.submit(self._http.run, [self._listener])
             serving.add_done_callback(lambda _: self._worker.close())
             try:

@@ -13,7 +13,7 @@ from warpsmith.checkpoint.tokenizer.base import TemplateSource
 from warpsmith.checkpoint.tokenizer.markup import markup, with_leading_reasoning
 from warpsmith.errors import ArgumentError, FileError, PromptTooLongError, shown
 
-Message = Mapping[str, Any]
+Message = dict[str, Any]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
@@ -75,13 +75,15 @@ def _render(
 
 def _check(messages: object, variables: Mapping[str, Any], context: int | None) -> None:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise ArgumentError(f"messages is {shown(messages)}, but should be a list of one or more like {_EXAMPLE}")
+        raise ArgumentError(
+            f"messages is {shown(messages)}, but should be a list of one or more like {_EXAMPLE}", "messages"
+        )
     check_counts(messages, variables.get("tools"))
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ArgumentError(f"messages[{index}] is {shown(message)}, but should be like {_EXAMPLE}")
+            raise ArgumentError(f"messages[{index}] is {shown(message)}, but should be like {_EXAMPLE}", "messages")
         if "content" not in message and "tool_calls" not in message:
-            raise ArgumentError(f"messages[{index}] has no content, but should be like {_EXAMPLE}")
+            raise ArgumentError(f"messages[{index}] has no content, but should be like {_EXAMPLE}", "messages")
     rest = {name: value for name, value in variables.items() if name != "tools"}
     given = {"messages": list(messages), "tools": variables.get("tools"), "chat_template_kwargs": rest}
     check_given(sum(check_nesting(name, value) for name, value in given.items()), context)

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
 from warpsmith.checkpoint.tokenizer.markup import sliced
@@ -38,24 +38,24 @@ class Vocabulary(Protocol):
 
 
 class TextStream:
-    """Decodes token by token, holding back a character until all its bytes have come."""
+    """An incremental decoder, which holds back a character until all its bytes have come."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: "Tokenizer", continues: bool) -> None:
+        self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._begun = False
+        self._begun = continues
 
     def push(self, token: int) -> str:
-        spelling = self._vocabulary.token_bytes(token, False)
-        if spelling and not self._begun:
+        data = self._tokenizer.token_bytes(token, False)
+        if data and not self._begun:
             self._begun = True
-            if not self._vocabulary.decode([token]).startswith(spelling.decode("utf-8", "replace")):
-                spelling = spelling.removeprefix(b" ")  # SentencePiece puts one in front of every text
-        return self._decoder.decode(spelling)
+            if not self._tokenizer.decode([token]).startswith(data.decode("utf-8", "replace")):
+                data = data.removeprefix(b" ")  # SentencePiece puts one in front of every text
+        return self._decoder.decode(data)
 
     def flush(self) -> str:
-        """Whatever is still held back, as replacement characters. This ends the text."""
-        self._begun = False
+        """Returns whatever is still held back, as replacement characters."""
+        self._begun = True
         return self._decoder.decode(b"", True)
 
 
@@ -87,8 +87,14 @@ class Tokenizer:
         """The text. An id in the padding past the vocabulary has none."""
         return self.vocabulary.decode(ids)
 
-    def stream(self) -> TextStream:
-        return TextStream(self.vocabulary)
+    def stream(self, *, continues: bool = False) -> TextStream:
+        """With `continues`, the tokens go on with an earlier text, so that a space at their start is kept."""
+        return TextStream(self, continues)
+
+    @cached_property
+    def token_bytes(self) -> Callable[[int, bool], bytes]:
+        """`Vocabulary.token_bytes`, with a cache."""
+        return cache(self.vocabulary.token_bytes)
 
     def encode_rendered(self, text: str, context: int | None = None) -> list[int]:
         """The ids of a rendered conversation, or of a part of one. Only its markup makes control tokens."""

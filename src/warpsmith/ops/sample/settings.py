@@ -40,7 +40,7 @@ class Sampling:
         def check(name: str, kind: type, holds: Callable[[float], bool], wanted: str) -> None:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, kind) or not holds(getattr(self, name)):
-                raise ArgumentError(f"{name} is {shown(value)}; it should be {wanted}")
+                raise ArgumentError(f"{name} is {shown(value)}; it should be {wanted}", name)
 
         check("temperature", Real, lambda t: 0 <= t < _LARGEST, "a finite number from 0 up (0 is greedy)")
         check("top_k", Integral, lambda k: 0 <= k < 2**63, "an integer from 0 up (0 keeps every token)")

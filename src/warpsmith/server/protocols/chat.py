@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
+from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Call, Chat, Json, Turn
-from warpsmith.server.answer import Answer, Score
 from warpsmith.server.protocols.choices import HARMLESS, ChoiceReply, StreamOptions
 from warpsmith.server.protocols.fields import (
     Alternatives,
@@ -94,8 +94,8 @@ class ChatBody(Body):
         logprobs = self.top_logprobs if self.logprobs else None
         return Request(chat, self.options(self.max_completion_tokens or self.max_tokens, logprobs), self.stop)
 
-    def reply(self, answer: Answer) -> Reply:
-        return _ChatReply(answer, self.stream_options)
+    def reply(self, answer: Answer, model_name: str) -> Reply:
+        return _ChatReply(answer, model_name, self.stream_options)
 
 
 class _ChatReply(ChoiceReply):
@@ -120,7 +120,7 @@ class _ChatReply(ChoiceReply):
             self._call_index += 1
             yield self.chunk({"delta": {"tool_calls": [{"index": self._call_index, **_call(block)}]}, "logprobs": None})
 
-    def grew(self, block: Block, text: str, scores: list[Score]) -> Frames:
+    def grew(self, block: Block, text: str, scores: list[TokenLogprob]) -> Frames:
         delta: Json
         if block.kind == "call":
             delta = {"tool_calls": [{"index": self._call_index, "function": {"arguments": text}}]}
@@ -131,7 +131,7 @@ class _ChatReply(ChoiceReply):
     def last_choice(self) -> Json:
         return {"delta": {}, "logprobs": self._logprobs(self.new_scores())}
 
-    def _logprobs(self, scores: list[Score]) -> Json | None:
+    def _logprobs(self, scores: list[TokenLogprob]) -> Json | None:
         return None if self.answer.scores is None else {"content": logprobs_of(scores), "refusal": None}
 
 

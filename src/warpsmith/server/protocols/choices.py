@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+from warpsmith.chat.answer import Answer
 from warpsmith.chat.formats import Json
-from warpsmith.server.answer import Answer
 from warpsmith.server.protocols.fields import Part
 from warpsmith.server.protocols.reply import Frames, Reply, frame
 
@@ -32,8 +32,8 @@ class ChoiceReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, answer: Answer, options: StreamOptions) -> None:
-        super().__init__(answer)
+    def __init__(self, answer: Answer, model_name: str, options: StreamOptions) -> None:
+        super().__init__(answer, model_name)
         self._include_usage = options.include_usage
 
     @abstractmethod
@@ -60,7 +60,7 @@ class ChoiceReply(Reply):
             "id": name,
             "object": kind,
             "created": self.created,
-            "model": self.answer.model_name,
+            "model": self.model_name,
             "choices": choices,
         }
 

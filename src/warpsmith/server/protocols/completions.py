@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
+from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Json
-from warpsmith.server.answer import Answer, Score
 from warpsmith.server.protocols.choices import HARMLESS, ChoiceReply, StreamOptions
 from warpsmith.server.protocols.fields import Alternatives, Count, Items, Stops
 from warpsmith.server.protocols.reply import Block, Body, Frames, Reply
@@ -33,8 +33,8 @@ class CompletionBody(Body):
     def request(self) -> Request:
         return Request(self.prompt, self.options(self.max_tokens, self.logprobs), self.stop)
 
-    def reply(self, answer: Answer) -> Reply:
-        return _CompletionReply(answer, self.stream_options)
+    def reply(self, answer: Answer, model_name: str) -> Reply:
+        return _CompletionReply(answer, model_name, self.stream_options)
 
 
 class _CompletionReply(ChoiceReply):
@@ -45,13 +45,13 @@ class _CompletionReply(ChoiceReply):
     def whole(self) -> Json:
         return self.complete(self._choice(self.text_of("text"), self.answer.scores or []))
 
-    def grew(self, block: Block, text: str, scores: list[Score]) -> Frames:
+    def grew(self, block: Block, text: str, scores: list[TokenLogprob]) -> Frames:
         yield self.chunk(self._choice(text, scores))
 
     def last_choice(self) -> Json:
         return self._choice("", self.new_scores())
 
-    def _choice(self, text: str, scores: list[Score]) -> Json:
+    def _choice(self, text: str, scores: list[TokenLogprob]) -> Json:
         if self.answer.scores is None:
             return {"text": text, "logprobs": None}
         offsets = []

@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Call, Chat, Json, Tool, Turn
-from warpsmith.server.answer import Answer, Score
 from warpsmith.server.protocols.errors import anthropic_error
 from warpsmith.server.protocols.fields import (
     Content,
@@ -133,8 +133,8 @@ class MessagesBody(Body):
         )
         return Request(chat, self.options(self.max_tokens), self.stop_sequences)
 
-    def reply(self, answer: Answer) -> Reply:
-        return _MessagesReply(answer)
+    def reply(self, answer: Answer, model_name: str) -> Reply:
+        return _MessagesReply(answer, model_name)
 
     def _effort(self) -> str | None:
         if self.thinking is None:
@@ -148,7 +148,7 @@ class _MessagesReply(Reply):
             "id": f"msg_{self.id}",
             "type": "message",
             "role": "assistant",
-            "model": self.answer.model_name,
+            "model": self.model_name,
             "content": [_content(block) for block in self.blocks],
             **self._stop(),
             "usage": self._usage(),
@@ -160,7 +160,7 @@ class _MessagesReply(Reply):
     def opened(self, block: Block) -> Frames:
         yield _event("content_block_start", index=block.index, content_block=_content(block))
 
-    def grew(self, block: Block, text: str, scores: list[Score]) -> Frames:
+    def grew(self, block: Block, text: str, scores: list[TokenLogprob]) -> Frames:
         kind, key = _DELTAS[block.kind]
         yield _event("content_block_delta", index=block.index, delta={"type": kind, key: text})
 

@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Json, Piece
-from warpsmith.server.answer import Answer, Score
 from warpsmith.server.protocols.errors import openai_error
 from warpsmith.server.protocols.fields import Settings
 from warpsmith.server.request import HttpError, Request
@@ -29,8 +29,8 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def logprobs_of(scores: Sequence[Score]) -> list[Json]:
-    def entry(score: Score) -> Json:
+def logprobs_of(scores: Sequence[TokenLogprob]) -> list[Json]:
+    def entry(score: TokenLogprob) -> Json:
         return {"token": score.text, "logprob": score.logprob, "bytes": list(score.token_bytes)}
 
     return [entry(score) | {"top_logprobs": [entry(other) for other in score.top]} for score in scores]
@@ -45,7 +45,7 @@ class Block:
     name: str = ""  # a call's tool
     id: str = field(default_factory=lambda: new_id(""))
     parts: list[str] = field(default_factory=list)  # for a call, of its arguments
-    scores: list[Score] = field(default_factory=list)
+    scores: list[TokenLogprob] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -55,8 +55,8 @@ class Block:
 class Reply(ABC):
     """An API writes `whole`, and its frames as generators, which never run unless the client asked for a stream."""
 
-    def __init__(self, answer: Answer) -> None:
-        self.answer = answer
+    def __init__(self, answer: Answer, model_name: str) -> None:
+        self.answer, self.model_name = answer, model_name
         self.blocks: list[Block] = []
         self.id, self.created = new_id(""), int(time.time())
         self._scored = 0
@@ -85,7 +85,7 @@ class Reply(ABC):
             write(self.ended())
         return "".join(frames)
 
-    def new_scores(self) -> list[Score]:
+    def new_scores(self) -> list[TokenLogprob]:
         """Those that no frame has carried yet."""
         scores = (self.answer.scores or [])[self._scored :]
         self._scored += len(scores)
@@ -104,7 +104,7 @@ class Reply(ABC):
         return ()
 
     @abstractmethod
-    def grew(self, block: Block, text: str, scores: list[Score]) -> Frames: ...
+    def grew(self, block: Block, text: str, scores: list[TokenLogprob]) -> Frames: ...
 
     def closed(self, block: Block) -> Frames:
         return ()
@@ -136,7 +136,7 @@ class Body(Settings):
     def request(self) -> Request: ...
 
     @abstractmethod
-    def reply(self, answer: Answer) -> Reply: ...
+    def reply(self, answer: Answer, model_name: str) -> Reply: ...
 
     def options(self, max_tokens: int | None, logprobs: int | None = None) -> Json:
         options = {name: getattr(self, name) for name in Body.model_fields.keys() - {"model", "stream"}}

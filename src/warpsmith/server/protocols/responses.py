@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Call, Chat, Json, Turn
-from warpsmith.server.answer import Answer, Score
 from warpsmith.server.protocols.choices import HARMLESS
 from warpsmith.server.protocols.fields import (
     Alternatives,
@@ -113,13 +113,13 @@ class ResponsesBody(Body):
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         return Request(chat, self.options(self.max_output_tokens, self.top_logprobs if scored else None))
 
-    def reply(self, answer: Answer) -> Reply:
+    def reply(self, answer: Answer, model_name: str) -> Reply:
         choice = self.tool_choice
         echoed = self.model_dump(
             include={"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "tools", "top_p"}
         )
         echoed["tool_choice"] = {"type": "function", "name": choice.name} if isinstance(choice, _Tool) else choice
-        return _ResponsesReply(answer, echoed)
+        return _ResponsesReply(answer, model_name, echoed)
 
     def _turns(self) -> list[Turn]:
         """The assistant's reasoning, text and calls come as separate items, and make one turn."""
@@ -146,8 +146,8 @@ class ResponsesBody(Body):
 
 
 class _ResponsesReply(Reply):
-    def __init__(self, answer: Answer, echoed: Json) -> None:
-        super().__init__(answer)
+    def __init__(self, answer: Answer, model_name: str, echoed: Json) -> None:
+        super().__init__(answer, model_name)
         self._echoed = echoed
         self._sequence_number = -1
 
@@ -164,7 +164,7 @@ class _ResponsesReply(Reply):
             "id": f"resp_{self.id}",
             "object": "response",
             "created_at": self.created,
-            "model": answer.model_name,
+            "model": self.model_name,
             "status": "incomplete" if cut else "completed" if answer.ending else "in_progress",
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
@@ -184,7 +184,7 @@ class _ResponsesReply(Reply):
         if block.kind != "call":
             yield self._event("content_part.added", **_place(block), part=_part(block))
 
-    def grew(self, block: Block, text: str, scores: list[Score]) -> Frames:
+    def grew(self, block: Block, text: str, scores: list[TokenLogprob]) -> Frames:
         yield self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=text, **_scored(block, scores))
 
     def closed(self, block: Block) -> Frames:
@@ -234,5 +234,5 @@ def _part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], **_scored(block, block.scores)}
 
 
-def _scored(block: Block, scores: list[Score]) -> Json:
+def _scored(block: Block, scores: list[TokenLogprob]) -> Json:
     return {"logprobs": logprobs_of(scores)} if block.kind == "text" else {}

@@ -5,19 +5,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from warpsmith.chat.formats import Call, Chat, ChatFormat, Json, Tool, Turn
+from warpsmith.chat.formats.base import ChatFormat
+from warpsmith.chat.formats.conversation import Call, Chat, Json, Tool, Turn
 from warpsmith.checkpoint.tokenizer.markup import joined, markup, with_leading_reasoning, with_markers
 
 _SAMPLE = Chat([Turn("assistant", calls=[Call("id", "name", {})])], [Tool("name", None, {})])
 
 
 class Writer:
-    def __init__(self, dialect: ChatFormat) -> None:
-        self._format = dialect
-        contents = "".join(message["content"] for message in dialect.messages(_SAMPLE))
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self._format = chat_format
+        contents = "".join(message["content"] for message in chat_format.messages(_SAMPLE))
         secret = secrets.token_hex(8)
         # Some dialects write calls into a turn's content. The client's copies of those markers go by aliases meanwhile.
-        self._aliases = {marker: f"<{secret}{at}>" for at, marker in enumerate(dialect.markers) if marker in contents}
+        self._aliases = {
+            marker: f"<{secret}{at}>" for at, marker in enumerate(chat_format.markers) if marker in contents
+        }
 
     def messages(self, chat: Chat) -> list[Json]:
         if not self._aliases:
@@ -29,8 +32,8 @@ class Writer:
         """With the start of the answer: what the dialect writes, and then what the client has begun."""
         if not suffix:
             return prompt
-        own = with_markers(suffix.removesuffix(chat.begun), self._format.markers)
-        return joined([prompt, own, with_leading_reasoning(chat.begun)])
+        written = with_markers(suffix.removesuffix(chat.begun), self._format.markers)
+        return joined([prompt, written, with_leading_reasoning(chat.begun)])
 
     def _hide(self, text: str) -> str:
         for marker, alias in self._aliases.items():
