@@ -68,12 +68,12 @@ def metadata(pre=None, **changes):
     kinds |= dict.fromkeys(
         [*learned, *"\n" * (pre == "gemma4"), "\n\n", "camelHTML"], TokenType.NORMAL
     )  # no merges lead to these
-    own = {"tokens": list(kinds), "token_type": list(map(int, kinds.values())), "bos_token_id": 1, "eos_token_id": 2}
+    keys = {"tokens": list(kinds), "token_type": list(map(int, kinds.values())), "bos_token_id": 1, "eos_token_id": 2}
     if pre is None:  # with many ties
-        own |= {"model": "llama", "scores": [-float(index // 50) for index in range(len(kinds))]}
+        keys |= {"model": "llama", "scores": [-float(index // 50) for index in range(len(kinds))]}
     else:
-        own |= {"model": "gemma4" if pieces else "gpt2", "pre": pre, "merges": merges}
-    return {f"tokenizer.ggml.{key}": value for key, value in (own | changes).items() if value is not None}
+        keys |= {"model": "gemma4" if pieces else "gpt2", "pre": pre, "merges": merges}
+    return {f"tokenizer.ggml.{key}": value for key, value in (keys | changes).items() if value is not None}
 
 
 def tokenizer_of(values):
@@ -99,6 +99,22 @@ def test_ids_equal_llama_cpps(path, pre, changes):
     mixed = awkward(1, 4000, [*ATOMS, *LITERALS, "<think><longer>"])
     for text in ("camelHTML " + awkward(0, 20000) + "  ", "<s>camelHTML</s> " + mixed):
         assert tokenizer.encode(text) == llama_cpp.tokenize(file, text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [["b"], ["th", "the"]], ids=["byte", "merged"])
+def test_ids_equal_llama_cpps_when_tokens_are_missing(path, lost):
+    values = metadata("qwen2")
+    tokens = values["tokenizer.ggml.tokens"]
+    for token in lost:
+        tokens[tokens.index(token)] = f"[lost {token}]"
+    text = awkward(5, 5000, [*"abethT'", " ", "the"])
+    assert tokenizer_of(values).encode(text) == llama_cpp.tokenize(Model("llama", values, {}).write(path), text)
+
+
+def test_nothing_is_merged_across_a_byte_with_no_token():
+    values = metadata("qwen2", tokens=["a", "b", "ab", "\udcff"], token_type=None, merges=["a b", "\udcff a", "a b"])
+    assert tokenizer_of(values).encode("abacb") == [2, 0, 1]
 
 
 def test_the_best_pair_is_joined_first_and_of_equals_the_leftmost():

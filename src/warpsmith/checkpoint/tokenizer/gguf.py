@@ -9,7 +9,7 @@ from typing import Any
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.tokenizer.base import Encoder, TemplateSource, Tokenizer
 from warpsmith.checkpoint.tokenizer.markup import is_markup
-from warpsmith.checkpoint.tokenizer.merging import BytePairs, PiecePairs, SentencePieces
+from warpsmith.checkpoint.tokenizer.merging import ByteLevelBpe, GemmaBpe, SentencePiece
 from warpsmith.checkpoint.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from warpsmith.checkpoint.tokenizer.token_bytes import utf8
 
@@ -17,7 +17,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
-_MODELS = {"gpt2": "pairs", "llama": "pieces", "gemma4": "piece pairs", "none": None, "no_vocab": None}
+_MODELS = {"gpt2": "bytes", "llama": "pieces", "gemma4": "gemma", "none": None, "no_vocab": None}
 _TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file holds one end token where the checkpoint had a list, so llama.cpp also knows these by their text.
 _END_TEXTS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>")
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 class GgufVocabulary:
     tokens: Sequence[str]
     kinds: Sequence[int]
-    model: BytePairs | SentencePieces
+    model: ByteLevelBpe | GemmaBpe | SentencePiece
     literals: Sequence[int]  # the tokens that are found in a text before anything is merged, longest first
     around: tuple[list[int], list[int]]
 
@@ -69,7 +69,7 @@ class GgufVocabulary:
         ]
 
     def _merged(self, text: str, controls: Set[int]) -> list[int]:
-        """Merges can lead to a control token too."""
+        """The ids of plain text. A control token that merges lead to is spelled out instead."""
         ids = self.model.encode(text)
         if controls.isdisjoint(ids):
             return ids
@@ -81,29 +81,29 @@ class GgufVocabulary:
 
 
 def read_tokenizer(metadata: Settings) -> Tokenizer | None:
-    own = {key.removeprefix(_PREFIX): value for key, value in metadata.values.items() if key.startswith(_PREFIX)}
-    settings = Settings(metadata.path, own, _PREFIX)
+    values = {key.removeprefix(_PREFIX): value for key, value in metadata.values.items() if key.startswith(_PREFIX)}
+    settings = Settings(metadata.path, values, _PREFIX)
     if (family := settings.choice("model", _MODELS, "none")) is None:
         return None
     tokens: list[str] = _list(settings, "tokens", str)
     kinds: list[int] = _list(settings, "token_type", int, [NORMAL] * len(tokens))
     ids = {token: index for index, token in enumerate(tokens)}
 
-    model: BytePairs | SentencePieces
+    model: ByteLevelBpe | GemmaBpe | SentencePiece
     marks: dict[str, int]
-    if family == "pairs":
-        words = settings.choice("pre", PRE_TOKENIZERS, "default")
+    if family == "bytes":
+        pre = settings.choice("pre", PRE_TOKENIZERS, "default")
         if "pre" not in settings:
             _log.warning("%s is too old to say how to cut text into words, so answers may suffer.", metadata.path)
-        model, starts, marks = BytePairs(ids, _list(settings, "merges", str), words), words.starts, {}
-    elif family == "piece pairs":
-        model, starts, marks = PiecePairs(ids, _list(settings, "merges", str)), True, {}
-        settings = replace(settings, values={**own, "add_bos_token": True})  # early files wrongly say not
+        model, add_bos, marks = ByteLevelBpe(ids, _list(settings, "merges", str), pre), pre.add_bos, {}
+    elif family == "gemma":
+        model, add_bos, marks = GemmaBpe(ids, _list(settings, "merges", str)), True, {}
+        settings = replace(settings, values={**values, "add_bos_token": True})  # early files wrongly say not
     else:
         scores = _list(settings, "scores", float, [0.0] * len(tokens))
         ranks = {token: -scores[index] for token, index in ids.items()}
-        model = SentencePieces(ids, ranks, space_first=settings.flag("add_space_prefix", True))
-        starts, marks = True, {name: token for token, name in enumerate(("unknown", "bos", "eos")[: len(tokens)])}
+        model = SentencePiece(ids, ranks, space_first=settings.flag("add_space_prefix", True))
+        add_bos, marks = True, {name: token for token, name in enumerate(("unknown", "bos", "eos")[: len(tokens)])}
     for name in (*_TEMPLATE_NAMES, "eot", "eom"):
         if 0 <= (token := settings.integer(f"{name}_token_id", -1, least=-1, most=2**32)) < len(tokens):
             marks[name] = token
@@ -122,7 +122,7 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
     ends = named_ends | {marks[name] for name in ("eos", "eot", "eom") if name in marks}
     if all(text in ids for text in _HARMONY_ENDS):
         ends -= {ids.get("<|end|>")}
-    start, end = added("bos", starts), added("eos", False)
+    start, end = added("bos", add_bos), added("eos", False)
     return Tokenizer(
         GgufVocabulary(tokens, kinds, model, literals, (start, end)),
         {variable: tokens[marks[name]] for name, variable in _TEMPLATE_NAMES.items() if name in marks},
@@ -147,7 +147,7 @@ def _cut(text: str, literal: str, token: int, is_control: bool, fragment: slice)
 
 
 def _list(settings: Settings, key: str, item: type, default: list[Any] | None = None) -> list[Any]:
-    """With a default, it should be as long as that."""
+    """The list under `key`. With a default, it should be as long as that."""
     values = settings.get(key, default)
     if not isinstance(values, list) or (values and not isinstance(values[0], item)):  # an array has one type
         raise settings.error(key, f"a list of {item.__name__}")

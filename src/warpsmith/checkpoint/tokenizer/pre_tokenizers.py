@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each one cuts the pieces that the one before has left
-    whole: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
-    starts: bool = False  # texts begin with the start token, unless the file says otherwise
+    ignore_merges: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
+    add_bos: bool = False  # texts begin with the start token, unless the file says otherwise
 
 
 _DIGIT = r"\p{N}"
@@ -53,11 +53,11 @@ _RULES = {
     ("refact", "smollm", "starcoder"): PreTokenizer((_DIGIT, _GPT2)),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_gpt4(1),)),
     ("dbrx", "smaug-bpe"): PreTokenizer((_gpt4(3),)),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer((_gpt4(3),), whole=True, starts=True),
-    ("tekken",): PreTokenizer((_by_case(1),), whole=True, starts=True),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer((_gpt4(3),), ignore_merges=True, add_bos=True),
+    ("tekken",): PreTokenizer((_by_case(1),), ignore_merges=True, add_bos=True),
     ("gpt-4o",): PreTokenizer((_by_case(3, f"{_CONTRACTION}?"),)),
     ("qwen35",): PreTokenizer((_gpt4(1, r"\p{L}\p{M}"),)),
     ("deepseek-llm",): PreTokenizer(_DEEPSEEK_V2),
     ("deepseek-v3",): PreTokenizer(_DEEPSEEK_V3),
 }
-PRE_TOKENIZERS = {name: words for names, words in _RULES.items() for name in names}
+PRE_TOKENIZERS = {name: rules for names, rules in _RULES.items() for name in names}
