@@ -9,7 +9,7 @@ DS_CALLS, DS_CALL, DS_SEPARATOR, DS_END, DS_ENDS = DS_TOKENS = [
     for name in ("calls\u2581begin", "call\u2581begin", "sep", "call\u2581end", "calls\u2581end")
 ]
 QUOTE = '<|"|>'
-DIALECTS = {
+FORMATS = {
     "plain": format_of("{{ messages }}"),
     "granite": format_of("respond with <|tool_call|>"),
     "qwen": format_of("<tool_call> </think>"),

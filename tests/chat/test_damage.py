@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.chat.forms import DIALECTS, DS_CALL, DS_END, DS_SEPARATOR, QUOTE, deepseek, fenced, gemma, merged
+from tests.chat.forms import DS_CALL, DS_END, DS_SEPARATOR, FORMATS, QUOTE, deepseek, fenced, gemma, merged
 from warpsmith.chat.formats import Chat, Tool
 
 SCHEMA = {
@@ -28,7 +28,7 @@ TEXTS = [
     *("```sh\nls\n```", "a\n```", "x < y", '<job>\n  <parameter name="depth">7</parameter>\n</job>', "</function> a"),
 ]
 NEXT = "<|end|><|start|>assistant"
-CALLERS = [family for family, dialect in DIALECTS.items() if dialect.has_tools]
+CALLERS = [family for family, chat_format in FORMATS.items() if chat_format.has_tools]
 REASONING = dict.fromkeys(("qwen", "xml", "r1", "v3.1"), ("<think>\n", "\n</think>\n\n"))
 REASONING["gemma"] = ("<|channel>thought\n", "\n<channel|>")
 ROUNDS = 60
@@ -111,13 +111,13 @@ def draw_answer(rng, family, damages=DAMAGES):
 
 def tokenized(family, text, reserved):
     """With `reserved`, each marker is a token. Every other character is one."""
-    markers = DIALECTS[family].markers if reserved else ()
+    markers = FORMATS[family].markers if reserved else ()
     return re.findall("|".join([*map(re.escape, markers), "."]), text, re.DOTALL)
 
 
 def read(family, tokens, *, reserved, rng=None, cut=False):
     """In chunks of random lengths, or without `rng` in the longest that there can be."""
-    reader, pieces = DIALECTS[family].start("", Chat([], TOOLS)).reader, []
+    reader, pieces = FORMATS[family].start("", Chat([], TOOLS)).reader, []
     reader.reserve(reader.markers if reserved else ())
     for markup, run in itertools.groupby(tokens, lambda token: len(token) > 1):
         text = "".join(run)
@@ -160,7 +160,7 @@ def test_a_damaged_answer_makes_the_calls_that_it_meant(family):
 @pytest.mark.parametrize("family", CALLERS)
 def test_whatever_the_damage_a_call_is_an_object_for_an_offered_tool(family):
     scraps = [
-        *DIALECTS[family].markers,
+        *FORMATS[family].markers,
         *"{}[]()\"',:=<>\\\n",
         "```",
         "\\ud800",
@@ -194,7 +194,7 @@ def test_a_call_that_is_cut_is_never_completed(family):
 def test_markers_in_ordinary_tokens_are_text(family):
     text = "".join(REASONING.get(family, ())) + write(family, "save", {"path": "a"})
     assert read(family, text, reserved=True) == [("text", text)]
-    body = " ".join(DIALECTS[family].markers)
+    body = " ".join(FORMATS[family].markers)
     before, after = write(family, "save", {"body": "§"}).split("§")
     spelled = body if family in ("xml", "gemma") else json.dumps(body, ensure_ascii=False)[1:-1]
     tokens = [*tokenized(family, before, True), *spelled, *tokenized(family, after, True)]

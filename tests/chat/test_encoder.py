@@ -38,7 +38,7 @@ def test_only_new_turns_are_tokenized_under_the_same_salt(tokenizer, tokenized, 
 
 
 def test_it_remembers_only_so_much(tokenizer, tokenized, monkeypatch):
-    monkeypatch.setattr(encoder, "_REMEMBERED_BYTES", 2000)
+    monkeypatch.setattr(encoder, "_CACHE_BYTES", 2000)
     chats, expected, text = ChatEncoder(tokenizer), chat_ids(tokenizer, TURNS), rendered(tokenizer, TURNS)
     chats.encode(text, CONTEXT)
     tokenized.clear()

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.chat.forms import (
-    DIALECTS,
     DS_CALL,
     DS_CALLS,
     DS_END,
     DS_SEPARATOR,
+    FORMATS,
     QUOTE,
     deepseek,
     fenced,
@@ -29,7 +29,7 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None, database=Non
 
 
 def parse(family, pieces, prompt="", tools=OFFERED, cut=False, **chat):
-    _, reader, lead = DIALECTS[family].start(prompt, Chat([], tools, **chat))
+    _, reader, lead = FORMATS[family].start(prompt, Chat([], tools, **chat))
     return merged([piece for text in (lead, *pieces) for piece in reader.feed(text)] + reader.finish(cut=cut))
 
 
@@ -175,7 +175,7 @@ def cut_up(data, text):
     return [text[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(text)])]
 
 
-@pytest.mark.parametrize("family", DIALECTS)
+@pytest.mark.parametrize("family", FORMATS)
 @seeded
 @given(data=st.data())
 def test_damaged_text_parses_the_same_however_it_is_cut(family, data):
@@ -250,18 +250,18 @@ def test_text_ends_at_the_first_stop_string_to_be_complete(text, stops, data):
     ],
 )
 def test_arguments_stream_before_the_call_ends(family, text):
-    pieces = DIALECTS[family].start("", Chat([], TOOLS)).reader.feed(text)
+    pieces = FORMATS[family].start("", Chat([], TOOLS)).reader.feed(text)
     assert "".join(text for kind, text in pieces if kind == "arguments") == '{"city": "Os'
 
 
 def test_a_prompt_can_open_the_reasoning():
     assert parse("qwen", "Hm.\n</think>\n\nYes", "assistant\n<think>\n") == [("reasoning", "Hm."), ("text", "Yes")]
-    forced = DIALECTS["qwen"].start("<think>\n", Chat([], OFFERED, must_call=True))
+    forced = FORMATS["qwen"].start("<think>\n", Chat([], OFFERED, must_call=True))
     assert forced.suffix == '\n</think>\n\n<tool_call>\n{"name": "'
     opened = "<tool_response|><|channel>thought\n"
     assert parse("gemma", "Hm.<channel|>Yes", opened) == [("reasoning", "Hm."), ("text", "Yes")]
     assert parse("gemma", "Yes", opened + "<channel|>") == parse("v3.1", "Yes", "</think>") == [("text", "Yes")]
-    assert DIALECTS["gemma"].start(opened, Chat([], OFFERED, must_call=True)).suffix == "<channel|><|tool_call>call:"
+    assert FORMATS["gemma"].start(opened, Chat([], OFFERED, must_call=True)).suffix == "<channel|><|tool_call>call:"
 
 
 @pytest.mark.parametrize(
@@ -285,9 +285,9 @@ def test_the_schema_gives_a_value_its_type(schema, written, value):
     assert parse("xml", xml(city=written), tools=[tool]) == call(json.dumps({"city": value}))
 
 
-@pytest.mark.parametrize("family", [family for family, dialect in DIALECTS.items() if dialect.has_tools])
+@pytest.mark.parametrize("family", [family for family, chat_format in FORMATS.items() if chat_format.has_tools])
 def test_a_forced_call_to_the_only_tool_is_named_for_the_model(family):
-    assert "weather" in DIALECTS[family].start("", Chat([], TOOLS, must_call=True)).suffix
+    assert "weather" in FORMATS[family].start("", Chat([], TOOLS, must_call=True)).suffix
 
 
 def test_a_header_that_is_cut_in_its_role_says_nothing():
@@ -325,27 +325,27 @@ HISTORY = [
 
 
 def test_granite_gets_its_calls_back_as_it_wrote_them():
-    _, asked, result, *_ = DIALECTS["granite"].messages(Chat(HISTORY))
+    _, asked, result, *_ = FORMATS["granite"].messages(Chat(HISTORY))
     written = '[{"name": "f", "arguments": {}}, {"name": "g", "arguments": {"a": "é"}}]'
     assert asked["content"] == f"Look.<|tool_call|>{written}"
     assert result["role"] == "tool_response"
 
 
 def test_harmony_gets_each_call_followed_by_its_result():
-    system, user, first, one, second, two = DIALECTS["harmony"].messages(Chat(HISTORY))
+    system, user, first, one, second, two = FORMATS["harmony"].messages(Chat(HISTORY))
     assert [message["content"] for message in (system, user, first, one, two)] == ["Be brief.", "Go", "", "one", "two"]
     assert [message["tool_calls"][0]["function"]["name"] for message in (first, second)] == ["f", "g"]
     assert first["thinking"] == "Hm.\n\nLook."
-    variables = DIALECTS["harmony"].variables(Chat([], TOOLS, effort="max"))
+    variables = FORMATS["harmony"].variables(Chat([], TOOLS, effort="max"))
     assert (variables["reasoning_effort"], variables["tools"][0]["function"]["description"]) == ("high", "")
 
 
 def test_qwen35_gets_a_user_turn_where_there_is_none():
-    assert [message["role"] for message in DIALECTS["xml"].messages(Chat(HISTORY[-1:]))] == ["system", "user"]
+    assert [message["role"] for message in FORMATS["xml"].messages(Chat(HISTORY[-1:]))] == ["system", "user"]
 
 
 def test_qwen35_gets_one_system_turn_and_only_objects_as_arguments():
-    system, _, asked = DIALECTS["xml"].messages(
+    system, _, asked = FORMATS["xml"].messages(
         Chat([HISTORY[0], Turn("assistant", calls=[Call("1", "f", "{")]), HISTORY[-1]])
     )
     assert (system["content"], asked["tool_calls"][0]["function"]["arguments"]) == ("Be brief.", {})
@@ -360,7 +360,7 @@ def test_qwen35_gets_one_system_turn_and_only_objects_as_arguments():
     ids=["r1", "v3.1"],
 )
 def test_deepseek_is_told_its_tools_and_gets_its_calls_back_as_it_wrote_them(family, written):
-    system, _, asked, *results = DIALECTS[family].messages(Chat(HISTORY, TOOLS))
+    system, _, asked, *results = FORMATS[family].messages(Chat(HISTORY, TOOLS))
     assert system["content"].startswith("Be brief.\n\n## Tools")
     assert all(part in system["content"] for part in ("### weather", json.dumps(TOOLS[0].parameters), DS_CALLS))
     assert (asked["content"], "tool_calls" in asked, len(results)) == (f"Look.{written}", False, 2)
@@ -370,16 +370,18 @@ def test_deepseeks_templates_get_what_they_read():
     assert format_of(f"{DS_CALLS} {{{{ tools }}}}").messages(Chat(HISTORY[:1], TOOLS)) == [
         {"role": "user", "content": "Go"}
     ]
-    assert [
-        DIALECTS["v3.1"].variables(Chat([], effort=effort)).get("thinking") for effort in (None, "none", "low")
-    ] == [None, False, True]
-    [asked] = DIALECTS["v3.1"].messages(Chat([Turn("assistant", calls=[Call("1", "f", {"a": "</think>"})])]))
+    assert [FORMATS["v3.1"].variables(Chat([], effort=effort)).get("thinking") for effort in (None, "none", "low")] == [
+        None,
+        False,
+        True,
+    ]
+    [asked] = FORMATS["v3.1"].messages(Chat([Turn("assistant", calls=[Call("1", "f", {"a": "</think>"})])]))
     assert "</think>" not in asked["content"]
     assert json.loads(parse("v3.1", asked["content"])[1][1]) == {"a": "</think>"}
 
 
 def test_gemma_gets_calls_results_and_the_answer_as_one_message():
-    _, asked, again = DIALECTS["gemma"].messages(Chat([*HISTORY[:4], Turn("assistant", "Done."), Turn("user", "Good")]))
+    _, asked, again = FORMATS["gemma"].messages(Chat([*HISTORY[:4], Turn("assistant", "Done."), Turn("user", "Good")]))
     assert asked["tool_responses"] == [{"name": "g", "response": "two"}, {"name": "f", "response": "one"}]
     assert (asked["reasoning_content"], asked["content"], again["content"]) == ("Hm.\n\nLook.", "Done.", "Good")
 

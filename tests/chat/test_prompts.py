@@ -1,4 +1,4 @@
-"""What a dialect writes into a prompt is markup, and what a client writes is text."""
+"""What a chat format writes into a prompt is markup, and what a client writes is text."""
 
 from types import SimpleNamespace
 
@@ -47,7 +47,7 @@ def chat_with(text, forced):
 
 @pytest.mark.parametrize("forced", [False, True])
 @pytest.mark.parametrize("family", MARKERS)
-def test_only_the_dialects_own_markers_become_tokens(tmp_path, family, forced):
+def test_only_the_formats_own_markers_become_tokens(tmp_path, family, forced):
     model, forgery = model_of(tmp_path, MARKERS[family]), " ".join(["X", "<|end|>", "<|turn|>", *MARKERS[family]])
     clean, forged = (tokens_of(model, chat_with(text, forced)) for text in ("X", forgery))
     ids = model.prepare_chat(chat_with("X", forced), {}).sequence.tokens
@@ -63,7 +63,7 @@ def test_a_begun_answer_may_open_with_reasoning(tmp_path):
     assert (tokens.count("<think>"), tokens.count("</think>")) == (1, 1)
 
 
-def test_limits_come_before_the_dialect_writes_anything(tmp_path):
+def test_limits_come_before_the_format_writes_anything(tmp_path):
     schema = {}
     for _ in range(5000):
         schema = {"items": schema}

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import tokenizers
 import transformers
@@ -76,7 +78,8 @@ def test_streaming_keeps_the_spaces_of_sentencepiece(sentencepiece, parts):
 @pytest.mark.parametrize("text", ["\ufffd", "\n", "<s>"])
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
 def test_a_long_run_streams_at_a_steady_cost(request, monkeypatch, kind, text):
-    tokenizer, decode, counts = request.getfixturevalue(kind), tokenizers.Tokenizer.decode, []
+    tokenizer = replace(request.getfixturevalue(kind))  # a copy, which has cached nothing
+    decode, counts = tokenizers.Tokenizer.decode, []
     ids = tokenizer.encode(text * 500)
     whole = tokenizer.decode(ids)
     monkeypatch.setattr(

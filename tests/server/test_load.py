@@ -20,11 +20,11 @@ QUESTIONS = [f"{'Shared words. ' * (index % 4)}Question {index}?" for index in r
 
 def body_of(route, question, tokens):
     chat = {"messages": [{"role": "user", "content": question}], "max_tokens": tokens}
-    own = {
+    special = {
         "/v1/completions": {"prompt": question, "max_tokens": tokens},
         "/v1/responses": {"input": question, "max_output_tokens": tokens},
     }
-    return own.get(route, chat) | {"ignore_eos": True, "temperature": 0}
+    return special.get(route, chat) | {"ignore_eos": True, "temperature": 0}
 
 
 def visit(http, number):

@@ -23,12 +23,12 @@ CITIES = [{"city": "Tromsø"}, {"city": "東京"}]
 
 @pytest.fixture(scope="module")
 def reciting(folder, tmp_path_factory):
-    own = shutil.copytree(folder, tmp_path_factory.mktemp("tools") / "model")
-    edit_json(own / "tokenizer_config.json", chat_template=TEMPLATE)
-    backend = tokenizers.Tokenizer.from_file(str(own / "tokenizer.json"))
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("tools") / "model")
+    edit_json(copy / "tokenizer_config.json", chat_template=TEMPLATE)
+    backend = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
     backend.add_special_tokens(["<tool_call>", "</think>"])  # which decoding would leave out
-    backend.save(str(own / "tokenizer.json"))
-    with serving(scripted(own)) as client:
+    backend.save(str(copy / "tokenizer.json"))
+    with serving(scripted(copy)) as client:
         yield client
 
 

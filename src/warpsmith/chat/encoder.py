@@ -11,12 +11,12 @@ from warpsmith.checkpoint import Tokenizer
 from warpsmith.checkpoint.tokenizer.markup import is_markup, shadow_of, sliced
 from warpsmith.errors import PromptTooLongError
 
-_REMEMBERED_BYTES = 2**23
+_CACHE_BYTES = 2**23
 _ENTRY_BYTES = 256  # beside its ids
 
 
 class ChatEncoder:
-    """No token spans the start of a special one, so the text is cut in front of each end of a turn."""
+    """A cache of tokenized turns. The text is cut before each end-of-turn token, since no token can span that."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -28,7 +28,7 @@ class ChatEncoder:
         self._cut = re.compile(rf"{re.escape(end)}(?<=\S{re.escape(end)})") if end and self._is_boundary(end) else None
 
     def encode(self, text: str, context: int, salt: str | None = None) -> list[int]:
-        """Of a rendered conversation. A known turn is quicker, so one is known only to requests with the same salt."""
+        """The ids of a rendered conversation. Timing shows what is cached, so each salt has its own entries."""
         ends = (match.start() for match in self._cut.finditer(text)) if self._cut else ()
         cuts = [0, *(at for at in ends if is_markup(text, self._end, at)), len(text)]
         ids: list[int] = []
@@ -58,7 +58,7 @@ class ChatEncoder:
         with self._lock:
             if self._known.setdefault(key, ids) is ids:
                 self._bytes += _size(ids)
-            while self._bytes > _REMEMBERED_BYTES:
+            while self._bytes > _CACHE_BYTES:
                 self._bytes -= _size(self._known.popitem(last=False)[1])
         return ids
 

@@ -17,14 +17,14 @@ MAX_CHARACTERS = 2**23
 TEMPLATE_SECONDS = 10.0
 TEMPLATE_BYTES = 2**27
 
-_ALWAYS_RENDERED, _GIVEN_A_TOKEN = 2**21, 8  # characters
+_ALWAYS_RENDERED, _GIVEN_PER_TOKEN = 2**21, 8  # characters
 _SCALARS = frozenset((str, int, float, bool, type(None)))
-_STEPS_A_READING = 32  # of the clock
+_STEPS_PER_CLOCK_READ = 32
 _GARBAGE_BYTES = 2**18
 
 
 class OverBudgetError(ArgumentError):
-    """The message says what the template did."""
+    """A template has passed its limit of time or memory. The message says what it did."""
 
 
 def check_counts(messages: Sized, tools: object) -> None:
@@ -34,7 +34,7 @@ def check_counts(messages: Sized, tools: object) -> None:
 
 
 def check_nesting(name: str, value: object) -> int:
-    """Returns how many characters its strings have."""
+    """Refuses a value that is too deep or too large. Returns how many characters its strings have."""
     characters = 0
     for depth, (count, level) in enumerate(_levels(value)):
         if depth > MAX_DEPTH:
@@ -46,8 +46,8 @@ def check_nesting(name: str, value: object) -> int:
 
 
 def check_given(characters: int, context: int | None) -> None:
-    """Before the template copies them. This is not the context's limit, since templates leave out old reasoning."""
-    if context is not None and characters > max(_ALWAYS_RENDERED, _GIVEN_A_TOKEN * context):
+    """Refuses a huge conversation before it is rendered. The limit is loose, since templates drop old reasoning."""
+    if context is not None and characters > max(_ALWAYS_RENDERED, _GIVEN_PER_TOKEN * context):
         raise PromptTooLongError(f"{characters} characters", context)
 
 
@@ -76,7 +76,7 @@ def _levels(value: object) -> Iterator[tuple[int, list[Any]]]:
 
 
 class Budget:
-    """Of one rendering. Time is the thread's own, so a busy machine refuses nothing that an idle one takes."""
+    """The time and memory that one rendering may take. It counts CPU time, so a busy machine refuses no more."""
 
     def __init__(self, context: int | None) -> None:
         fits = context is not None and context * MAX_CHARACTERS_PER_TOKEN < MAX_CHARACTERS
@@ -89,11 +89,11 @@ class Budget:
 
     def step(self) -> None:
         self._steps += 1
-        if self._steps % _STEPS_A_READING == 0 and time.thread_time() > self._deadline:
+        if self._steps % _STEPS_PER_CLOCK_READ == 0 and time.thread_time() > self._deadline:
             raise OverBudgetError(f"took over {TEMPLATE_SECONDS:g} seconds")
 
     def expect(self, characters: int) -> None:
-        """Before a string of that length is made."""
+        """Refuses a string of that length, before it is made, if no prompt could hold it."""
         if characters > self._longest:
             raise PromptTooLongError(f"over {self._longest} characters", self._context)
 

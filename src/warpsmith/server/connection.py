@@ -15,14 +15,14 @@ _READ_BYTES = 2**14  # at a time, since a body in one-byte chunks costs microsec
 class Idle:
     """The connections that have no request under way. The oldest makes room, so silent ones cannot lock others out."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._deadlines: dict[asyncio.Transport, asyncio.TimerHandle] = {}  # oldest first
 
     def add(self, transport: asyncio.Transport, seconds: float) -> None:
         self.discard(transport)
         self._deadlines[transport] = asyncio.get_running_loop().call_later(seconds, transport.abort)
-        if len(self._deadlines) > self._most:
+        if len(self._deadlines) > self._limit:
             oldest = next(iter(self._deadlines))
             self.discard(oldest)
             oldest.abort()
@@ -33,7 +33,7 @@ class Idle:
 
 
 class Connection(H11Protocol, asyncio.BufferedProtocol):
-    """Aborts where Uvicorn would close, since closing waits for the client to read what is left."""
+    """An HTTP connection with deadlines. It aborts, since closing would wait for the client to read what is left."""
 
     def __init__(self, idle: Idle, **arguments: Any) -> None:
         super().__init__(**arguments)

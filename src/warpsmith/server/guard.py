@@ -42,7 +42,7 @@ class Guard:
         raise HttpError(401, message, code="invalid_api_key")
 
     def _refuse_web_pages(self, origin: str, host: str) -> None:
-        """Loopback is no protection from a page in the user's browser. After DNS rebinding only its host shows."""
+        """Refuses pages in the user's browser, which can reach loopback. After DNS rebinding only Host shows them."""
         if _WEB_ORIGIN.fullmatch(origin) and not _LOCAL_ORIGIN.fullmatch(origin):
             raise HttpError(403, "a web page may use this server only if it was started with --api-key")
         if not self._host.fullmatch(host):

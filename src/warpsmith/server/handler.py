@@ -57,7 +57,7 @@ class AppState:
 
 
 class RequestHandler(Response):
-    """A response that does its own work, so that it can drop it the moment that the client leaves, streamed or not."""
+    """Answers one request. It is an ASGI response, so that it can stop as soon as the client leaves."""
 
     def __init__(self, state: AppState, form: type[Body], http: Request) -> None:
         super().__init__()

@@ -55,7 +55,7 @@ class Job:
 
 
 class Worker:
-    """`run` takes over the thread that calls it. The other public methods are for any other thread."""
+    """The loop that steps the engine. `run` takes over its thread, and other threads call the other methods."""
 
     def __init__(self, core: EngineCore) -> None:
         self.usage = core.stats()  # as of the last step
@@ -68,7 +68,7 @@ class Worker:
         self._inbox.put(lambda: self._add(job))
 
     def cancel(self, job: Job) -> None:
-        """Free its pages before the next step. A job that has ended is left as it is."""
+        """Frees a job's pages before the next step. A job that has ended is left as it is."""
         self._inbox.put(lambda: self._remove(job))
 
     def close(self) -> None:

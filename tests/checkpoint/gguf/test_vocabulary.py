@@ -102,13 +102,14 @@ def test_ids_equal_llama_cpps(path, pre, changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lost", [["b"], ["th", "the"]], ids=["byte", "merged"])
+@pytest.mark.parametrize("lost", ["byte", "merged"])
 def test_ids_equal_llama_cpps_when_tokens_are_missing(path, lost):
-    values = metadata("qwen2")
-    tokens = values["tokenizer.ggml.tokens"]
-    for token in lost:
-        tokens[tokens.index(token)] = f"[lost {token}]"
-    text = awkward(5, 5000, [*"abethT'", " ", "the"])
+    values, text = metadata("qwen2"), awkward(5, 5000, [*"abethT' ", "the", "camelCase"])
+    tokens, used = values["tokenizer.ggml.tokens"], tokenizer_of(values).encode(text)
+    merged = sorted({index for index in used if tokens[index].isascii() and len(tokens[index]) > 1})
+    assert merged
+    for index in [tokens.index("e")] if lost == "byte" else merged[::2]:
+        tokens[index] = f"[lost {index}]"
     assert tokenizer_of(values).encode(text) == llama_cpp.tokenize(Model("llama", values, {}).write(path), text)
 
 

@@ -21,7 +21,7 @@ _SIGNS = (
 
 
 def format_of(template: str) -> ChatFormat:
-    """By the tags in the chat template's source: fine-tunes change a model's name, and one family has several forms."""
+    """The format whose tags are in a chat template. A model's name would not tell, since fine-tunes change it."""
     if "<|channel|>" in template:
         return Harmony()
     if "<|channel>" in template:

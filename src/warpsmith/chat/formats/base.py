@@ -1,4 +1,4 @@
-"""What there is to know of a family's conversations, beyond its chat template."""
+"""`ChatFormat`: how a family writes reasoning and tool calls, which its chat template alone does not say."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ class ChatFormat(ABC):
 
     @abstractmethod
     def start(self, prompt: str, chat: Chat) -> Start:
-        """`prompt` is what the template made of `chat`."""
+        """Sets up the answer to `prompt`, which is what the template made of `chat`."""
 
     def messages(self, chat: Chat) -> list[Json]:
         """The conversation as the template expects it."""
         return [message(turn) for turn in chat.turns]
 
     def variables(self, chat: Chat) -> Json:
-        """What else the template is given."""
+        """The template's variables other than the messages."""
         variables: Json = {}
         if chat.tools:
             functions = [{key: value for key, value in vars(tool).items() if value is not None} for tool in chat.tools]
@@ -54,20 +54,20 @@ def only_choice(offered: Offered) -> str | None:
 
 
 def with_system_first(turns: Sequence[Turn]) -> list[Turn]:
-    """All system turns as one, in front."""
+    """The turns, with all system turns joined into one at the front."""
     system = "\n\n".join(turn.content for turn in turns if turn.role == "system")
     rest = [turn for turn in turns if turn.role != "system"]
     return [Turn("system", system), *rest] if system else rest
 
 
 def with_object_arguments(turn: Turn) -> Turn:
-    """For a template that goes through them key by key, and fails on the text of a call that was cut short."""
+    """The turn with {} for arguments that are not an object, since some templates go through them key by key."""
     calls = [call if isinstance(call.arguments, dict) else replace(call, arguments={}) for call in turn.calls]
     return replace(turn, calls=calls)
 
 
 def message(turn: Turn) -> Json:
-    """In OpenAI's shape, which most templates expect."""
+    """A turn as a message in OpenAI's shape, which most templates expect."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in turn.calls

@@ -70,7 +70,7 @@ class DeepSeekV31(Tagged):
         return CALLS + self.between.join(each) + _END_CALLS if calls else ""
 
     def _offer(self, tools: Sequence[Tool]) -> str:
-        """Laid out as in V3.1's model card."""
+        """The tools as a part of the system turn, laid out as in V3.1's model card."""
         entries = [
             f"### {tool.name}\nDescription: {tool.description or ''}\n\n"
             f"Parameters: {json.dumps(tool.parameters, ensure_ascii=False)}"
@@ -85,7 +85,7 @@ class DeepSeekV31(Tagged):
 
 
 class DeepSeekV3(DeepSeekV31):
-    """Also R1 and V2.5."""
+    """The format of DeepSeek V3, R1 and V2.5, whose arguments are in a code fence."""
 
     closing = Tagged.closing
     before_name = f"{_CALL}function{_SEPARATOR}"

@@ -70,7 +70,7 @@ def _read(reader: Reader, calls: Calls, thinking: bool, begun: str) -> Reading[N
 
 
 def _call(reader: Reader, offered: Offered) -> Reading[bool]:
-    """From the opener. Returns whether there was a call; if there was none, nothing has been emitted."""
+    """Reads a call from its opener. Returns whether there was one; if not, nothing has been emitted."""
     yield from reader.take(_CALL)
     if not (yield from reader.take("call:")):
         return False

@@ -64,7 +64,7 @@ class Harmony(ChatFormat):
 
 
 def _printable(tool: Tool) -> Tool:
-    """The template joins a description, and the default of a choice, to strings of its own."""
+    """The tool with its description and its enums' defaults as strings, which the template concatenates."""
     parameters = tool.parameters
     if isinstance(properties := parameters.get("properties"), dict):
         parameters = parameters | {"properties": {key: _with_text_default(each) for key, each in properties.items()}}
@@ -111,7 +111,7 @@ def _message(reader: Reader, offered: Offered) -> Reading[None]:
 
 
 def _call(reader: Reader, name: str, offered: Offered, kind: Kind) -> Reading[None]:
-    """A body that is no object is no call, and is read as any other message."""
+    """Reads a message to a tool. If its body is not an object, it is read as any other message."""
     start = reader.position
     if not (yield from read_body(reader, name, offered, ())):
         reader.position = start
@@ -119,13 +119,13 @@ def _call(reader: Reader, name: str, offered: Offered, kind: Kind) -> Reading[No
 
 
 def _tool(recipient: str, offered: Offered) -> str | None:
-    """The model sometimes leaves out the space in front of the body's type."""
+    """The offered tool that a header names. The model sometimes omits the space before "json"."""
     name = recipient.removeprefix(_FUNCTIONS)
     return next((each for each in (name, name.removesuffix("json")) if each in offered), None)
 
 
 def _kind(header: str, recipients: list[str]) -> Kind:
-    """Of a message that is no call. One to a built-in tool, such as python, is not meant for the user."""
+    """The kind of a message that is no call. One to a built-in tool, such as python, is not meant for the user."""
     if f"{_CHANNEL}final" in header:
         return "text"
     built_in = any(not recipient.startswith(_FUNCTIONS) for recipient in recipients)

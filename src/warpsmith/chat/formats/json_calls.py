@@ -10,7 +10,7 @@ _ARGUMENTS = ("arguments", "parameters")
 
 
 def read_calls(reader: Reader, offered: Offered, tags: Markers) -> Reading[bool]:
-    """Whether there was a call. If there was none, nothing has been emitted."""
+    """Reads one call or a list of them. Returns whether there was a call; if not, nothing has been emitted."""
     fenced = yield from reader.take(f"{FENCE}json")
     yield from reader.take("[")
     called = False
@@ -31,7 +31,7 @@ def read_calls(reader: Reader, offered: Offered, tags: Markers) -> Reading[bool]
 
 
 def _call(reader: Reader, offered: Offered, tags: Markers) -> Reading[bool]:
-    """Arguments that follow the name are streamed. Those that precede it wait for it."""
+    """Reads one call. Arguments that follow its name are streamed, and those that precede it are held back."""
     yield from reader.take("{")
     name, streamed, whole = "", False, True
     held: dict[str, str] = {}  # the other members, as JSON
@@ -62,13 +62,13 @@ def _call(reader: Reader, offered: Offered, tags: Markers) -> Reading[bool]:
 
 
 def as_object(written: str) -> str | None:
-    """Arguments, from a JSON value that is an object, a string that holds one, or empty."""
+    """The arguments in a JSON value, which may be an object, a string that holds one, or empty."""
     value = parse(json.loads(written).strip() or "{}") if written.startswith('"') else written
     return "{}" if value in ("null", "[]") else value if value and value.startswith("{") else None
 
 
 def read_body(reader: Reader, name: str, offered: Offered, tags: Markers) -> Reading[bool]:
-    """The arguments of a call that has been named. Returns whether it is one; if not, nothing has been emitted."""
+    """Reads the arguments of a named call. Returns whether it is a call; if not, nothing has been emitted."""
     fenced = yield from reader.take(f"{FENCE}json", FENCE)
     tags = (*tags, FENCE)
     called = name in offered

@@ -25,7 +25,7 @@ def to_json(text: str) -> str:
 
 
 def escaping(sink: Sink) -> Sink:
-    """For the inside of a JSON string."""
+    """A sink that escapes its text for the inside of a JSON string."""
     return lambda text: sink(to_json(text)[1:-1])
 
 
@@ -36,7 +36,7 @@ def scalar(text: str) -> str | None:
 
 
 def parse(text: str) -> str | None:
-    """As JSON, if all of `text` is one value."""
+    """The JSON for `text`, if all of it is one value."""
     parts: list[str] = []
     reader = Reader(lambda reader: read_value(reader, parts.append))
     reader.feed(text)
@@ -45,7 +45,7 @@ def parse(text: str) -> str | None:
 
 
 def read_value(reader: Reader, sink: Sink, tags: Markers = (), *, keyed: bool = False) -> Reading[bool]:
-    """Returns whether the value is whole. With `keyed`, the outermost brackets hold an object even if round."""
+    """Reads a value and returns whether it is whole. With `keyed`, even round outer brackets hold an object."""
     nest: list[tuple[str, str]] = []  # the closer that each open bracket has in the text, and in JSON
     while True:
         if opener := (yield from reader.take(*_CLOSERS)):
@@ -85,7 +85,7 @@ def _ends(reader: Reader, ends: Markers) -> Reading[bool]:
 
 
 def read_key(reader: Reader, ends: Markers) -> Reading[str | None]:
-    """A key and its colon, if a value follows them before any of `ends`."""
+    """Reads a key and its colon, if a value follows them before any of `ends`."""
     if quote := (yield from reader.take(*_QUOTES)):
         parts: list[str] = []
         yield from _string(reader, parts.append, quote, None, ())
@@ -97,7 +97,7 @@ def read_key(reader: Reader, ends: Markers) -> Reading[str | None]:
 
 
 def _plain(reader: Reader, sink: Sink, closer: str, tags: Markers) -> Reading[bool]:
-    """A value with no brackets of its own. Returns whether it is whole."""
+    """Reads a value that is not a list or an object. Returns whether it is whole."""
     if quote := (yield from reader.take(*_QUOTES)):
         sink('"')
         whole = yield from _string(reader, escaping(sink), quote, None if quote == QUOTE else closer, tags)
@@ -112,7 +112,7 @@ def _plain(reader: Reader, sink: Sink, closer: str, tags: Markers) -> Reading[bo
 
 
 def _string(reader: Reader, sink: Sink, quote: str, closer: str | None, tags: Markers) -> Reading[bool]:
-    """From just after the quote. Given the `closer` of the brackets around it, it may hold quotes with no backslash."""
+    """Reads a string from after its quote. Inside brackets, whose `closer` is given, it may hold bare quotes."""
     stops = (quote, "}", "\n", *tags, *(("\\",) if quote in _DIGITS else ()))
     while stop := (yield from reader.upto(stops, sink)):
         start = reader.position
@@ -134,7 +134,7 @@ def _string(reader: Reader, sink: Sink, quote: str, closer: str | None, tags: Ma
 
 
 def _follows_a_value(reader: Reader, closer: str, tags: Markers) -> Reading[bool]:
-    """Whether what comes can. In valid JSON it always does."""
+    """Whether the text that comes next can follow the end of a string. In valid JSON it always can."""
     start = reader.position
     if (yield from reader.take(",")):
         follows = closer == "]" or (yield from _ends(reader, (",", closer, *_QUOTES, *tags)))
@@ -150,7 +150,7 @@ def _follows_a_value(reader: Reader, closer: str, tags: Markers) -> Reading[bool
 
 
 def _escape(reader: Reader, quote: str) -> Reading[str]:
-    """From the backslash, which stands for itself if no escape follows."""
+    """Reads an escape from its backslash, which stands for itself if no escape follows."""
     start = reader.position
     code = yield from _code(reader, quote)
     if code is None:

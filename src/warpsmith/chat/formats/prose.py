@@ -16,7 +16,7 @@ _BACKTICKS = re.compile("`+")
 
 
 class Calls(NamedTuple):
-    """How a family writes them."""
+    """The way that a family writes tool calls."""
 
     openers: Markers
     # From an opener, which it passes over. Returns whether there was a call; if not, it has emitted nothing.
@@ -33,7 +33,7 @@ def announce(reader: Reader, name: str, offered: Offered) -> Sink:
 
 
 def read_reasoning(reader: Reader, calls: Calls, closer: str) -> Reading[None]:
-    """A call in reasoning is a draft, unless the model ends its answer with it and never closes the reasoning."""
+    """Reads reasoning up to `closer`. A call in it is only a draft, unless the answer ends with it, unclosed."""
     yield from reader.within((closer,), _thoughts(reader, calls), cuts=True)
     yield from reader.take(closer)
     yield from reader.skip_space()
@@ -111,7 +111,7 @@ class _Markdown:
 
 
 def _is_shown(reader: Reader, calls: Calls, markdown: _Markdown) -> Reading[bool]:
-    """From an opener. If what it begins is an example, passes over that; otherwise nothing moves."""
+    """Whether the next opener begins an example and not a call. Only an example is passed over."""
     start, shown = reader.position, False
     markdown.settle()
     with reader.muted():
@@ -129,7 +129,7 @@ def _is_shown(reader: Reader, calls: Calls, markdown: _Markdown) -> Reading[bool
 
 
 def _fence_closes(reader: Reader, calls: Calls, markdown: _Markdown) -> Reading[bool]:
-    """Calls are passed over whole, so that the fences inside them do not count."""
+    """Reads on to see whether the open code fence closes. Fences inside calls do not count."""
     while markdown.fence:
         marker = yield from reader.upto(("\n", *calls.openers), markdown.push)
         markdown.settle()

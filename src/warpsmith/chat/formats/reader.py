@@ -50,6 +50,8 @@ def find_first(text: str, markers: Sequence[str]) -> tuple[int, str | None]:
 
 
 class Reader:
+    """An incremental parser, which runs a grammar over text as it arrives."""
+
     def __init__(self, grammar: Callable[["Reader"], Reading[object]], markers: Markers = ()) -> None:
         self.markers = markers  # those that a vocabulary may have as tokens
         self.position = 0  # a control token counts as one character
@@ -64,7 +66,7 @@ class Reader:
     # ---- For whoever has the text
 
     def reserve(self, controls: Iterable[str]) -> None:
-        """Call it first. These markers then count only in `markup`, and are plain text anywhere else."""
+        """Names the markers that are control tokens, before any `feed`. Outside `markup` they are plain text."""
         self._controls = dict(enumerate(controls, _SURROGATES))
 
     def feed(self, text: str, *, markup: bool = False) -> list[Piece]:
@@ -76,7 +78,7 @@ class Reader:
         return pieces
 
     def finish(self, *, cut: bool = False) -> list[Piece]:
-        """The rest. `cut` says that the model was stopped, and did not end the text itself."""
+        """Returns the remaining pieces. `cut` says that the model was stopped, and did not end the text itself."""
         self._ended, self._cut = True, cut
         return self.feed("")
 
@@ -91,13 +93,13 @@ class Reader:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """For reading on trial."""
+        """Emits nothing inside the block, so that a grammar can look ahead."""
         before, self._muted = self._muted, True
         yield
         self._muted = before
 
     def since(self, start: int) -> str:
-        """The text from there to here."""
+        """The text from `start` to the current position."""
         return self._spelled(start, self.position)
 
     def peek(self) -> Reading[str]:
@@ -118,7 +120,7 @@ class Reader:
         return not left
 
     def at_cut(self) -> Reading[bool]:
-        """The same, when the model had more to write."""
+        """Whether only space is left, and the model had more to write."""
         return (yield from self.at_end()) and self._cut
 
     def take(self, *literals: str) -> Reading[str | None]:

@@ -10,7 +10,7 @@ Types = frozenset[str]
 ANY: Types = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 
 _NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_DEEPEST = 64  # of references and combinations, one inside another
+_MAX_DEPTH = 64  # of references and combinations, one inside another
 
 
 def type_of(value: object) -> str:
@@ -18,7 +18,7 @@ def type_of(value: object) -> str:
 
 
 class Schema:
-    """A client wrote it, so any part may be malformed or refer to itself. Such a part allows every type."""
+    """A tool's schema. A part that is malformed or refers to itself allows every type."""
 
     def __init__(self, root: Json) -> None:
         self._root = root
@@ -43,7 +43,7 @@ class Schema:
         return self.parameters.get(parameter) or self._types(self._root.get("additionalProperties"))
 
     def _types(self, part: object, depth: int = 0) -> Types:
-        if not isinstance(part, dict) or depth > _DEEPEST:
+        if not isinstance(part, dict) or depth > _MAX_DEPTH:
             return ANY
         if id(part) not in self._known:
             self._known[id(part)] = ANY

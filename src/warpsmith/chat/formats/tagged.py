@@ -45,11 +45,11 @@ class Tagged(ChatFormat):
         return Start((self.closing if thinking and written else "") + written, reader, lead)
 
     def begin_call(self, name: str | None) -> str:
-        """A call up to its name, or with one, up to its arguments."""
+        """The text that begins a forced call: up to its name, or up to its arguments if `name` is given."""
         return ""
 
     def read_calls(self, reader: Reader, offered: Offered) -> Reading[bool]:
-        """From an opener. Returns whether there was a call; if there was none, nothing has been emitted."""
+        """Reads calls from an opener. Returns whether there was one; if not, nothing has been emitted."""
         yield from reader.skip_space()
         spelled = reader.since(max(0, reader.position - _LOOK_BACK)).rstrip().endswith(CALL)
         wrapped = bool((yield from reader.take(CALL, _GRANITE_CALL)))

@@ -1,4 +1,4 @@
-"""The markers that a dialect writes into a prompt are markup, like the template's. A client's never are."""
+"""Writes a conversation in a chat format. The format's markers become markup, and a client's copies stay text."""
 
 import secrets
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class Writer:
         self._format = chat_format
         contents = "".join(message["content"] for message in chat_format.messages(_SAMPLE))
         secret = secrets.token_hex(8)
-        # Some dialects write calls into a turn's content. The client's copies of those markers go by aliases meanwhile.
+        # Some formats write calls into a turn's content. The client's copies of those markers are aliased meanwhile.
         self._aliases = {
             marker: f"<{secret}{at}>" for at, marker in enumerate(chat_format.markers) if marker in contents
         }
@@ -29,7 +29,7 @@ class Writer:
         return [_mapped(self._reveal, message) for message in self._format.messages(hidden)]
 
     def continued(self, prompt: str, suffix: str, chat: Chat) -> str:
-        """With the start of the answer: what the dialect writes, and then what the client has begun."""
+        """The prompt with the start of the answer: what the format writes, then what the client has begun."""
         if not suffix:
             return prompt
         written = with_markers(suffix.removesuffix(chat.begun), self._format.markers)
@@ -50,7 +50,7 @@ class Writer:
 
 
 def _mapped(change: Callable[[str], str], value: Any) -> Any:
-    """With every string in it changed."""
+    """A copy of `value` with `change` applied to every string in it."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):

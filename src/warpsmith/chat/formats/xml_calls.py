@@ -23,7 +23,7 @@ _LITERAL = re.compile(r"""[\[{][\s\[{]*(['"]|True|False|None).*[]}]""", re.DOTAL
 
 
 def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[bool]:
-    """From FUNCTION, which is `wrapped` if CALL came first. With no call, nothing is emitted."""
+    """Reads a call from FUNCTION, which is `wrapped` if CALL came first. With no call, nothing is emitted."""
     if (name := (yield from _tag(reader, FUNCTION))) is None:
         return False
     if wrapped and (yield from reader.comes("{")):
@@ -49,7 +49,7 @@ def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[boo
 
 
 def _take_all(reader: Reader, closer: str) -> Reading[bool]:
-    """Models repeat closers. Returns whether there was one."""
+    """Passes over closing tags, which models repeat. Returns whether there was one."""
     start = reader.position
     while (yield from reader.take(closer)):
         pass
@@ -66,7 +66,7 @@ def _tag(reader: Reader, opener: str) -> Reading[str | None]:
 
 
 def _nothing_follows(reader: Reader) -> Reading[bool]:
-    """But for the start of a tag, if the text was cut in it. That is passed over."""
+    """Whether the text ends here, or was cut inside a tag that begins here, which is then passed over."""
     start = reader.position
     if (yield from reader.take(TAG)):
         yield from reader.upto((">", " ", "\n", TAG), discard)
@@ -77,14 +77,14 @@ def _nothing_follows(reader: Reader) -> Reading[bool]:
 
 
 class _Value:
-    """One parameter's. The template sets it between two line breaks, which are not part of it."""
+    """The value of one parameter. The template sets it between two line breaks, which are not part of it."""
 
     def __init__(self, reader: Reader, schema: Schema, seen: set[str]) -> None:
         self._reader, self._schema, self._seen = reader, schema, seen
         self._quoted = 0  # parameter tags that it has opened
 
     def read(self, sink: Sink, types: Types) -> Reading[bool]:
-        """As JSON. Returns whether it is whole; if not it stays open, so that no client takes a part for all."""
+        """Emits the value as JSON. Returns whether it is whole; if not, it is left open so that clients can tell."""
         if types == {"string"}:
             sink('"')
             whole = yield from self._text(escaping(sink))
@@ -106,7 +106,7 @@ class _Value:
             if not following:
                 break
             if following.startswith(TAG):
-                if (yield from self._ends(own_line=stop == "\n")):
+                if (yield from self._ends(at_line_start=stop == "\n")):
                     reader.position = start
                     return True
                 if (yield from reader.at_cut()):
@@ -115,13 +115,13 @@ class _Value:
         yield from reader.skip_space()
         return not (yield from reader.at_cut())
 
-    def _ends(self, *, own_line: bool) -> Reading[bool]:
-        """From a tag. If that does not end the value, passes over what has proved to be part of it."""
+    def _ends(self, *, at_line_start: bool) -> Reading[bool]:
+        """Whether the next tag ends the value. If not, it passes over the text that belongs to the value."""
         reader, start = self._reader, self._reader.position
         if (yield from reader.comes(_END_PARAMETER, _END_FUNCTION, END_CALL)):
-            return (yield from self._closes(own_line=own_line))
+            return (yield from self._closes(at_line_start=at_line_start))
         if (key := (yield from _tag(reader, _PARAMETER))) is not None:
-            if self._is_next(key) and (own_line or (yield from reader.peek()) == "\n"):
+            if self._is_next(key) and (at_line_start or (yield from reader.peek()) == "\n"):
                 return True
             self._quoted += 1
             return False
@@ -134,7 +134,7 @@ class _Value:
                 yield from reader.take(END_CALL)
             if not (yield from reader.at_end()) or (yield from reader.at_cut()):
                 return False
-            if own_line:
+            if at_line_start:
                 return True
         reader.position = start + 1
         return False
@@ -143,8 +143,8 @@ class _Value:
         parameters = self._schema.parameters
         return key not in self._seen and (key in parameters or not parameters)
 
-    def _closes(self, *, own_line: bool) -> Reading[bool]:
-        """From a closing tag. It is the value's own unless another, that nothing opened, is still to come."""
+    def _closes(self, *, at_line_start: bool) -> Reading[bool]:
+        """Looks past a closing tag, which ends the value unless another unmatched one is still to come."""
         reader = self._reader
         parameter = yield from reader.take(_END_PARAMETER)
         after = reader.position
@@ -158,7 +158,7 @@ class _Value:
         call = yield from reader.take(END_CALL)
         complete = parameter and (function or call)  # then what follows is more likely prose, which may name tags
         signs = (f"\n{_END_PARAMETER}", *(() if complete else (_END_PARAMETER, f"\n{_PARAMETER}")))
-        if not (complete or (function and call) or (parameter and own_line)):
+        if not (complete or (function and call) or (parameter and at_line_start)):
             signs += (f"\n{_END_FUNCTION}",)
         while (marker := (yield from reader.upto((*signs, FUNCTION), discard))) == FUNCTION:
             if (yield from _begins_a_call(reader)):

@@ -90,7 +90,7 @@ def _check(messages: object, variables: Mapping[str, Any], context: int | None) 
 
 
 def _with_markup(message: Message) -> Message:
-    """Some templates build a control token from the role, as <|user|>."""
+    """The message with its role and leading think tags as markup. Some templates build a token such as <|user|>."""
     role, content = message["role"], message.get("content")
     marked = {**message, "role": markup(role) if role.isidentifier() else role}
     if role == "assistant" and isinstance(content, str):

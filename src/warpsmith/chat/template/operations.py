@@ -51,7 +51,7 @@ def concatenated(values: Iterable[object], separator: str = "") -> str:
 
 
 def gathered(value: object) -> object:
-    """A list or mapping that the template spells out. One that holds itself twice, many times over, never compares."""
+    """Counts a list or mapping literal. One that nests copies of itself could take exponential time to compare."""
     budget = BUDGET.get()
     budget.weigh(value)
     return budget.keep(value)
@@ -87,7 +87,7 @@ def binary(symbol: str, operator: Callable[[Any, Any], Any], left: Any, right: A
 
 
 def named(name: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> object:
-    """A filter or a method. The first argument is its subject."""
+    """Applies a filter or a method, whose subject is the first argument."""
 
     def call(*values: Any) -> object:
         return function(*values[: len(arguments)], **dict(zip(options, values[len(arguments) :], strict=True)))
@@ -113,7 +113,7 @@ def applied(name: str, function: Callable[..., Any], arguments: list[Any]) -> ob
 
 
 def to_json(value: object, ensure_ascii: bool = False, indent: int | str | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, and models were trained on neither."""
+    """The `tojson` filter. Jinja's escapes HTML and sorts keys, and models were trained on neither."""
     budget = BUDGET.get()
     budget.expect(budget.weigh(value, (len(indent) if isinstance(indent, str) else indent or 0)))
     if separators := options.get("separators"):
@@ -136,17 +136,17 @@ def _split(name: str, function: Callable[..., Any], arguments: list[Any]) -> obj
 
 
 def _replaced(text: str, old: str, new: str, count: int | None = None) -> str:
-    """On the shadow, `old` may be blanked in one place and not in another, so the text says where it stands."""
-    most = -1 if count is None else count
+    """`str.replace` that keeps markup. Matches are found in the text, since the shadow may have them blanked."""
+    limit = -1 if count is None else count
     shadow, written, new_shadow, done = shadow_of(text), io.StringIO(), shadow_of(printed(new)), 0
-    for match in steps(itertools.islice(re.finditer(re.escape(old), text), None if most < 0 else most)):
+    for match in steps(itertools.islice(re.finditer(re.escape(old), text), None if limit < 0 else limit)):
         written.write(shadow[done : match.start()] + new_shadow)
         done = match.end()
-    return marked(text.replace(old, printed(new), most), written.getvalue() + shadow[done:])
+    return marked(text.replace(old, printed(new), limit), written.getvalue() + shadow[done:])
 
 
 def _size(budget: Budget, name: str, subject: Any, rest: list[Any]) -> int:
-    """About the most that an operation adds to a string, or prints of anything else."""
+    """A rough upper bound on the characters that an operation makes."""
     size = 0 if isinstance(subject, str) else budget.weigh(subject)
     if not rest:
         return size

@@ -34,7 +34,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def render_template(template: jinja2.Template, variables: Mapping[str, Any], context: int | None) -> str:
-    """The result is `Marked` with what the template wrote itself."""
+    """Renders under a budget. The result is `Marked` with what the template wrote itself."""
     token = BUDGET.set(Budget(context))
     try:
         return template.render(variables)
@@ -90,7 +90,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return operations.gathered(result) if function is dict or function is _Namespace else result
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The first two cases are shortcuts. Some templates scan the whole conversation for each message."""
+        """Reads an attribute, with two shortcuts for templates that scan the whole conversation for each message."""
         if type(obj) is _Namespace and attribute in obj._values:
             return obj._values[attribute]
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:

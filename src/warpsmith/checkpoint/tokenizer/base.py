@@ -15,7 +15,7 @@ MAX_CHARACTERS_PER_TOKEN = 32  # real text has 3 to 5
 
 _ROLE_TOKENS = frozenset(f"<|{role}|>" for role in ("system", "developer", "user", "assistant", "tool"))
 _STRETCH = 2**16  # characters that are counted at a time. Tokenizing takes hundreds of bytes for each
-_TOKENS_A_CUT = 64  # more than cutting a text in two can add
+_MAX_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
 
 class TemplateSource(NamedTuple):
@@ -29,12 +29,12 @@ class Vocabulary(Protocol):
     def encode(self, text: str, special: bool) -> list[int]: ...
 
     def chat_encoder(self, is_written: Callable[[str], bool]) -> Encoder:
-        """Makes a special token, or an added one that `is_written`, only of a text's markup."""
+        """An encoder in which only markup makes a special token, or an added token that `is_written`."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def token_bytes(self, token: int, special: bool) -> bytes:
-        """What a token adds in the middle of a text. A special token adds nothing, unless `special`."""
+        """The bytes that a token adds in the middle of a text. A special token adds nothing, unless `special`."""
 
 
 class TextStream:
@@ -61,7 +61,7 @@ class TextStream:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """Threads may share one. Given a `context`, it refuses a text that cannot fit before it does the work."""
+    """A vocabulary and its chat templates. Threads may share one. Given a `context`, it refuses long texts early."""
 
     vocabulary: Vocabulary
     special_tokens: Mapping[str, str]  # by the names that templates use, such as bos_token
@@ -75,11 +75,11 @@ class Tokenizer:
 
     @property
     def template_source(self) -> str:
-        """Of all its chat templates together."""
+        """The source of all its chat templates together."""
         return "".join(template.text for template in self.templates.values())
 
     def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
-        """With `special`, adds what the model expects around a text, such as its start token."""
+        """The ids of a text. `special` adds what the model expects around it, such as its start token."""
         _check(text, context, lambda part: self.vocabulary.encode(part, False))
         return self.vocabulary.encode(text, special)
 
@@ -125,6 +125,6 @@ def _check(text: str, context: int | None, encode: Encoder) -> None:
     if context is not None and len(text) > _STRETCH and size > context:
         least = 0
         for start in range(0, len(text), _STRETCH):
-            least += len(encode(sliced(text, slice(start, start + _STRETCH)))) - _TOKENS_A_CUT
+            least += len(encode(sliced(text, slice(start, start + _STRETCH)))) - _MAX_TOKENS_PER_CUT
             if least > context:
                 raise PromptTooLongError(f"over {least} tokens", context)

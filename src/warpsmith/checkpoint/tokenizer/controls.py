@@ -11,7 +11,9 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 class ControlledEncoder:
-    """Where text would make a control token, a twin of the tokenizer encodes it, which knows them only by aliases.
+    """An encoder in which only markup makes a control token.
+
+    If plain text spells one, a twin tokenizer encodes the prompt again. It knows control tokens only by secret aliases.
 
     Cutting the text at its markup instead would lose the spaces that some tokens swallow and that SentencePiece adds.
     """
@@ -57,7 +59,7 @@ class ControlledEncoder:
 def _twin(
     backend: tokenizers.Tokenizer, added: Mapping[int, tokenizers.AddedToken], aliases: Mapping[int, str]
 ) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-    """Also the ids that the twin's added tokens have in the original. The two share their model."""
+    """A tokenizer with the same model and aliased added tokens, and a map from their ids to the original's."""
     twin = tokenizers.Tokenizer(backend.model)
     for stage in ("normalizer", "pre_tokenizer"):
         if (step := getattr(backend, stage)) is not None:
@@ -65,5 +67,5 @@ def _twin(
     words = {id: aliases.get(id, token.content) for id, token in added.items()}
     flags = {id: {flag: getattr(token, flag) for flag in _FLAGS} for id, token in added.items()}
     twin.add_tokens([tokenizers.AddedToken(word, **flags[id]) for id, word in words.items()])
-    own = {token.content: id for id, token in twin.get_added_tokens_decoder().items()}
-    return twin, {own[word]: id for id, word in words.items()}
+    twin_ids = {token.content: id for id, token in twin.get_added_tokens_decoder().items()}
+    return twin, {twin_ids[word]: id for id, word in words.items()}

@@ -77,7 +77,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, added: Settings) -> None:
-    """Fine-tunes often list their new tokens in the config alone."""
+    """Adds the tokens that only the config lists, as those of fine-tunes often are."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     for key in sorted(added.values, key=lambda key: (len(key), key)):  # numeric order
         token = added.section(key)

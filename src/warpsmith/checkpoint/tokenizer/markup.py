@@ -12,7 +12,7 @@ _SHAPE = frozenset(' \t\r\n"\\')  # what indenting and escaping depend on
 
 
 class Marked(str):
-    """To a template, an ordinary string."""
+    """A string that records which of its characters are markup. To a template it is an ordinary string."""
 
     __slots__ = ("shadow",)
     shadow: str  # the same string, with all but its markup blanked
@@ -81,14 +81,14 @@ def traced(result: str, operation: Callable[..., Any], arguments: Sequence[Any])
 
 
 def with_markers(text: str, markers: Iterable[str]) -> str:
-    """Wherever one of `markers` stands in `text`, it is markup."""
+    """The text with every one of `markers` in it as markup."""
     pattern = "|".join(map(re.escape, markers))
     parts = re.split(f"({pattern})", text) if pattern else [text]
     return joined(markup(part) if index % 2 else part for index, part in enumerate(parts))
 
 
 def with_leading_reasoning(answer: str) -> str:
-    """The markers round the reasoning that begins an assistant's turn are markup."""
+    """An assistant's turn, with the markers around its leading reasoning as markup."""
     for opening, closing in (("<think>", "</think>"), ("<|channel>", "<channel|>")):
         if answer.lstrip().startswith(opening):
             start = answer.index(opening)
@@ -107,7 +107,7 @@ def _items(value: object) -> Iterable[object]:
 
 def _blanked(value: object) -> object:
     if isinstance(value, str):
-        return "".join(own if own in _SHAPE else blank for own, blank in zip(value, shadow_of(value), strict=True))
+        return "".join(char if char in _SHAPE else blank for char, blank in zip(value, shadow_of(value), strict=True))
     if isinstance(value, dict):
         return {key: _blanked(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -52,7 +52,7 @@ class _ToolResult(Part):
     is_error: bool = False
 
     def turn(self) -> Turn:
-        """No template has a flag for a failure, so the text says it."""
+        """The result as a turn. No template has a flag for a failure, so the text says it."""
         return Turn("tool", "Error: " * self.is_error + joined(self.content), call_id=self.tool_use_id)
 
 
@@ -66,7 +66,7 @@ class _Message(Part):
     content: Annotated[Items[_Block], BeforeValidator(as_parts)]
 
     def turns(self) -> list[Turn]:
-        """Results travel inside the user's message here, and are turns of their own in a template."""
+        """The message as turns. This API has tool results inside a user's message, and templates have them apart."""
         results = [block.turn() for block in self.content if isinstance(block, _ToolResult)]
         texts = [block for block in self.content if isinstance(block, Text)]
         reasoning = "".join(block.thinking for block in self.content if isinstance(block, _Thinking))
@@ -180,7 +180,7 @@ class _MessagesReply(Reply):
         return {"stop_reason": _REASONS[answer.ending], "stop_sequence": found}
 
     def _usage(self) -> Json:
-        """Here, unlike at OpenAI, the input tokens leave out the cached ones."""
+        """The token counts. Unlike OpenAI's, the input tokens leave out the cached ones."""
         answer = self.answer
         return {
             "input_tokens": answer.prompt_tokens - answer.cached_tokens,

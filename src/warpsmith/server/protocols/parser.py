@@ -13,7 +13,7 @@ _NOT_MARKUP = bytes(set(range(256)) - set(b'"{[,'))
 
 
 class Parser:
-    """For one request: its body, and the JSON that the body has inside strings, share the limits."""
+    """The JSON parser of one request. Its body and the JSON inside the body's strings share the limits."""
 
     def __init__(self) -> None:
         self._values = self._strings = self._containers = 0
@@ -42,7 +42,7 @@ class Parser:
 
 
 def arguments_of(text: str) -> Json | str:
-    """Templates want an object. A model may have written something else, and its client sends that back."""
+    """A call's arguments as an object, or as the text if the model wrote something else."""
     try:
         value = from_json(text or "{}", allow_inf_nan=False)
     except (ValueError, TypeError):
@@ -50,6 +50,6 @@ def arguments_of(text: str) -> Json | str:
     return value if isinstance(value, dict) else text
 
 
-def _check(count: int, most: int, kind: str) -> None:
-    if count > most:
-        raise HttpError(400, f"the body should have at most {most:,} JSON {kind}, with those in calls' arguments")
+def _check(count: int, limit: int, kind: str) -> None:
+    if count > limit:
+        raise HttpError(400, f"the body should have at most {limit:,} JSON {kind}, with those in calls' arguments")

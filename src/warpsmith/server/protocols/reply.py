@@ -53,7 +53,7 @@ class Block:
 
 
 class Reply(ABC):
-    """An API writes `whole`, and its frames as generators, which never run unless the client asked for a stream."""
+    """One API's reply. It writes `whole`, and its frames as generators, which run only for a stream."""
 
     def __init__(self, answer: Answer, model_name: str) -> None:
         self.answer, self.model_name = answer, model_name
@@ -86,7 +86,7 @@ class Reply(ABC):
         return "".join(frames)
 
     def new_scores(self) -> list[TokenLogprob]:
-        """Those that no frame has carried yet."""
+        """The log-probabilities that no frame has carried yet."""
         scores = (self.answer.scores or [])[self._scored :]
         self._scored += len(scores)
         return scores

@@ -64,7 +64,7 @@ class _Typed(Part):
 
 
 class _Tool(Function, _Typed):
-    """With the type first, so that a hosted tool is refused for its type and not for lacking a name."""
+    """A tool. Its type is checked first, so that a hosted tool is refused for its type and not for lacking a name."""
 
 
 class _ReasoningSettings(Settings):
