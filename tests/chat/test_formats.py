@@ -19,7 +19,7 @@ from tests.chat.forms import (
     gemma,
     merged,
 )
-from warpsmith.chat.answer import Stops
+from warpsmith.chat.answer import StopStrings
 from warpsmith.chat.formats import Call, Chat, Tool, Turn, format_of
 
 TYPES = {"city": "string", "days": "integer", "metric": "boolean", "tags": "array", "code": ["string", "null"]}
@@ -234,7 +234,7 @@ def test_gemmas_nested_values_become_json_and_no_part_of_them_does(arguments, da
 @given(text=st.text("abc", max_size=20), stops=st.lists(st.text("abc", min_size=1, max_size=4)), data=st.data())
 def test_text_ends_at_the_first_stop_string_to_be_complete(text, stops, data):
     ends = [(end, end - len(stop)) for end in range(len(text) + 1) for stop in stops if text[:end].endswith(stop)]
-    watcher, kept = Stops(stops), ""
+    watcher, kept = StopStrings(stops), ""
     for piece in cut_up(data, text):
         kept += "" if watcher.found else watcher.push(piece)
     assert kept + watcher.flush() == (text[: min(ends)[1]] if ends else text)
