@@ -17,6 +17,7 @@ from warpsmith.model import (
     memory,
     quant_plan,
 )
+from warpsmith.ops.attention import SelfAttention
 
 CPU = torch.device("cpu")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -46,11 +47,12 @@ def spec(tmp_path_factory):
 def test_sizes_are_known_before_loading(family, tmp_path):
     plan = dataclasses.replace(planned(write_checkpoint(tmp_path, family)), quant=QuantPlan(BF16))
     decoder = load_decoder(plan, CPU, context=16)
-    mixers = (layer.mixer.body for layer in decoder.layers)
-    ropes = tuple(mixer.attention.rope for mixer in mixers if hasattr(mixer, "attention"))
+    attentions = [layer.mixer.body.attention for layer in decoder.layers if hasattr(layer.mixer.body, "attention")]
+    ropes = tuple(attention.rope for attention in attentions)
+    scratch = tuple(attention.split_counters for attention in attentions if isinstance(attention, SelfAttention))
     assert allocated(ropes) == memory.rope_bytes(plan.spec, 16)
     padding = len(plan.definitions) * arena.PLANES * arena.ALIGNMENT
-    assert allocated(decoder) - allocated(ropes) == plan.nbytes + padding
+    assert allocated(decoder) - allocated(ropes) - allocated(scratch) == plan.nbytes + padding
     size = CacheSize(pages=3, slots=2, window_pages=1)
     assert allocated(decoder.new_cache(size)) == size.nbytes(cache_specs(plan.spec, BF16, BF16))
 
