@@ -16,14 +16,14 @@ FRAGMENTS = """
     pdl_wait_and_launch();
     auto& panel = *static_cast<SwizzledAtom<32>*>(dynamic_shared());
     const int lane = threadIdx.x;
-    for (int i = 0; i < 8; ++i) cp_async(panel.piece(lane, i), both + 8 * lane + i, lane != 3);
+    for (int i = 0; i < 8; ++i) cp_async(panel.chunk(lane, i), both + 8 * lane + i, lane != 3);
     cp_async_commit();
     cp_async_wait<0>();
     sync_warp();
     uint32 a[4], b[4];
     float sums[4] = {};
-    ldmatrix(a, panel.piece(lane % 16, lane / 16));
-    ldmatrix<TRANSPOSED>(b, TRANSPOSED ? panel.piece(16 + lane % 16, 0) : panel.piece(16 + lane % 8, lane / 8));
+    ldmatrix(a, panel.chunk(lane % 16, lane / 16));
+    ldmatrix<TRANSPOSED>(b, TRANSPOSED ? panel.chunk(16 + lane % 16, 0) : panel.chunk(16 + lane % 8, lane / 8));
     mma<ELEMENT>(sums, a, {b[0], b[1]});
     for (int i = 0; i < 4; ++i) out[(lane / 4 + i / 2 * 8) * 8 + lane % 4 * 2 + i % 2] = sums[i];
 """
@@ -37,9 +37,9 @@ PRODUCT = """
     pdl_wait_and_launch();
     if (threadIdx.x == kWarpgroup) {
       space.full.expect(sizeof space.a + COLUMNS * kLineBytes);
-      tma_load(space.a.pieces, a, {1, 0, 0}, space.full);
+      tma_load(space.a.chunks, a, {1, 0, 0}, space.full);
       for (int i = 0; i < COLUMNS / 64; ++i) {
-        tma_load(space.b.piece(64 * i, 0), b, {TRANSPOSED ? 0 : 64 * i, TRANSPOSED ? 64 * i : 0}, space.full);
+        tma_load(space.b.chunk(64 * i, 0), b, {TRANSPOSED ? 0 : 64 * i, TRANSPOSED ? 64 * i : 0}, space.full);
       }
       space.full.arrive();
     }
@@ -49,20 +49,20 @@ PRODUCT = """
     float sums[COLUMNS / 2];
     uint32 held[2][4];
     for (int i = 0; i < 2; ++i) {
-      ldmatrix(held[i], space.a.piece(warp_index() * 16 + lane_index() % 16, 2 * i + lane_index() / 16));
+      ldmatrix(held[i], space.a.chunk(warp_index() * 16 + lane_index() % 16, 2 * i + lane_index() / 16));
       pin(held[i]);
     }
     const auto operand = [](const uint128* first, int i) {
 #if TRANSPOSED
-      return mn_major(first + 16 * kLinePieces * i, sizeof(SwizzledAtom<64>));
+      return mn_major(first + 16 * kLineChunks * i, sizeof(SwizzledAtom<64>));
 #else
       return k_major(first + 2 * i);
 #endif
     };
     wgmma_fence();
     for (int i = 0; i < 2; ++i) {
-      if (HELD) wgmma<ELEMENT>(sums, held[i], operand(space.b.pieces, i), i);
-      else wgmma<ELEMENT>(sums, operand(space.a.pieces, i), operand(space.b.pieces, i), i);
+      if (HELD) wgmma<ELEMENT>(sums, held[i], operand(space.b.chunks, i), i);
+      else wgmma<ELEMENT>(sums, operand(space.a.chunks, i), operand(space.b.chunks, i), i);
     }
     wgmma_commit();
     wgmma_wait<0>();
@@ -153,25 +153,25 @@ MISUSE = """
     float sums[32];
     const auto start = [&] {
       wgmma_fence();
-      wgmma<bf16>(sums, k_major(panel.pieces), k_major(panel.pieces), false);
+      wgmma<bf16>(sums, k_major(panel.chunks), k_major(panel.chunks), false);
       wgmma_commit();
     };
     if (fault == 0) full.wait(0);
-    if (fault == 1) panel.pieces[i] = {}, sync_block(), start(), wgmma_wait<0>();
+    if (fault == 1) panel.chunks[i] = {}, sync_block(), start(), wgmma_wait<0>();
     if (fault == 2) start();
-    if (fault == 3 && i == 0) cp_async(panel.pieces, x), full.expect_cp_async(), full.arrive();
+    if (fault == 3 && i == 0) cp_async(panel.chunks, x), full.expect_cp_async(), full.arrive();
     if (fault == 4) {  // the panel is handed back while the product may read it
-      if (i >= kWarpgroup) full.wait(0), panel.pieces[0] = {}, fence_proxy_async();
+      if (i >= kWarpgroup) full.wait(0), panel.chunks[0] = {}, fence_proxy_async();
       if (i < kWarpgroup) start(), named_barrier_sync(1, kWarpgroup);
       if (i == 0) full.arrive();
       if (i < kWarpgroup) wgmma_wait<0>();
     }
     if (fault == 5) {  // the wrong barrier
-      if (i == 0) other.arrive(), panel.pieces[0] = {}, full.arrive();
-      if (i == 32) other.wait(0), x[0] = panel.pieces[0];
-      if (i == 64) full.wait(0), x[1] = panel.pieces[0];
+      if (i == 0) other.arrive(), panel.chunks[0] = {}, full.arrive();
+      if (i == 32) other.wait(0), x[0] = panel.chunks[0];
+      if (i == 64) full.wait(0), x[1] = panel.chunks[0];
     }
-    if (fault == 6) cp_async(panel.pieces + i, x), cp_async_commit(), sync_block(), x[1] = panel.pieces[i];
+    if (fault == 6) cp_async(panel.chunks + i, x), cp_async_commit(), sync_block(), x[1] = panel.chunks[i];
 """
 
 

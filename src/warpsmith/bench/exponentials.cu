@@ -13,7 +13,7 @@ using Chains = Vector<Type, kChains>;
 template <class Element>
 WS_DEVICE void advance(Vector<Element, kChains>& chains) {
 #pragma unroll
-  for (int i = 0; i < 4 * chains.kPieces; ++i) {
+  for (int i = 0; i < 4 * chains.kChunks; ++i) {
     uint32& word = chains.word(i);
     if constexpr (kSame<Element, float>) {
       word = as_bits(mixed_exp2<kSixteenths>(-as_float(word), i));

@@ -18,8 +18,8 @@ struct Dense : ByDecoding<Dense<Stored, kAligned>, 8> {
     Dense dense;
     if constexpr (kAligned) {
 #pragma unroll
-      for (int i = 0; i < dense.weights.kPieces; ++i) {
-        dense.weights.piece[i] = load_streaming(reinterpret_cast<const uint128*>(first) + i);
+      for (int i = 0; i < dense.weights.kChunks; ++i) {
+        dense.weights.chunk[i] = load_streaming(reinterpret_cast<const uint128*>(first) + i);
       }
     } else {
 #pragma unroll

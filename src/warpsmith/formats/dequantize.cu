@@ -14,9 +14,9 @@ constexpr int kRowVecs = kWidth / Reader::kVec;
 
 // The grid is (a share of one expert's `vecs`, experts).
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp) dequantize(Matrix weight, uint32 vecs, uint128* out) {
-  __shared__ uint128 trade[kWarps][kWarp][Vec::kPieces | 1];  // an odd stride keeps the writers in different banks
+  __shared__ uint128 trade[kWarps][kWarp][Vec::kChunks | 1];  // an odd stride keeps the writers in different banks
   const uint32 first = (blockIdx.x * kWarps + warp_index()) * kLoadsInFlight * kWarp;
-  out += uint64{blockIdx.y} * vecs * Vec::kPieces;
+  out += uint64{blockIdx.y} * vecs * Vec::kChunks;
   pdl_wait_and_launch();
 
   Reader packed[kLoadsInFlight];
@@ -33,13 +33,13 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp) dequantize(Matrix we
     packed[step].decode(values);
     const Vec decoded = Vec::of(values);
 #pragma unroll
-    for (int i = 0; i < Vec::kPieces; ++i) trade[warp_index()][lane_index()][i] = decoded.piece[i];
+    for (int i = 0; i < Vec::kChunks; ++i) trade[warp_index()][lane_index()][i] = decoded.chunk[i];
     sync_warp();
 #pragma unroll
-    for (int i = 0; i < Vec::kPieces; ++i) {
-      const int owner = (i * kWarp + lane_index()) / Vec::kPieces, piece = lane_index() % Vec::kPieces;
+    for (int i = 0; i < Vec::kChunks; ++i) {
+      const int owner = (i * kWarp + lane_index()) / Vec::kChunks, chunk = lane_index() % Vec::kChunks;
       const uint32 vec = first + step * kWarp + owner;
-      if (vec < vecs) out[uint64{vec} * Vec::kPieces + piece] = trade[warp_index()][owner][piece];
+      if (vec < vecs) out[uint64{vec} * Vec::kChunks + chunk] = trade[warp_index()][owner][chunk];
     }
   }
 }

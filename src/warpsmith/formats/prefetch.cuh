@@ -6,9 +6,9 @@
 
 namespace ws {
 
-// One of `count` threads that share a prefetch. They take its chunks in turn, from the front.
+// One of `count` threads that share a prefetch. They take its requests in turn, from the front.
 struct L2Prefetcher {
-  static constexpr int kPiece = 1024;  // bytes
+  static constexpr int kRequestBytes = 1024;
   int index, count;
 
   // The threads of a grid's first blocks.
@@ -30,8 +30,8 @@ struct L2Prefetcher {
   WS_DEVICE void bytes(const char* first, int size) const {
     const int skipped = -reinterpret_cast<uint64>(first) % sizeof(uint128);
     const int end = size - (size - skipped & sizeof(uint128) - 1);
-    for (int at = skipped + index * kPiece; at < end; at += count * kPiece)
-      prefetch(first + at, ws::min(kPiece, end - at));
+    for (int at = skipped + index * kRequestBytes; at < end; at += count * kRequestBytes)
+      prefetch(first + at, ws::min(kRequestBytes, end - at));
   }
 };
 

@@ -52,18 +52,18 @@ WS_DEVICE Stored from_float(float value) {
   }
 }
 
-// `kCount` consecutive values as they lie in memory: a whole number of aligned 16-byte pieces.
+// `kCount` consecutive values as they lie in memory: a whole number of aligned 16-byte chunks.
 template <class Stored, int kCount>
 struct Vector {
-  static constexpr int kPieces = kCount * sizeof(Stored) / sizeof(uint128);
-  static_assert(kPieces * sizeof(uint128) == kCount * sizeof(Stored));
-  uint128 piece[kPieces];
+  static constexpr int kChunks = kCount * sizeof(Stored) / sizeof(uint128);
+  static_assert(kChunks * sizeof(uint128) == kCount * sizeof(Stored));
+  uint128 chunk[kChunks];
 
   WS_DEVICE static Vector load(const Stored* address) { return *reinterpret_cast<const Vector*>(address); }
   WS_DEVICE void store(Stored* address) const { *reinterpret_cast<Vector*>(address) = *this; }
 
-  WS_DEVICE uint32& word(int index) { return piece[index / 4].word[index % 4]; }
-  WS_DEVICE uint32 word(int index) const { return piece[index / 4].word[index % 4]; }
+  WS_DEVICE uint32& word(int index) { return chunk[index / 4].word[index % 4]; }
+  WS_DEVICE uint32 word(int index) const { return chunk[index / 4].word[index % 4]; }
 
   WS_DEVICE float operator[](int index) const {
     if constexpr (kSame<Stored, float>) {
@@ -77,7 +77,7 @@ struct Vector {
   WS_DEVICE static Vector of(const float (&values)[kCount]) {
     Vector vector;
 #pragma unroll
-    for (int i = 0; i < 4 * kPieces; ++i) {
+    for (int i = 0; i < 4 * kChunks; ++i) {
       if constexpr (kSame<Stored, float>) {
         vector.word(i) = as_bits(values[i]);
       } else {

@@ -61,13 +61,13 @@ WS_DEVICE void tma_load(uint128* panel, const TensorMap& map, const int (&corner
 // ---- wgmma. The whole warpgroup makes each call.
 
 // Where a product finds 32 bytes of terms for each of its rows or columns. `first` is a line of a panel, at a multiple
-// of 8, plus the pieces before the terms.
+// of 8, plus the chunks before the terms.
 template <bool kTransposed>
 struct Operand {
   uint64 descriptor;
 
-  // The same so many pieces further on, for one addition.
-  WS_DEVICE Operand after(uint32 pieces) const { return {descriptor >> 32 << 32 | uint32(descriptor) + pieces}; }
+  // The same so many chunks further on, for one addition.
+  WS_DEVICE Operand after(uint32 chunks) const { return {descriptor >> 32 << 32 | uint32(descriptor) + chunks}; }
 };
 
 namespace detail {

@@ -5,17 +5,17 @@
 
 namespace ws {
 
-constexpr int kLineBytes = 128, kLinePieces = kLineBytes / sizeof(uint128);
+constexpr int kLineBytes = 128, kLineChunks = kLineBytes / sizeof(uint128);
 
-// Lines of 128 bytes in shared memory. The pieces of a line are permuted by its number, so that eight lanes meet in no
+// Lines of 128 bytes in shared memory. The chunks of a line are permuted by its number, so that eight lanes meet in no
 // bank whether they go along a line or across eight. This is also the layout that TMA writes and wgmma reads.
 template <int kLines>
 struct SwizzledAtom {
   static_assert(kLines % 8 == 0);
-  uint128 pieces[kLines * kLinePieces];
+  uint128 chunks[kLines * kLineChunks];
 
-  WS_DEVICE uint128* piece(int line, int index) { return pieces + line * kLinePieces + (index ^ line & 7); }
-  WS_DEVICE const uint128* piece(int line, int index) const { return pieces + line * kLinePieces + (index ^ line & 7); }
+  WS_DEVICE uint128* chunk(int line, int index) { return chunks + line * kLineChunks + (index ^ line & 7); }
+  WS_DEVICE const uint128* chunk(int line, int index) const { return chunks + line * kLineChunks + (index ^ line & 7); }
 };
 
 // Starts a copy from global to shared memory. If `present` is false it reads nothing and writes zeros.

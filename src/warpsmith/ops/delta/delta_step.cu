@@ -25,13 +25,13 @@ struct RowFragment {
     RowFragment fragment;
 #pragma unroll
     for (int i = 0; i < kVecs; ++i)
-      fragment.values.piece[i] = load(reinterpret_cast<const uint128*>(row) + vec_index(i));
+      fragment.values.chunk[i] = load(reinterpret_cast<const uint128*>(row) + vec_index(i));
     return fragment;
   }
 
   WS_DEVICE void store(float* row) const {
 #pragma unroll
-    for (int i = 0; i < kVecs; ++i) reinterpret_cast<uint128*>(row)[vec_index(i)] = values.piece[i];
+    for (int i = 0; i < kVecs; ++i) reinterpret_cast<uint128*>(row)[vec_index(i)] = values.chunk[i];
   }
 
   WS_DEVICE float dot(const RowFragment& other) const {

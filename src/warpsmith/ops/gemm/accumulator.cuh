@@ -52,7 +52,7 @@ struct AccFragment {
         if (row && column(i) < width) *reinterpret_cast<Float2*>(row + column(i)) = {values[i], values[i + 1]};
       }
     } else {  // a quad transposes its words, so that each lane stores eight neighbours at once
-      uint128 words = Vector<Stored, kCount>::of(values).piece[0];
+      uint128 words = Vector<Stored, kCount>::of(values).chunk[0];
 #pragma unroll
       for (int bit = 1; bit <= 2; ++bit) {
 #pragma unroll

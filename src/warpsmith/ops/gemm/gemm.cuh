@@ -41,7 +41,7 @@ class TileIterator {
 
  public:
   using LoadFragment = Concatenated<decltype(problem_.a(tile_, 0)), decltype(problem_.b(tile_, 0))>;
-  static_assert(LoadFragment::kPieces * sizeof(uint128) == sizeof(Stage));
+  static_assert(LoadFragment::kChunks * sizeof(uint128) == sizeof(Stage));
 
   WS_DEVICE explicit TileIterator(const Problem& problem, Scheduler scheduler = {})
       : problem_(problem), scheduler_(scheduler), tiles_(problem.tiles()) {

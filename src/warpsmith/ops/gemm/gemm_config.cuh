@@ -16,7 +16,7 @@ constexpr int kStages = STAGES;                      // K tiles in shared memory
 constexpr int kMinBlocksPerSm = MIN_BLOCKS_PER_SM;   // blocks that should share an SM
 
 constexpr int kChunkElements = sizeof(uint128) / sizeof(Element);
-constexpr int kBlockK = kLinePieces * kChunkElements;  // a K tile: one 128-byte line of an atom
+constexpr int kBlockK = kLineChunks * kChunkElements;  // a K tile: one 128-byte line of an atom
 constexpr int kMmaK = 16;                              // K elements of one instruction
 
 // The first kProducers threads of a block fill the stages.

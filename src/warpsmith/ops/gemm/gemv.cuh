@@ -42,14 +42,14 @@ template <class Stored, int kVec, int kK, int kThreads, bool kNormed>
 struct SmemInput {
   static constexpr int kPerThread = 8;  // consecutive values that a thread moves
   static constexpr int kSteps = ceil_div(kK, (kPerThread * kThreads));
-  static constexpr int kPieces = kVec / 4;
-  static constexpr int kStride = ceil_div(kK / kVec, 8) * 8 + 8 / kPieces;  // spreads the writers too
+  static constexpr int kChunks = kVec / 4;
+  static constexpr int kStride = ceil_div(kK / kVec, 8) * 8 + 8 / kChunks;  // spreads the writers too
 
   // Quantised weights need the vectors' sums. The block computes them once for all lanes, if it surely has the room.
   static constexpr bool kSharesSums = (kVec > kSummed) && (kK <= 4096);
 
   struct SharedStorage {
-    uint128 piece[kPieces][kStride];
+    uint128 chunk[kChunks][kStride];
     float sums[kSharesSums ? kK / kSummed : 1];
     float squares[kThreads / kWarp];
   };
@@ -82,8 +82,8 @@ struct SmemInput {
       }
       const auto part = Vector<float, kPerThread>::of(x);
 #pragma unroll
-      for (int i = 0; i < part.kPieces; ++i) {
-        shared().piece[column(step) % kVec / 4 + i][column(step) / kVec] = part.piece[i];
+      for (int i = 0; i < part.kChunks; ++i) {
+        shared().chunk[column(step) % kVec / 4 + i][column(step) / kVec] = part.chunk[i];
       }
     }
     if constexpr (kNormed) {
@@ -104,10 +104,10 @@ struct SmemInput {
   WS_DEVICE Activations<kVec> vec(int index) const {
     Activations<kVec> x;
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      const uint128 piece = shared().piece[i][index];
+    for (int i = 0; i < kChunks; ++i) {
+      const uint128 chunk = shared().chunk[i][index];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) x.value[4 * i + j] = as_float(piece.word[j]);
+      for (int j = 0; j < 4; ++j) x.value[4 * i + j] = as_float(chunk.word[j]);
     }
     if constexpr (kSharesSums) {
 #pragma unroll

@@ -24,11 +24,11 @@ struct CpAsyncLoader {
   Matrix matrix;
   const int* assignments;
 
-  static constexpr int kPassLines = kProducers / kLinePieces;
+  static constexpr int kPassLines = kProducers / kLineChunks;
 
   template <int kLines, int kAtoms>
   struct LoadFragment {
-    static constexpr int kLoadKinds = kByCpAsync, kPieces = kAtoms * kLines * kLinePieces;
+    static constexpr int kLoadKinds = kByCpAsync, kChunks = kAtoms * kLines * kLineChunks;
     static_assert(kLines % kPassLines == 0);
     const Element* first;
     int64 row_stride;
@@ -38,12 +38,12 @@ struct CpAsyncLoader {
 #pragma unroll
       for (int pass = 0; pass < kLines / kPassLines; ++pass) {
         const Element* row = first + uint32(ws::max(rows[pass], 0)) / ws::max(kTopK, 1) * row_stride;
-        const int line = pass * kPassLines + threadIdx.x / kLinePieces;
+        const int line = pass * kPassLines + threadIdx.x / kLineChunks;
 #pragma unroll
         for (int atom = 0; atom < kAtoms; ++atom) {
           const int start = column + atom * kBlockK;
           const bool inside = start < kWidth;
-          cp_async(reinterpret_cast<SwizzledAtom<kLines>*>(atoms)[atom].piece(line, threadIdx.x % kLinePieces),
+          cp_async(reinterpret_cast<SwizzledAtom<kLines>*>(atoms)[atom].chunk(line, threadIdx.x % kLineChunks),
                    row + (inside ? start : 0), inside && rows[pass] >= 0);
         }
       }
@@ -55,10 +55,10 @@ struct CpAsyncLoader {
     LoadFragment<kLines, kAtoms> fragment;
     fragment.first = static_cast<const Element*>(matrix.codes) + region.expert * matrix.expert_stride;
     fragment.row_stride = matrix.row_stride;
-    fragment.column = region.first_column + threadIdx.x % kLinePieces * kChunkElements;
+    fragment.column = region.first_column + threadIdx.x % kLineChunks * kChunkElements;
 #pragma unroll
     for (int pass = 0; pass < kLines / kPassLines; ++pass) {
-      const int line = region.first_line + pass * kPassLines + threadIdx.x / kLinePieces;
+      const int line = region.first_line + pass * kPassLines + threadIdx.x / kLineChunks;
       fragment.rows[pass] = line >= region.end_line ? -1 : kTopK ? assignments[line] : line;
     }
     return fragment;
@@ -75,7 +75,7 @@ struct DequantLoader {
 
   template <int kLines, int kAtoms>
   struct LoadFragment {
-    static constexpr int kLoadKinds = kByStores, kPieces = kAtoms * kLines * kLinePieces;
+    static constexpr int kLoadKinds = kByStores, kChunks = kAtoms * kLines * kLineChunks;
     static constexpr int kVecs = kAtoms * kLines * kLineVecs, kPasses = ceil_div(kVecs, kProducers);
     Reader vecs[kPasses];
 
@@ -94,8 +94,8 @@ struct DequantLoader {
         const auto values = vecs[pass].template elements<Element>();
 #pragma unroll
         for (int i = 0; i < kVecChunks; ++i) {
-          store_shared(reinterpret_cast<SwizzledAtom<kLines>*>(atoms)[atom].piece(line, vec * kVecChunks + i),
-                       values.piece[i]);
+          store_shared(reinterpret_cast<SwizzledAtom<kLines>*>(atoms)[atom].chunk(line, vec * kVecChunks + i),
+                       values.chunk[i]);
         }
       });
     }
@@ -122,16 +122,16 @@ struct TmaLoader {
 
   template <int kLines, int kAtoms>
   struct LoadFragment {
-    static constexpr int kLoadKinds = kByTma, kPieces = kAtoms * kLines * kLinePieces;
+    static constexpr int kLoadKinds = kByTma, kChunks = kAtoms * kLines * kLineChunks;
     const TensorMap* map;
     Region region;
 
     WS_DEVICE void store(uint128* atoms, Barrier& full) const {
       if (threadIdx.x) return;
-      full.expect(kPieces * sizeof(uint128));
+      full.expect(kChunks * sizeof(uint128));
 #pragma unroll
       for (int atom = 0; atom < kAtoms; ++atom) {
-        uint128* target = atoms + atom * kLines * kLinePieces;
+        uint128* target = atoms + atom * kLines * kLineChunks;
         const int column = region.first_column + atom * kBlockK;
         if constexpr (kRank == 2) tma_load(target, *map, {region.first_line, column}, full);
         if constexpr (kRank == 3) tma_load(target, *map, {region.expert, region.first_line, column}, full);
@@ -149,13 +149,13 @@ struct TmaLoader {
 // Two load fragments, the second right after the first in shared memory.
 template <class First, class Second>
 struct Concatenated {
-  static constexpr int kLoadKinds = First::kLoadKinds | Second::kLoadKinds, kPieces = First::kPieces + Second::kPieces;
+  static constexpr int kLoadKinds = First::kLoadKinds | Second::kLoadKinds, kChunks = First::kChunks + Second::kChunks;
   First first;
   Second second;
 
   WS_DEVICE void store(uint128* atoms, auto& full) const {
     first.store(atoms, full);
-    second.store(atoms + First::kPieces, full);
+    second.store(atoms + First::kChunks, full);
   }
 };
 

@@ -11,8 +11,8 @@ WS_DEVICE void load_16x16(uint32 (&matrices)[4], const SwizzledAtom<kLines>& ato
   const int matrix = lane_index() / 8, line = lane_index() % 8;
   const int index = first + (kRowWise ? matrix % 2 : matrix / 2) * 8;
   const int k = step * kMmaK + (kRowWise ? matrix / 2 : matrix % 2) * 8;
-  ldmatrix<kMnMajor>(matrices, kMnMajor ? atom.piece(index / kBlockK * kBlockK + k + line, index % kBlockK / 8)
-                                        : atom.piece(index + line, k / 8));
+  ldmatrix<kMnMajor>(matrices, kMnMajor ? atom.chunk(index / kBlockK * kBlockK + k + line, index % kBlockK / 8)
+                                        : atom.chunk(index + line, k / 8));
 }
 
 template <class Problem>
@@ -26,7 +26,7 @@ WS_DEVICE void run_gemm(const Problem& problem) {
   TileIterator<Problem> iterator(problem);
   PipelineState write_state, read_state;
   const auto fill = [&] {
-    if (iterator.more()) iterator.take().store(stages[write_state.stage].a.pieces, write_state);
+    if (iterator.more()) iterator.take().store(stages[write_state.stage].a.chunks, write_state);
     cp_async_commit();
     write_state.advance();
   };

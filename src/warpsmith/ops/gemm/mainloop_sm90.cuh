@@ -67,7 +67,7 @@ WS_DEVICE void produce(const Problem& problem, SharedStorage& shared) {
     const auto fragment = iterator.take();
     Barrier& full = shared.full[state.stage];
     shared.empty[state.stage].wait(state.phase - 1);
-    fragment.store(shared.stages[state.stage].a.pieces, full);
+    fragment.store(shared.stages[state.stage].a.chunks, full);
     if constexpr (kLoadKindsOf<Problem> & kByCpAsync) full.expect_cp_async();
     if constexpr (kLoadKindsOf<Problem> & kByStores) fence_proxy_async();
     full.arrive();
@@ -80,7 +80,7 @@ WS_DEVICE void produce(const Problem& problem, SharedStorage& shared) {
 template <bool kMnMajor>
 WS_DEVICE auto smem_descriptor(const uint128* first, int step) {
   if constexpr (kMnMajor) {
-    return mn_major(first, sizeof(SwizzledAtom<kBlockK>)).after(step * kMmaK * kLinePieces);
+    return mn_major(first, sizeof(SwizzledAtom<kBlockK>)).after(step * kMmaK * kLineChunks);
   } else {
     return k_major(first).after(step * kMmaK / kChunkElements);
   }
@@ -116,8 +116,8 @@ WS_DEVICE void consume(const Problem& problem, SharedStorage& shared, int row) {
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kBlockK / kMmaK; ++step) {
-        wgmma<Element>(acc, smem_descriptor<Problem::kMnMajorA>(stage.a.piece(row, 0), step),
-                       smem_descriptor<Problem::kMnMajorB>(stage.b.pieces, step), true);
+        wgmma<Element>(acc, smem_descriptor<Problem::kMnMajorA>(stage.a.chunk(row, 0), step),
+                       smem_descriptor<Problem::kMnMajorB>(stage.b.chunks, step), true);
       }
       wgmma_commit();
       wgmma_wait<1>();  // this K tile stays in flight while the one before it is released

@@ -21,25 +21,25 @@ constexpr int kHalfRows = kRows / 2, kLaneRows = kRows / kWarp;
 static_assert(kThreads == kHalfRows * kStepSlices);
 
 // One slice of each of `kCount` rows or tokens.
-template <int kPieces, int kParams, int kCount>
+template <int kChunks, int kParams, int kCount>
 struct Plane {
   static constexpr int kBanks = 32;
-  uint128 piece[kPieces][kCount];
+  uint128 chunk[kChunks][kCount];
   float param[kParams * kCount + kBanks / kStepSlices];  // and the padding
   static_assert(kCount % kBanks == 0);
 
-  WS_DEVICE void write(int index, const Slice<kPieces>& slice) {
+  WS_DEVICE void write(int index, const Slice<kChunks>& slice) {
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) store_shared(&piece[i][index], slice.piece[i]);
+    for (int i = 0; i < kChunks; ++i) store_shared(&chunk[i][index], slice.chunk[i]);
 #pragma unroll
     for (int i = 0; i < kParams; ++i) param[i * kCount + index] = slice.param[i];
   }
 
   template <int kWanted>
-  WS_DEVICE Slice<kWanted> read(int index, int first_piece) const {
+  WS_DEVICE Slice<kWanted> read(int index, int first_chunk) const {
     Slice<kWanted> slice = {};
 #pragma unroll
-    for (int i = 0; i < kWanted; ++i) slice.piece[i] = load_shared(&piece[first_piece + i][index]);
+    for (int i = 0; i < kWanted; ++i) slice.chunk[i] = load_shared(&chunk[first_chunk + i][index]);
 #pragma unroll
     for (int i = 0; i < kParams; ++i) slice.param[i] = param[i * kCount + index];
     return slice;
@@ -104,12 +104,12 @@ class SimtGemm {
   using Bottom = typename Math::template Weights<BottomReader>;
   static_assert(kTileTokens <= kHalfRows);
   static constexpr int kSlices = kK / Math::kSlice, kWarpTokens = kTileTokens / kWarps;
-  static constexpr int kPieces = Math::kPieces, kAtOnce = Math::kChunksAtOnce;
+  static constexpr int kChunks = Math::kChunks, kAtOnce = Math::kChunksAtOnce;
 
   struct Buffer {
-    Plane<kPieces, Top::kParams, kHalfRows> top[kStepSlices];
-    Plane<kPieces, Bottom::kParams, kHalfRows> bottom[kStepSlices];
-    Plane<kPieces, ws::max(Top::kActivationParams, Bottom::kActivationParams), kTileTokens> x[kStepSlices];
+    Plane<kChunks, Top::kParams, kHalfRows> top[kStepSlices];
+    Plane<kChunks, Bottom::kParams, kHalfRows> bottom[kStepSlices];
+    Plane<kChunks, ws::max(Top::kActivationParams, Bottom::kActivationParams), kTileTokens> x[kStepSlices];
   };
 
   template <class Visit>
@@ -124,16 +124,16 @@ class SimtGemm {
   WS_DEVICE void multiply(const Buffer& buffer, int planes) {
     constexpr int kEach = kLaneRows / 2;
 #pragma unroll 1
-    for (uint32 part = 0; part < planes * kPieces; part += kAtOnce) {
-      const int plane = part / kPieces, piece = part % kPieces;
+    for (uint32 part = 0; part < planes * kChunks; part += kAtOnce) {
+      const int plane = part / kChunks, chunk = part % kChunks;
       Slice<kAtOnce> top[kEach], bottom[kEach];
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        top[i] = buffer.top[plane].template read<kAtOnce>(i * kWarp + lane_index(), piece);
-        bottom[i] = buffer.bottom[plane].template read<kAtOnce>(i * kWarp + lane_index(), piece);
+        top[i] = buffer.top[plane].template read<kAtOnce>(i * kWarp + lane_index(), chunk);
+        bottom[i] = buffer.bottom[plane].template read<kAtOnce>(i * kWarp + lane_index(), chunk);
       }
       each_token([&](int slot, int token) {
-        const auto x = buffer.x[plane].template read<kAtOnce>(token, piece);
+        const auto x = buffer.x[plane].template read<kAtOnce>(token, chunk);
 #pragma unroll
         for (int i = 0; i < kEach; ++i) {
           acc_[slot][i] = Top::multiply_add(top[i], x, acc_[slot][i]);

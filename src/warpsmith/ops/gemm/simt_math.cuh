@@ -13,9 +13,9 @@
 
 namespace ws {
 
-template <int kPieces>
+template <int kChunks>
 struct Slice {
-  uint128 piece[kPieces];
+  uint128 chunk[kChunks];
   float param[2];  // quantisation parameters, such as a scale
 };
 
@@ -23,8 +23,8 @@ struct Slice {
 //
 // Each 32 activations share the scale largest / 127, so none moves by more than largest / 254. The weights are exact.
 struct Dp4a {
-  static constexpr int kSlice = 32, kPieces = 2, kChunksAtOnce = 2;
-  using SmemSlice = Slice<kPieces>;
+  static constexpr int kSlice = 32, kChunks = 2, kChunksAtOnce = 2;
+  using SmemSlice = Slice<kChunks>;
 
   // The parameters are the scale, and the sum of the quantised values, which a weight's offset multiplies.
   struct Activations {
@@ -39,7 +39,7 @@ struct Dp4a {
         int sum = 0;
 #pragma unroll
         for (int i = 0; i < kSlice / 4; ++i) sum = dp4a(codes.word(i), 0x01010101, sum);
-        return {{codes.piece[0], codes.piece[1]}, {scale, scale * sum}};
+        return {{codes.chunk[0], codes.chunk[1]}, {scale, scale * sum}};
       }
     };
 
@@ -78,7 +78,7 @@ struct Dp4a {
                 {as_float(vec[0].format.scales), as_float(vec[0].format.factors)}};
       }
       const Affine affine = vec[0].format.affine(0);
-      return {{vec[0].integers(0), vec[kVecs - 1].integers(kPieces - kVecs)},
+      return {{vec[0].integers(0), vec[kVecs - 1].integers(kChunks - kVecs)},
               {affine.scale, kTwoScales ? vec[0].format.affine(1).scale : affine.offset}};
     }
 
@@ -88,14 +88,14 @@ struct Dp4a {
         constexpr uint128 kOnes = {0x01010101, 0x01010101, 0x01010101, 0x01010101};
         float scaled = 0.0f;
 #pragma unroll
-        for (int i = 0; i < kPieces; ++i) {
+        for (int i = 0; i < kChunks; ++i) {
           const auto [scale, offset] = format.affine(i);
-          scaled = fmaf(scale, dot(weights.piece[i], x.piece[i], 0), fmaf(offset, dot(kOnes, x.piece[i], 0), scaled));
+          scaled = fmaf(scale, dot(weights.chunk[i], x.chunk[i], 0), fmaf(offset, dot(kOnes, x.chunk[i], 0), scaled));
         }
         return fmaf(scaled, x.param[0], sum);
       }
-      const int front = dot(weights.piece[0], x.piece[0], 0);
-      const int back = dot(weights.piece[1], x.piece[1], kTwoScales ? 0 : front);
+      const int front = dot(weights.chunk[0], x.chunk[0], 0);
+      const int back = dot(weights.chunk[1], x.chunk[1], kTwoScales ? 0 : front);
       const float scaled =
           kTwoScales ? fmaf(weights.param[0], front, weights.param[1] * back) : weights.param[0] * back;
       return fmaf(scaled, x.param[0], kOffset ? fmaf(weights.param[1], x.param[1], sum) : sum);
@@ -113,8 +113,8 @@ struct Dp4a {
 // FMA multiplies any weights, as 16-bit floats, by the unrounded activations on the FP32 units. A slice is one vector.
 template <class Element, int kVec>
 struct Fma {
-  static constexpr int kSlice = kVec, kPieces = kVec / 8, kChunksAtOnce = 1;
-  using SmemSlice = Slice<kPieces>;
+  static constexpr int kSlice = kVec, kChunks = kVec / 8, kChunksAtOnce = 1;
+  using SmemSlice = Slice<kChunks>;
 
   struct Vec {
     Vector<Element, kVec> values;
@@ -122,7 +122,7 @@ struct Fma {
     WS_DEVICE SmemSlice slice() const {
       SmemSlice result = {};
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) result.piece[i] = values.piece[i];
+      for (int i = 0; i < kChunks; ++i) result.chunk[i] = values.chunk[i];
       return result;
     }
   };
@@ -148,7 +148,7 @@ struct Fma {
     WS_DEVICE static float multiply_add(const Slice<1>& weights, const Slice<1>& x, float sum) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Pair a = unpack<Element>(weights.piece[0].word[i]), b = unpack<Element>(x.piece[0].word[i]);
+        const Pair a = unpack<Element>(weights.chunk[0].word[i]), b = unpack<Element>(x.chunk[0].word[i]);
         sum = fmaf(a.high, b.high, fmaf(a.low, b.low, sum));
       }
       return sum;

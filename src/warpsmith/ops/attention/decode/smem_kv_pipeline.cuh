@@ -13,7 +13,7 @@ namespace ws {
 template <class Keys>
 struct SmemStage {
   static constexpr bool kIsKeys = true;
-  uint128 vecs[Keys::kSegments][kTileKeys][kLinePieces];
+  uint128 vecs[Keys::kSegments][kTileKeys][kLineChunks];
 
   WS_DEVICE static int row(int step) { return Keys::row(step); }
   WS_DEVICE static int column(int segment) { return Keys::column(segment); }
@@ -46,7 +46,7 @@ struct SmemStage {
   // conflicts.
   template <class Tile>
   WS_DEVICE uint128* place(int step, int segment) {
-    const uint32 row = Tile::row(step), vec = uint32(Tile::column(0)) / kVec % kLinePieces;
+    const uint32 row = Tile::row(step), vec = uint32(Tile::column(0)) / kVec % kLineChunks;
     return &vecs[segment][row][vec ^ row % kStepRows * 2];
   }
 };

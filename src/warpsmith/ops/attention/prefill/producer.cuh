@@ -145,8 +145,8 @@ struct KvLoader {
         full.expect(Target::kAtoms * kBoxRows * kLineBytes);
 #pragma unroll
         for (int atom = 0; atom < Target::kAtoms; ++atom) {
-          const int column = first_column + atom * kLinePieces * Target::kVec;
-          tma_load(smem.chunk(row, atom * kLinePieces), map, {batch, work.kv_head, slot.row, column}, full);
+          const int column = first_column + atom * kLineChunks * Target::kVec;
+          tma_load(smem.chunk(row, atom * kLineChunks), map, {batch, work.kv_head, slot.row, column}, full);
         }
       }
     }

@@ -17,7 +17,7 @@ struct SmemTile {
   static constexpr int kRows = kRowCount;
   static constexpr int kVec = sizeof(uint128) / sizeof(Element);
   static constexpr int kChunks = kWidth / kVec;
-  static constexpr int kAtoms = ceil_div(kChunks, kLinePieces);
+  static constexpr int kAtoms = ceil_div(kChunks, kLineChunks);
   SwizzledAtom<kRows> atoms[kAtoms];
 
   // The 16-byte chunk that lies `rows` and `chunks` from a corner which all lanes share. The corner's row is a multiple
@@ -25,8 +25,8 @@ struct SmemTile {
   // become immediate offsets from a few registers.
   WS_DEVICE uint128* chunk(int corner_row, uint32 corner_chunk, uint32 rows = 0, uint32 chunks = 0) {
     const uint32 offset = rows * kLineBytes + (chunks ^ rows % 8) * uint32{sizeof(uint128)};
-    char* corner = reinterpret_cast<char*>(atoms[corner_chunk / kLinePieces].piece(corner_row, 0));
-    return reinterpret_cast<uint128*>(corner + (offset ^ corner_chunk % kLinePieces * uint32{sizeof(uint128)}));
+    char* corner = reinterpret_cast<char*>(atoms[corner_chunk / kLineChunks].chunk(corner_row, 0));
+    return reinterpret_cast<uint128*>(corner + (offset ^ corner_chunk % kLineChunks * uint32{sizeof(uint128)}));
   }
 };
 
@@ -36,7 +36,7 @@ using Queries = SmemTile<Query, kBlockM, kHeadDim>;
 // which overlaps the reads of the page table and costs registers.
 template <int kThreads, int kAtOnce>
 struct TileCopier {
-  static constexpr int kStride = kThreads / kLinePieces;
+  static constexpr int kStride = kThreads / kLineChunks;
   const AttentionParams& params;
   const WorkTile& work;
 
@@ -60,9 +60,9 @@ struct TileCopier {
     for (int i = 0; i < Narrow::kRows / kStride; ++i) {
 #pragma unroll
       for (int atom = 0; atom < Narrow::kAtoms; ++atom) {
-        const uint32 chunk = atom * kLinePieces + thread_chunk();
-        if (2 * chunk >= Wide::kAtoms * kLinePieces) continue;
-        const uint128 narrow = *from.chunk(i * kStride, atom * kLinePieces, thread_row(), thread_chunk());
+        const uint32 chunk = atom * kLineChunks + thread_chunk();
+        if (2 * chunk >= Wide::kAtoms * kLineChunks) continue;
+        const uint128 narrow = *from.chunk(i * kStride, atom * kLineChunks, thread_row(), thread_chunk());
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           uint128 wide;
@@ -78,8 +78,8 @@ struct TileCopier {
   }
 
  private:
-  WS_DEVICE static uint32 thread_row() { return threadIdx.x % kThreads / kLinePieces; }
-  WS_DEVICE static uint32 thread_chunk() { return threadIdx.x % kLinePieces; }
+  WS_DEVICE static uint32 thread_row() { return threadIdx.x % kThreads / kLineChunks; }
+  WS_DEVICE static uint32 thread_chunk() { return threadIdx.x % kLineChunks; }
 
   // Only the `valid` rows are located and read. The rest are filled with zeros.
   template <class Tile, class Locate>
@@ -98,7 +98,7 @@ struct TileCopier {
       for (int i = 0; i < kBatch; ++i) {
         const int row = first + i * kStride;
 #pragma unroll
-        for (int chunk = 0; chunk < Tile::kChunks; chunk += kLinePieces) {
+        for (int chunk = 0; chunk < Tile::kChunks; chunk += kLineChunks) {
           cp_async(smem.chunk(row, chunk, thread_row(), thread_chunk()), sources[i] + chunk,
                    valid.contains(row + thread_row()) && chunk + thread_chunk() < Tile::kChunks);
         }
