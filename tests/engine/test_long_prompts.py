@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @both_mainloops
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
-def test_a_long_prompt_is_as_close_to_fp32_as_transformers_in_bf16(tmp_path, device, launches, core, family):
+def test_a_long_prompt_is_as_close_to_fp32_as_transformers_in_bf16(tmp_path, device, launches, mainloop, family):
     folder, tokens = write_checkpoint(tmp_path, family, dtype=torch.bfloat16), random_tokens(150)
     logits, exact = (
         load(folder, device=device, context=160, cache_tokens=256).logits(tokens),
