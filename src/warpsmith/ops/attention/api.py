@@ -143,7 +143,7 @@ def _eager(*arguments: Any) -> list[Tensor]:
     params, with_lse = AttentionParams(*arguments[:-1]), arguments[-1]
     gpu = kernels_for(params.q, params.shape.output_dtype)
     if gpu is not None and not has_kernel(gpu, params.decode_rows):
-        warnings.warn(f"{gpu.name} has no matrix units, so PyTorch's products compute attention", stacklevel=4)
+        warnings.warn(f"{gpu.name} has no tensor cores, so PyTorch's products compute attention", stacklevel=4)
     return [x for x in dispatch.run(gpu, params, with_lse) if x is not None]
 
 
