@@ -42,15 +42,22 @@ DEEPSEEK = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
 }
-HYBRID = {
-    **QWEN_MOE,
-    "shared_expert_intermediate_size": 64,
+DENSE_HYBRID = {
     "head_dim": 64,
     "full_attention_interval": 2,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
+}
+HYBRID = {**QWEN_MOE, "shared_expert_intermediate_size": 64, **DENSE_HYBRID}
+DENSE_GEMMA = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "sliding_window": 5,
+    "final_logit_softcapping": 4.0,
 }
 FAMILIES = {
     "qwen3_moe": {**QWEN_MOE, "head_dim": 64, "norm_topk_prob": True},
@@ -79,14 +86,16 @@ FAMILIES = {
         "num_experts": 6,
         "top_k_experts": 2,
         "moe_intermediate_size": 32,
-        "head_dim": 16,
-        "global_head_dim": 32,
-        "num_global_key_value_heads": 1,
-        "attention_k_eq_v": True,
-        "sliding_window": 5,
-        "final_logit_softcapping": 4.0,
+        **DENSE_GEMMA,
     },
 }
+# These are made of the same blocks as the families above, so only the tests of their own files take them.
+RELATIVES = {
+    "qwen3_5_text": DENSE_HYBRID,
+    "gemma4_unified_text": DENSE_GEMMA,
+    "glm4_moe_lite": {**DEEPSEEK, "q_lora_rank": 64, "qk_nope_head_dim": 48, "rms_norm_eps": 1e-6},
+}
+SETTINGS = FAMILIES | RELATIVES
 
 
 def write_checkpoint(
@@ -103,7 +112,7 @@ def write_checkpoint(
 
     Every weight, bias and gain is random and large enough to move the logits. All are exact in BF16.
     """
-    settings = transformers.AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES[family] | config))
+    settings = transformers.AutoConfig.for_model(family, **copy.deepcopy(COMMON | SETTINGS[family] | config))
     model = transformers.AutoModelForCausalLM.from_config(settings)
     generator = torch.Generator().manual_seed(0)
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}

@@ -29,7 +29,7 @@ def deepseek(config, weights, settings, early=False):
         "expert_weights_scale": config["routed_scaling_factor"],
         "expert_weights_norm": config["norm_topk_prob"],
     }
-    if config["model_type"] == "deepseek_v3":
+    if config["model_type"] != "deepseek_v2":
         settings["expert_gating_func"] = 2
     if config["n_group"]:
         settings |= {"expert_group_count": config["n_group"], "expert_group_used_count": config["topk_group"]}
@@ -100,7 +100,6 @@ def gemma(config, weights, settings):
         "attention.sliding_window_pattern": slides,
         "attention.shared_kv_layers": 0,
         "embedding_length_per_layer_input": 0,
-        "expert_used_count": config["top_k_experts"],
         "final_logit_softcapping": config["final_logit_softcapping"],
         "rope.freq_base_swa": ropes["sliding_attention"]["rope_theta"],
     }
@@ -108,7 +107,10 @@ def gemma(config, weights, settings):
     turning = torch.arange(pairs) < pairs * ropes["full_attention"]["partial_rotary_factor"]
     weights["rope_freqs.weight"] = torch.where(turning, 1.0, 1e30)
     for stem in stems(weights, "layer_scalar"):
-        for name in ("layer_scalar", "experts.gate_up_proj", "experts.down_proj"):
+        weights[f"{stem}layer_scalar.weight"] = weights.pop(f"{stem}layer_scalar")
+    for stem in stems(weights, "router.scale"):
+        settings["expert_used_count"] = config["top_k_experts"]
+        for name in ("experts.gate_up_proj", "experts.down_proj"):
             weights[f"{stem}{name}.weight"] = weights.pop(stem + name)
         block = f"blk.{stem.split('.')[2]}"
         weights[f"{block}.ffn_gate_inp.scale"] = weights.pop(f"{stem}router.scale")
@@ -119,4 +121,5 @@ def stems(weights, ending):
     return [name.removesuffix(ending) for name in weights if name.endswith(ending)]
 
 
-CONVERSIONS = {"gpt-oss": gpt_oss, "deepseek2": deepseek, "qwen3next": hybrid, "qwen35moe": hybrid, "gemma4": gemma}
+CONVERSIONS = {"gpt-oss": gpt_oss, "deepseek2": deepseek, "gemma4": gemma}
+CONVERSIONS |= dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), hybrid)

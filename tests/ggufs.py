@@ -23,7 +23,10 @@ ARCHITECTURES = {
     "deepseek_v3": "deepseek2",
     "qwen3_next": "qwen3next",
     "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_5_text": "qwen35",
     "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
+    "glm4_moe_lite": "deepseek2",
 }
 PERMUTED = ("llama", "granitemoe")
 KEYS = {

@@ -139,12 +139,17 @@ def test_each_sequence_adds_the_bytes_of_its_own_kind_of_cache(family, cache_dty
         ("gpt-oss-20b", 20.9),
         ("deepseek-v2-lite", 15.7),
         ("gemma4-26b", 25.2),
+        ("gemma4-12b", 11.9),
+        ("gemma4-31b", 30.7),
+        ("qwen3.8-27b", 26.9),
+        ("glm4.7-flash", 29.9),
     ],
 )
 def test_a_named_model_has_its_published_size_here_and_in_transformers(name, billions, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[name]))
     weights = weight_defs(open_checkpoint(tmp_path, random_weights=True).spec)
-    ours = sum(math.prod(weight.shape) for name, weight in weights.items() if name.role != "ffn.stream_scale")
+    buffers = "ffn.stream_scale", "moe.selection_bias"  # to transformers these are no parameters
+    ours = sum(math.prod(weight.shape) for name, weight in weights.items() if name.role not in buffers)
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
     assert (ours, round(ours / 1e9, 1)) == (theirs.num_parameters(), billions)

@@ -42,6 +42,7 @@ VARIANTS = [
     ("qwen3_5_moe_text", {"rope_parameters": YARN, "tie_word_embeddings": True, **UNEVEN}),
     ("gemma4_text", {"attention_k_eq_v": False, "final_logit_softcapping": None, "tie_word_embeddings": False}),
     ("gemma4_text", {"num_hidden_layers": 11, "attention_bias": True}),
+    ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"], "rms_norm_eps": 0.1}),
 ]
 
 

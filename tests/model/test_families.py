@@ -10,7 +10,7 @@ import transformers
 
 import warpsmith as ws
 from tests.checkpoint.test_weights import assert_same_weights, read_all
-from tests.checkpoints import COMMON, FAMILIES, edit_json, edit_tensors, reference_logits, write_checkpoint
+from tests.checkpoints import COMMON, SETTINGS, edit_json, edit_tensors, reference_logits, write_checkpoint
 from tests.emulator import EMULATOR
 from tests.ggufs import convert
 from tests.loading import load_in, planned
@@ -26,7 +26,9 @@ VISION = {"hidden_size": 16, "intermediate_size": 16}
 TOWERS = {
     "qwen3_5_moe": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 128, "num_position_embeddings": 4},
     "gemma4": VISION | {"num_hidden_layers": 1, "head_dim": 8, "position_embedding_size": 4},
+    "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
 }
+TOWERS["qwen3_5"] = TOWERS["qwen3_5_moe"]
 
 
 def quantized_pair(root, family, format, encode):
@@ -97,7 +99,7 @@ def test_a_quantised_gguf_has_its_values_whether_a_weight_stays_packed_or_not(fa
 @pytest.mark.parametrize("family", TOWERS)
 def test_a_multimodal_checkpoint_gives_its_language_model(family, tmp_path):
     text = write_checkpoint(tmp_path / "text", f"{family}_text", tokenizer=False)
-    published = json.loads(json.dumps(COMMON | FAMILIES[f"{family}_text"] | {"pad_token_id": 2}))
+    published = json.loads(json.dumps(COMMON | SETTINGS[f"{family}_text"] | {"pad_token_id": 2}))
     config = transformers.AutoConfig.for_model(family, text_config=dict(published), vision_config=TOWERS[family])
     model = transformers.AutoModelForImageTextToText.from_config(config)
     source = transformers.AutoModelForCausalLM.from_pretrained(text)
@@ -111,6 +113,20 @@ def test_a_multimodal_checkpoint_gives_its_language_model(family, tmp_path):
     expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].detach()
     torch.testing.assert_close(in_fp32(tmp_path, tokens), expected, rtol=0, atol=5e-5)
     assert open_checkpoint(tmp_path).spec.end_tokens >= {3, 4}
+
+
+def test_a_dense_gemma_may_have_the_moes_model_type(tmp_path):
+    folder = write_checkpoint(tmp_path, "gemma4_text", tokenizer=False, enable_moe_block=False)
+    edit_json(folder / "config.json", num_experts=None, top_k_experts=None)
+    tokens = random_tokens(9)
+    torch.testing.assert_close(in_fp32(folder, tokens), reference_logits(folder, tokens), rtol=0, atol=5e-5)
+
+
+def test_gemmas_moe_does_not_take_the_dense_models_norm_for_a_missing_one(tmp_path):
+    folder = write_checkpoint(tmp_path, "gemma4_text", tokenizer=False)
+    edit_tensors(folder, lambda tensors: tensors.pop("model.layers.1.pre_feedforward_layernorm_2.weight"))
+    with pytest.raises(FileError, match=r"lacks model\.layers\.1\.pre_feedforward_layernorm_2"):
+        planned(folder)
 
 
 def test_deepseeks_prediction_layer_is_skipped_but_no_other(tmp_path):
@@ -136,7 +152,7 @@ def test_a_ggufs_prediction_layers_are_skipped(tmp_path):
 
 
 def config_only(folder, family, **changes):
-    edit_json(folder / "config.json", model_type=family, **COMMON | FAMILIES[family] | changes)
+    edit_json(folder / "config.json", model_type=family, **COMMON | SETTINGS[family] | changes)
     return folder
 
 
@@ -174,8 +190,10 @@ def test_only_the_large_projections_are_quantised(family, roles, tmp_path):
         ("qwen3_next", {"full_attention_interval": 3}, "full_attention_interval is 3, .* has full attention"),
         ("qwen3_next", {"linear_num_key_heads": 3}, "linear_num_key_heads is 3, but should be a divisor"),
         ("qwen3_next", {"partial_rotary_factor": 0.05}, "partial_rotary_factor is 0.05, .* whole pairs"),
-        ("gemma4_text", {"enable_moe_block": False}, "enable_moe_block is false"),
-        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, 'output_gate_type is "sigmoid", .* silu, swish'),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types .* a list of 2, each dense or sparse"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input is 8, .*E4B.* per-layer emb"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1, .*E2B or E4B.* share a KV cache"),
         ("gemma4_text", {"global_head_dim": 12}, "global_head_dim is 12"),
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, r"per_layer_config\.1\.sliding_window"),
     ],

@@ -8,7 +8,7 @@ import torch
 import warpsmith as ws
 from tests import llama_cpp
 from tests.checkpoint.test_weights import read_all
-from tests.checkpoints import FAMILIES, VOCABULARY, reference_logits, write_checkpoint
+from tests.checkpoints import FAMILIES, RELATIVES, VOCABULARY, reference_logits, write_checkpoint
 from tests.ggufs import EXPRESSIBLE, convert
 from tests.loading import load_in, planned
 from tests.model.test_decoder import SHARPENED, YARN, random_tokens, run
@@ -42,6 +42,7 @@ VARIANTS = [
         "gemma4_text",
         {"num_hidden_layers": 3, "layer_types": [FULL, "sliding_attention", FULL], "attention_k_eq_v": False},
     ),
+    *((family, {}) for family in RELATIVES),
 ]
 # Wide enough for blocks of 256. Every expert is chosen, so that no rounding can change the routing.
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 2}
@@ -92,7 +93,7 @@ def test_an_early_file_is_the_same_model(family, tmp_path):
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
 def test_logits_equal_llama_cpps(family, config, tmp_path, monkeypatch):
     """llama.cpp rounds the ends of gpt-oss's YaRN ramp, so here we do too. Its GELU is a table of FP16."""
-    tolerance = 5 * torch.finfo(torch.float16).eps if family == "gemma4_text" else 1e-4
+    tolerance = 5 * torch.finfo(torch.float16).eps if family.startswith("gemma4") else 1e-4
     monkeypatch.setitem(GGUF_ARCHITECTURES, "gpt-oss", replace(GGUF_ARCHITECTURES["gpt-oss"], derive=lambda *_: {}))
     path, tokens = convert(write_checkpoint(tmp_path, family, **config)).write(tmp_path / "m.gguf"), random_tokens(40)
     ours = in_fp32(path, tokens).log_softmax(1)

@@ -34,6 +34,7 @@ LAYERS = {
         LayerShape("mixtral", 8, 2, 4096, 14336),
         LayerShape("gpt-oss-20b", 32, 4, 2880, 2880, "swiglu_oai", biases=True),
         LayerShape("deepseek-v2-lite", 64, 6, 2048, 1408),
+        LayerShape("glm4.7-flash", 64, 4, 2048, 1536),
         LayerShape("olmoe", 64, 8, 2048, 1024),
         LayerShape("granite-1b", 32, 8, 1024, 512),
         LayerShape("small", 16, 4, 512, 256),
@@ -41,14 +42,23 @@ LAYERS = {
 }
 
 
-def _sizes(name: str, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, object]:
-    layer = LAYERS[name]
+def _stack(layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, object]:
     return {
         **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
         "dtype": "bfloat16",
         "num_hidden_layers": layers,
         "vocab_size": vocabulary,
         "max_position_embeddings": 40960,
+    }
+
+
+def _dense(hidden: int, inner: int, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, object]:
+    return _stack(layers, heads, vocabulary) | {"hidden_size": hidden, "intermediate_size": inner}
+
+
+def _sizes(name: str, layers: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, object]:
+    layer = LAYERS[name]
+    return _stack(layers, heads, vocabulary) | {
         "hidden_size": layer.hidden,
         "moe_intermediate_size": layer.inner,
         "num_experts": layer.experts,
@@ -62,30 +72,40 @@ def _family(model_type: str, name: str, **own: object) -> dict[str, object]:
 
 _QWEN3 = _family("qwen3_moe", "Qwen3Moe", rope_theta=1e6, norm_topk_prob=True, tie_word_embeddings=False)
 _QWEN3_5 = _family("qwen3_5_moe_text", "Qwen3_5Moe", rope_theta=1e7, shared_expert_intermediate_size=512)
+_QWEN3_5_DENSE = _family("qwen3_5_text", "Qwen3_5", rope_theta=1e7, linear_num_value_heads=48)
 _GPT_OSS = _family("gpt_oss", "GptOss", intermediate_size=2880, max_position_embeddings=131072)
 _DEEPSEEK = _family("deepseek_v2", "DeepseekV2", intermediate_size=10944, first_k_dense_replace=1, q_lora_rank=None)
+_GLM = _family("glm4_moe_lite", "Glm4MoeLite", intermediate_size=10240, rope_theta=1e6)
 _OLMOE = _family("olmoe", "Olmoe", intermediate_size=1024, max_position_embeddings=4096)
 _GEMMA = _family(
     "gemma4_text",
     "Gemma4",
-    intermediate_size=2112,
-    enable_moe_block=True,
-    top_k_experts=8,
     hidden_size_per_layer_input=0,
     attention_k_eq_v=True,
-    num_global_key_value_heads=2,
     sliding_window=1024,
     final_logit_softcapping=30.0,
 )
+_GEMMA_12B = _GEMMA | _family("gemma4_unified_text", "Gemma4Unified", num_global_key_value_heads=1)
+_GEMMA_26B = _GEMMA | {
+    "intermediate_size": 2112,
+    "enable_moe_block": True,
+    "top_k_experts": 8,
+    "num_global_key_value_heads": 2,
+}
+_GEMMA_31B = _GEMMA | {"num_global_key_value_heads": 4}
 
 # Whole models, each as its config.json. What one leaves out is its family's default.
 MODELS = {
     "qwen3-30b": _sizes("qwen3-30b", layers=48, heads=(32, 4, 128), vocabulary=151936) | _QWEN3,
     "qwen3.5-35b": _sizes("qwen3.5-35b", layers=40, heads=(16, 2, 256), vocabulary=248320) | _QWEN3_5,
+    "qwen3.8-27b": _dense(5120, 17408, layers=64, heads=(24, 4, 256), vocabulary=248320) | _QWEN3_5_DENSE,
     "gpt-oss-20b": _sizes("gpt-oss-20b", layers=24, heads=(64, 8, 64), vocabulary=201088) | _GPT_OSS,
     "deepseek-v2-lite": _sizes("deepseek-v2-lite", layers=27, heads=(16, 16, 64), vocabulary=102400) | _DEEPSEEK,
+    "glm4.7-flash": _sizes("glm4.7-flash", layers=47, heads=(20, 20, 64), vocabulary=154880) | _GLM,
     "olmoe": _sizes("olmoe", layers=16, heads=(16, 16, 128), vocabulary=50304) | _OLMOE,
-    "gemma4-26b": _sizes("gemma4-26b", layers=30, heads=(16, 8, 256), vocabulary=262144) | _GEMMA,
+    "gemma4-12b": _dense(3840, 15360, layers=48, heads=(16, 8, 256), vocabulary=262144) | _GEMMA_12B,
+    "gemma4-26b": _sizes("gemma4-26b", layers=30, heads=(16, 8, 256), vocabulary=262144) | _GEMMA_26B,
+    "gemma4-31b": _dense(5376, 21504, layers=60, heads=(32, 16, 256), vocabulary=262144) | _GEMMA_31B,
     "small": _sizes("small", layers=4, heads=(8, 2, 64), vocabulary=16384) | _QWEN3,
 }
 

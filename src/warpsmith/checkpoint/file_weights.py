@@ -110,6 +110,7 @@ class FileTensor(NamedTuple):
     transform: TransformFor = whole
     transposed: bool = False  # a plain matrix has its inputs first
     keeps_fp32: bool = False  # if it is stored in FP32, it stays so, as the format F32
+    ffn: type | None = None  # if given, only layers with this kind of feed-forward network hold the weight so
 
 
 # For each role, the ways in which files hold it, the commonest first. A string is a tensor that needs no transform.
@@ -165,12 +166,14 @@ class FileWeights:
     def _match(self, name: WeightName, shape: Shape, spec: ModelSpec) -> _Match:
         """Choose the way that this checkpoint uses; or else the commonest, to report the weight as missing."""
         prefix = "" if name.layer is None else self.layer_prefix.format(layer=name.layer)
-        mixer = None if name.layer is None else spec.layers[name.layer].mixer
+        layer = None if name.layer is None else spec.layers[name.layer]
         options = []
         for option in self.names[name.role]:
             way = FileTensor(option) if isinstance(option, str) else option
+            if way.ffn and layer and not isinstance(layer.ffn, way.ffn):
+                continue
             way = way._replace(pattern=prefix + way.pattern.replace("{root}", self.root))
-            options.append(_Match(way, way.transform(shape, mixer)))
+            options.append(_Match(way, way.transform(shape, layer and layer.mixer)))
             if any(tensor in self.tensors for tensor in options[-1].names(PROBED_EXPERTS)):
                 return options[-1]
         return options[0]

@@ -31,8 +31,8 @@ _NESTED_ROOT = "model.language_model"  # of a multimodal checkpoint
 # Encoders of images and sound, a head for multi-token prediction, a buffer that follows from the config, and the scales
 # of an FP8 cache, which are worked out from the weights.
 _SKIPPED = re.compile(
-    r"(model\.)?(visual|vision_tower|embed_vision|audio_tower|embed_audio|mtp)\..*|.*\.rotary_emb\.inv_freq"
-    r"|.*\.self_attn\.(.*\.)?(k|v|kv)_scale"
+    r"(model\.)?(visual|vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\..*"
+    r"|.*\.rotary_emb\.inv_freq|.*\.self_attn\.(.*\.)?(k|v|kv)_scale"
 )
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head as a layer after the last
 

@@ -95,7 +95,9 @@ def tokenizer_of(values):
 )
 def test_ids_equal_llama_cpps(path, pre, changes):
     values = metadata(pre, **changes)
-    tokenizer, file = tokenizer_of(values), Model("llama", values, {}).write(path)
+    # Later builds read glm4 as its tokenizer.json does, which is by Llama 3's rules.
+    theirs = metadata("llama-bpe", add_bos_token=False) if pre == "glm4" else values
+    tokenizer, file = tokenizer_of(values), Model("llama", theirs, {}).write(path)
     mixed = awkward(1, 4000, [*ATOMS, *LITERALS, "<think><longer>"])
     for text in ("camelHTML " + awkward(0, 20000) + "  ", "<s>camelHTML</s> " + mixed):
         assert tokenizer.encode(text) == llama_cpp.tokenize(file, text)

@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3: latent attention, dense first layers, and shared experts beside groups of routed ones."""
+"""DeepSeek-V2, V3 and GLM-4.7-Flash: latent attention, dense first layers, and shared experts beside routed ones."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -31,11 +31,20 @@ _NORM_EPSILON = 1e-6  # of the two norms inside attention, whatever the config s
 def _layer(routing: Callable[[Settings], MoeSpec], config: Settings, index: int) -> LayerSpec:
     if config.flag("mlp_bias"):
         raise config.error("mlp_bias", "false")
-    if index < config.integer("first_k_dense_replace", least=0):
+    if _is_dense(config, index):
         return LayerSpec(_mla(config), dense(config))
     experts = replace(routing(config), scale=config.number("routed_scaling_factor"))
     shared = experts.intermediate * config.integer("n_shared_experts", least=0)
     return LayerSpec(_mla(config), replace(experts, shared=MlpSpec(shared) if shared else None))
+
+
+def _is_dense(config: Settings, index: int) -> bool:
+    if "mlp_layer_types" not in config:
+        return index < config.integer("first_k_dense_replace", least=0)
+    kinds, count = config.get("mlp_layer_types"), config.integer("num_hidden_layers")
+    if not isinstance(kinds, list) or len(kinds) != count or kinds[index] not in ("dense", "sparse"):
+        raise config.error("mlp_layer_types", f"a list of {count}, each dense or sparse")
+    return bool(kinds[index] == "dense")
 
 
 def _mla(config: Settings) -> MlaSpec:
@@ -96,6 +105,18 @@ _V3 = {
     "n_group": 8,
     "topk_group": 4,
     "norm_topk_prob": True,
+}
+_GLM = _V3 | {
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.8,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
 }
 
 # ---- Tensor names
@@ -159,7 +180,9 @@ def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -
         metadata.spelling(f"attention.{part}_length_mla", f"attention.{part}_length") for part in ("key", "value")
     )
     rope_dim = metadata.integer("rope.dimension_count")
-    is_v3 = metadata.integer("expert_gating_func", _SOFTMAX, least=0, most=_SIGMOID) == _SIGMOID
+    # The first files of GLM-4.7-Flash name no function. Only sigmoid scores come with a selection bias.
+    unnamed = _SIGMOID if any(name.endswith(".exp_probs_b.bias") for name in tensors) else _SOFTMAX
+    is_v3 = (metadata.integer("expert_gating_func", 0, least=0, most=_SIGMOID) or unnamed) == _SIGMOID
     if not is_v3 and metadata.flag("expert_weights_norm"):
         raise metadata.error("expert_weights_norm", "false where the scores are a softmax, as in DeepSeek-V2")
     groups = config.integer("n_group", 1)
@@ -179,6 +202,12 @@ def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -
     }
 
 
+def _from_ollamas_glm(config: Settings, metadata: Settings, tensors: Collection[str]) -> dict[str, Any]:
+    """These files have a head's widths under the plain keys, and the latent's under `_mla`."""
+    plain = {key: value for key, value in metadata.values.items() if not key.endswith("_mla")}
+    return _from_gguf(config, replace(metadata, values=plain), tensors)
+
+
 _GGUF_KEYS = {
     "q_lora_rank": "attention.q_lora_rank",
     "kv_lora_rank": "attention.kv_lora_rank",
@@ -193,15 +222,9 @@ _GGUF_KEYS = {
 FAMILIES = [
     Family("deepseek_v2", partial(_layer, _v2_routing), _MLA | _V2, _rope, tensor_names=_NAMES),
     Family("deepseek_v3", partial(_layer, _v3_routing), _MLA | _V3, _rope, tensor_names=_NAMES),
+    Family("glm4_moe_lite", partial(_layer, _v3_routing), _MLA | _GLM, _rope, tensor_names=_NAMES),
 ]
-GGUF_ARCHITECTURES = [
-    GgufArchitecture(
-        "deepseek2",
-        "deepseek_v2",
-        _GGUF_KEYS,
-        _from_gguf,
-        interleaved=True,
-        whole_heads=False,
-        tensor_names=_GGUF_NAMES,
-    )
-]
+_DEEPSEEK2 = GgufArchitecture(
+    "deepseek2", "deepseek_v2", _GGUF_KEYS, _from_gguf, interleaved=True, whole_heads=False, tensor_names=_GGUF_NAMES
+)
+GGUF_ARCHITECTURES = [_DEEPSEEK2, replace(_DEEPSEEK2, name="glm4moelite", derive=_from_ollamas_glm)]

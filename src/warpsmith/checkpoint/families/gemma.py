@@ -1,4 +1,4 @@
-"""Gemma 4's MoE: a norm after every block too, and wider heads in the few layers that have no window."""
+"""Gemma 4, dense and MoE: a norm after every block too, and wider heads in the few layers that have no window."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -23,21 +23,24 @@ from warpsmith.checkpoint.families.tensor_names import (
     fused_experts,
     mlp,
 )
+from warpsmith.checkpoint.file_weights import FileTensor
 from warpsmith.checkpoint.rope import read_rope
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.spec import LayerSpec, RopeSpec
+from warpsmith.checkpoint.spec import LayerSpec, MlpSpec, MoeSpec, RopeSpec
 
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
+_OF_SMALL_MODELS = {
+    "hidden_size_per_layer_input": "per-layer embeddings",
+    "num_kv_shared_layers": "layers that share a KV cache",
+}
 
 # ---- config.json
 
 
 def _layer(config: Settings, index: int) -> LayerSpec:
-    if not config.flag("enable_moe_block"):
-        raise config.error("enable_moe_block", "true: of Gemma 4, Warpsmith runs only the MoE")
-    for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
+    for key, feature in _OF_SMALL_MODELS.items():
         if config.integer(key, 0, least=0):
-            raise config.error(key, "0, as in Gemma 4's MoE")
+            raise config.error(key, f"0: Warpsmith does not run Gemma 4 E2B or E4B, which have {feature}")
     if config.get("use_bidirectional_attention") == "all":
         raise config.error("use_bidirectional_attention", "vision or null: text must be causal")
     full = _is_full(config, index)
@@ -49,14 +52,18 @@ def _layer(config: Settings, index: int) -> LayerSpec:
         keys_as_values=full and config.flag("attention_k_eq_v"),
         window=None if full else config.integer("sliding_window"),
     )
-    moe = replace(
+    ffn = _moe(config) if config.flag("enable_moe_block") else dense(config)
+    return LayerSpec(mixer, ffn, post_norms=True, stream_scale=True)
+
+
+def _moe(config: Settings) -> MoeSpec:
+    return replace(
         routed(config, "moe_intermediate_size", renormalize=True, top_key="top_k_experts"),
         router_norm=True,
         expert_scales=True,
         shared=dense(config),
         branch_norms=True,
     )
-    return LayerSpec(mixer, moe, post_norms=True, stream_scale=True)
 
 
 def _is_full(config: Settings, index: int) -> bool:
@@ -111,13 +118,22 @@ _DEFAULTS = {
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
 }
+# The 12B model has a type of its own, for the way in which it takes images and sound.
+_UNIFIED_DEFAULTS = _DEFAULTS | {
+    "max_position_embeddings": 262144,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+}
 
-# ---- Tensor names. The dense MLP beside the routed experts is the shared expert.
+# ---- Tensor names. The dense MLP beside the routed experts is the shared expert, and keeps its norm's name.
 
 _NAMES: Names = {
     **SAFETENSORS_NAMES,
     "mixer.post_norm": ["post_attention_layernorm.weight"],
-    "ffn.pre_norm": ["pre_feedforward_layernorm_2.weight"],
+    "ffn.pre_norm": [
+        FileTensor("pre_feedforward_layernorm.weight", ffn=MlpSpec),
+        FileTensor("pre_feedforward_layernorm_2.weight", ffn=MoeSpec),
+    ],
     "ffn.post_norm": ["post_feedforward_layernorm.weight"],
     "ffn.stream_scale": ["layer_scalar"],
     "moe.router": ["router.proj.weight"],
@@ -135,7 +151,7 @@ _NAMES: Names = {
 _GGUF_NAMES: Names = {
     **GGUF_NAMES,
     "mixer.post_norm": ["post_attention_norm.weight"],
-    "ffn.pre_norm": ["pre_ffw_norm_2.weight"],
+    "ffn.pre_norm": [FileTensor("ffn_norm.weight", ffn=MlpSpec), FileTensor("pre_ffw_norm_2.weight", ffn=MoeSpec)],
     "ffn.post_norm": ["post_ffw_norm.weight"],
     "ffn.stream_scale": ["layer_output_scale.weight"],
     "moe.router_norm": ["ffn_gate_inp.scale"],
@@ -189,7 +205,10 @@ _GGUF_KEYS = {
     "num_kv_shared_layers": "attention.shared_kv_layers",
 }
 
-FAMILIES = [Family("gemma4_text", _layer, _DEFAULTS, _rope, _fields, "hidden_activation", _NAMES)]
+FAMILIES = [
+    Family("gemma4_text", _layer, _DEFAULTS, _rope, _fields, "hidden_activation", _NAMES),
+    Family("gemma4_unified_text", _layer, _UNIFIED_DEFAULTS, _rope, _fields, "hidden_activation", _NAMES),
+]
 GGUF_ARCHITECTURES = [
     GgufArchitecture("gemma4", "gemma4_text", _GGUF_KEYS, _from_gguf, whole_heads=False, tensor_names=_GGUF_NAMES)
 ]

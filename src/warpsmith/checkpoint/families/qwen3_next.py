@@ -1,4 +1,4 @@
-"""Qwen3-Next and Qwen3.5: hybrids in which most layers are Gated DeltaNet, and the rest gated attention."""
+"""Qwen3-Next, and Qwen3.5 to 3.8: hybrids in which most layers are Gated DeltaNet, and the rest gated attention."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -22,6 +22,10 @@ def _qwen3_next(config: Settings, index: int) -> LayerSpec:
     return LayerSpec(_mixer(config, index), qwen.with_shared_expert(config, config.flag("norm_topk_prob")))
 
 
+def _qwen3_5(config: Settings, index: int) -> LayerSpec:
+    return LayerSpec(_mixer(config, index), dense(config))
+
+
 def _qwen3_5_moe(config: Settings, index: int) -> LayerSpec:
     return LayerSpec(_mixer(config, index), qwen.with_shared_expert(config, renormalize=True))
 
@@ -31,6 +35,7 @@ def _mixer(config: Settings, index: int) -> MixerSpec:
     if base.is_full(config, index, "linear_attention", by_rule=by_rule):
         return replace(attention(config), qk_norm="head", gated=True)
     config.choice("hidden_act", {"silu": None, "swish": None})  # it also follows the convolution
+    config.choice("output_gate_type", {"silu": None, "swish": None}, "silu")
     return GatedDeltaNetSpec(
         num_key_heads=base.divisor(config, "linear_num_key_heads", "linear_num_value_heads"),
         num_value_heads=config.integer("linear_num_value_heads"),
@@ -163,6 +168,7 @@ FAMILIES = [
         _rope,
         tensor_names=_NEXT_NAMES,
     ),
+    Family("qwen3_5_text", _qwen3_5, _DEFAULTS | {"num_key_value_heads": 4}, _rope, tensor_names=_QWEN3_5_NAMES),
     Family(
         "qwen3_5_moe_text", _qwen3_5_moe, _DEFAULTS | {"num_experts_per_tok": 8}, _rope, tensor_names=_QWEN3_5_NAMES
     ),
@@ -171,7 +177,8 @@ GGUF_ARCHITECTURES = [
     GgufArchitecture(
         "qwen3next", "qwen3_next", _GGUF_KEYS, _from_gguf, whole_heads=False, tensor_names=_NEXT_GGUF_NAMES
     ),
-    GgufArchitecture(
-        "qwen35moe", "qwen3_5_moe_text", _GGUF_KEYS, _from_gguf, _tiled, whole_heads=False, tensor_names=_GGUF_NAMES
+    *(
+        GgufArchitecture(name, model_type, _GGUF_KEYS, _from_gguf, _tiled, whole_heads=False, tensor_names=_GGUF_NAMES)
+        for name, model_type in (("qwen35", "qwen3_5_text"), ("qwen35moe", "qwen3_5_moe_text"))
     ),
 ]

@@ -16,6 +16,7 @@ from warpsmith.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSp
 from warpsmith.errors import FileError
 
 _ROPE_DIVISORS = "rope_freqs.weight"
+_ROTATED = "prism.hadamard.version"  # such files have the usual names and shapes, and other values
 
 # config.json's key, and the one that follows the architecture's name in GGUF.
 _KEYS = {
@@ -46,6 +47,8 @@ _SAMPLING_KEYS |= {key: key for key in ("top_k", "top_p", "min_p")}
 
 
 def architecture_of(metadata: Settings) -> GgufArchitecture:
+    if _ROTATED in metadata:
+        raise metadata.error(_ROTATED, "absent: Warpsmith does not read weights that a Hadamard transform has rotated")
     return metadata.choice("general.architecture", GGUF_ARCHITECTURES)
 
 

@@ -54,6 +54,7 @@ _RULES = {
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_gpt4(1),)),
     ("dbrx", "smaug-bpe"): PreTokenizer((_gpt4(3),)),
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer((_gpt4(3),), ignore_merges=True, add_bos=True),
+    ("glm4",): PreTokenizer((_gpt4(3),), ignore_merges=True),
     ("tekken",): PreTokenizer((_by_case(1),), ignore_merges=True, add_bos=True),
     ("gpt-4o",): PreTokenizer((_by_case(3, f"{_CONTRACTION}?"),)),
     ("qwen35",): PreTokenizer((_gpt4(1, r"\p{L}\p{M}"),)),
