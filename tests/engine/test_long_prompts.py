@@ -1,4 +1,4 @@
-"""The engine's prefill of long prompts, on the matrix core."""
+"""The engine's prefill of long prompts, by the GEMM."""
 
 import pytest
 import torch

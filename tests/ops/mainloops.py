@@ -23,6 +23,8 @@ def with_config(device, choose):
 
 def with_tiles(device, **tiles):
     """Inside, GEMMs take those of these values that they can, since small problems never get the large tiles."""
-    return with_config(
-        device, lambda rule, knobs: rule._replace(**{name: size for name, size in tiles.items() if size in knobs[name]})
-    )
+
+    def choose(rule, knobs):
+        return rule._replace(**{name: size for name, size in tiles.items() if size in knobs.get(name, ())})
+
+    return with_config(device, choose)

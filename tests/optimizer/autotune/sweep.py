@@ -38,7 +38,7 @@ MORE = [
     Attention(heads=4, kv_heads=1, width=64, tokens=(1, 40), keys=700, kv_cache="fp8"),
     DecodeAttention(heads=2, kv_heads=1, width=512, keys=420),
     LatentAttention(heads=16, keys=420),
-    Linear(rows=264, width=544, tokens=200),  # on the matrix core
+    Linear(rows=264, width=544, tokens=200),  # by the GEMM
     Moe(experts=4, top_k=4, hidden=160, inner=96, format="Q4_0", tokens=270),
 ]
 
