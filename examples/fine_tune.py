@@ -31,7 +31,7 @@ TINY = Qwen3MoeConfig(
 
 def start(name: str | None) -> tuple[torch.nn.Module, torch.Tensor]:
     """The model, and the text as its tokens."""
-    text = "\n".join(page.read_text() for page in sorted((Path(__file__).parents[1] / "docs").glob("*.md")))
+    text = "\n".join(page.read_text() for page in sorted((Path(__file__).parents[1] / "docs").rglob("*.md")))
     if name is None:
         torch.manual_seed(0)
         return AutoModelForCausalLM.from_config(TINY), torch.tensor(list(text.encode()))

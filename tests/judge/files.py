@@ -8,7 +8,7 @@ import torch
 
 CPU = torch.device("cpu")
 
-_PAGE = Path(__file__).parents[2] / "docs/judge-formats.md"
+_PAGE = Path(__file__).parents[2] / "docs/reference/judge-formats.md"
 # The tests start from the examples in the documentation, which keeps those true.
 (DEFINITION, WORKLOAD, MODEL, RUN, MODEL_NEW, CPP, CUDA, SOLUTION) = re.findall(
     r"^```\w+\n(.*?)^```", _PAGE.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE

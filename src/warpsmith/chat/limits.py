@@ -1,4 +1,4 @@
-"""How large a conversation may be, and what its template may spend on it. docs/chat-templates.md states these."""
+"""How large a conversation may be, and what its template may spend on it. See docs/reference/chat-templates.md."""
 
 import sys
 import time

@@ -39,7 +39,7 @@ def examine(device: torch.device) -> Iterator[Finding]:
     compiler = _check_hiprtc(gpu) if torch.version.hip else _check_compiler(gpu)
     yield compiler
     if gpu and torch.version.hip:
-        yield Finding("AMD", "note", "this back end has never run on AMD hardware; docs/amd.md says how to test it")
+        yield Finding("AMD", "note", "this back end has never run on AMD hardware; docs/guide/amd.md has a test")
     elif gpu and device.type == "cuda" and compiler.verdict == "ok":
         yield _check_driver()
     yield _check_cache()

@@ -1,4 +1,4 @@
-"""A tuning table on disk. docs/tuning.md has the format."""
+"""A tuning table on disk. docs/guide/tuning.md has the format."""
 
 import json
 import os

@@ -4,7 +4,7 @@
         for verdict in judge.judge(load_problem("problems/softmax"), read_solution("softmax.cu")):
             print(verdict.status, verdict.reason or verdict.performance.speedup)
 
-docs/judge.md says what is and is not defended.
+docs/reference/judge.md says what is and is not defended.
 """
 
 from warpsmith.judge.isolation import Limits

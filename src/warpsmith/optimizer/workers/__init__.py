@@ -1,4 +1,4 @@
-"""Workers propose kernels, and never score them. docs/workers.md is their manual."""
+"""Workers propose kernels, and never score them. docs/reference/workers.md is their manual."""
 
 from pathlib import Path
 
