@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from tests.server.helpers import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, Client, command
+from warpsmith.ops.batch import PAGE_TOKENS
 
 pytestmark = [pytest.mark.trained, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
@@ -30,6 +31,11 @@ def chat(server, messages=FRANCE, system=BRIEF, **options):
     return server.chat([{"role": "system", "content": system}, *messages], **GREEDY | {"max_tokens": 48} | options)
 
 
+def test_a_repeated_prompt_is_cached_in_whole_pages(server):
+    first, again = (chat(server, system="Be kind. " * 12, max_tokens=1).usage for _ in range(2))
+    assert again.prompt_tokens_details.cached_tokens == (first.prompt_tokens - 1) // PAGE_TOKENS * PAGE_TOKENS > 0
+
+
 def test_chat_whole_streamed_and_in_parts(server):
     whole = chat(server)
     assert "Paris" in whole.choices[0].message.content
@@ -39,7 +45,7 @@ def test_chat_whole_streamed_and_in_parts(server):
     *chunks, last = chat(server, parts, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
     assert last.usage.total_tokens == whole.usage.total_tokens
-    assert last.usage.prompt_tokens_details.cached_tokens > 0
+    assert last.usage.prompt_tokens == whole.usage.prompt_tokens
 
 
 def test_logprobs_spell_the_answer(server):
