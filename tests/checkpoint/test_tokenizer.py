@@ -186,3 +186,12 @@ def test_a_damaged_vocabulary_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": ')
     with pytest.raises(FileError, match=r"tokenizer\.json is not a valid tokenizer"):
         read_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("unit", ["a ", "<|end|>", "東京\n"])
+def test_a_long_text_is_counted_exactly_before_it_is_encoded_whole(byte_level, unit):
+    text = unit * (150_000 // len(unit))
+    ids = byte_level.encode(text, special=False)
+    assert byte_level.encode(text, special=False, context=len(ids) + 1) == ids
+    with pytest.raises(ArgumentError, match=f"it has {len(ids)} tokens or more"):
+        byte_level.encode(text, special=False, context=len(ids))

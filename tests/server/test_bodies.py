@@ -133,7 +133,7 @@ def worst_values():
     yield "a key", {"😀" + "a" * ROOM: 1}
     yield "a type", [{"type": "😀" + "a" * ROOM}]
     yield "a text that is rendered", "😀" + "a" * (2**21 - 2**19)
-    yield "control tokens", "😀" + "<|end|>" * (2**18 + 2**13)
+    yield "control tokens", "😀" + "<|end|>" * 2**18
     yield "messages that are rendered", [{"role": "user", "content": "😀<|end|>" + "a" * 190}] * 9_990
     for levels in (50, 180):
         yield f"{levels} levels", functools.reduce(lambda inner, _: [inner], range(levels), [1] * 250_000)
@@ -163,7 +163,10 @@ def places(route, value):
 
 @contextmanager
 def watched(server):
-    """The growth of the server's peak memory in MB, and the longest pause in other clients' streams."""
+    """The growth of the server's peak memory in MB, and the longest pause in another client's stream.
+
+    Of a pause, the time that the server waited for a core does not count, since other tests run beside this one.
+    """
     status, times, done = Path(f"/proc/{server.process.pid}/status"), [], threading.Event()
 
     def megabytes(key):
@@ -173,12 +176,12 @@ def watched(server):
         body = {"prompt": "Hello", "max_tokens": 2000, "ignore_eos": True, "stream": True, "logprobs": 0}
         with server.http.stream("POST", COMPLETIONS, json=body) as response:
             for _ in response.iter_raw():
-                times.append(time.monotonic())
+                times.append((time.monotonic(), sum(process.cpu_times()[:2])))
                 started.set()
                 if done.is_set():
                     break
 
-    cost, started = {}, threading.Event()
+    cost, started, process = {}, threading.Event(), psutil.Process(server.process.pid)
     with ThreadPoolExecutor() as pool:
         following = pool.submit(follow)
         assert started.wait(60)
@@ -189,7 +192,8 @@ def watched(server):
         finally:
             done.set()
     following.result()
-    cost |= {"MB": megabytes("VmHWM") - before, "pause": max(b - a for a, b in itertools.pairwise(times))}
+    pauses = (min(b[0] - a[0], b[1] - a[1]) for a, b in itertools.pairwise(times))
+    cost |= {"MB": megabytes("VmHWM") - before, "pause": max(pauses)}
 
 
 @pytest.mark.slow

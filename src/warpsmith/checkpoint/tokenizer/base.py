@@ -15,7 +15,7 @@ MAX_CHARACTERS_PER_TOKEN = 32  # real text has 3 to 5
 
 _ROLE_TOKENS = frozenset(f"<|{role}|>" for role in ("system", "developer", "user", "assistant", "tool"))
 _STRETCH = 2**16  # characters that are counted at a time. Tokenizing takes hundreds of bytes for each
-_MAX_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
+_SEAM = 2**10  # characters before a cut that are encoded again with those after it
 
 
 class TemplateSource(NamedTuple):
@@ -123,8 +123,19 @@ def _check(text: str, context: int | None, encode: Encoder) -> None:
             f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
         ) from error
     if context is not None and len(text) > _STRETCH and size > context:
-        least = 0
-        for start in range(0, len(text), _STRETCH):
-            least += len(encode(sliced(text, slice(start, start + _STRETCH)))) - _MAX_TOKENS_PER_CUT
-            if least > context:
-                raise PromptTooLongError(f"over {least} tokens", context)
+        if (count := _count_in_stretches(text, context, encode)) >= context:
+            raise PromptTooLongError(f"{count} tokens or more", context)
+
+
+def _count_in_stretches(text: str, limit: int, encode: Encoder) -> int:
+    """The tokens of `text`, or of a start that has `limit`. What each cut adds is found by encoding across it."""
+
+    def count(start: int, stop: int) -> int:
+        return len(encode(sliced(text, slice(start, stop))))
+
+    total = count(0, _STRETCH)
+    for cut in range(_STRETCH, len(text), _STRETCH):
+        if total >= limit + _SEAM:
+            return total - _SEAM
+        total += count(cut - _SEAM, cut + _STRETCH) - count(cut - _SEAM, cut)
+    return total
