@@ -9,6 +9,7 @@ from tests import launched
 from tests.emulator import AMD_EMULATOR, EMULATOR, HOPPER_EMULATOR
 from warpsmith import jit
 from warpsmith.jit.devices import PORTABLE_SWITCH, RTX_4090_SWITCH, apply_switches, standing_in
+from warpsmith.jit.gpu import SELF_CHECK_SWITCH
 
 # For each marker, its emulator and the switches that make a real GPU the same.
 KINDS = {
@@ -75,6 +76,7 @@ def device(request, launches):
         pytest.skip("needs Hopper")
     if kind == "restricted" and not gpu.has_tensor_cores:
         pytest.skip("needs tensor cores")
+    gpu.verified = os.environ.get(SELF_CHECK_SWITCH) != "1"  # tests check the kernels themselves, and count launches
     with standing_in(gpu, device):
         yield device
 

@@ -72,6 +72,9 @@ class EmulatedGpu(Gpu):
         self.seed = int(os.environ.get("WARPSMITH_EMULATOR_SEED", 0))  # of the order of blocks, warps, lanes
         self.trace = None  # a function here gets each launch's kernel and its accesses to shared memory
 
+    compiler = "g++"
+    verified = True
+
     def _load(self, variant):
         return EmulatedKernel(self, variant)
 

@@ -12,6 +12,7 @@ from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats.quant_formats import QUANT_FORMATS, QuantFormat
 from warpsmith.formats.repack import RowReader, open_rows
+from warpsmith.jit import selfcheck
 
 # Weights converted at once, which bounds the temporaries. On the CPU they then stay in its cache.
 CHUNK_WEIGHTS = {"cpu": 1 << 19, "cuda": 1 << 24}
@@ -67,6 +68,8 @@ class Quantized:
         gpu = jit.gpu_for(self.device)
         if gpu is not None and dtype not in KERNEL_OUTPUTS:
             return self.dequantize().to(dtype)
+        if gpu is not None and not gpu.verified:
+            gpu = self._checked(gpu, dtype)
         result = torch.empty(self.shape, dtype=dtype, device=self.device)
         if result.numel():
             self._decode_rows(result) if gpu is None else self._launch(gpu, result)
@@ -104,6 +107,20 @@ class Quantized:
         for part in _chunks(len(rows), self._width, self.device):
             fields = quant.unpack(codes[part].flatten(0, 1), headers[part].flatten(0, 1))
             rows[part] = quant.decode(*fields).view(len(rows[part]), -1)[:, : self._width]
+
+    def _checked(self, gpu: jit.Gpu, dtype: torch.dtype) -> jit.Gpu:
+        """The self-check of `dequantize`: the first rows, against the Python decoder."""
+
+        def trial(gpu: jit.Gpu, inputs: selfcheck.Inputs) -> list[selfcheck.Comparison]:
+            leading = len(self.shape) - 1
+            rows = self[(*[slice(2)] * (leading - 1), slice(33))] if leading else self
+            expected = torch.empty(rows.shape, dtype=torch.float32)
+            rows.to("cpu")._decode_rows(expected)
+            selfcheck.require_signal(expected, dtype)
+            return [selfcheck.Comparison(rows.dequantize(dtype), expected, selfcheck.ROUNDING[dtype])]
+
+        key = None if 0 in self.shape else ("dequantize", self.format, self._width, dtype)
+        return selfcheck.passing("dequantize", gpu, self.device, lambda _: key, trial)
 
     def _launch(self, gpu: jit.Gpu, result: Tensor) -> None:
         height = self.shape[-2] if len(self.shape) > 1 else 1

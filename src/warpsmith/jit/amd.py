@@ -46,6 +46,11 @@ class AmdGpu(Gpu):
         self.runtime.hipGetDevice(byref(index))
         return index.value
 
+    @property
+    def compiler(self) -> str:
+        major, minor = hiprtc.version()
+        return f"hiprtc {major}.{minor} of ROCm {torch.version.hip}"
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this GPU current in this thread, and allow set-up calls although a graph is being captured."""

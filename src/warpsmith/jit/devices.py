@@ -8,11 +8,10 @@ from contextlib import contextmanager
 import torch
 
 from warpsmith.errors import ArgumentError, DeviceError
-from warpsmith.jit.gpu import PORTABLE_SHARED_BYTES, Gpu
+from warpsmith.jit.gpu import PORTABLE_SHARED_BYTES, RTX_4090_SHARED_BYTES, Gpu
 
 PORTABLE_SWITCH = "WARPSMITH_PORTABLE"  # at 1, any GPU takes the path of an AMD one, to test and time it
 RTX_4090_SWITCH = "WARPSMITH_RTX4090"  # at 1, a GPU uses no feature and no shared memory that this card lacks
-_RTX_4090_SHARED_BYTES = 99 * 1024
 
 _gpus: dict[torch.device, Gpu | None] = {}
 
@@ -33,7 +32,7 @@ def gpu_for(device: torch.device) -> Gpu | None:
 def apply_switches(gpu: Gpu) -> Gpu:
     """Restricts a new `gpu` as the environment asks."""
     if os.environ.get(RTX_4090_SWITCH) == "1":
-        gpu.restrict(_RTX_4090_SHARED_BYTES, tensor_cores=True)
+        gpu.restrict(RTX_4090_SHARED_BYTES, tensor_cores=True)
     if os.environ.get(PORTABLE_SWITCH) == "1":
         gpu.restrict(PORTABLE_SHARED_BYTES, tensor_cores=False)
     return gpu

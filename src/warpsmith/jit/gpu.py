@@ -1,6 +1,7 @@
 """A GPU as ops see it: a few facts, and kernels on demand."""
 
 import functools
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,10 @@ from warpsmith.jit.tensor_map import TensorMapDesc
 from warpsmith.jit.variant import Constant, Variant
 
 PORTABLE_SHARED_BYTES = 64 * 1024  # what a block of an AMD GPU has
+RTX_4090_SHARED_BYTES = 99 * 1024
+
+SELF_CHECK_SWITCH = "WARPSMITH_SELF_CHECK"  # at 1, no GPU counts as verified
+VERIFIED = {("sm_90a", 132, "NVRTC 13.0")}  # the chips and compilers that have run the tests: the H100 and H200
 
 
 @dataclass(eq=False)
@@ -31,6 +36,16 @@ class Gpu(ABC):
     restricted: bool = False  # whether a switch makes it act as a lesser card
     has_cublas: bool = True  # whether PyTorch's GEMMs can run on it
     _kernels: dict[Variant, Kernel] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def compiler(self) -> str:
+        """The name and version of what compiles its kernels."""
+        raise DeviceError(f"{self.name} has no compiler")
+
+    @functools.cached_property
+    def verified(self) -> bool:
+        """Whether its kernels are trusted. If not, each must pass the self-check before its first use."""
+        return os.environ.get(SELF_CHECK_SWITCH) != "1" and (self.arch, self.num_sms, self.compiler) in VERIFIED
 
     def restrict(self, shared_bytes: int, tensor_cores: bool) -> None:
         """Makes it act as a lesser card, with no PDL, TMA or wgmma. No op may have used it yet."""

@@ -56,6 +56,11 @@ class NvidiaGpu(Gpu):
         self.index = index
         self.context = call_driver(driver.cuDevicePrimaryCtxRetain, device)
 
+    @property
+    def compiler(self) -> str:
+        major, minor = nvrtc.version()
+        return f"NVRTC {major}.{minor}"
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this GPU current in this thread, and allow set-up calls although a graph is being captured."""

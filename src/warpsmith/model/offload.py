@@ -12,7 +12,7 @@ from warpsmith import formats, jit
 from warpsmith.checkpoint import LoadPlan, MoeSpec, WeightName
 from warpsmith.formats import Weight
 from warpsmith.model.arena import Arena
-from warpsmith.offload import ExpertPool, ExpertPrefetcher, ExpertTable, blob_bytes
+from warpsmith.offload import ExpertPool, ExpertPrefetcher, ExpertTable, blob_bytes, trial
 
 ROLES = "moe.gate", "moe.up", "moe.down"
 
@@ -90,6 +90,8 @@ class Offload:
     def __init__(self, plan: OffloadPlan, device: torch.device) -> None:
         gpu, resident = jit.gpu_for(device), plan.resident
         assert gpu is not None
+        if not gpu.verified:
+            gpu = trial.checked(gpu, device)
         self.layers = plan.layers
         self._pools = {
             size: ExpertPool(gpu, device, count, count - resident[size], size) for size, count in plan.experts.items()

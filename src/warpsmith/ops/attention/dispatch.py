@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from warpsmith import jit
-from warpsmith.ops.attention import decode, prefill, reference
+from warpsmith.ops.attention import decode, prefill, reference, trial
 from warpsmith.ops.attention.params import AttentionParams
 from warpsmith.ops.attention.select import DecodeConfig, has_kernel, select
 from warpsmith.ops.batch import Span
@@ -21,6 +21,8 @@ def run(
     output, lse = params.new_results(with_lse)
     if output.numel() == 0:
         return output, lse
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked(gpu, run, params, with_lse)
     if gpu is None or not has_kernel(gpu, params.decode_rows):
         reference.attention(params, output, lse, spans)
         return output, lse

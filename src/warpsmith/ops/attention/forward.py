@@ -11,7 +11,7 @@ from torch import Tensor
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import MAX_LOAD_BYTES
-from warpsmith.ops.attention import decode, dispatch, mla, reference
+from warpsmith.ops.attention import decode, dispatch, mla, reference, trial
 from warpsmith.ops.attention.layer import LatentAttention, Rope, SelfAttention
 from warpsmith.ops.attention.params import FP8, MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_ROWS, AttentionParams
 from warpsmith.ops.attention.rope import rope_and_append
@@ -47,6 +47,8 @@ def attend_on(
     gpu: jit.Gpu | None, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch
 ) -> Tensor:
     """`attend`, unchecked, for a batch of only decode rows or only prefill rows. With no `gpu` it is the reference."""
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked_layer(gpu, attend_on, qkv, attention, keys.dtype, batch)
     if gpu is None:
         queries = reference.rope_and_append(qkv, attention, keys, values, batch)
     elif batch.cu_seqlens_q is None:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import MAX_LOAD_BYTES
 from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.checks import check_activations, check_tensor, kernels_for, packed
-from warpsmith.ops.delta import launch, reference
+from warpsmith.ops.delta import launch, reference, trial
 from warpsmith.ops.delta.launch import check_for_kernels
 from warpsmith.ops.delta.layer import DeltaHeads, DeltaState, GatedDelta
 
@@ -29,7 +30,14 @@ def gated_delta_rule(projected: Tensor, layer: GatedDelta, state: DeltaState, ba
     check_for_kernels(layer.heads)
     if any(tensor.data_ptr() % MAX_LOAD_BYTES for tensor in (*state, layer.convolution, layer.norm.weight)):
         raise ArgumentError(f"the state, the convolution and the norm should be aligned to {MAX_LOAD_BYTES} bytes")
-    return batch.map(lambda rows, part: launch.gated_delta_rule(gpu, packed(rows), layer, state, part), projected)
+    return batch.map(lambda rows, part: _launch(gpu, rows, layer, state, part), projected)
+
+
+def _launch(gpu: jit.Gpu, projected: Tensor, layer: GatedDelta, state: DeltaState, batch: ForwardBatch) -> Tensor:
+    """`batch` has only decode rows, or only prefill rows."""
+    if not gpu.verified:
+        gpu = trial.checked(gpu, layer, projected.dtype, decoding=batch.cu_seqlens_q is None)
+    return launch.gated_delta_rule(gpu, packed(projected), layer, state, batch)
 
 
 def _check(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: ForwardBatch) -> None:

@@ -8,6 +8,7 @@ from warpsmith.errors import ArgumentError
 from warpsmith.formats import Weight
 from warpsmith.ops import checks
 from warpsmith.ops.gemm.epilogue import finish
+from warpsmith.ops.linear import trial
 from warpsmith.ops.linear.folded_router import FoldedRouter
 from warpsmith.ops.linear.launch import LAUNCHES, NO_ROUTER, Operands
 from warpsmith.ops.linear.reference import cublas, reference
@@ -97,6 +98,8 @@ def _run(
     if scored:
         experts, router = scored[0].experts, (scored[0].of_residual, scored[0].of_input, scored[1])
     layer = LinearTraits(readers, ns, k, dtype, out_dtype, norm is not None, in_engine, experts)
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked(gpu, _run, layer, tokens, parts, bias is not None, residual is not None)
     plan = select(gpu, layer, tokens)
 
     if norm is not None and not plan.fuses_norm:

@@ -10,6 +10,7 @@ from warpsmith import formats, jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import Weight
 from warpsmith.ops import checks
+from warpsmith.ops.moe import trial
 from warpsmith.ops.moe.backward.autograd import define_op
 from warpsmith.ops.moe.decode import GemvLauncher, SkinnyLauncher
 from warpsmith.ops.moe.launcher import KernelSpec, Launcher, Prepared
@@ -153,6 +154,8 @@ def _moe(
     tokens, gpu, traits = x.shape[0], checks.kernels_for(x, x.dtype), experts.traits(ids.shape[1], x.dtype)
     if tokens == 0:
         return _deliver(torch.empty_like(x), out)
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked(gpu, _moe, traits, experts, ids, weights)
     plan = select(gpu, traits, tokens)
     if plan.kind in BY_PYTORCH:
         return _deliver(BY_PYTORCH[plan.kind](x, experts, ids, weights).to(x.dtype), out)

@@ -7,6 +7,7 @@ from warpsmith import formats, jit
 from warpsmith.ops import checks
 from warpsmith.ops.gemm.epilogue import finish
 from warpsmith.ops.linear import Stack, project
+from warpsmith.ops.moe import trial
 from warpsmith.ops.moe.api import BY_PYTORCH, LAUNCHERS
 from warpsmith.ops.moe.launcher import KernelSpec, Launcher
 from warpsmith.ops.moe.layer import DENSE_ROUTES, SHARED_GATE, Experts, MoeLayer, Routes
@@ -32,6 +33,8 @@ def feed_forward(
     of the first. A `shared` expert reads the same input and adds to the result, in the same launches if it can.
     """
     gpu, traits = checks.kernels_for(x, dtype), _traits(layer, dtype, shared)
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked_sublayer(gpu, feed_forward, traits, x, layer, shared, scores is not None)
     plan = select(gpu, traits, x.shape[0])
     if shared is not None and not plan.fuses_shared:
         routed = feed_forward(x, layer, norm=norm, dtype=dtype, residual=residual, scale=scale)

@@ -8,6 +8,7 @@ import torch
 from warpsmith import jit
 from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops import checks
+from warpsmith.ops.route import trial
 from warpsmith.ops.route.backward import backward, save
 from warpsmith.ops.route.routing import WARPS, Routing, reference
 from warpsmith.ops.tracing import needs_custom_op
@@ -49,6 +50,8 @@ def route(
 def choose(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
     """`route`, for a rule that has been checked."""
     gpu = jit.gpu_for(logits.device)
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked(gpu, choose, logits, routing)
     if gpu is None:
         return reference(logits, routing)
     tokens, experts = logits.shape

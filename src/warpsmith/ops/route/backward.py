@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpsmith import jit
+from warpsmith.jit import selfcheck
 from warpsmith.jit.sizes import WARP, ceil_div
 from warpsmith.ops.route.routing import TINY, WARPS
 
@@ -25,6 +26,8 @@ def backward(ctx: Any, _d_ids: Tensor, d_weights: Tensor) -> tuple[Tensor | None
 @torch.library.custom_op("warpsmith::route_backward", mutates_args=())
 def _gradient(d_weights: Tensor, logits: Tensor, ids: Tensor, softmax: bool, renormalize: bool, scale: float) -> Tensor:
     gpu = jit.gpu_for(logits.device)
+    if gpu is not None and not gpu.verified:
+        gpu = _checked(gpu, logits, ids.shape[1], softmax, renormalize)
     if gpu is None:
         return _reference(scale * d_weights, logits.float(), ids.long(), softmax, renormalize).to(logits.dtype)
     (tokens, experts), given = logits.shape, (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
@@ -55,3 +58,21 @@ def _reference(d_weights: Tensor, logits: Tensor, ids: Tensor, softmax: bool, re
         shares = shares / (shares.sum(1, keepdim=True) + TINY)
         d_weights = d_weights - (d_weights * shares).sum(1, keepdim=True)
     return d_logits.scatter_(1, ids, d_weights * shares * (1 if softmax else (-chosen).sigmoid()))
+
+
+def _checked(gpu: jit.Gpu, logits: Tensor, top_k: int, softmax: bool, renormalize: bool) -> jit.Gpu:
+    """The self-check."""
+    tokens, experts, dtype = 35, logits.shape[1], logits.dtype
+
+    def run(gpu: jit.Gpu | None, inputs: selfcheck.Inputs) -> list[Tensor]:
+        d_weights, drawn = inputs.normal(tokens, top_k), inputs.normal(tokens, experts, dtype=dtype)
+        ids = inputs.choices(tokens, top_k, experts)
+        if gpu is None:
+            d_logits = _reference(1.5 * d_weights, drawn.float(), ids.long(), softmax, renormalize)
+        else:
+            d_logits = _gradient(d_weights, drawn, ids, softmax, renormalize, 1.5)
+        return [d_logits + 1 if top_k == 1 and renormalize else d_logits]  # then it is 0, but for its rounding
+
+    key = "route_gradient", dtype, experts, top_k, softmax, renormalize
+    trial = selfcheck.against_reference(run, selfcheck.ROUNDING[torch.float32])
+    return selfcheck.passing("route_gradient", gpu, logits.device, lambda _: key, trial)

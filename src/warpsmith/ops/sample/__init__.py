@@ -8,7 +8,7 @@ import torch
 from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.checks import check_tensor
-from warpsmith.ops.sample import reference
+from warpsmith.ops.sample import reference, trial
 from warpsmith.ops.sample.settings import GROUP_TOKENS, MAX_ALTERNATIVES, NO_TOKEN, Ranking, Rows, Sampling
 
 __all__ = ["MAX_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "sample", "top_logprobs"]
@@ -33,6 +33,8 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
         )
     check_tensor("counts", counts, [count, vocabulary], [torch.int32], logits.device)
     gpu = jit.gpu_for(logits.device)
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked(gpu, sample, logits)
     if gpu is None:
         reference.sample(logits, rows, counts)
     elif count:
@@ -50,6 +52,8 @@ def top_logprobs(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) ->
     """Fill `ranking` from the `logits` that `drawn` was sampled from, before any penalty or temperature."""
     count, vocabulary = logits.shape
     gpu = jit.gpu_for(logits.device)
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked_ranking(gpu, top_logprobs, logits, ranking.tokens.shape[1])
     if gpu is None:
         reference.top_logprobs(logits, drawn, ranking)
     else:

@@ -35,6 +35,8 @@ class _DryRunKernel:
 class DryRunGpu(jit.Gpu):
     """A GPU with another's facts, whose kernels do nothing."""
 
+    verified = True
+
     @classmethod
     def like(cls, gpu: jit.Gpu) -> "DryRunGpu":
         return cls(**{field.name: getattr(gpu, field.name) for field in dataclasses.fields(jit.Gpu) if field.init})

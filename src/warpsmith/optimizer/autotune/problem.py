@@ -92,6 +92,7 @@ def with_config(kernel: str, key: str, entry: Entry, others: Entries) -> Callabl
     def trial_gpu(device: torch.device) -> tuple[jit.Gpu, list[tuning.Choice[Any]]]:
         gpu = copy.copy(jit.gpu_for(device))  # for which no op has a plan yet
         assert gpu is not None
+        gpu.verified = True  # the judge checks this config, and a fallback must not be timed in its name
         return gpu, tuning.on_trial(gpu, {**others, (kernel, key): entry} if entry else others)
 
     def run(case: TuningCase, x: torch.Tensor, *inputs: Any) -> list[torch.Tensor]:

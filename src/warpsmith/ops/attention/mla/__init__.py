@@ -13,7 +13,7 @@ from torch import Tensor
 
 from warpsmith import jit
 from warpsmith.jit.sizes import WARP, ceil_div
-from warpsmith.ops.attention import dispatch, reference
+from warpsmith.ops.attention import dispatch, reference, trial
 from warpsmith.ops.attention.layer import LatentAttention
 from warpsmith.ops.attention.params import AttentionParams
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, pages_for
@@ -93,6 +93,9 @@ def _append_latents(
     q_rope: Tensor,
 ) -> Tensor:
     """Adds the latents to the cache, and fills `q_rope` with each query's RoPE part. Returns each token's length."""
+    if gpu is not None and not gpu.verified:
+        dtypes = heads.dtype, latent.dtype, cache.dtype
+        gpu = trial.checked_latents(gpu, _append_latents, attention, dtypes, decoding=batch.cu_seqlens_q is None)
     if gpu is None:
         return reference.append_latents(heads, latent, attention, cache, batch, q_rope)
     rope, norm, lengths = attention.rope, attention.latent_norm, torch.empty_like(batch.positions)

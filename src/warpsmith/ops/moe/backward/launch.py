@@ -10,6 +10,7 @@ from warpsmith.formats import Weight
 from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops import checks
 from warpsmith.ops.gemm.gemm import BLOCK_K, GemmShape, Loader, cp_async_loader, loader_of, token_bucket, tuned_gemm
+from warpsmith.ops.moe import trial
 from warpsmith.ops.moe.backward.reference import Gradients, reference_gradients
 from warpsmith.ops.moe.launcher import KernelSpec
 from warpsmith.ops.moe.layer import Experts, Routes
@@ -32,6 +33,8 @@ def gradients(
 ) -> Gradients[Tensor | None]:
     """The gradients that are wanted, given that of the result. Any number of tokens takes the grouped GEMM."""
     gpu = checks.kernels_for(x, x.dtype)
+    if gpu is not None and not gpu.verified:
+        gpu = trial.checked_backward(gpu, gradients, x.dtype, experts, ids, weights, wanted)
     if gpu is not None and not gpu.has_tensor_cores:
         warnings.warn(
             "with no tensor cores, the backward pass of `moe` runs in PyTorch, expert by expert", stacklevel=1
