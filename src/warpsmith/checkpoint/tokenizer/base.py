@@ -122,7 +122,7 @@ def _check(text: str, context: int | None, encode: Encoder) -> None:
         raise ArgumentError(
             f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
         ) from error
-    if context is not None and len(text) > _STRETCH and size > context:
+    if context is not None and len(text) > _STRETCH and size >= context:
         if (count := _count_in_stretches(text, context, encode)) >= context:
             raise PromptTooLongError(f"{count} tokens or more", context)
 
