@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
@@ -12,6 +13,7 @@ from tests.checkpoints import edit_json, write_checkpoint
 from tests.ggufs import convert
 from warpsmith.checkpoint import hub, open_checkpoint
 from warpsmith.checkpoint.folder import find_model
+from warpsmith.checkpoint.gguf import header
 from warpsmith.errors import ArgumentError, FileError
 
 COMMIT = "a" * 40
@@ -23,12 +25,17 @@ class FakeHub:
 
     def __init__(self, source, cache):
         self.source, self.cache, self.downloads, self.failure = source, cache, [], None
+        self.streamed = []
 
     def model_info(self, name, timeout):
         if self.failure:
             raise self.failure
         files = [path.relative_to(self.source).as_posix() for path in self.source.rglob("*") if path.is_file()]
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])
+
+    def open(self, place, block_size):
+        self.streamed.append(file := place.split("/", 2)[2])
+        return (self.source / file).open("rb")
 
     def download(self, name, file, revision):
         assert revision in (None, COMMIT)
@@ -47,6 +54,7 @@ def fake_hub(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(fake.cache))
     monkeypatch.setattr(hub, "model_info", fake.model_info)
     monkeypatch.setattr(hub, "hf_hub_download", fake.download)
+    monkeypatch.setattr(hub, "HfFileSystem", lambda: fake)
     monkeypatch.chdir(tmp_path)
     return fake
 
@@ -131,15 +139,24 @@ def test_opening_runs_no_code_from_the_checkpoint_and_never_imports_transformers
 
 @pytest.fixture
 def gguf_hub(fake_hub, folder, tmp_path):
-    """A repository as people publish them. Only the split model in its own folder is real."""
+    """A repository as people publish them. The model in its own folder is split."""
     fake_hub.source = tmp_path / "published"
     (fake_hub.source / "Q8_0").mkdir(parents=True)
-    convert(folder).write(fake_hub.source / "Q8_0" / "Model-Q8_0.gguf", split_max_tensors=14)
-    for name in ("Model-Q4_K.gguf", "Model-Q4_K_M.gguf", "Model-F16.gguf", "Model-BF16.gguf", "mmproj-Q8_0.gguf"):
-        (fake_hub.source / name).touch()
-    for name in ("Model-Q2_K.gguf", "Model-UD-Q2_K.gguf", "Model-UD-Q4_K_XL.gguf", "a.Q6_K.gguf", "b.Q6_K.gguf"):
-        (fake_hub.source / name).touch()
+    model = convert(folder)
+    model.write(fake_hub.source / "Q8_0" / "Model-Q8_0.gguf", split_max_tensors=14)
+    model.write(tmp_path / "whole.gguf")
+    types = ("Q4_K", "Q4_K_M", "F16", "BF16", "Q2_K", "UD-Q2_K", "UD-Q4_K_XL")
+    publish(fake_hub, *(f"Model-{kind}.gguf" for kind in types), "a.Q6_K.gguf", "b.Q6_K.gguf", "mmproj-Q8_0.gguf")
+    publish(
+        fake_hub, "mtp-Model-Q8_0.gguf", "eagle3-Model-Q5_0.gguf", "dflash-Model-F16.gguf", "Model-DFlash-Q2_K.gguf"
+    )
     return fake_hub
+
+
+def publish(fake_hub, *names):
+    for name in names:
+        (fake_hub.source / name).parent.mkdir(exist_ok=True, parents=True)
+        (fake_hub.source / name).symlink_to(fake_hub.cache.with_name("whole.gguf"))
 
 
 def test_a_split_gguf_is_fetched_whole_and_opens_offline(gguf_hub):
@@ -171,7 +188,10 @@ def test_a_type_names_one_file(gguf_hub, tag, file):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ("owner/name", "holds GGUF files: name one as owner/name:QUANT, of BF16, F16, Q2_K, Q4_K, Q4_K_M, "),
+        ("owner/name:Q5_0", "has no GGUF file for Q5_0; it has BF16, F16, Q2_K, Q4_K, Q4_K_M, Q6_K, "),
+        ("https://huggingface.co/owner/name/tree/v2", "names revision v2, but should name main"),
+        ("https://example.com/owner/name", "^there is no folder .*; a model is a folder"),
+        ("https://huggingface.co/datasets/owner/name", "^there is no folder .*; a model is a folder"),
         ("owner/name:Q4", "has no GGUF file for Q4; it has BF16, "),
         ("owner/name:Q6_K", "Q6_K matches a.Q6_K.gguf and b.Q6_K.gguf"),
         ("published/Model-F61.gguf", r"^there is no file .*did you mean published/Model-F16.gguf"),
@@ -182,3 +202,72 @@ def test_a_gguf_that_is_not_named_clearly_is_not_guessed(gguf_hub, model, messag
     with pytest.raises(FileError, match=message):
         open_checkpoint(model)
     assert gguf_hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("url", "file"),
+    [
+        ("https://huggingface.co/owner/name", "Model-Q4_K_M.gguf"),
+        ("https://huggingface.co/owner/name/tree/main/", "Model-Q4_K_M.gguf"),
+        ("hf.co/owner/name:F16", "Model-F16.gguf"),
+        ("hf://owner/name/Model-DFlash-Q2_K.gguf", "Model-DFlash-Q2_K.gguf"),
+        ("https://huggingface.co/owner/name/resolve/main/a%2EQ6_K.gguf?download=true", "a.Q6_K.gguf"),
+        ("huggingface.co/owner/name/blob/main/Q8_0/Model-Q8_0-00001-of-00002.gguf", "Model-Q8_0-00001-of-00002.gguf"),
+    ],
+)
+def test_an_address_on_the_hub_names_a_model(gguf_hub, url, file):
+    assert find_model(url).name == file
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        ("config.json M-Q8_0.gguf M-Q4_K_M.gguf M-IQ2_M.gguf mtp-M-Q4_K_M.gguf", "M-Q4_K_M.gguf"),
+        ("M-BF16.gguf M-UD-Q4_K_XL.gguf MTP/M-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf"),
+        ("M-MTP-F16.gguf M-MTP-Q8_0.gguf", "M-MTP-Q8_0.gguf"),
+        ("model.gguf mmproj-F16.gguf", "model.gguf"),
+        ("M-IQ1_S.gguf M-IQ2_M.gguf", None),
+    ],
+)
+def test_a_repository_of_gguf_files_gives_one_and_says_which(gguf_hub, tmp_path, caplog, files, chosen):
+    gguf_hub.source = tmp_path / "other"
+    publish(gguf_hub, *files.split())
+    if chosen is None:
+        with pytest.raises(FileError, match=r"name one as owner/name:QUANT, of IQ1_S, IQ2_M$"):
+            find_model("owner/name")
+        return
+    assert (find_model("owner/name").name, gguf_hub.downloads) == (chosen, [chosen])
+    assert caplog.messages[0].startswith(f"Using {chosen}. For another file, name one as owner/name:QUANT")
+
+
+def test_safetensors_are_taken_before_gguf_files_beside_them(fake_hub, folder):
+    (folder / "Model-Q4_K_M.gguf").touch()
+    assert find_model("hf.co/owner/name").path.name == COMMIT
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda model: setattr(model, "architecture", "mamba"), 'general.architecture is "mamba"'),
+        (lambda model: model.metadata.update({"qwen3moe.expert_used_count": 99}), "expert_used_count is 99"),
+        (lambda model: model.metadata.update({"tokenizer.ggml.pre": "new"}), 'pre is "new"'),
+        (lambda model: model.metadata.update({"prism.hadamard.version": 1}), "Hadamard transform"),
+        (lambda model: model.tensors.update(last=(np.zeros((1, 292), np.uint8), "Q8_K")), "00002.gguf: last is Q8_K"),
+    ],
+    ids=["architecture", "setting", "tokenizer", "rotated", "type"],
+)
+def test_a_gguf_that_cannot_run_is_refused_before_it_is_downloaded(gguf_hub, folder, monkeypatch, edit, message):
+    monkeypatch.setattr(header, "FIRST_READ_BYTES", 100)
+    edit(model := convert(folder))
+    model.write(gguf_hub.source / "Model-Q3_K.gguf", split_max_tensors=15)
+    with pytest.raises(FileError, match=f"^owner/name/Model-Q3_K-.*{message}"):
+        open_checkpoint("owner/name:Q3_K")
+    assert gguf_hub.downloads == []
+
+
+def test_a_header_that_ends_early_is_refused_and_a_cached_one_is_not_fetched_again(gguf_hub, tmp_path):
+    (gguf_hub.source / "Model-Q3_K.gguf").write_bytes((tmp_path / "whole.gguf").read_bytes()[:1000])
+    with pytest.raises(FileError, match="is truncated: 1,000 bytes"):
+        find_model("owner/name:Q3_K")
+    assert find_model("owner/name:F16") == find_model("owner/name:F16")
+    assert gguf_hub.streamed == ["Model-Q3_K.gguf", "Model-F16.gguf"]

@@ -115,6 +115,24 @@ def test_a_multimodal_checkpoint_gives_its_language_model(family, tmp_path):
     assert open_checkpoint(tmp_path).spec.end_tokens >= {3, 4}
 
 
+def test_only_some_tensors_may_be_under_language_model(tmp_path):
+    folder = write_checkpoint(tmp_path, "qwen3_5_moe_text", tokenizer=False)
+    expected = read_all(folder)
+
+    def mix_roots(tensors):
+        for index, name in enumerate(sorted(tensors)):
+            root = "model." + "language_model." * (index % 3)
+            tensors[name.replace("language_model.", "").replace("model.", root, 1)] = tensors.pop(name)
+        tensors["model.language_model.visual.norm.weight"] = torch.ones(4)
+
+    edit_tensors(folder, mix_roots)
+    torch.testing.assert_close(read_all(folder), expected, rtol=0, atol=0)
+    twice = {f"model.{root}norm.weight": torch.ones(128) for root in ("", "language_model.")}
+    edit_tensors(folder, lambda tensors: tensors.update(twice))
+    with pytest.raises(FileError, match=r"holds both .*norm\.weight and .*, which are names of one weight"):
+        planned(folder)
+
+
 def test_a_dense_gemma_may_have_the_moes_model_type(tmp_path):
     folder = write_checkpoint(tmp_path, "gemma4_text", tokenizer=False, enable_moe_block=False)
     edit_json(folder / "config.json", num_experts=None, top_k_experts=None)

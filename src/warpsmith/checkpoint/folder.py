@@ -6,14 +6,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
+from urllib.parse import unquote
 
 from warpsmith.checkpoint.gguf.header import MAGIC
 from warpsmith.errors import ArgumentError, FileError
 
 CONFIG_FILE = "config.json"
 
-_KINDS = "a folder, a .gguf file, or a hub id such as owner/name or owner/name:Q4_K_M"
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+_KINDS = "a folder, a .gguf file, a hub id such as owner/name or owner/name:Q4_K_M, or its address on the hub"
+_NAME, _TAG = r"(?P<name>\w[\w.-]*/\w[\w.-]*)", r":(?P<tag>\w[\w.-]*)"
+_HUB_ID = re.compile(rf"{_NAME}({_TAG})?", re.ASCII)
+_HUB_URL = re.compile(
+    rf"(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/){_NAME}"
+    rf"({_TAG}|(/(tree|blob|resolve)/(?P<revision>[^/?#]+))?(/(?P<file>[^?#]+\.gguf))?/?([?#].*)?)",
+    re.ASCII,
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Folder:
 
 
 def find_model(model: str | os.PathLike[str]) -> Folder | Path:
-    """Resolve a path or a hub id to a checkpoint's folder, or to a GGUF file."""
+    """Resolve a path, a hub id or a hub URL to a checkpoint's folder, or to a GGUF file."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ArgumentError(f"model is {model!r}, but should be {_KINDS}")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on an unknown user)
@@ -40,19 +47,28 @@ def find_model(model: str | os.PathLike[str]) -> Folder | Path:
         absent = f"there is no {'file' if named_gguf else 'folder'} {path}{_suggestion(path, named_gguf)}"
     except OSError as error:
         raise FileError(f"cannot open {path}: {error.strerror}") from error
+    if isinstance(model, str) and (url := _HUB_URL.fullmatch(model)):
+        if url["revision"] not in (None, "main"):
+            raise FileError(
+                f"{model} names revision {url['revision']}, but should name main; `hf download` gets others"
+            )
+        return _from_hub(url["name"], url["tag"] or unquote(url["file"] or ""))
     match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
-    if match is None or (named_gguf and not match[2]):
+    if match is None or (named_gguf and not match["tag"]):
         raise FileError(f"{absent}; a model is {_KINDS}")
-
-    from warpsmith.checkpoint.hub import Repository  # slow to import, and a local model needs none of it
-
-    repository = Repository(match[1])
-    if match[2]:
-        return repository.fetch_gguf(match[2])
+    if match["tag"]:
+        return _from_hub(match["name"], match["tag"])
     try:
-        return repository.folder()
+        return _from_hub(match["name"])
     except FileError as error:
         raise FileError(f"{absent}, and {error}") from error
+
+
+def _from_hub(name: str, tag: str = "") -> Folder | Path:
+    from warpsmith.checkpoint.hub import Repository  # slow to import, and a local model needs none of it
+
+    repository = Repository(name)
+    return repository.fetch_gguf(tag) if tag else repository.default_model()
 
 
 def _folder(path: Path) -> Folder:

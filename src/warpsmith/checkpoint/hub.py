@@ -1,15 +1,18 @@
 """A repository on the Hugging Face hub: only the files asked for, and the cache when there is no network."""
 
 import glob
+import logging
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, model_info
+from huggingface_hub import HfFileSystem, constants, hf_hub_download, model_info
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from warpsmith.checkpoint.folder import CONFIG_FILE, Folder
+from warpsmith.checkpoint.gguf import check_headers
+from warpsmith.checkpoint.gguf.header import Header, read_header
 from warpsmith.checkpoint.gguf.tensors import PART
 from warpsmith.errors import FileError
 
@@ -17,6 +20,19 @@ from warpsmith.errors import FileError
 LISTING_SECONDS = 10
 
 _COMPANIONS = ("mmproj", "imatrix")  # GGUF files that are not language models
+# A drafter for speculative decoding has its kind at the start of its name or as its folder. Further on in a name, the
+# word may also mean a whole model that includes one.
+_DRAFT_KINDS = "(mtp|eagle3|dflash|dspark)"
+_DRAFT = re.compile(rf"(^|/){_DRAFT_KINDS}[-/]", re.IGNORECASE)
+_PERHAPS_DRAFT = re.compile(rf"[-._]{_DRAFT_KINDS}[-._]", re.IGNORECASE)
+
+# The types to take where none is named: about four bits, then ever more. The kernels read all of them packed.
+_PREFERRED = (
+    *("Q4_K_M", "Q4_K_XL", "IQ4_XS", "Q4_K_S", "Q4_K", "IQ4_NL", "MXFP4", "MXFP4_MOE", "Q4_0", "Q4_1"),
+    *("Q5_K_M", "Q5_K_XL", "Q5_K_S", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0", "BF16", "F16", "F32"),
+)
+
+_log = logging.getLogger(__name__)
 
 
 class Repository:
@@ -32,32 +48,53 @@ class Repository:
             self._failure, self._snapshot = error, _cached_snapshot(name)
             self._files = _files_in(self._snapshot) if self._snapshot else []
 
-    def folder(self) -> Folder:
-        if CONFIG_FILE in self._files:
+    def default_model(self) -> Folder | Path:
+        """The safetensors checkpoint, or else one of the GGUF files. Those often have a config.json beside them."""
+        models = _gguf_models(self._files)
+        if CONFIG_FILE in self._files and (not models or any(file.endswith(".safetensors") for file in self._files)):
             return Folder(self._get(CONFIG_FILE).parent, self._fetch)
-        if tags := _tags(self._files):
-            raise FileError(f"the hub's {self._name} holds GGUF files: name one as {self._name}:QUANT, of {tags}")
-        if self._failure:
+        if not models and self._failure:
             raise FileError(self._explain(self._failure)) from self._failure
-        raise FileError(f"the hub's {self._name} has no {CONFIG_FILE}, so it is not a safetensors checkpoint")
+        if not models:
+            raise FileError(f"the hub's {self._name} has neither {CONFIG_FILE} nor a GGUF file of a language model")
+        others = f"name one as {self._name}:QUANT, of {_tags(self._files)}"
+        chosen = next(filter(None, (_named(models, tag) for tag in _PREFERRED)), models)
+        if len({_stem(model) for model in chosen}) > 1:
+            raise FileError(f"the hub's {self._name} holds GGUF files of which none is the obvious choice: {others}")
+        _log.warning("Using %s. For another file, %s.", Path(_whole_first(chosen)).name, others)
+        return self._fetch_parts(_whole_first(chosen))
 
     def fetch_gguf(self, tag: str) -> Path:
-        """Fetch the GGUF file that has `tag` as its type or its name. If it is split, every part is fetched."""
-        models = _gguf_models(self._files)
-        named = [model for model in models if tag.lower() in (Path(model).name.lower(), _tag(model).lower())]
-        ending = re.compile(rf"(^|[-.]){re.escape(tag)}$", re.IGNORECASE)  # Q4_K_XL also names UD-Q4_K_XL
-        named = named or [model for model in models if ending.search(_stem(model))]
+        """Fetch the GGUF file that has `tag` as its type, name or path. If it is split, every part is fetched."""
+        named = _named(_gguf_models(self._files), tag)
         if not named and self._failure:
             raise FileError(f"{self._name}:{tag}: {self._explain(self._failure)}") from self._failure
         if not named:
             raise FileError(f"the hub's {self._name} has no GGUF file for {tag}; it has {_tags(self._files) or 'none'}")
         if len({_stem(model) for model in named}) > 1:
             raise FileError(f"{tag} matches {' and '.join(named)}; put one's name after {self._name}:")
-        first = min(named, key=lambda model: bool(PART.search(model)))  # some have it both whole and split
-        path = self._get(first)
+        return self._fetch_parts(_whole_first(named))
+
+    def _fetch_parts(self, first: str) -> Path:
+        parts = [first]
         if part := PART.search(first):
-            self._fetch([f"{glob.escape(first[: part.start()])}-?????-of-{part[2]}.gguf"])
-        return path
+            pattern = f"{glob.escape(first[: part.start()])}-?????-of-{part[2]}.gguf"
+            parts = sorted(file for file in self._files if fnmatchcase(file, pattern))
+        cached = _cached_snapshot(self._name)
+        if not (cached and all((cached / file).exists() for file in parts)):
+            check_headers([self._header(file) for file in parts])
+        self._fetch(map(glob.escape, parts))
+        return self._get(first)
+
+    def _header(self, file: str) -> Header:
+        place = f"{self._name}/{file}"
+        try:
+            with HfFileSystem().open(place, block_size=0) as stream:
+                return read_header(Path(place), stream)
+        except FileError:
+            raise
+        except Exception as error:
+            raise FileError(self._explain(error, file)) from error
 
     def _fetch(self, patterns: Iterable[str]) -> None:
         for pattern in patterns:
@@ -106,7 +143,21 @@ def _files_in(folder: Path) -> list[str]:
 def _gguf_models(files: Iterable[str]) -> list[str]:
     """Whole files, and the first parts of split ones."""
     models = (file for file in files if file.endswith(".gguf") and not any(word in file for word in _COMPANIONS))
-    return sorted(file for file in models if not (part := PART.search(file)) or int(part[1]) == 1)
+    firsts = (file for file in models if not (part := PART.search(file)) or int(part[1]) == 1)
+    return sorted(file for file in firsts if not _DRAFT.search(file))
+
+
+def _named(models: list[str], tag: str) -> list[str]:
+    exact = [model for model in models if model == tag]
+    named = exact or [model for model in models if tag.lower() in (Path(model).name.lower(), _tag(model).lower())]
+    ending = re.compile(rf"(^|[-.]){re.escape(tag)}$", re.IGNORECASE)  # Q4_K_XL also names UD-Q4_K_XL
+    named = named or [model for model in models if ending.search(_stem(model))]
+    return [model for model in named if not _PERHAPS_DRAFT.search(Path(model).name)] or named
+
+
+def _whole_first(models: list[str]) -> str:
+    """Some repositories have a model both whole and split."""
+    return min(models, key=lambda model: bool(PART.search(model)))
 
 
 def _stem(file: str) -> str:

@@ -27,11 +27,12 @@ _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 _HEAD = "lm_head.weight"
 _NESTED_ROOT = "model.language_model"  # of a multimodal checkpoint
+_ANY_ROOT = re.compile(r"^model(\.language_model)*(?=\.)")
 
 # Encoders of images and sound, a head for multi-token prediction, a buffer that follows from the config, and the scales
 # of an FP8 cache, which are worked out from the weights.
 _SKIPPED = re.compile(
-    r"(model\.)?(visual|vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\..*"
+    r"(model\.(language_model\.)*)?(visual|vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\..*"
     r"|.*\.rotary_emb\.inv_freq|.*\.self_attn\.(.*\.)?(k|v|kv)_scale"
 )
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head as a layer after the last
@@ -40,8 +41,7 @@ _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head
 def open_weights(folder: Path, spec: ModelSpec, names: TensorNames) -> tuple[ModelSpec, FileWeights]:
     """Map a folder's tensors. They have the last word on the spec's type, and on whether the head is the embedding."""
     mapped = _map_tensors(folder)
-    tensors = {name: mapped[name] for name in _of_language_model(mapped)}
-    root = _NESTED_ROOT if any(name.startswith(_NESTED_ROOT) for name in tensors) else "model"
+    root, tensors = _under_one_root(folder, {name: mapped[name] for name in _of_language_model(mapped)})
     embedding = f"{root}.embed_tokens.weight"
     if spec.tied and embedding in tensors and _HEAD in tensors:
         table, head = tensors[embedding], tensors[_HEAD]
@@ -58,6 +58,16 @@ def open_weights(folder: Path, spec: ModelSpec, names: TensorNames) -> tuple[Mod
 def _of_language_model(tensors: Collection[str]) -> list[str]:
     predictors = tuple(match[1] for name in tensors if (match := _PREDICTOR.fullmatch(name)))
     return [name for name in tensors if not (name.startswith(predictors) or _SKIPPED.fullmatch(name))]
+
+
+def _under_one_root(folder: Path, tensors: dict[str, torch.Tensor]) -> tuple[str, dict[str, torch.Tensor]]:
+    """Some tools save only part of a multimodal model's tensors under `language_model`, or repeat that word."""
+    root = _NESTED_ROOT if any(name.startswith(_NESTED_ROOT) for name in tensors) else "model"
+    stored_as: dict[str, str] = {}
+    for name in tensors:
+        if (other := stored_as.setdefault(_ANY_ROOT.sub(root, name), name)) != name:
+            raise FileError(f"{folder} holds both {other} and {name}, which are names of one weight")
+    return root, {name: tensors[stored] for name, stored in stored_as.items()}
 
 
 def _main_dtype(tensors: Collection[Codec]) -> torch.dtype | None:

@@ -192,3 +192,9 @@ def test_a_character_with_no_token_is_named():
     tokenizer = tokenizer_of({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a", "b", "\u2581"]})
     with pytest.raises(ArgumentError, match="text has 'c'"):
         tokenizer.encode("abc")
+
+
+def test_ollamas_gemma_is_no_sentencepiece_and_lists_its_end_tokens():
+    ollamas, text = tokenizer_of(metadata("gemma4", model="llama", eos_token_ids=[2, 300, -1])), awkward(3, 300)
+    assert ollamas.encode(text) == tokenizer_of(metadata("gemma4")).encode(text)
+    assert ollamas.end_tokens == tokenizer_of(metadata("gemma4")).end_tokens | {300}

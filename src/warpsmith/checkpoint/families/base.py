@@ -52,11 +52,20 @@ class GgufArchitecture:
     interleaved: bool = False  # its files order the rows of Q and K so that RoPE pairs neighbours
     whole_heads: bool = True  # keys, values and RoPE have one width, in all layers
     tensor_names: TensorNames = field(default_factory=lambda: GGUF_NAMES)
+    sampling: Callable[[Settings], Mapping[str, float]] = lambda metadata: {}  # its authors' advice
 
 
 def with_rope_scaling(config: Settings, **more: object) -> dict[str, Any]:
     """For `derive`: add settings to the RoPE scaling, if the file has one."""
     return {"rope_scaling": {**config.get("rope_scaling"), **more}} if "rope_scaling" in config else {}
+
+
+def each_layer(metadata: Settings, key: str, count: int) -> list[Any]:
+    """Read a GGUF key that has a value for each of `count` layers, or one for all. Prediction layers are left out."""
+    value, blocks = metadata.get(key), metadata.integer("block_count")
+    if value is None or (isinstance(value, list) and len(value) not in (count, blocks)):
+        raise metadata.error(key, f"one value, or a list of {blocks}")
+    return value[:count] if isinstance(value, list) else [value] * count
 
 
 def dimension(config: Settings, key: str, most: int | None = None) -> int:

@@ -208,6 +208,11 @@ def _from_ollamas_glm(config: Settings, metadata: Settings, tensors: Collection[
     return _from_gguf(config, replace(metadata, values=plain), tensors)
 
 
+def _sampling(metadata: Settings) -> dict[str, float]:
+    """Only its vocabulary tells GLM from DeepSeek."""
+    return {"temperature": 1.0 if metadata.get("tokenizer.ggml.pre") == "glm4" else 0.6, "top_p": 0.95}
+
+
 _GGUF_KEYS = {
     "q_lora_rank": "attention.q_lora_rank",
     "kv_lora_rank": "attention.kv_lora_rank",
@@ -225,6 +230,13 @@ FAMILIES = [
     Family("glm4_moe_lite", partial(_layer, _v3_routing), _MLA | _GLM, _rope, tensor_names=_NAMES),
 ]
 _DEEPSEEK2 = GgufArchitecture(
-    "deepseek2", "deepseek_v2", _GGUF_KEYS, _from_gguf, interleaved=True, whole_heads=False, tensor_names=_GGUF_NAMES
+    "deepseek2",
+    "deepseek_v2",
+    _GGUF_KEYS,
+    _from_gguf,
+    interleaved=True,
+    whole_heads=False,
+    tensor_names=_GGUF_NAMES,
+    sampling=_sampling,
 )
 GGUF_ARCHITECTURES = [_DEEPSEEK2, replace(_DEEPSEEK2, name="glm4moelite", derive=_from_ollamas_glm)]

@@ -10,6 +10,7 @@ from warpsmith.checkpoint.families.base import (
     GgufArchitecture,
     attention,
     dense,
+    each_layer,
     head_dim,
     is_full,
     routed,
@@ -155,7 +156,7 @@ _GGUF_NAMES: Names = {
     "ffn.post_norm": ["post_ffw_norm.weight"],
     "ffn.stream_scale": ["layer_output_scale.weight"],
     "moe.router_norm": ["ffn_gate_inp.scale"],
-    "moe.expert_scales": ["ffn_down_exps.scale"],
+    "moe.expert_scales": ["ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"],  # the second is Ollama's
     "moe.post_norm": ["post_ffw_norm_2.weight"],
     "shared.pre_norm": ["ffn_norm.weight"],
     "shared.post_norm": ["post_ffw_norm_1.weight"],
@@ -169,7 +170,7 @@ def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -
     """Partial RoPE needs no setting here: rope_freqs has a huge divisor for each pair that a full layer leaves."""
     count = config.integer("num_hidden_layers", most=MAX_LAYERS)
     slides, heads = (
-        _each_layer(metadata, key, count) for key in ("attention.sliding_window_pattern", "attention.head_count_kv")
+        each_layer(metadata, key, count) for key in ("attention.sliding_window_pattern", "attention.head_count_kv")
     )
     if slides[-1]:
         raise metadata.error("attention.sliding_window_pattern", "false for the last layer")
@@ -178,7 +179,7 @@ def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -
         "enable_moe_block": "num_experts" in config,
         "hidden_size_per_layer_input": config.get("hidden_size_per_layer_input", 0),
         "final_logit_softcapping": metadata.number("final_logit_softcapping", 30.0, zero=True) or None,
-        "attention_k_eq_v": f"blk.{count - 1}.attn_v.weight" not in tensors,
+        "attention_k_eq_v": not any(f"blk.{count - 1}.attn_{part}.weight" in tensors for part in ("v", "qkv")),
         "layer_types": ["sliding_attention" if slide else "full_attention" for slide in slides],
         "per_layer_config": {
             str(index): {"head_dim": widths[bool(slides[index])], "num_key_value_heads": heads[index]}
@@ -189,13 +190,6 @@ def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -
             "sliding_attention": {"rope_theta": metadata.number("rope.freq_base_swa", 1e4)},
         },
     }
-
-
-def _each_layer(metadata: Settings, key: str, count: int) -> list[Any]:
-    value = metadata.get(key)
-    if value is None or (isinstance(value, list) and len(value) != count):
-        raise metadata.error(key, f"one value, or a list of {count}")
-    return value if isinstance(value, list) else [value] * count
 
 
 _GGUF_KEYS = {
@@ -210,5 +204,13 @@ FAMILIES = [
     Family("gemma4_unified_text", _layer, _UNIFIED_DEFAULTS, _rope, _fields, "hidden_activation", _NAMES),
 ]
 GGUF_ARCHITECTURES = [
-    GgufArchitecture("gemma4", "gemma4_text", _GGUF_KEYS, _from_gguf, whole_heads=False, tensor_names=_GGUF_NAMES)
+    GgufArchitecture(
+        "gemma4",
+        "gemma4_text",
+        _GGUF_KEYS,
+        _from_gguf,
+        whole_heads=False,
+        tensor_names=_GGUF_NAMES,
+        sampling=lambda metadata: {"temperature": 1.0, "top_p": 0.95, "top_k": 64},
+    )
 ]

@@ -62,13 +62,26 @@ NAMES: Names = {
     "shared.router": ["mlp.shared_expert_gate.weight"],
 }
 
+# Qwen's advice on sampling, for models that reason before they answer and for those that do not.
+_REASONING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+_DIRECT = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
+
+
+def sampling(metadata: Settings) -> dict[str, float]:
+    """Both kinds share an architecture. The template of one that reasons ends by opening or closing its reasoning."""
+    prompt = str(metadata.get("tokenizer.chat_template", "")).rpartition("add_generation_prompt")[2]
+    return _REASONING if not prompt or "<think>" in prompt else _DIRECT
+
+
 FAMILIES = [
     Family("qwen2_moe", _qwen2_moe, _QWEN2_MOE, tensor_names=NAMES),
     Family("qwen3", _qwen3, _DEFAULTS | {"num_key_value_heads": 32, "head_dim": 128}),
     Family("qwen3_moe", _qwen3_moe, _DEFAULTS | {"num_key_value_heads": 4, "num_experts_per_tok": 8}),
 ]
 GGUF_ARCHITECTURES = [
-    GgufArchitecture("qwen2moe", "qwen2_moe"),
-    GgufArchitecture("qwen3", "qwen3"),
-    GgufArchitecture("qwen3moe", "qwen3_moe", derive=lambda config, metadata, tensors: {"norm_topk_prob": True}),
+    GgufArchitecture("qwen2moe", "qwen2_moe", sampling=sampling),
+    GgufArchitecture("qwen3", "qwen3", sampling=sampling),
+    GgufArchitecture(
+        "qwen3moe", "qwen3_moe", derive=lambda config, metadata, tensors: {"norm_topk_prob": True}, sampling=sampling
+    ),
 ]

@@ -8,7 +8,7 @@ from warpsmith.checkpoint.codecs import Shape
 from warpsmith.checkpoint.families import base, qwen
 from warpsmith.checkpoint.families.base import MAX_HEAD_DIM, Family, GgufArchitecture, attention, dense, dimension
 from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, Names, any_of
-from warpsmith.checkpoint.file_weights import Computed, FileTensor, Rows, TransformFor
+from warpsmith.checkpoint.file_weights import Computed, FileTensor, Rows, TransformFor, half
 from warpsmith.checkpoint.rope import read_rope
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spec import GatedDeltaNetSpec, LayerSpec, MixerSpec, RopeSpec
@@ -64,6 +64,8 @@ _DEFAULTS = {
 
 # ---- Tensor names
 
+_WIDE_ROLES = "query", "key", "value", "gate"
+
 
 def _in_turn(qkv: str, gate: str, beta: str, decay: str) -> Names:
     """DeltaNet's projections as Qwen3.5 has them: `qkv` is all the queries, then all the keys, then all the values."""
@@ -73,6 +75,18 @@ def _in_turn(qkv: str, gate: str, beta: str, decay: str) -> Names:
 
     parts = {f"delta.{role}": [FileTensor(qkv, part(place))] for place, role in enumerate(("query", "key", "value"))}
     return {**parts, "delta.gate": [gate], "delta.beta": [beta], "delta.decay": [decay]}
+
+
+def _joined(qkv_gate: str, beta_decay: str) -> Names:
+    """DeltaNet's projections as recent GGUF files have them: the four tensors of `_in_turn`, joined in pairs."""
+
+    def wide(place: int) -> TransformFor:
+        return lambda shape, spec: Rows.of(shape, (spec.key_dim, spec.key_dim, spec.value_dim, spec.value_dim), place)
+
+    return {
+        **{f"delta.{role}": [FileTensor(qkv_gate, wide(at))] for at, role in enumerate(_WIDE_ROLES)},
+        **{f"delta.{role}": [FileTensor(beta_decay, half(at))] for at, role in enumerate(("beta", "decay"))},
+    }
 
 
 def _by_key_head(qkvz: str, ba: str) -> Names:
@@ -89,7 +103,7 @@ def _by_key_head(qkvz: str, ba: str) -> Names:
         return lambda shape, spec: Rows.of(shape, (spec.num_value_heads // spec.num_key_heads,) * 2, place)
 
     return {
-        **{f"delta.{role}": [FileTensor(qkvz, wide(at))] for at, role in enumerate(("query", "key", "value", "gate"))},
+        **{f"delta.{role}": [FileTensor(qkvz, wide(at))] for at, role in enumerate(_WIDE_ROLES)},
         **{f"delta.{role}": [FileTensor(ba, narrow(at))] for at, role in enumerate(("beta", "decay"))},
     }
 
@@ -125,10 +139,13 @@ _QWEN3_5_NAMES = _NAMES | _in_turn(*(f"linear_attn.in_proj_{part}.weight" for pa
 
 _GGUF_NAMES: Names = {
     **GGUF_NAMES,
-    **_in_turn("attn_qkv.weight", "attn_gate.weight", "ssm_beta.weight", "ssm_alpha.weight"),
+    **any_of(
+        _in_turn("attn_qkv.weight", "attn_gate.weight", "ssm_beta.weight", "ssm_alpha.weight"),
+        _joined("attn_qkv_gate.weight", "ssm_beta_alpha.weight"),
+    ),
     "delta.convolution": ["ssm_conv1d.weight"],
     "delta.decay_rate": ["ssm_a"],
-    "delta.decay_bias": ["ssm_dt.bias"],
+    "delta.decay_bias": ["ssm_dt.bias", "ssm_dt"],  # the second is Ollama's
     "delta.norm": ["ssm_norm.weight"],
     "delta.output": ["ssm_out.weight"],
 }
@@ -137,13 +154,35 @@ _NEXT_GGUF_NAMES = any_of(_GGUF_NAMES, _by_key_head("ssm_in.weight", "ssm_ba.wei
 
 # ---- GGUF metadata
 
+_KV_HEADS, _RECURRENT = "attention.head_count_kv", "attention.recurrent_layers"
+
 
 def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -> dict[str, Any]:
     head_dim = config.integer("head_dim")
-    return {
+    return _layers_from_gguf(config.integer("num_hidden_layers"), metadata) | {
         "partial_rotary_factor": metadata.integer("rope.dimension_count", head_dim, most=head_dim) / head_dim,
         "linear_value_head_dim": metadata.integer("ssm.inner_size") // config.integer("linear_num_value_heads"),
     }
+
+
+def _layers_from_gguf(count: int, metadata: Settings) -> dict[str, Any]:
+    """Two lists can overrule `full_attention_interval`: llama.cpp's flags, and Ollama's KV heads, 0 for DeltaNet."""
+    settings: dict[str, Any] = {}
+    recurrent = None
+    if isinstance(metadata.get(_KV_HEADS), list):
+        heads = base.each_layer(metadata, _KV_HEADS, count)
+        used = [each for each in heads if each]
+        if not used or any(each != used[0] for each in used):
+            raise metadata.error(_KV_HEADS, "the same number for every layer that has full attention")
+        settings["num_key_value_heads"] = used[0]
+        recurrent = [not each for each in heads] if len(used) < count else None
+    if _RECURRENT in metadata:
+        recurrent = base.each_layer(metadata, _RECURRENT, count)
+        if all(recurrent):
+            raise metadata.error(_RECURRENT, f"such that one of the {count} layers has full attention")
+    if recurrent:
+        settings["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
+    return settings
 
 
 def _tiled(layer: LayerSpec) -> LayerSpec:
@@ -173,12 +212,26 @@ FAMILIES = [
         "qwen3_5_moe_text", _qwen3_5_moe, _DEFAULTS | {"num_experts_per_tok": 8}, _rope, tensor_names=_QWEN3_5_NAMES
     ),
 ]
+_QWEN35 = GgufArchitecture(
+    "qwen35",
+    "qwen3_5_text",
+    _GGUF_KEYS,
+    _from_gguf,
+    _tiled,
+    whole_heads=False,
+    tensor_names=_GGUF_NAMES,
+    sampling=qwen.sampling,
+)
 GGUF_ARCHITECTURES = [
     GgufArchitecture(
-        "qwen3next", "qwen3_next", _GGUF_KEYS, _from_gguf, whole_heads=False, tensor_names=_NEXT_GGUF_NAMES
+        "qwen3next",
+        "qwen3_next",
+        _GGUF_KEYS,
+        _from_gguf,
+        whole_heads=False,
+        tensor_names=_NEXT_GGUF_NAMES,
+        sampling=qwen.sampling,
     ),
-    *(
-        GgufArchitecture(name, model_type, _GGUF_KEYS, _from_gguf, _tiled, whole_heads=False, tensor_names=_GGUF_NAMES)
-        for name, model_type in (("qwen35", "qwen3_5_text"), ("qwen35moe", "qwen3_5_moe_text"))
-    ),
+    _QWEN35,
+    replace(_QWEN35, name="qwen35moe", model_type="qwen3_5_moe_text"),
 ]

@@ -5,7 +5,11 @@ The roles are those that the blocks in `warpsmith.model.blocks` declare.
 
 from collections.abc import Sequence
 
-from warpsmith.checkpoint.file_weights import FileTensor, half, per_expert
+import torch
+
+from warpsmith.checkpoint.codecs import Shape
+from warpsmith.checkpoint.file_weights import Computed, FileTensor, Rows, Transform, TransformFor, half, per_expert
+from warpsmith.checkpoint.spec import AttentionSpec
 
 Names = dict[str, Sequence[FileTensor | str]]
 
@@ -57,6 +61,26 @@ def moe(module: str) -> Names:
     )
 
 
+def fused_qkv(module: str) -> Names:
+    """The names of attention's queries, keys and values where they follow one another in one matrix and one bias."""
+
+    def part(place: int) -> TransformFor:
+        def transform(shape: Shape, spec: AttentionSpec) -> Transform:
+            keys = spec.num_kv_heads * spec.head_dim
+            sizes = spec.num_heads * spec.head_dim * (1 + spec.gated), keys, keys
+            if len(shape) == 1:
+                return Computed((sum(sizes),), lambda biases: torch.split(biases, list(sizes))[place])
+            return Rows.of(shape, sizes, place)
+
+        return transform
+
+    return {
+        f"attention.{role}{suffix}": [FileTensor(f"{module}.{kind}", part(place))]
+        for place, role in enumerate(("query", "key", "value"))
+        for suffix, kind in (("", "weight"), ("_bias", "bias"))
+    }
+
+
 def gguf_router(name: str) -> list[FileTensor]:
     """Rounding a router to 16 bits changes which experts are chosen, and it is too small to matter for speed."""
     return [FileTensor(name, keeps_fp32=True)]
@@ -84,9 +108,10 @@ GGUF_NAMES: Names = {
     "head": [GGUF_HEAD],
     "mixer.pre_norm": ["attn_norm.weight"],
     "ffn.pre_norm": ["ffn_norm.weight", "post_attention_norm.weight"],
-    **linear("attention.query", "attn_q"),
-    **linear("attention.key", "attn_k"),
-    **linear("attention.value", "attn_v"),
+    **any_of(
+        linear("attention.query", "attn_q") | linear("attention.key", "attn_k") | linear("attention.value", "attn_v"),
+        fused_qkv("attn_qkv"),
+    ),
     **linear("attention.output", "attn_output"),
     "attention.query_norm": ["attn_q_norm.weight"],
     "attention.key_norm": ["attn_k_norm.weight"],

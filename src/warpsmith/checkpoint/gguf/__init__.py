@@ -2,19 +2,30 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from warpsmith.checkpoint.codecs import CONVERTED_FORMAT, ConvertedGgufBlocks
 from warpsmith.checkpoint.file_weights import FileWeights
-from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec, skipped
-from warpsmith.checkpoint.gguf.header import read_file
-from warpsmith.checkpoint.gguf.tensors import map_tensors
+from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec, skipped, with_rope_divisors
+from warpsmith.checkpoint.gguf.header import Header, read_file
+from warpsmith.checkpoint.gguf.tensors import check_types, map_tensors
 from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.checkpoint.tokenizer.base import Tokenizer
 from warpsmith.checkpoint.tokenizer.gguf import read_tokenizer
 
 _log = logging.getLogger(__name__)
+
+
+def check_headers(parts: Sequence[Header]) -> None:
+    """Refuse a model for what the headers of its parts say: its architecture, settings, types or tokenizer."""
+    metadata = parts[0].metadata
+    architecture_of(metadata)
+    for part in parts:
+        check_types(part)
+    read_spec(metadata, {entry.name: entry.shape or (1,) for part in parts for entry in part.entries})
+    read_tokenizer(metadata)
 
 
 def open_gguf(path: Path) -> tuple[ModelSpec, FileWeights, Tokenizer | None, dict[str, float]]:
@@ -24,7 +35,8 @@ def open_gguf(path: Path) -> tuple[ModelSpec, FileWeights, Tokenizer | None, dic
     if not metadata.get("split.no"):
         architecture_of(metadata)  # the likeliest reason for any tensor that cannot be read
     tensors = map_tensors(first)
-    spec = read_spec(metadata, tensors)
+    spec = read_spec(metadata, {name: tensor.shape for name, tensor in tensors.items()})
+    spec = with_rope_divisors(spec, metadata, tensors)
     unwanted = skipped(metadata, spec)
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
     weights = FileWeights(path, tensors, architecture_of(metadata).tensor_names, "blk.{layer}.", "its metadata")

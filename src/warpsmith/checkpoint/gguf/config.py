@@ -1,13 +1,13 @@
 """GGUF metadata as a ModelSpec. It is renamed into a config.json, so a family's layers are described only once."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from warpsmith.checkpoint import config
-from warpsmith.checkpoint.codecs import Codec
+from warpsmith.checkpoint.codecs import Codec, Shape
 from warpsmith.checkpoint.families import GGUF_ARCHITECTURES
 from warpsmith.checkpoint.families.base import MAX_LAYERS, GgufArchitecture
 from warpsmith.checkpoint.families.tensor_names import GGUF_EMBEDDING, GGUF_HEAD
@@ -17,6 +17,8 @@ from warpsmith.errors import FileError
 
 _ROPE_DIVISORS = "rope_freqs.weight"
 _ROTATED = "prism.hadamard.version"  # such files have the usual names and shapes, and other values
+# Ollama keeps the encoders of images and sound, their projectors and a prediction head in the model's own file.
+_NOT_LANGUAGE_MODEL = "v.", "a.", "mm.", "model.vision_tower.", "mtp."
 
 # config.json's key, and the one that follows the architecture's name in GGUF.
 _KEYS = {
@@ -52,8 +54,11 @@ def architecture_of(metadata: Settings) -> GgufArchitecture:
     return metadata.choice("general.architecture", GGUF_ARCHITECTURES)
 
 
-def read_spec(metadata: Settings, tensors: Mapping[str, Codec]) -> ModelSpec:
-    """As in llama.cpp, the tensors decide the vocabulary, the biases and whether the head is the embedding."""
+def read_spec(metadata: Settings, tensors: Mapping[str, Shape]) -> ModelSpec:
+    """Read what the headers say of the model. `with_rope_divisors` adds the rest.
+
+    As in llama.cpp, the tensors decide the vocabulary, the biases and whether the head is the embedding.
+    """
     architecture, prefix = architecture_of(metadata), f"{metadata.text('general.architecture')}."
     if GGUF_EMBEDDING not in tensors:
         raise FileError(f"{metadata.path} lacks {GGUF_EMBEDDING}, so it is not a whole language model")
@@ -64,7 +69,7 @@ def read_spec(metadata: Settings, tensors: Mapping[str, Codec]) -> ModelSpec:
     given = {
         "model_type": architecture.model_type,
         "num_hidden_layers": count - section.integer("nextn_predict_layers", 0, least=0, most=count),
-        "vocab_size": tensors[GGUF_EMBEDDING].shape[0],
+        "vocab_size": tensors[GGUF_EMBEDDING][0],
         "tie_word_embeddings": GGUF_HEAD not in tensors,
         "eos_token_id": [],
     }
@@ -77,7 +82,7 @@ def read_spec(metadata: Settings, tensors: Mapping[str, Codec]) -> ModelSpec:
         if architecture.whole_heads and section.integer(key, width) != width:
             raise section.error(key, f"{width}, the width of a head")
     rope = RopeSpec(
-        _divided(metadata, spec.rope.frequencies, tensors.get(_ROPE_DIVISORS)),
+        spec.rope.frequencies,
         spec.rope.amplitude * section.number("rope.scaling.attn_factor", 1.0),
         architecture.interleaved,
     )
@@ -90,11 +95,13 @@ def read_spec(metadata: Settings, tensors: Mapping[str, Codec]) -> ModelSpec:
 def skipped(metadata: Settings, spec: ModelSpec) -> tuple[str, ...]:
     """The prefixes of the tensors that are not weights. The layers of multi-token prediction come last."""
     count = metadata.integer(f"{metadata.text('general.architecture')}.block_count")
-    return _ROPE_DIVISORS, *(f"blk.{index}." for index in range(len(spec.layers), count))
+    return _ROPE_DIVISORS, *_NOT_LANGUAGE_MODEL, *(f"blk.{index}." for index in range(len(spec.layers), count))
 
 
 def read_sampling(metadata: Settings) -> dict[str, float]:
-    return config.read_sampling(metadata.renamed({key: f"general.sampling.{to}" for key, to in _SAMPLING_KEYS.items()}))
+    """The file's own settings. Most files have none, and get the advice of their family's authors."""
+    given = metadata.renamed({key: f"general.sampling.{to}" for key, to in _SAMPLING_KEYS.items()})
+    return config.read_sampling(given) or dict(architecture_of(metadata).sampling(metadata))
 
 
 def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Settings:
@@ -125,20 +132,23 @@ def _translate(metadata: Settings, prefix: str, keys: Mapping[str, str]) -> Sett
     return replace(settings.with_defaults(defaults), names=names)
 
 
-def _divided(metadata: Settings, frequencies: tuple[float, ...], stored: Codec | None) -> tuple[float, ...]:
+def with_rope_divisors(spec: ModelSpec, metadata: Settings, tensors: Mapping[str, Codec]) -> ModelSpec:
     """Apply the file's divisor for each RoPE pair, which is how GGUF stores Llama 3's scaling."""
-    if stored is None:
-        return frequencies
+    if (stored := tensors.get(_ROPE_DIVISORS)) is None:
+        return spec
+    frequencies = spec.rope.frequencies
     divisors = torch.zeros(len(frequencies), dtype=torch.float32, device="cpu")
     if stored.shape == divisors.shape:
         stored.read_into(divisors)
     if not (divisors > 0).all():
         raise FileError(f"{metadata.path}: {_ROPE_DIVISORS} should be {len(divisors)} numbers above 0, one for a pair")
-    return tuple((divisors.new_tensor(frequencies) / divisors).tolist())
+    divided = divisors.new_tensor(frequencies) / divisors
+    return replace(spec, rope=replace(spec.rope, frequencies=tuple(divided.tolist())))
 
 
-def _with_biases(layer: LayerSpec, prefix: str, tensors: Mapping[str, Codec]) -> LayerSpec:
-    qkv, output, mlp = (f"{prefix}.{part}.bias" in tensors for part in ("attn_q", "attn_output", "ffn_up"))
+def _with_biases(layer: LayerSpec, prefix: str, tensors: Collection[str]) -> LayerSpec:
+    parts = "attn_q", "attn_qkv", "attn_output", "ffn_up"
+    query, fused, output, mlp = (f"{prefix}.{part}.bias" in tensors for part in parts)
     if isinstance(layer.mixer, AttentionSpec):
-        layer = replace(layer, mixer=replace(layer.mixer, qkv_bias=qkv, output_bias=output))
+        layer = replace(layer, mixer=replace(layer.mixer, qkv_bias=query or fused, output_bias=output))
     return replace(layer, ffn=replace(layer.ffn, bias=mlp)) if isinstance(layer.ffn, MlpSpec) else layer

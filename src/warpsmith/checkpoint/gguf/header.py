@@ -1,4 +1,4 @@
-"""One GGUF file, mapped into memory: its metadata, and where its tensors lie.
+"""One GGUF file's header: its metadata, and where its tensors lie.
 
 The `gguf` package's reader makes several arrays for every string, which takes seconds over a vocabulary.
 """
@@ -6,7 +6,7 @@ The `gguf` package's reader makes several arrays for every string, which takes s
 import mmap
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from warpsmith.checkpoint.settings import Settings, refuse_lfs_pointer
 from warpsmith.errors import FileError
@@ -22,6 +22,8 @@ MAX_HEADER_BYTES = 2**28
 MAX_DIMENSIONS = 4
 MAX_NESTING = 4
 
+FIRST_READ_BYTES = 2**23  # of a stream; a vocabulary of 150,000 tokens takes about 6 MB
+
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
@@ -34,14 +36,43 @@ class Entry(NamedTuple):
     offset: int  # from the start of the file
 
 
+class Header(NamedTuple):
+    metadata: Settings
+    entries: list[Entry]
+
+
 class File(NamedTuple):
+    """A file that is mapped into memory."""
+
     metadata: Settings
     entries: list[Entry]
     contents: mmap.mmap
 
 
+class _TruncatedError(FileError):
+    """The file ends early. More of a stream may mend that."""
+
+
 def read_file(path: Path) -> File:
-    cursor = _Cursor(path, _map(path))
+    contents = _map(path)
+    return File(*_parse(path, contents), contents)
+
+
+def read_header(path: Path, stream: BinaryIO) -> Header:
+    """Read the start of a stream. Nothing says how long a header is, so each try has twice as much as the last."""
+    contents = stream.read(FIRST_READ_BYTES)
+    _check_magic(path, contents[:64])
+    while True:
+        try:
+            return _parse(path, contents)
+        except _TruncatedError:
+            if not (more := stream.read(len(contents))):
+                raise
+            contents += more
+
+
+def _parse(path: Path, contents: mmap.mmap | bytes) -> Header:
+    cursor = _Cursor(path, contents)
     _check_version(path, cursor.scalar("I"))
     tensors, keys = cursor.count("tensors", MAX_ENTRIES), cursor.count("metadata keys", MAX_ENTRIES)
     values: dict[str, Any] = {}
@@ -57,25 +88,28 @@ def read_file(path: Path) -> File:
         if entry.offset % alignment:
             raise cursor.damaged(f"{entry.name!r:.80} does not start on a multiple of {alignment} bytes")
     start = cursor.position + -cursor.position % alignment
-    return File(metadata, [entry._replace(offset=start + entry.offset) for entry in entries], cursor.contents)
+    return Header(metadata, [entry._replace(offset=start + entry.offset) for entry in entries])
 
 
 def truncated(path: Path, size: int, needed: int) -> FileError:
-    return FileError(f"{path} is truncated: {size:,} bytes, but should be at least {needed:,}; download it again")
+    return _TruncatedError(f"{path} is truncated: {size:,} bytes, but should be at least {needed:,}; download it again")
 
 
 def _map(path: Path) -> mmap.mmap:
     try:
         with path.open("rb") as file:
-            start = file.read(64)
-            refuse_lfs_pointer(path, start)
-            if MAGIC.startswith(start):
-                raise truncated(path, len(start), 24)
-            if not start.startswith(MAGIC):
-                raise FileError(f"{path} is not a GGUF file: it starts with {start[:12]!r}, but should with {MAGIC!r}")
+            _check_magic(path, file.read(64))
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    refuse_lfs_pointer(path, start)
+    if MAGIC.startswith(start):
+        raise truncated(path, len(start), 24)
+    if not start.startswith(MAGIC):
+        raise FileError(f"{path} is not a GGUF file: it starts with {start[:12]!r}, but should with {MAGIC!r}")
 
 
 def _check_version(path: Path, version: int) -> None:
@@ -86,7 +120,7 @@ def _check_version(path: Path, version: int) -> None:
 
 
 class _Cursor:
-    def __init__(self, path: Path, contents: mmap.mmap) -> None:
+    def __init__(self, path: Path, contents: mmap.mmap | bytes) -> None:
         self.path, self.contents, self.position = path, contents, len(MAGIC)
         self._end = min(len(contents), MAX_HEADER_BYTES)
 

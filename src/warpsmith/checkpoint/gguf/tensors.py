@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.checkpoint.codecs import Codec, ConvertedGgufBlocks, GgufBlocks, Plain
-from warpsmith.checkpoint.gguf.header import Entry, File, read_file, truncated
+from warpsmith.checkpoint.gguf.header import Entry, File, Header, read_file, truncated
 from warpsmith.checkpoint.unfinished import refuse_zero_tail
 from warpsmith.errors import FileError
 from warpsmith.formats import QUANT_FORMATS
@@ -47,6 +47,11 @@ def map_tensors(first: File) -> dict[str, Codec]:
                 raise FileError(f"{path} has a damaged header: {name} and {following} overlap")
         refuse_zero_tail(path, {name: tensors[name].data for *_, name in sorted(extents)})
     return tensors
+
+
+def check_types(header: Header) -> None:
+    for entry in header.entries:
+        _type(header.metadata.path, entry)
 
 
 def _parts(first: File) -> list[File]:

@@ -85,6 +85,8 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
     settings = Settings(metadata.path, values, _PREFIX)
     if (family := settings.choice("model", _MODELS, "none")) is None:
         return None
+    if settings.get("pre") == "gemma4":  # Ollama's files call it SentencePiece
+        family = "gemma"
     tokens: list[str] = _list(settings, "tokens", str)
     kinds: list[int] = _list(settings, "token_type", int, [NORMAL] * len(tokens))
     ids = {token: index for index, token in enumerate(tokens)}
@@ -120,6 +122,7 @@ def read_tokenizer(metadata: Settings) -> Tokenizer | None:
     literals = [token for token, kind in enumerate(kinds) if kind in (UNKNOWN, CONTROL, USER_DEFINED) and tokens[token]]
     literals.sort(key=lambda token: -len(utf8(tokens[token])))
     ends = named_ends | {marks[name] for name in ("eos", "eot", "eom") if name in marks}
+    ends |= {token for token in settings.integers("eos_token_ids") if 0 <= token < len(tokens)}  # Ollama's list
     if all(text in ids for text in _HARMONY_ENDS):
         ends -= {ids.get("<|end|>")}
     start, end = added("bos", add_bos), added("eos", False)
