@@ -135,9 +135,11 @@ def test_only_some_tensors_may_be_under_language_model(tmp_path):
 
 def test_a_dense_gemma_may_have_the_moes_model_type(tmp_path):
     folder = write_checkpoint(tmp_path, "gemma4_text", tokenizer=False, enable_moe_block=False)
+    model, tokens = convert(folder), random_tokens(9)
+    model.metadata["gemma4.expert_used_count"] = 2  # the converter copies what a config has, used or not
     edit_json(folder / "config.json", num_experts=None, top_k_experts=None)
-    tokens = random_tokens(9)
-    torch.testing.assert_close(in_fp32(folder, tokens), reference_logits(folder, tokens), rtol=0, atol=5e-5)
+    for path in (folder, model.write(tmp_path / "model.gguf")):
+        torch.testing.assert_close(in_fp32(path, tokens), reference_logits(folder, tokens), rtol=0, atol=5e-5)
 
 
 def test_gemmas_moe_does_not_take_the_dense_models_norm_for_a_missing_one(tmp_path):

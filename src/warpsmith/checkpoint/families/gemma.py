@@ -176,7 +176,7 @@ def _from_gguf(config: Settings, metadata: Settings, tensors: Collection[str]) -
         raise metadata.error("attention.sliding_window_pattern", "false for the last layer")
     widths = metadata.integer("attention.key_length"), metadata.integer("attention.key_length_swa")
     return {
-        "enable_moe_block": "num_experts" in config,
+        "enable_moe_block": any(name.endswith(".ffn_gate_inp.weight") for name in tensors),
         "hidden_size_per_layer_input": config.get("hidden_size_per_layer_input", 0),
         "final_logit_softcapping": metadata.number("final_logit_softcapping", 30.0, zero=True) or None,
         "attention_k_eq_v": not any(f"blk.{count - 1}.attn_{part}.weight" in tensors for part in ("v", "qkv")),
