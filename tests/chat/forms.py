@@ -1,4 +1,4 @@
-"""The families, and calls as DeepSeek and Gemma 4 write them."""
+"""The families, and calls as DeepSeek, Gemma 4 and GLM write them."""
 
 import json
 
@@ -18,6 +18,7 @@ FORMATS = {
     "r1": format_of(f"{DS_CALLS} ```json </think>"),
     "v3.1": format_of(f"{DS_CALLS} </think>"),
     "gemma": format_of("<|channel>thought <|tool_call>"),
+    "glm": format_of("<tool_call> <arg_key> </think>"),
 }
 
 
@@ -36,6 +37,11 @@ def deepseek(*calls, between=""):
 
 def fenced(name, arguments):
     return f"function{DS_SEPARATOR}{name}\n```json\n{arguments}\n```"
+
+
+def glm(name, between="", **values):
+    pairs = (f"<arg_key>{key}</arg_key>{between}<arg_value>{value}</arg_value>" for key, value in values.items())
+    return between.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
 
 
 def gemma(value):

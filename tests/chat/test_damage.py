@@ -29,7 +29,7 @@ TEXTS = [
 ]
 NEXT = "<|end|><|start|>assistant"
 CALLERS = [family for family, chat_format in FORMATS.items() if chat_format.has_tools]
-REASONING = dict.fromkeys(("qwen", "xml", "r1", "v3.1"), ("<think>\n", "\n</think>\n\n"))
+REASONING = dict.fromkeys(("qwen", "xml", "r1", "v3.1", "glm"), ("<think>\n", "\n</think>\n\n"))
 REASONING["gemma"] = ("<|channel>thought\n", "\n<channel|>")
 ROUNDS = 60
 
@@ -62,6 +62,8 @@ def write(family, name, arguments, damage=None):
         )
     if family == "xml":
         return write_xml(name, arguments, damage, closers)
+    if family == "glm":
+        return write_glm(name, arguments, damage) + "</tool_call>" * closers
     if family == "harmony":
         kind = "json" if damage == "joined" else " <|constrain|>json"
         idle = f"<|channel|>commentary to=assistant{NEXT}" if damage == "idle header" else ""
@@ -82,6 +84,23 @@ def write_xml(name, arguments, damage, closers):
         written = value if isinstance(value, str) else repr(value) if damage == "python" else json.dumps(value)
         text += f"<parameter={key}>\n{written}\n{'' if damage == 'open parameter' else '</parameter>' + chr(10)}"
     return text + ("" if damage == "open" else "</function>") + "\n</tool_call>" * closers
+
+
+def write_glm(name, arguments, damage):
+    if damage in ("comma", "parentheses"):
+        return f"<tool_call>{name}{json.dumps(arguments)}"
+    lost = {
+        "no opener": "<arg_key>",
+        "open": "</arg_key>",
+        "no message": "<arg_value>",
+        "open parameter": "</arg_value>",
+    }
+    text, between = f"<tool_call>{name}", "\n" * (damage in ("joined", "no opener"))
+    for key, value in arguments.items():
+        written = value if isinstance(value, str) else repr(value) if damage == "python" else json.dumps(value)
+        parts = [between, "<arg_key>", key, "</arg_key>", between, "<arg_value>", written, "</arg_value>"]
+        text += "".join(part for part in parts if part != lost.get(damage))
+    return text
 
 
 DAMAGES = [
@@ -196,7 +215,7 @@ def test_markers_in_ordinary_tokens_are_text(family):
     assert read(family, text, reserved=True) == [("text", text)]
     body = " ".join(FORMATS[family].markers)
     before, after = write(family, "save", {"body": "§"}).split("§")
-    spelled = body if family in ("xml", "gemma") else json.dumps(body, ensure_ascii=False)[1:-1]
+    spelled = body if family in ("xml", "gemma", "glm") else json.dumps(body, ensure_ascii=False)[1:-1]
     tokens = [*tokenized(family, before, True), *spelled, *tokenized(family, after, True)]
     assert calls_in(read(family, tokens, reserved=True)) == [("save", {"body": body})]
 
@@ -218,5 +237,7 @@ def test_reading_is_linear(family):
     opened, thinking = call[: call.index("§")], REASONING.get(family, [""])[0]
     runs = [("", call), ("```\n", call), (thinking, call + "No."), ("", opened), ("", "\n" * 20), (opened, "\n" * 20)]
     runs += [(opened, each) for each in ('", x', "}\n", QUOTE + "[", "</parameter>\n", "\n</function>x", "<function=")]
+    if family == "glm":
+        runs += [(opened, f"{marker} x") for marker in FORMATS[family].markers]
     for start, unit in runs:
         assert steps(family, start + unit * 32) < 4.6 * steps(family, start + unit * 8), (start, unit)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import tokenizers
 
-from tests.chat.forms import DS_CALLS, DS_SEPARATOR, DS_TOKENS, QUOTE, deepseek, fenced
+from tests.chat.forms import DS_CALLS, DS_SEPARATOR, DS_TOKENS, QUOTE, deepseek, fenced, glm
 from tests.chat.helpers import script_the_commands, scripted
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.ggufs import convert
@@ -42,6 +42,13 @@ FAMILIES = {
         "<think>\n",
         "Hm.\n</think>\n\n",
         "<tool_call>\n<function=get_weather>\n<parameter=city>\nTromsø\n</parameter>\n</function>\n</tool_call>",
+    ),
+    "glm": Family(
+        "<tool_call> <arg_key> </think>",
+        [*THINK, "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        "<think>",
+        "Hm.</think>",
+        glm("get_weather", city="Tromsø"),
     ),
     "gpt-oss": Family(
         "<|channel|>",

@@ -17,6 +17,7 @@ from tests.chat.forms import (
     deepseek,
     fenced,
     gemma,
+    glm,
     merged,
 )
 from warpsmith.chat.answer import StopStrings
@@ -44,7 +45,20 @@ def xml(**values):
 
 OSLO = '{"city": "Oslo"}'
 NAMED = f'{{"name": "weather", "arguments": {OSLO}}}'
+SHOWN = f"So: {glm('weather', days=1)} </arg_value> </tool_call>!"
 EXAMPLES = [
+    (
+        "glm",
+        f"<think>Hm.</think>So.{glm('weather', city='Oslo')}",
+        [("reasoning", "Hm."), ("text", "So."), *call(OSLO)],
+    ),
+    ("glm", glm("weather", "\n", city=" 7\n", days=7), call('{"city": " 7\\n", "days": 7}')),
+    ("glm", glm("time") + glm("weather", tags="['a']"), call("{}", "time") + call('{"tags": ["a"]}')),
+    ("glm", glm("weather", city=SHOWN), call(json.dumps({"city": SHOWN}))),
+    ("glm", "<tool_call>weather city</arg_key><arg_value>Oslo</tool_call>Done.", [*call(OSLO), ("text", "Done.")]),
+    ("glm", f"<tool_call>{NAMED}</tool_call>", call(OSLO)),
+    ("glm", "Write <tool_call> time and so on.", [("text", "Write <tool_call> time and so on.")]),
+    ("glm", glm("Ann", city="Oslo"), [("text", glm("Ann", city="Oslo"))]),
     ("plain", " <think>a</think> <tool_call> ", [("text", " <think>a</think> <tool_call> ")]),
     ("granite", f"<|tool_call|>[{NAMED}, {NAMED}]", call(OSLO) * 2),
     ("granite", f'<tool_call>[{{"arguments": {OSLO}, "name": "weather"}}]', call(OSLO)),
@@ -245,6 +259,7 @@ def test_text_ends_at_the_first_stop_string_to_be_complete(text, stops, data):
     [
         ("qwen", '<tool_call>{"name": "weather", "arguments": {"city": "Os'),
         ("xml", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
+        ("glm", "<tool_call>weather<arg_key>city</arg_key><arg_value>Os"),
         ("v3.1", f"{DS_CALLS}{DS_CALL}weather{DS_SEPARATOR}{OSLO[:-4]}"),
         ("gemma", f"<|tool_call>call:weather{{city:{QUOTE}Os"),
     ],
@@ -386,6 +401,6 @@ def test_gemma_gets_calls_results_and_the_answer_as_one_message():
     assert (asked["reasoning_content"], asked["content"], again["content"]) == ("Hm.\n\nLook.", "Done.", "Good")
 
 
-@pytest.mark.parametrize("template", ["{{ tools }}", "<tool_call> <arg_key>", "<|tool_calls_section_begin|>"])
+@pytest.mark.parametrize("template", ["{{ tools }}", "<|tool_calls_section_begin|>"])
 def test_other_forms_are_not_taken_for_known_ones(template):
     assert not format_of(template).has_tools

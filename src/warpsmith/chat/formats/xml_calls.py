@@ -5,6 +5,7 @@ only what follows a tag says whether it is part of a value.
 """
 
 import re
+from collections.abc import Callable
 
 from pydantic_core import from_json
 
@@ -39,16 +40,29 @@ def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[boo
     while (key := (yield from _tag(reader, _PARAMETER))) is not None:
         sink(f"{', ' if seen else ''}{to_json(key)}: ")
         seen.add(key)
-        if not (yield from _Value(reader, schema, seen).read(sink, schema.types(key))):
+        if not (yield from read_typed(_Value(reader, schema, seen).read, sink, schema.types(key))):
             return name in offered
         yield from reader.take(_END_PARAMETER)
-    closed = yield from _take_all(reader, _END_FUNCTION)
+    closed = yield from take_all(reader, _END_FUNCTION)
     if closed or (yield from reader.comes(END_CALL)) or not (yield from reader.at_cut()):
         sink("}")
     return name in offered
 
 
-def _take_all(reader: Reader, closer: str) -> Reading[bool]:
+def read_typed(read_text: Callable[[Sink], Reading[bool]], sink: Sink, types: Types) -> Reading[bool]:
+    """Emits a value's text as JSON. Returns whether it is whole; if not, it is left open so that clients can tell."""
+    if types == {"string"}:
+        sink('"')
+        whole = yield from read_text(escaping(sink))
+        sink('"' if whole else "")
+    else:
+        parts: list[str] = []
+        whole = yield from read_text(parts.append)
+        sink(_typed("".join(parts), types) if whole else "")
+    return whole
+
+
+def take_all(reader: Reader, closer: str) -> Reading[bool]:
     """Passes over closing tags, which models repeat. Returns whether there was one."""
     start = reader.position
     while (yield from reader.take(closer)):
@@ -83,19 +97,7 @@ class _Value:
         self._reader, self._schema, self._seen = reader, schema, seen
         self._quoted = 0  # parameter tags that it has opened
 
-    def read(self, sink: Sink, types: Types) -> Reading[bool]:
-        """Emits the value as JSON. Returns whether it is whole; if not, it is left open so that clients can tell."""
-        if types == {"string"}:
-            sink('"')
-            whole = yield from self._text(escaping(sink))
-            sink('"' if whole else "")
-        else:
-            parts: list[str] = []
-            whole = yield from self._text(parts.append)
-            sink(_typed("".join(parts), types) if whole else "")
-        return whole
-
-    def _text(self, sink: Sink) -> Reading[bool]:
+    def read(self, sink: Sink) -> Reading[bool]:
         reader = self._reader
         if (yield from reader.peek()) == "\n":
             reader.position += 1
@@ -154,7 +156,7 @@ class _Value:
             reader.position, self._quoted = after, self._quoted - 1
             return False
         reader.position = after
-        function = yield from _take_all(reader, _END_FUNCTION)
+        function = yield from take_all(reader, _END_FUNCTION)
         call = yield from reader.take(END_CALL)
         complete = parameter and (function or call)  # then what follows is more likely prose, which may name tags
         signs = (f"\n{_END_PARAMETER}", *(() if complete else (_END_PARAMETER, f"\n{_PARAMETER}")))
