@@ -61,6 +61,7 @@ class GatedDeltaNetSpec:
     value_head_dim: int
     conv_kernel: int
     tiled: bool = False  # value heads take the key heads in turn, rather than neighbours sharing one
+    sigmoid_gate: bool = False  # the output's gate is a sigmoid, and not SiLU
 
     @property
     def key_dim(self) -> int:

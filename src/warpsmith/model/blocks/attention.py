@@ -28,7 +28,7 @@ class Attention(Mixer):
     qkv_bias: Tensor | None
     attention: SelfAttention
 
-    def mix(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> Tensor:
+    def mix(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         keys, values = cache
         qkv = project(x, self.qkv, self.qkv_bias, norm=norm, dtype=self.dtype)
         return attend(qkv, self.attention, keys, values, batch)

@@ -48,9 +48,15 @@ class Body(ABC):
 
     @abstractmethod
     def forward(
-        self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache, residual: Tensor | None, scale: float
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        batch: ForwardBatch,
+        cache: LayerCache,
+        residual: Tensor | None,
+        scale: float,
     ) -> Tensor:
-        """Return residual + scale * body(norm(x)). All three are float32 [tokens, hidden]."""
+        """Return residual + scale * body(norm(x)). All are float32 [tokens, hidden], but x is `dtype` with no norm."""
 
     def update(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> Tensor | Branches:
         """Return body(norm(x)) for a post-norm, whose kernel can also normalise and add up two branches."""
@@ -72,11 +78,17 @@ class Mixer(Body):
     def cache_spec(spec: Any, dtype: torch.dtype, cache_dtype: torch.dtype) -> CacheSpec: ...
 
     @abstractmethod
-    def mix(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> Tensor:
+    def mix(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         """Return the input of the output projection, and add the tokens to `cache`."""
 
     def forward(
-        self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache, residual: Tensor | None, scale: float
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        batch: ForwardBatch,
+        cache: LayerCache,
+        residual: Tensor | None,
+        scale: float,
     ) -> Tensor:
         mixed, bias = self.mix(x, norm, batch, cache), self.output_bias
         return project(mixed, self.output, bias, residual=residual, scale=scale, dtype=self.dtype, out_dtype=x.dtype)

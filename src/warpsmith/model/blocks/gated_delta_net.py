@@ -28,7 +28,7 @@ class GatedDeltaNet(Mixer):
 
     rule: GatedDelta
 
-    def mix(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> Tensor:
+    def mix(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         qkv = project(x, self.qkv, norm=norm, dtype=self.dtype)
         return gated_delta_rule(qkv, self.rule, DeltaState(*cache), batch)
 
@@ -73,4 +73,4 @@ class GatedDeltaNet(Mixer):
 
 def _heads(spec: GatedDeltaNetSpec) -> DeltaHeads:
     heads, head_dims = (spec.num_key_heads, spec.num_value_heads), (spec.key_head_dim, spec.value_head_dim)
-    return DeltaHeads(*heads, *head_dims, spec.conv_kernel, spec.tiled)
+    return DeltaHeads(*heads, *head_dims, spec.conv_kernel, spec.tiled, spec.sigmoid_gate)

@@ -38,7 +38,7 @@ class Mla(Mixer):
     query_up: QueryUp | None
     attention: LatentAttention
 
-    def mix(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> Tensor:
+    def mix(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         attention, up, dtype = self.attention, self.query_up, self.dtype
         out_dtype = torch.float32 if up else dtype  # which is what a norm takes
         qkv = project(x, self.qkv, self.qkv_bias, norm=norm, dtype=dtype, out_dtype=out_dtype)

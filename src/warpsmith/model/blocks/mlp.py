@@ -23,7 +23,13 @@ class Mlp(Body):
     layer: MoeLayer
 
     def forward(
-        self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache, residual: Tensor | None, scale: float
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        batch: ForwardBatch,
+        cache: LayerCache,
+        residual: Tensor | None,
+        scale: float,
     ) -> Tensor:
         return feed_forward(x, self.layer, norm=norm, residual=residual, scale=scale, dtype=self.dtype)
 

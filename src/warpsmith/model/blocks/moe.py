@@ -39,7 +39,13 @@ class Moe(Body):
     branch_norms: BranchNorms | None = None
 
     def forward(
-        self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache, residual: Tensor | None, scale: float
+        self,
+        x: Tensor,
+        norm: Norm | None,
+        batch: ForwardBatch,
+        cache: LayerCache,
+        residual: Tensor | None,
+        scale: float,
     ) -> Tensor:
         """The shared expert runs in the launches of the routed ones, at the token counts where that is faster."""
         routed, shared = self.routed, self.shared

@@ -120,7 +120,7 @@ WS_DEVICE void normalise_and_gate(const float* o, const float* norm_weight, Vec8
     const auto weights = Vector<float, 8>::load(norm_weight + thread_column(half));
     float gated[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) gated[i] = values[half][i] * factor * weights[i] * silu(gates[half][i]);
+    for (int i = 0; i < 8; ++i) gated[i] = values[half][i] * factor * weights[i] * output_gate(gates[half][i]);
     gates[half] = Vec8::of(gated);
   }
 }

@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int i = 0; i < kThreadChannels; ++i) inputs[i] = projected[head.channel(channel_of(i))];
   const float decay = fast_exp2(gates.log2_decay(projected, head)), beta = Gates::beta(projected, head);
-  const float gate = norm_weight * silu(to_float(projected[head.gate() + thread % kHeadDimV]));
+  const float gate = norm_weight * output_gate(to_float(projected[head.gate() + thread % kHeadDimV]));
 
   __shared__ uint128 staged[kHeadChannels / 4];
   float* mixed = reinterpret_cast<float*>(staged);

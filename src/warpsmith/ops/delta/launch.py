@@ -98,6 +98,7 @@ def _kernel(gpu: jit.Gpu, name: str, shape: DeltaShape, **macros: int) -> jit.Ke
         HEAD_DIM_V=heads.head_dim_v,
         CONV_KERNEL=heads.conv_kernel,
         TILED=heads.tiled,
+        SIGMOID_GATE=heads.sigmoid_gate,
         QUERY_SCALE=heads.head_dim_k**-0.5,
         L2_NORM_EPSILON=L2_NORM_EPSILON,
         NORM_EPSILON=shape.epsilon,

@@ -55,6 +55,7 @@ struct State {
 };
 
 WS_DEVICE float silu(float x) { return x * sigmoid(x); }
+WS_DEVICE float output_gate(float z) { return SIGMOID_GATE ? sigmoid(z) : silu(z); }
 
 // The slowest decays come from tiny results, which log(1 + x) would lose, so those take a series.
 WS_DEVICE float softplus(float x) {

@@ -35,6 +35,7 @@ class DeltaHeads:
     head_dim_v: int
     conv_kernel: int = 4
     tiled: bool = False
+    sigmoid_gate: bool = False  # sigmoid(z) gates the output, and not silu(z)
 
     def __post_init__(self) -> None:
         if min(self.key, self.value, self.head_dim_k, self.head_dim_v, self.conv_kernel) < 1 or self.value % self.key:

@@ -50,7 +50,7 @@ def _chunk(projected: Tensor, layer: GatedDelta, conv_state: Tensor, ssm_state: 
         ssm_state,
     )
     normed = torch.rms_norm(output, layer.norm.weight.shape, layer.norm.weight, layer.norm.epsilon)
-    return normed.transpose(0, 1).flatten(1) * functional.silu(z)
+    return normed.transpose(0, 1).flatten(1) * (torch.sigmoid(z) if heads.sigmoid_gate else functional.silu(z))
 
 
 def _convolve(channels: Tensor, weights: Tensor, conv_state: Tensor, position: int) -> Tensor:

@@ -56,6 +56,7 @@ class MoeTraits(NamedTuple):
     plain_bf16: bool = False  # whether all three are aligned BF16 tensors
     offloaded: bool = False
     shared: SharedTraits | None = None
+    normed: bool = True  # in the engine, whether an RMS norm comes first
 
 
 class Kind(StrEnum):
@@ -106,7 +107,7 @@ def select(gpu: jit.Gpu | None, layer: MoeTraits, tokens: int) -> Plan:
     distinct = experts * (1 - max(0, 1 - top_k / experts) ** tokens)
     few_repeats = assignments <= min(MAX_REPEATS * distinct, MAX_GEMV_ASSIGNMENTS)
     if tokens == 1 or few_repeats or (not gpu.has_tensor_cores and assignments <= MAX_SIMT_GEMV_REPEATS * experts):
-        normed = layer.caller is not Caller.PUBLIC and gemv_can_normalise(tokens, hidden)
+        normed = layer.caller is not Caller.PUBLIC and layer.normed and gemv_can_normalise(tokens, hidden)
         bucket = Bucket.NORMED if normed else Bucket.ONE if tokens == 1 else Bucket.FEW
         return Plan(Kind.GEMV, bucket, layer.caller is Caller.ROUTED, _gemv_takes_shared(layer, tokens))
 

@@ -20,7 +20,7 @@ def feed_forward(
     x: Tensor,
     layer: MoeLayer,
     *,
-    norm: Norm,
+    norm: Norm | None,
     dtype: torch.dtype,
     residual: Tensor | None = None,
     scale: float = 1.0,
@@ -29,10 +29,12 @@ def feed_forward(
 ) -> Tensor:
     """residual + scale * layer(norm(x)). x, the residual and the result are float32 [tokens, hidden].
 
+    Without a norm, x is in `dtype`.
+
     For one token this is three launches: the router and the two halves. The `scores` of a `FoldedRouter` take the place
     of the first. A `shared` expert reads the same input and adds to the result, in the same launches if it can.
     """
-    gpu, traits = checks.kernels_for(x, dtype), _traits(layer, dtype, shared)
+    gpu, traits = checks.kernels_for(x, dtype), _traits(layer, dtype, shared, norm is not None)
     if gpu is not None and not gpu.verified:
         gpu = trial.checked_sublayer(gpu, feed_forward, traits, x, layer, shared, scores is not None)
     plan = select(gpu, traits, x.shape[0])
@@ -41,7 +43,7 @@ def feed_forward(
         return feed_forward(x, shared, norm=norm, dtype=dtype, residual=routed, scale=scale)
 
     fused_norm = norm if plan.fuses_norm else None
-    rows = x if fused_norm else rms_norm(x, norm, dtype)
+    rows = x if fused_norm or norm is None else rms_norm(x, norm, dtype)
     if plan.kind is Kind.LINEAR:
         return _as_linear_layers(rows, layer.experts, residual, scale)
     if plan.gathers:
@@ -50,7 +52,7 @@ def feed_forward(
 
     if layer.router is None or layer.routing is None:
         routes = DENSE_ROUTES
-    elif scores is not None and plan.fuses_top_k:
+    elif scores is not None and norm is not None and plan.fuses_top_k:
         routes = Routes.from_scores(scores, layer.routing, x, norm.epsilon)
     else:
         router = layer.router if shared is None or shared.router is None else (layer.router, shared.router)
@@ -65,7 +67,7 @@ def feed_forward(
             routes = Routes.given(ids, weights)
 
     assert gpu is not None
-    y = x.new_empty(x.shape)
+    y = x.new_empty(x.shape, dtype=torch.float32)
     launcher = _launcher(gpu, layer, traits, plan, routes, shared)
     launcher.launch(rows, routes.argument, (y, residual), fused_norm, scale)
     return y
@@ -78,7 +80,7 @@ def plan_of(
     return select(gpu, _traits(layer, dtype, shared), tokens)
 
 
-def route_tokens(x: Tensor, layer: MoeLayer, *, norm: Norm, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def route_tokens(x: Tensor, layer: MoeLayer, *, norm: Norm | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The ids and routing weights that `feed_forward` finds for x, in a layer that has a router."""
     assert layer.router is not None
     assert layer.routing is not None
@@ -98,15 +100,16 @@ def _as_linear_layers(x: Tensor, experts: Experts, residual: Tensor | None, scal
     )
 
 
-def _traits(layer: MoeLayer, dtype: torch.dtype, shared: MoeLayer | None) -> MoeTraits:
-    traits: MoeTraits | None = layer.memo.get((dtype, shared))
+def _traits(layer: MoeLayer, dtype: torch.dtype, shared: MoeLayer | None, normed: bool = True) -> MoeTraits:
+    traits: MoeTraits | None = layer.memo.get((dtype, shared, normed))
     if traits is None:
         routing = None if layer.router is None else layer.routing
         traits = layer.experts.traits(
             routing.top_k if routing else 1, dtype, Caller.ROUTED if routing else Caller.DENSE
         )
         slots = _as_slots(shared, layer) if shared and routing else None
-        layer.memo[dtype, shared] = traits = traits._replace(offloaded=layer.table is not None, shared=slots)
+        traits = traits._replace(offloaded=layer.table is not None, shared=slots, normed=normed)
+        layer.memo[dtype, shared, normed] = traits
     return traits
 
 

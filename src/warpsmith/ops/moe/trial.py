@@ -72,15 +72,14 @@ def checked_sublayer(
         return _key(gpu, traits, tokens, layer.experts, routing, scored, shared and shared.router is not None)
 
     def draw(inputs: Inputs, tokens: int) -> tuple[Tensor, Tensor]:
-        (x, norm), rows = random_input(inputs, tokens, hidden, dtype, normed=True), selfcheck.some_rows(tokens)
-        assert norm is not None
+        (x, norm), rows = random_input(inputs, tokens, hidden, dtype, traits.normed), selfcheck.some_rows(tokens)
         if layer.table is not None:
             layer.table.gather()
         expected, scores = torch.zeros(len(rows), hidden, dtype=torch.float64), None
         for each in filter(None, (layer, shared)):
             logits, ids, weights = _routes(x, each, norm, dtype)
             expected += _exact(exact_input(x[rows], norm), each.experts, ids[rows], weights[rows])
-            if scored and logits is not None:
+            if scored and norm and logits is not None:
                 scores = logits * (x.square().mean(1, keepdim=True) + norm.epsilon).sqrt()
         residual = inputs.normal(tokens, hidden, deviation=selfcheck.require_signal(expected, dtype) / 2)
         reads = None if layer.table is None else layer.table.pool.reads.clone()
@@ -162,10 +161,10 @@ def _weights(inputs: Inputs, tokens: int, like: Tensor) -> Tensor:
     return (inputs.factors(tokens, like.shape[1]) / like.shape[1]).to(like.dtype)
 
 
-def _routes(x: Tensor, layer: MoeLayer, norm: Norm, dtype: torch.dtype) -> tuple[Tensor | None, Tensor, Tensor]:
+def _routes(x: Tensor, layer: MoeLayer, norm: Norm | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor, Tensor]:
     """The logits, ids and weights by the kernels, which have checks of their own. Exact ones could break a near tie."""
     if layer.router is None or layer.routing is None:
-        return None, x.new_zeros((len(x), 1), dtype=torch.int32), x.new_ones((len(x), 1))
+        return None, x.new_zeros((len(x), 1), dtype=torch.int32), x.new_ones((len(x), 1), dtype=torch.float32)
     norm = layer.router_norm or norm
     logits = project(x, layer.router, layer.router_bias, norm=norm, dtype=dtype, out_dtype=torch.float32)
     return logits, *choose(logits, layer.routing)
