@@ -136,7 +136,7 @@ def _graph_seconds(engine: Engine, sequences: Prompts) -> float:
             start = time.perf_counter()
             for _ in range(steps):
                 positions.copy_(cached)
-                core.runner.decode(len(requests), logprobs=False)
+                core.runner.decode(len(requests))
             positions.cpu()
             return (time.perf_counter() - start) / steps
 

@@ -180,7 +180,7 @@ class EngineCore:
             )
             if sequence.finish_reason:
                 self._retire(sequence)
-        if any(output.finish_reason == "error" for output in outputs):
+        if any(output.sequence.failed for output in outputs):
             self._restart()  # a NaN spreads to earlier tokens of its tile, whose pages others may have taken
         return outputs
 

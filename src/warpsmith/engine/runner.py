@@ -39,7 +39,7 @@ class Runner:
         self._tensors = self._group_cache_tensors()
         if self.device.type == "cuda":
             for _ in range(2):  # so that the first answer waits for no compiler
-                self.decode(1, logprobs=False)
+                self.decode(1)
 
     def run(self, step: Step) -> PendingStep:
         """Launches `step`. Nothing here waits for the device."""
@@ -49,7 +49,7 @@ class Runner:
         table.prepare(step.decodes)
         riders = decodes if step.prefills and self.config.mixed else 0
         if decodes and not riders:
-            self.decode(decodes, table.wants_logprobs)
+            self.decode(decodes, table.is_plain)
         if step.prefills:
             hidden = self._prefill(step.prefills, riders)
             ended = [sequence for sequence, span in step.prefills if span.stop == len(sequence.tokens)]
@@ -61,10 +61,12 @@ class Runner:
             self.swapper.after_step()
         return pending
 
-    def decode(self, rows: int, logprobs: bool) -> None:
-        """Moves the first `rows` of the table on by a token. With log-probabilities, it is another graph."""
+    def decode(self, rows: int, plain: bool = True) -> None:
+        """Moves the first `rows` of the table on by a token. Unless sampling is `plain`, the graph stops before it."""
         rows = min(round_up(rows, self.config.decode_buckets), self.config.max_sequences)
-        self.graphs.run((rows, logprobs), partial(self._decode_pass, rows, logprobs))
+        hidden = self.graphs.run((rows, plain), partial(self._decode_pass, rows, plain))
+        if hidden is not None:
+            self.table.sample(self.decoder.logits(hidden), self.table.wants_logprobs)
 
     def logits(self, chunk: Chunk) -> Iterator[Tensor]:
         """The logits after each token of `chunk`, in as many rows at a time as a decode step may have."""
@@ -82,9 +84,9 @@ class Runner:
             for _ in runs:
                 self._replay_prefill(shape, [], 0)
         for rows in reversed(config.decode_buckets):
-            for logprobs in False, True:
+            for plain in True, False:
                 for _ in runs:
-                    self.decode(rows, logprobs)
+                    self.decode(rows, plain)
 
         # Eager passes come last, since a capture empties PyTorch's cache of the memory that they will need again.
         # Ops choose their kernels by ranges of token counts, and each range has a bucket or a power of two in it.
@@ -101,18 +103,22 @@ class Runner:
 
     # ---- Forward passes
 
-    def _decode_pass(self, rows: int, logprobs: bool) -> None:
+    def _decode_pass(self, rows: int, plain: bool) -> Tensor | None:
         table = self.table
         batch = self._batch(table.rows.positions[:rows], table.page_tables[:, :rows], table.state_slots[:rows])
         hidden = self.decoder.forward(table.rows.tokens[:rows], batch, self.cache)
-        table.sample(self.decoder.logits(hidden), logprobs)
+        if not plain:
+            return hidden
+        table.sample(self.decoder.logits(hidden), logprobs=False)
+        return None
 
     def _prefill(self, chunks: list[Chunk], decodes: int) -> Tensor:
         """The hidden states to sample from: those of the `decodes`, then of each chunk that ends its sequence."""
         config, decode_rows = self.config, self._mixed_rows(decodes)
         rows = round_up(decode_rows + sum(span.length for _, span in chunks), config.prefill_buckets)
         too_long = self._needs_spans and rows * max(span.stop for _, span in chunks) > _MAX_TOKEN_PAIRS
-        if rows not in config.prefill_buckets or len(chunks) > config.bucket_prompts or too_long:
+        scoring = any(sequence.is_scoring_prompt for sequence, _ in chunks)
+        if rows not in config.prefill_buckets or len(chunks) > config.bucket_prompts or too_long or scoring:
             return self._eager_prefill(chunks, decodes)
         shape = PassShape(decode_rows, rows - decode_rows, config.bucket_prompts, *self._table_shape)
         return self._replay_prefill(shape, chunks, decodes)
@@ -124,7 +130,13 @@ class Runner:
     def _eager_prefill(self, chunks: list[Chunk], decodes: int) -> Tensor:
         spans = tuple(span for _, span in chunks)
         shape = PassShape(self._mixed_rows(decodes), sum(span.length for span in spans), len(spans), *self._table_shape)
-        return _select(*self._forward(shape, to_device(shape.pack(chunks, decodes), self.device), spans))
+        hidden, sampled_rows = self._forward(shape, to_device(shape.pack(chunks, decodes), self.device), spans)
+        row = shape.decode_rows
+        for sequence, span in chunks:
+            if sequence.prompt_scores:
+                sequence.prompt_scores.add(span.start, hidden[row : row + span.length], self.decoder.logits)
+            row += span.length
+        return _select(hidden, sampled_rows)
 
     def _forward(self, shape: PassShape, buffer: Tensor, spans: tuple[Span, ...] | None) -> tuple[Tensor, Tensor]:
         """The hidden states of the table's first rows and the buffer's prefill rows, and which of them to sample."""

@@ -1,14 +1,23 @@
 """One prompt and its answer, as the scheduler and the runner see them."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from warpsmith.errors import NumericalError
+import numpy as np
+
+from warpsmith.engine.constraint import Constraint
+from warpsmith.engine.prompt_scores import Logprobs as Logprobs
+from warpsmith.engine.prompt_scores import PromptScores
+from warpsmith.errors import ArgumentError, NumericalError
 from warpsmith.ops.batch import PAGE_TOKENS, Span
 from warpsmith.ops.sample import Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-Logprobs = tuple[float, list[tuple[int, float]]]  # of the token that was drawn, and the likeliest tokens with theirs
+
+
+class LogitBias(NamedTuple):
+    tokens: np.ndarray  # int64
+    values: np.ndarray  # float32, to add to their logits
 
 
 @dataclass(eq=False)
@@ -22,6 +31,9 @@ class Sequence:
     sampling: Sampling
     top_logprobs: int | None = None  # how many alternatives to list beside each log-probability; None wants none of it
     salt: str | None = None  # it shares the cache only with sequences that have the same
+    logit_bias: LogitBias | None = None
+    constraints: list[Constraint] = field(default_factory=list)  # the first prevails where they disagree
+    prompt_scores: PromptScores | None = None
     streaming: bool = True  # whether its tokens are read as they come, and not only at the end
     owner: Any = None  # for whoever added it
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -52,6 +64,20 @@ class Sequence:
         return self.cached + 1 >= self.limit
 
     @property
+    def is_steered(self) -> bool:
+        """Whether the host has a part in sampling its tokens."""
+        return bool(self.constraints or self.logit_bias)
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return self.prompt_scores is not None and not self.prompt_scores.is_done
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens that the cache may stand in for. The last must run for its logits, as must those to be scored."""
+        return self.tokens[: self.prompt_scores.scored if self.prompt_scores and self.is_scoring_prompt else -1]
+
+    @property
     def page_tables(self) -> tuple[list[int], ...]:
         return (self.pages, self.window_pages) if self.window_pages else (self.pages,)
 
@@ -63,7 +89,7 @@ class Sequence:
     @property
     def finish_reason(self) -> FinishReason | None:
         if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.end_tokens:
-            return "stop"
+            return "error" if any(constraint.error for constraint in self.constraints) else "stop"
         if len(self.tokens) >= self.limit:
             return "length"
         return "error" if self.failed else "abort" if self.aborted else None
@@ -83,6 +109,8 @@ class Sequence:
                 "causes are damaged weights (download them again), a bad conversion or quantisation, and an overflow "
                 "in FP16 (use a BF16 checkpoint)"
             )
+        if self.finish_reason == "error":
+            raise ArgumentError(next(constraint.error for constraint in self.constraints if constraint.error))
 
 
 Chunk = tuple[Sequence, Span]  # the tokens that a sequence prefills in one step

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warpsmith.engine.prompt_scores import to_logprobs
 from warpsmith.engine.sequence import Logprobs, Sequence
+from warpsmith.engine.steering import Row, steer
 from warpsmith.engine.transfer import Download, to_device, upload
 from warpsmith.ops.sample import Ranking, Rows, sample, top_logprobs
 
@@ -29,9 +31,7 @@ class PendingStep(NamedTuple):
             if sequence.top_logprobs is None:
                 yield sequence, tokens[row], None
             else:
-                (drawn, *logprobs), likeliest = (table[row] for table in ranking)
-                alternatives = list(zip(likeliest, logprobs, strict=True))[: sequence.top_logprobs]
-                yield sequence, tokens[row], (drawn, alternatives)
+                yield sequence, tokens[row], to_logprobs(ranking[0][row], ranking[1][row], sequence.top_logprobs)
 
 
 class RequestTable:
@@ -46,10 +46,16 @@ class RequestTable:
         self._ranking = Ranking.empty(size, vocabulary, device)
         self._uploaded_pages: dict[tuple[int, int], list[int]] = {}  # by table and row
         self._uploaded_slots: list[int | None] = []
+        self._latest: PendingStep | None = None
 
     @property
     def wants_logprobs(self) -> bool:
         return any(sequence.top_logprobs is not None for sequence in self.sequences)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether sampling gives only tokens and needs nothing of the host, so that a graph can hold it."""
+        return not (self.wants_logprobs or any(sequence.is_steered for sequence in self.sequences))
 
     def clear(self) -> None:
         self.sequences, self._uploaded_pages, self._uploaded_slots = [], {}, []
@@ -94,7 +100,8 @@ class RequestTable:
     def sample(self, logits: Tensor, logprobs: bool, first_row: int = 0) -> None:
         rows = slice(first_row, first_row + len(logits))
         state = self.rows.view(rows)
-        sample(logits, state, self._counts[rows])
+        steered, allowed = steer(logits, self._with_tokens_in_flight(self.sequences[rows]))
+        sample(steered, state, self._counts[rows], allowed)
         if logprobs:
             top_logprobs(logits, state.tokens, self._ranking.view(rows))
 
@@ -102,7 +109,15 @@ class RequestTable:
         """Starts the tokens that were last drawn on their way to the host."""
         rows = slice(len(self.sequences))
         ranking = self._ranking.view(rows) if self.wants_logprobs else ()
-        return PendingStep(self.sequences.copy(), Download(self.rows.tokens[rows], *ranking))
+        self._latest = PendingStep(self.sequences.copy(), Download(self.rows.tokens[rows], *ranking))
+        return self._latest
+
+    def _with_tokens_in_flight(self, sequences: list[Sequence]) -> list[Row]:
+        """Waits for the previous step if a mask depends on its token. The device is busy with this step meanwhile."""
+        late = {sequence for sequence in sequences if sequence.constraints and sequence.missing < 0}
+        results = self._latest.result() if late and self._latest else ()
+        unseen = {sequence: [token] for sequence, token, _ in results if sequence in late}
+        return [(sequence, unseen.get(sequence, [])) for sequence in sequences]
 
     def _compact(self, kept: set[Sequence]) -> None:
         """Drops all other rows, and fills their places from the end."""

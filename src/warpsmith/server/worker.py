@@ -12,7 +12,7 @@ from itertools import zip_longest
 
 from warpsmith.engine.core import EngineCore, StepOutput
 from warpsmith.engine.sequence import Logprobs, Sequence
-from warpsmith.errors import DeviceError, NumericalError
+from warpsmith.errors import DeviceError, WarpsmithError
 from warpsmith.ops.sample import Sampling
 from warpsmith.server.request import HttpError
 
@@ -111,7 +111,7 @@ class Worker:
             job = self._jobs.pop(output.sequence) if output.finish_reason else self._jobs[output.sequence]
             try:
                 output.sequence.raise_if_failed()
-            except NumericalError as error:
+            except WarpsmithError as error:
                 _log.error("A request failed: %s.", error)
                 job.loop.call_soon_threadsafe(job.fail, str(error))
             else:

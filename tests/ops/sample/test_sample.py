@@ -208,3 +208,15 @@ def test_a_seed_too_long_to_print_is_named():
 def test_logits_must_match_the_rows():
     with pytest.raises(ArgumentError, match=r"logits is torch.float32 \[2, 300\]"):
         sample(torch.zeros(2, 300), Rows.of([], 3, 300), no_counts(torch.zeros(2, 300)))
+
+
+@pytest.mark.parametrize("kept", [1, 3, 200])
+def test_a_mask_is_as_if_the_other_tokens_were_out_of_reach(device, kept):
+    samplings = [Sampling(**mix, seed=seed) for seed, mix in enumerate([*MIXES, {"temperature": 1e25}])]
+    logits = normal(len(samplings), 500)
+    bits = normal(len(samplings), 512, seed=1)[:, :500].argsort(1) < kept
+    allowed = torch.nn.functional.pad(bits, (0, 12)).view(len(samplings), 64, 8) << torch.arange(8)
+    rows = Rows.of([((0,), sampling) for sampling in samplings], *logits.shape).to(device)
+    sample(logits.to(device), rows, no_counts(logits, device), allowed.sum(2).to(device, torch.uint8))
+    assert rows.tokens.tolist() == draw(logits.where(bits, -1e35), samplings)
+    assert bits[range(len(samplings)), rows.tokens.tolist()].all()

@@ -80,7 +80,7 @@ class CacheManager:
 
     def match(self, sequence: Sequence) -> tuple[list[int], int]:
         """The longest prefix that every kind of layer has cached: the tree's pages for it, and its length."""
-        tokens = sequence.tokens[:-1]  # the last must run, for its logits
+        tokens = sequence.reusable
         pages, length = self.tree.match(tokens, sequence.salt)
         while length >= _MIN_PREFIX:
             agreed = self.states.match(tokens[:length], sequence.salt) if self.states else length

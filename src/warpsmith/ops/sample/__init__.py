@@ -9,34 +9,36 @@ from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.ops.checks import check_tensor
 from warpsmith.ops.sample import reference, trial
-from warpsmith.ops.sample.settings import GROUP_TOKENS, MAX_ALTERNATIVES, NO_TOKEN, Ranking, Rows, Sampling
+from warpsmith.ops.sample.settings import GROUP_TOKENS, MAX_ALTERNATIVES, NO_TOKEN, Ranking, Rows, Sampling, mask_bytes
 
-__all__ = ["MAX_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "sample", "top_logprobs"]
+__all__ = ["MAX_ALTERNATIVES", "NO_TOKEN", "Ranking", "Rows", "Sampling", "mask_bytes", "sample", "top_logprobs"]
 
 _SCORE_WARPS = 8
 _SUMMARY_WORDS = 4  # Summary in gumbel.cuh
 
 
-def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
+def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor, allowed: torch.Tensor | None = None) -> None:
     """Draw from float32 `logits` [rows, vocabulary], and move `rows` on to the tokens drawn, in place.
 
     `counts`, int32 and shaped as `logits`, is how often each token has been drawn. Only rows with a presence or a
     frequency penalty read it and keep it up. A row whose logits are NaN, infinite or all zero draws `NO_TOKEN`, and
-    becomes padding.
+    becomes padding. `allowed`, laid out as `rows.seen`, has a bit for each token that a row may draw.
     """
     count, vocabulary = logits.shape
     groups = -(-vocabulary // GROUP_TOKENS)
-    if logits.dtype != torch.float32 or rows.seen.shape != (count, groups * GROUP_TOKENS // 8):
+    if logits.dtype != torch.float32 or rows.seen.shape != (count, mask_bytes(vocabulary)):
         raise ArgumentError(
             f"logits is {logits.dtype} {list(logits.shape)}; it should be float32, with the "
             f"{len(rows.seen)} rows and the vocabulary that rows was made for"
         )
     check_tensor("counts", counts, [count, vocabulary], [torch.int32], logits.device)
+    if allowed is not None:
+        check_tensor("allowed", allowed, [count, mask_bytes(vocabulary)], [torch.uint8], logits.device)
     gpu = jit.gpu_for(logits.device)
     if gpu is not None and not gpu.verified:
         gpu = trial.checked(gpu, sample, logits)
     if gpu is None:
-        reference.sample(logits, rows, counts)
+        reference.sample(logits, rows, counts, allowed)
     elif count:
         score, pick, pick_warps = _plan(gpu, vocabulary, groups)
         keys = logits.new_empty((count, groups, GROUP_TOKENS), dtype=torch.int32)
@@ -44,7 +46,8 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
         summary = summaries, logits.new_empty((count, groups), dtype=torch.int32)
         tokens, positions, settings, seen = rows
         grid = (-(-groups // _SCORE_WARPS), count)
-        score.launch(grid, 32 * _SCORE_WARPS, logits.contiguous(), positions, settings, seen, counts, keys, *summary)
+        inputs = logits.contiguous(), positions, settings, seen, counts, allowed
+        score.launch(grid, 32 * _SCORE_WARPS, *inputs, keys, *summary)
         pick.launch(count, 32 * pick_warps, keys, *summary, settings, tokens, positions, seen, counts)
 
 

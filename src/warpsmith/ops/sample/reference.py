@@ -7,7 +7,7 @@ from warpsmith.ops.sample.settings import NO_TOKEN, Ranking, Rows, Settings
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
+def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor, allowed: torch.Tensor | None = None) -> None:
     for row, (position, packed) in enumerate(zip(rows.positions.tolist(), rows.settings.tolist(), strict=True)):
         if position < 0:
             continue
@@ -16,6 +16,8 @@ def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor) -> None:
             continue
         settings = Settings.unpack(packed)
         scores = score(logits[row], rows.seen[row], counts[row], settings)
+        if allowed is not None:
+            scores = scores.where(_bits(allowed[row], len(scores)), -_LARGEST)
         if settings.temperature == 0:
             token = int(scores.argmax())
         else:
@@ -39,9 +41,8 @@ def top_logprobs(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) ->
 def score(logits: torch.Tensor, seen: torch.Tensor, counts: torch.Tensor, settings: Settings) -> torch.Tensor:
     """The logits after the penalties and the temperature, made finite. NaN counts as the lowest."""
     if settings.penalty != 1:
-        repeated = (seen[:, None] >> torch.arange(8) & 1).flatten()[: len(logits)].bool()
         penalized = torch.where(logits < 0, logits * settings.penalty, logits / settings.penalty)
-        logits = torch.where(repeated, penalized, logits)
+        logits = torch.where(_bits(seen, len(logits)), penalized, logits)
     if settings.counted:
         logits = torch.where(counts > 0, logits - (settings.presence + settings.frequency * counts), logits)
     return (logits / settings.temperature if settings.temperature else logits).nan_to_num(-_LARGEST)
@@ -65,6 +66,10 @@ def gumbel_noise(seed: int, position: int, tokens: torch.Tensor) -> torch.Tensor
     stream = _split_mix(torch.tensor(_signed(seed)), torch.tensor(position))
     uniform = (_shift_right(_split_mix(stream, tokens), 32).double() + 0.5) / 2**32
     return -torch.log(-torch.log1p(-uniform))
+
+
+def _bits(mask: torch.Tensor, count: int) -> torch.Tensor:
+    return (mask[:, None] >> torch.arange(8, dtype=torch.uint8) & 1).flatten()[:count].bool()
 
 
 def _split_mix(seed: torch.Tensor, index: torch.Tensor) -> torch.Tensor:

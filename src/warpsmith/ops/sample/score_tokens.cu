@@ -15,6 +15,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
                  const Settings* all_settings,  // [rows]
                  const uint128* seen,           // [rows, groups]: a bit a token
                  const int* counts,             // [rows, vocabulary]: read only in rows that are counted
+                 const uint128* allowed,        // [rows, groups]: a bit a token, or null to allow all
                  uint128* keys,                 // [rows, groups, lanes]
                  Summary* summaries,            // [rows, groups]
                  uint32* magnitudes) {          // [rows, groups]: of the largest logit
@@ -30,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     logit[slot] = logits[row * kVocabulary + ws::min(token_of(group, slot), kVocabulary - 1)];
   }
   const uint128 repeated = seen[place];
+  const uint128 permitted = allowed ? allowed[place] : uint128{~0u, ~0u, ~0u, ~0u};
   const Settings settings = all_settings[row];
   const uint64 stream = split_mix(settings.seed, positions[row]);
 
@@ -49,6 +51,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
       score -= settings.presence + settings.frequency * count;
     }
     if (!settings.greedy()) score /= settings.temperature;
+    if (!(permitted.word[slot] >> lane_index() & 1)) score = -kLargest;
     const uint32 key = sort_key(bounded(score));
     winner.challenge(settings.greedy() ? Candidate{key, static_cast<uint32>(token)} : perturb(stream, token, key));
     top = ws::max(top, key);

@@ -23,6 +23,11 @@ _COLDEST = 1e-6  # any colder is greedy: the noise would vanish in the rounding 
 _LARGEST = 1e30  # settings are held in FP32
 
 
+def mask_bytes(vocabulary: int) -> int:
+    """The size of a row with a bit for each token, padded to whole groups."""
+    return -(-vocabulary // GROUP_TOKENS) * GROUP_TOKENS // 8
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The penalties apply first, in this order, then the temperature, top-k, top-p and min-p, as in transformers."""
@@ -101,7 +106,7 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, sequences: Sequence[tuple[Sequence[int], Sampling]], rows: int, vocabulary: int) -> Self:
         """On the host, from each sequence's tokens and settings, padded to `rows`."""
-        bits = -(-vocabulary // GROUP_TOKENS) * GROUP_TOKENS
+        bits = 8 * mask_bytes(vocabulary)
         tokens, positions = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
         settings, seen = np.zeros((rows, _LAYOUT.size), np.uint8), np.zeros((rows, bits // 8), np.uint8)
         for row, (history, sampling) in enumerate(sequences):

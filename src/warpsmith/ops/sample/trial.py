@@ -22,7 +22,7 @@ _SETTINGS = (
 )
 
 
-def checked(gpu: jit.Gpu, sample: Callable[[Tensor, Rows, Tensor], None], logits: Tensor) -> jit.Gpu:
+def checked(gpu: jit.Gpu, sample: Callable[[Tensor, Rows, Tensor, Tensor], None], logits: Tensor) -> jit.Gpu:
     vocabulary = logits.shape[1]
 
     def run(gpu: jit.Gpu | None, inputs: Inputs) -> list[Tensor]:
@@ -33,7 +33,9 @@ def checked(gpu: jit.Gpu, sample: Callable[[Tensor, Rows, Tensor], None], logits
         rows, counts = Rows.of(histories, count, vocabulary), torch.zeros(count, vocabulary, dtype=torch.int32)
         counts[range(count), best] = 1
         rows, counts = rows.to(inputs.device), counts.to(inputs.device)
-        (sample if gpu else reference.sample)(scores, rows, counts)
+        allowed = torch.full_like(rows.seen, 0xFF)
+        allowed[3::2] = 0b10010011
+        (sample if gpu else reference.sample)(scores, rows, counts, allowed)
         return [rows.tokens[:-1], rows.positions, rows.seen, counts]
 
     key = "score_tokens and pick_token", vocabulary
