@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from warpsmith.errors import WarpsmithError
 
 if TYPE_CHECKING:
-    from warpsmith.chat import Engine, load
+    from warpsmith.chat import Completion, Engine, load
     from warpsmith.formats import Quantized, quantize
     from warpsmith.judge.solution.loading import load_solution
     from warpsmith.ops.attention.api import attention, mla_decode
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from warpsmith.ops.route import route
 
 __all__ = [
+    "Completion",
     "Engine",
     "Quantized",
     "WarpsmithError",
@@ -33,6 +34,7 @@ _HOMES = {
     "Quantized": "formats",
     "attention": "ops.attention.api",
     "linear": "ops.linear",
+    "Completion": "chat",
     "Engine": "chat",
     "load": "chat",
     "load_solution": "judge.solution.loading",

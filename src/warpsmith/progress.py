@@ -1,5 +1,6 @@
-"""Progress of long work. A library call stays silent; the command line shows it on stderr."""
+"""Progress of long work, on stderr. The command line shows all of it, and a library call only a long batch."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,22 +9,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+_QUIET_SECONDS = 2.0
+
 _display: ContextVar["Progress | None"] = ContextVar("display", default=None)
 
 
 @contextmanager
 def shown() -> Iterator[None]:
     """Show the tasks that start inside: as bars on a terminal, and as a line each in a log."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-    )
-    token = _display.set(Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False))
+    token = _display.set(_new_display())
     try:
         yield
     finally:
@@ -47,3 +41,29 @@ def task(description: str, total: float | None = None) -> Iterator[Callable[[flo
         display.remove_task(handle)
         if not display.tasks:
             display.stop()
+
+
+@contextmanager
+def if_long(description: str, total: int, wanted: bool) -> Iterator[Callable[[float], None]]:
+    """As `task`, for a library call on several items. A terminal or a notebook gets a bar if it lasts a while."""
+    display = _new_display() if wanted and total > 1 and _display.get() is None else None
+    if display is None or not (display.console.is_terminal or display.console.is_jupyter):
+        yield lambda amount: None
+        return
+    handle, timer = display.add_task(description, total=total), threading.Timer(_QUIET_SECONDS, display.start)
+    timer.start()
+    try:
+        yield lambda amount: display.advance(handle, amount)
+    finally:
+        timer.cancel()
+        timer.join()
+        display.live.stop()
+
+
+def _new_display() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    # Drawing takes the interpreter's lock from the thread that steps the engine, so it is done seldom.
+    return Progress(*columns, console=Console(stderr=True), refresh_per_second=4, transient=True, redirect_stdout=False)

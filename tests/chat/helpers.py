@@ -3,7 +3,7 @@ from collections import deque
 from warpsmith.chat import Engine
 from warpsmith.chat.template import ChatTemplate
 from warpsmith.checkpoint import open_checkpoint
-from warpsmith.engine.core import EngineCore, Stats, StepOutput
+from warpsmith.engine.core import Stats, StepOutput
 
 
 def rendered(tokenizer, messages, context=None, **variables):
@@ -20,8 +20,6 @@ class ScriptedCore:
 
     A NUL in the script separates texts that are tokenized apart, so a marker can be spelled in ordinary tokens.
     """
-
-    follow = EngineCore.follow
 
     def __init__(self, checkpoint, context, script="", stride=3):
         self.spec, self.context, self.script, self.stride = checkpoint.spec, context, script, stride

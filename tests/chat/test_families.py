@@ -127,6 +127,18 @@ def test_chat_and_stream_put_reasoning_between_think_tags(model):
             engine.chat(wrong)
 
 
+def test_python_gets_the_call_and_sends_its_result_back(model):
+    family, path = model
+    engine = scripted(path, family.reasoning + family.call + family.end)
+    done = engine.chat(HELLO, tools=CHAT_TOOLS)
+    [call] = done.tool_calls
+    assert (call.name, call.arguments, done.finish_reason) == ("get_weather", {"city": "Tromsø"}, "tool_calls")
+    assert done.text == "<think>\nHm.\n</think>\n\n"
+    engine.core.script = family.reasoning + family.answer + family.end
+    result = {"role": "tool", "content": "Rain", "tool_call_id": call.id}
+    assert engine.chat([*HELLO, done.message, result], tools=CHAT_TOOLS).text.endswith("Hé")
+
+
 def test_a_marker_in_ordinary_tokens_is_not_obeyed(model):
     family, path = model
     spelled = " ".join(family.special)

@@ -35,6 +35,12 @@ def test_help_names_every_command_and_needs_no_pytorch():
     assert " torch\n" not in done.stderr
 
 
+@pytest.mark.parametrize("command", ["", "run", "serve", "bench moe"])
+def test_h_is_help(capsys, command):
+    assert main([*command.split(), "-h"]) == 0
+    assert f"warpsmith {command}" in capsys.readouterr().out
+
+
 def test_the_version_is_the_installed_one_and_needs_no_installation(capsys, monkeypatch):
     installed = metadata.version("warpsmith")
     monkeypatch.setattr(metadata.Distribution, "discover", lambda **context: iter(()))

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import tokenizers
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 
 from tests.chat.helpers import script_the_commands
 from tests.checkpoints import edit_json, write_checkpoint
@@ -31,18 +33,13 @@ def answer(folder, *messages, **options):
     return load(folder, device="cpu").chat(list(messages), max_tokens=12, **options).text
 
 
-def type_in(monkeypatch, *lines):
-    """A terminal on which `lines` are typed, and then Ctrl-D. An exception among them is raised."""
-    typed = iter([*lines, EOFError()])
-
-    def read(*_):
-        if isinstance(line := next(typed), BaseException):
-            raise line
-        return line
-
+@pytest.fixture
+def type_in(monkeypatch):
+    """A terminal on which lines are typed, and then Ctrl-D."""
     monkeypatch.setattr(sys, "stdin", io.StringIO())
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
-    monkeypatch.setattr("builtins.input", read)
+    with create_pipe_input() as keys, create_app_session(keys):
+        yield lambda *lines: keys.send_text("".join(f"{line}\r" for line in lines) + "\x04")
 
 
 def test_the_answer_alone_goes_to_stdout(folder, capsys):
@@ -111,15 +108,43 @@ def test_a_base_model_continues_the_text(folder, capsys):
     assert capsys.readouterr().out == done.text + "\n"
 
 
-def test_a_chat_keeps_its_history(folder, capsys, monkeypatch):
-    type_in(monkeypatch, "One", "", KeyboardInterrupt(), "Two")
+def test_a_chat_keeps_its_history(folder, capsys, type_in):
+    type_in("One", "", "Never mind\x03Two")
     assert run(folder) == 0
     first = answer(folder, user("One"))
     second = answer(folder, user("One"), {"role": "assistant", "content": first}, user("Two"))
     assert capsys.readouterr().out == f"{first}\n{second}\n"
 
 
-def test_harmony_reasons_on_stderr_and_only_its_answer_joins_the_history(folder, capsys, monkeypatch):
+def test_a_paste_is_one_message_and_alt_enter_starts_a_line(folder, monkeypatch, type_in):
+    prompts = script_the_commands(monkeypatch, folder, "Yes").prompts
+    type_in("\x1b[200~/exit\r\rdef f():\r\n\tpass\r\x1b[201~Why\x1b\rnot?")
+    assert run(folder) == 0
+    assert prompts == ["<|start|><|turn|>user: /exit\n\ndef f():\n\tpass\nWhy\nnot?<|end|><|turn|>assistant: "]
+
+
+def test_commands_never_reach_the_model_and_clear_keeps_the_system_message(folder, capsys, monkeypatch, type_in):
+    prompts = script_the_commands(monkeypatch, folder, "Yes").prompts
+    type_in("One", "/help", "/clean", "Two", "/clear ", "/etc/hosts", "/exit", "Three")
+    assert run(folder, "--system", "Be brief") == 0
+    assert [re.findall(r": (.*?)<", prompt) for prompt in prompts] == [
+        ["Be brief", "One"],
+        ["Be brief", "One", "Yes", "Two"],
+        ["Be brief", "/etc/hosts"],
+    ]
+    out, err = capsys.readouterr()
+    assert (out, "Alt-Enter" in err, "/clean is not a command" in err) == ("Yes\n" * 3, True, True)
+
+
+def test_a_system_message_for_one_prompt_needs_a_template(folder, capsys):
+    assert run(folder, "Hello", "--system", "Be brief") == 0
+    assert capsys.readouterr().out == answer(folder, {"role": "system", "content": "Be brief"}, user("Hello")) + "\n"
+    edit_json(folder / "tokenizer_config.json", "chat_template")
+    assert run(folder, "Hello", "--system", "Be brief") == 2
+    assert "--system needs a chat template" in capsys.readouterr().err
+
+
+def test_harmony_reasons_on_stderr_and_only_its_answer_joins_the_history(folder, capsys, monkeypatch, type_in):
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.add_special_tokens(["<|channel|>", "<|message|>", "<|return|>"])
     backend.save(str(folder / "tokenizer.json"))
@@ -129,7 +154,7 @@ def test_harmony_reasons_on_stderr_and_only_its_answer_joins_the_history(folder,
     (folder / "generation_config.json").unlink()
     script = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hé<|return|>"
     prompts = script_the_commands(monkeypatch, folder, script).prompts
-    type_in(monkeypatch, "One", "Two")
+    type_in("One", "Two")
     assert run(folder, "--max-tokens", "50") == 0
     out, err = capsys.readouterr()
     assert (out, err.count("Hm.\n"), prompts) == ("Hé\nHé\n", 2, ["One;", "One;Hé;Two;"])
@@ -141,8 +166,8 @@ def test_an_fp8_cache_reaches_the_decoder(folder, monkeypatch):
     assert (run(folder, "Hello", "--kv-cache", "fp8"), kinds) == (0, {1})
 
 
-def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
-    type_in(monkeypatch, "One", "x" * 100, "Two")
+def test_a_chat_outlives_its_context(folder, capsys, type_in):
+    type_in("One", "x" * 100, "Two")
     assert run(folder, "--context", "48") == 0
     out, err = capsys.readouterr()
     assert out == f"{answer(folder, user('One'))}\n{answer(folder, user('Two'))}\n"
@@ -150,8 +175,8 @@ def test_a_chat_outlives_its_context(folder, capsys, monkeypatch):
     assert "oldest turns" in err
 
 
-def test_ctrl_c_stops_an_answer_and_not_the_chat(folder, capsys, monkeypatch):
-    type_in(monkeypatch, "One", "Two")
+def test_ctrl_c_stops_an_answer_and_not_the_chat(folder, capsys, monkeypatch, type_in):
+    type_in("One", "Two")
     steps, step = iter(range(100)), Runner.run
 
     def interrupted(runner, scheduled):

@@ -5,6 +5,7 @@ what the engine draws, parses it and watches for stop strings. `formats/` knows 
 tool calls, in both directions.
 """
 
-from warpsmith.chat.engine import Completion, Engine, load
+from warpsmith.chat.completion import Completion
+from warpsmith.chat.engine import Engine, load
 
 __all__ = ["Completion", "Engine", "load"]

@@ -1,81 +1,57 @@
 """`warpsmith.load` and the engine as users call it: text and checked arguments, over an `EngineCore`."""
 
+import asyncio
 import os
-import reprlib
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from contextlib import closing
-from functools import cached_property, partial
-from typing import Unpack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Unpack, cast, overload
 
 import torch
 
-from warpsmith import jit
+from warpsmith import jit, progress
 from warpsmith.chat.answer import Answer
-from warpsmith.chat.formats import Piece
-from warpsmith.chat.model import THINK_CLOSE, THINK_OPEN, ChatModel
+from warpsmith.chat.batch import Batch, Request
+from warpsmith.chat.completion import Completion, ThinkTags
+from warpsmith.chat.formats import Chat, Piece
+from warpsmith.chat.limits import MAX_CHARACTERS
+from warpsmith.chat.messages import ToolLike, chat_of, check_stop, check_variables, uses_tools
+from warpsmith.chat.model import ChatModel
+from warpsmith.chat.stepper import Stepper
 from warpsmith.chat.template import Message
 from warpsmith.checkpoint import Tokenizer, open_checkpoint
 from warpsmith.engine.core import EngineCore
 from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
 from warpsmith.engine.memory_plan import check_gpu_memory
 from warpsmith.engine.request import Options, Prompt, check_count, check_options, check_tokens, new_sequence
-from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
 from warpsmith.errors import ArgumentError, FileError, shown
 
 
-class Completion:
-    """The answer to one prompt. It grows with `Engine.step` until it has a `finish_reason`.
+class GenerateOptions(Options, total=False):
+    stop: str | list[str] | None  # the text ends before the first of these
 
-    If that is "error", reading its tokens, text or log-probabilities raises `NumericalError`.
-    """
 
-    def __init__(self, sequence: Sequence, decode: Callable[[list[int]], str] | None) -> None:
-        self.sequence = sequence
-        self._decode = decode
+class StreamOptions(GenerateOptions, total=False):
+    """For a conversation, `max_tokens` is None by default."""
 
-    @property
-    def token_ids(self) -> list[int]:
-        """The new tokens, with the end token if one came."""
-        self.sequence.raise_if_failed()
-        return self.sequence.answer
+    chat_template_kwargs: Mapping[str, Any] | None
 
-    @property
-    def text(self) -> str:
-        """The new text, without the end token. It is empty if the checkpoint has no tokenizer."""
-        self.sequence.raise_if_failed()
-        if self._decode is None:
-            return ""
-        return self._decode(self.token_ids[: -1 if self.finish_reason == "stop" else None])
 
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        """Why it ended: an end token ("stop"), `max_tokens` or the context ("length"), "abort" or "error"."""
-        return self.sequence.finish_reason
-
-    @property
-    def logprobs(self) -> list[Logprobs] | None:
-        """If they were asked for, each new token's log-probability and a list of (token id, log-probability)."""
-        self.sequence.raise_if_failed()
-        sequence = self.sequence
-        if sequence.top_logprobs is None:
-            return None
-        return sequence.logprobs[: len(sequence.tokens) - sequence.prompt_length]
-
-    def __repr__(self) -> str:
-        if self.sequence.failed:
-            return "Completion(finish_reason='error')"
-        ids = reprlib.repr(self.token_ids)
-        return f"Completion(text={self.text!r}, token_ids={ids}, finish_reason={self.finish_reason!r})"
+class ChatOptions(StreamOptions, total=False):
+    tools: list[ToolLike] | None  # as OpenAI or Anthropic describe them, or functions with type hints
+    tool_choice: str | ToolLike  # "auto"; or "none", "required" or the tool to call
 
 
 class Engine:
-    """A loaded model, as `warpsmith.load` returns it. Threads may share it, and their requests are batched."""
+    """A loaded model, as `warpsmith.load` returns it. The requests of all threads and coroutines are batched."""
 
     def __init__(
         self, core: EngineCore, tokenizer: Tokenizer | None, sampling: Mapping[str, float] | None = None
     ) -> None:
         self.core, self.tokenizer = core, tokenizer
         self.checkpoint_sampling = dict(sampling or {})  # the options that the model's makers advise
+        self._stepper = Stepper(core)
 
     @cached_property
     def chat_model(self) -> ChatModel:
@@ -86,9 +62,63 @@ class Engine:
         """The most tokens that a prompt and its answer may have together."""
         return self.core.context
 
+    # ---- Whole answers
+
+    def generate(
+        self, prompts: Iterable[Prompt], *, progress: bool = True, **options: Unpack[GenerateOptions]
+    ) -> list[Completion]:
+        """Continue each prompt, in one batch as far as memory allows. On a terminal, a long batch shows `progress`."""
+        return self._finish(self._prompt_requests(prompts, options), progress)
+
+    async def agenerate(self, prompts: Iterable[Prompt], **options: Unpack[GenerateOptions]) -> list[Completion]:
+        """As `generate`. Cancelling it ends the requests."""
+        return await self._afinish(await asyncio.to_thread(self._prompt_requests, prompts, options))
+
+    @overload
+    def chat(self, messages: list[Message], *, progress: bool = ..., **options: Unpack[ChatOptions]) -> Completion: ...
+
+    @overload
+    def chat(
+        self, messages: list[list[Message]], *, progress: bool = ..., **options: Unpack[ChatOptions]
+    ) -> list[Completion]: ...
+
+    def chat(self, messages: Any, *, progress: bool = True, **options: Unpack[ChatOptions]) -> Any:
+        """Answer a conversation, or a list of them in one batch. Reasoning comes between <think> tags."""
+        completions = self._finish(self._chat_requests(messages, options), progress)
+        return completions if _is_batch(messages) else completions[0]
+
+    @overload
+    async def achat(self, messages: list[Message], **options: Unpack[ChatOptions]) -> Completion: ...
+
+    @overload
+    async def achat(self, messages: list[list[Message]], **options: Unpack[ChatOptions]) -> list[Completion]: ...
+
+    async def achat(self, messages: Any, **options: Unpack[ChatOptions]) -> Any:
+        """As `chat`. Cancelling it ends the requests."""
+        completions = await self._afinish(await asyncio.to_thread(self._chat_requests, messages, options))
+        return completions if _is_batch(messages) else completions[0]
+
+    # ---- Streams
+
+    def stream(self, messages: list[Message], **options: Unpack[StreamOptions]) -> Generator[str, None, None]:
+        """As `chat`, in pieces of text. Closing or dropping the generator ends the request."""
+        return _with_think_tags(self.pieces(self._stream_request(messages, options)))
+
+    async def astream(self, messages: list[Message], **options: Unpack[StreamOptions]) -> AsyncGenerator[str, None]:
+        """As `stream`, for `async for`."""
+        request, tags = await asyncio.to_thread(self._stream_request, messages, options), ThinkTags()
+        with request.running(self.core):
+            while not request.has_ended:
+                await self._stepper.step_until(request.has_news)
+                for piece in request.read():
+                    yield tags.write(piece)
+
+    # ---- Step by step
+
     def add(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Queue a prompt, as text or token ids. The result is empty until `step` fills it."""
-        completion = self._request("prompt", prompt, options)
+        _check_names(options, Options)
+        completion = self.prompt_request("prompt", prompt, cast(GenerateOptions, options)).completion
         completion.sequence.owner = completion
         self.core.add(completion.sequence)
         return completion
@@ -106,34 +136,20 @@ class Engine:
             raise ArgumentError(f"completion is {shown(completion)}; it should come from this engine's add")
         self.core.abort(completion.sequence)
 
-    def generate(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Completion]:
-        """Continue each prompt, in one batch as far as memory allows."""
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise ArgumentError(f"prompts is {shown(prompts)}; it should be a list of prompts, even of just one")
-        check_options(options)
-        return self._finish([self._request(f"prompts[{i}]", one, options) for i, one in enumerate(prompts)])
+    # ---- Tokens
 
-    def chat(self, messages: list[Message], **options: Unpack[Options]) -> Completion:
-        """Answer a conversation, through the checkpoint's chat template. Reasoning comes between <think> tags."""
-        answer = self.chat_model.prepare_messages(messages, options)
-        answer.sequence.streaming = False
-        text = "".join(_with_think_tags(self.pieces(answer)))
-        return Completion(answer.sequence, lambda _: text)
+    def tokenize(self, text: str | list[Message], **options: Unpack[ChatOptions]) -> list[int]:
+        """The prompt that `generate` makes of a text, or that `chat` makes of a conversation with these options."""
+        if not isinstance(text, str):
+            return self._chat_answer(self._unbounded_chat_model, text, options).sequence.tokens
+        _check_names(options, ChatOptions)
+        return self._tokenizer_for("text").encode(text)
 
-    def stream(self, messages: list[Message], **options: Unpack[Options]) -> Generator[str, None, None]:
-        """As `chat`, in pieces of text. Closing or dropping the generator ends the request."""
-        return _with_think_tags(self.pieces(self.chat_model.prepare_messages(messages, options)))
-
-    def pieces(self, answer: Answer) -> Generator[Piece, None, None]:
-        """Run a request that `chat_model` has prepared. Closing or dropping the generator ends it."""
-        self.core.add(answer.sequence)  # only now: a generator that never starts cannot clean up
-        with closing(self.core.follow(answer.sequence)) as tokens:
-            for token in tokens:
-                yield from answer.push(token)
-                if answer.ending:
-                    return
-        if answer.sequence.finish_reason == "stop":  # `follow` leaves the end token out
-            yield from answer.push(answer.sequence.tokens[-1])
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        """The text of these tokens. Special tokens have none."""
+        if self.tokenizer is None:
+            raise ArgumentError("the checkpoint has no tokenizer, so token_ids have no text")
+        return self.tokenizer.decode(check_tokens("token_ids", token_ids, self.core.spec.vocabulary, may_be_empty=True))
 
     def logits(self, token_ids: Iterable[int]) -> torch.Tensor:
         """What follows each token: float32 [len(token_ids), vocabulary], on the CPU."""
@@ -144,40 +160,118 @@ class Engine:
             )
         return self.core.logits(tokens)
 
+    # ---- For the commands too: checking one request, and running requests
+
+    def prompt_request(self, name: str, prompt: Prompt, options: GenerateOptions) -> Request:
+        """A request to continue a prompt, which errors call `name`."""
+        _check_names(options, GenerateOptions)
+        if isinstance(prompt, str):
+            prompt = self._tokenizer_for(name).encode(prompt, context=self.context)
+        sequence = new_sequence(name, prompt, _for_the_core(options), self.core.spec, self.context)
+        stops = check_stop(options.get("stop"))
+        answer = Answer(sequence, self._tokenizer_for("stop"), continues=False, stops=stops) if stops else None
+        return Request(Completion(sequence, self.tokenizer.decode if self.tokenizer else None), answer)
+
+    def chat_request(self, messages: list[Message], options: ChatOptions) -> Request:
+        answer = self._chat_answer(self.chat_model, messages, options)
+        return Request(Completion(answer.sequence), answer)
+
+    def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
+        """Yields each request when it ends. It takes them from `requests` only as the engine has room."""
+        with closing(Batch(self.core, requests)) as batch:
+            while batch.fill():
+                self.core.step_until(batch.has_news)
+                yield from batch.read()
+
+    def pieces(self, request: Request) -> Generator[Piece, None, None]:
+        """Yields the pieces of one answer as they come. Closing or dropping the generator ends the request."""
+        with request.running(self.core):
+            while not request.has_ended:
+                self.core.step_until(request.has_news)
+                yield from request.read()
+
     def _tokenizer_for(self, name: str) -> Tokenizer:
         if self.tokenizer is None:
             raise ArgumentError(f"{name} is text, and the checkpoint has no tokenizer; give token ids")
         return self.tokenizer
 
-    def _request(self, name: str, prompt: Prompt, options: Options) -> Completion:
-        if isinstance(prompt, str):
-            prompt = self._tokenizer_for(name).encode(prompt, context=self.context)
-        sequence = new_sequence(name, prompt, options, self.core.spec, self.context)
-        return Completion(sequence, self.tokenizer.decode if self.tokenizer else None)
+    @cached_property
+    def _unbounded_chat_model(self) -> ChatModel:
+        """Callers count tokens to learn whether a conversation fits, so counting must not refuse one that does not."""
+        return ChatModel(self._tokenizer_for("messages"), self.core.spec, MAX_CHARACTERS)
 
-    def _finish(self, completions: list[Completion]) -> list[Completion]:
-        """A failure is raised at once only if all have failed. Otherwise it waits in its completion."""
-        sequences = [completion.sequence for completion in completions]
-        try:
-            for sequence in sequences:
-                sequence.streaming = False
-            self.core.add(*sequences)
-            for sequence in sequences:
-                self.core.step_until(partial(getattr, sequence, "finish_reason"))
-        except BaseException:
-            self.core.abandon(*sequences)
-            raise
-        if sequences and all(sequence.failed for sequence in sequences):
-            sequences[0].raise_if_failed()
-        return completions
+    def _chat_answer(self, model: ChatModel, messages: list[Message], options: ChatOptions) -> Answer:
+        _check_names(options, ChatOptions)
+        core_options: Options = {"max_tokens": None, **_for_the_core(options)}
+        tools, choice, stops = options.get("tools"), options.get("tool_choice", "auto"), check_stop(options.get("stop"))
+        has_tools = uses_tools(messages, tools, choice)
+        chat = chat_of(messages, tools, choice) if has_tools else Chat([])
+        chat = replace(chat, variables=check_variables(options.get("chat_template_kwargs")))
+        if has_tools:
+            return model.prepare_chat(chat, core_options, stops)
+        return model.prepare_messages(messages, core_options, stops, chat)
+
+    def _stream_request(self, messages: list[Message], options: StreamOptions) -> Request:
+        _check_names(options, StreamOptions)
+        return self.chat_request(messages, cast(ChatOptions, options))
+
+    def _prompt_requests(self, prompts: Iterable[Prompt], options: GenerateOptions) -> list[Request]:
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ArgumentError(f"prompts is {shown(prompts)}; it should be a list of prompts, even of just one")
+        _check_names(options, GenerateOptions)
+        check_options(_for_the_core(options))
+        return [self.prompt_request(f"prompts[{index}]", prompt, options) for index, prompt in enumerate(prompts)]
+
+    def _chat_requests(self, messages: Any, options: ChatOptions) -> list[Request]:
+        if not _is_batch(messages):
+            return [self.chat_request(messages, options)]
+        requests = []
+        for index, conversation in enumerate(messages):
+            try:
+                requests.append(self.chat_request(conversation, options))
+            except ArgumentError as error:
+                if error.param in (None, "messages"):
+                    error.args = (f"conversation {index}: {error}",)
+                raise
+        return requests
+
+    def _finish(self, requests: list[Request], show: bool) -> list[Completion]:
+        with progress.if_long("Answering", len(requests), show) as advance, closing(self.run(requests)) as ended:
+            for _ in ended:
+                advance(1)
+        return _completions(requests)
+
+    async def _afinish(self, requests: list[Request]) -> list[Completion]:
+        with closing(Batch(self.core, requests)) as batch:
+            while batch.fill():
+                await self._stepper.step_until(batch.has_news)
+                batch.read()
+        return _completions(requests)
+
+
+def _is_batch(messages: object) -> bool:
+    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+
+
+def _check_names(options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise ArgumentError(f"{min(unknown)} is not an option; the options are {', '.join(known.__annotations__)}")
+
+
+def _for_the_core(options: Options) -> Options:
+    return cast(Options, {name: value for name, value in options.items() if name in Options.__annotations__})
+
+
+def _completions(requests: list[Request]) -> list[Completion]:
+    """A failure is raised only if all have failed. Otherwise it waits in its completion."""
+    if requests and all(request.sequence.finish_reason == "error" for request in requests):
+        requests[0].sequence.raise_if_failed()
+    return [request.completion for request in requests]
 
 
 def _with_think_tags(pieces: Generator[Piece, None, None]) -> Generator[str, None, None]:
-    in_text = True
     with closing(pieces):
-        for kind, text in pieces:
-            was_in_text, in_text = in_text, kind == "text"
-            yield text if in_text == was_in_text else (THINK_CLOSE if in_text else THINK_OPEN) + text
+        yield from map(ThinkTags().write, pieces)
 
 
 def load(

@@ -11,6 +11,9 @@ from warpsmith.errors import ArgumentError, PromptTooLongError
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 2_000
+MAX_STOPS = 32
+MAX_STOP_LENGTH = 256
+TOOL_NAME = r'^[^\s<>"\\]+$'  # the chat formats write a name between quotes or tags
 MAX_VALUES = 500_000
 MAX_DEPTH = 64
 MAX_CHARACTERS = 2**23

@@ -19,8 +19,9 @@ from warpsmith.errors import ArgumentError, PromptTooLongError
 # Python's callers get every family's reasoning between these, which are Qwen3's.
 THINK_OPEN, THINK_CLOSE = "<think>\n", "\n</think>\n\n"
 
-_REASONING = re.compile(rf"\A{THINK_OPEN}.*?({THINK_CLOSE}|\Z)", re.DOTALL)
+_REASONING = re.compile(rf"\A{THINK_OPEN}(.*?)(?:{THINK_CLOSE}|\Z)", re.DOTALL)
 _RESERVED_VARIABLES = {"self", "messages", "tools", "chat_template", "add_generation_prompt"}
+_NO_TURNS = Chat([])
 
 
 class ChatModel:
@@ -54,14 +55,17 @@ class ChatModel:
         turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
         return self._prepare(self._writer.messages(replace(chat, turns=turns)), chat, options, stops)
 
-    def prepare_messages(self, messages: list[Message], options: Options) -> Answer:
-        """Answers a conversation that is in the template's terms already, as transformers takes it."""
+    def prepare_messages(
+        self, messages: list[Message], options: Options, stops: Iterable[str] = (), chat: Chat = _NO_TURNS
+    ) -> Answer:
+        """Answers a conversation that is in the template's terms already. `chat` gives all but the turns."""
         check_options(options)
+        self._check(chat)
         # A template that knows the think tags deals with old reasoning itself.
         if self._format.thinks and "</think>" not in self._format.markers and isinstance(messages, list | tuple):
             check_counts(messages, None)
             messages = [_without_reasoning(message) for message in messages]
-        return self._prepare(messages, Chat([]), options, ())
+        return self._prepare(messages, chat, options, stops)
 
     def _prepare(self, messages: list[Message], chat: Chat, options: Options, stops: Iterable[str]) -> Answer:
         """`chat` gives all but the turns, which are `messages`."""
@@ -113,10 +117,16 @@ def _marker_tokens(tokenizer: Tokenizer, markers: Iterable[str]) -> dict[int, st
     }
 
 
+def split_reasoning(answer: str) -> tuple[str, str]:
+    """What an answer has between its opening think tags, and the rest of it."""
+    found = _REASONING.match(answer)
+    return (found[1], answer[found.end() :]) if found else ("", answer)
+
+
 def _without_reasoning(message: Message) -> Message:
     """Drops the think tags and what they hold from an earlier answer. The template refuses a malformed message."""
     if isinstance(message, Mapping) and message.get("role") == "assistant" and isinstance(message.get("content"), str):
-        return {**message, "content": _REASONING.sub("", message["content"])}
+        return {**message, "content": split_reasoning(message["content"])[1]}
     return message
 
 

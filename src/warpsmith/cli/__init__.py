@@ -18,7 +18,7 @@ INTERRUPTED = 130  # as a shell reports Ctrl-C
 # Click's UsageError, which Typer does not export. Some versions use Click, and some a private copy of it.
 _UsageError: Any = typer.BadParameter.__base__
 
-app = typer.Typer(add_completion=False)
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(judge.judge)

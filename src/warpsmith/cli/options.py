@@ -6,6 +6,7 @@ import typer
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, owner/name:QUANT, a folder or a .gguf file.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")]
+Context = Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer. Default: what fits.")]
 Quantize = Annotated[
     str | None, typer.Option(metavar="FORMAT", help="Round the weights while loading: Q8_0, IQ4_XS, MXFP4 or FP8.")
 ]

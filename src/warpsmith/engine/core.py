@@ -1,7 +1,7 @@
 """The engine on token ids: `add`, `step` and `abort`, for any number of threads."""
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -76,20 +76,6 @@ class EngineCore:
         """Steps, or lets other threads do so, until `done()`, which must then stay true."""
         while not done():
             self._in_turn(self._step, unless=done)
-
-    def follow(self, sequence: Sequence) -> Generator[int, None, None]:
-        """Steps, and yields the tokens of `sequence` as they come, less an end token. Leaving early aborts it."""
-        try:
-            for position in range(sequence.prompt_length, sequence.limit):
-                self.step_until(partial(_has_reached, sequence, position))
-                if position == len(sequence.tokens):
-                    sequence.raise_if_failed()
-                    break
-                if sequence.tokens[position] in sequence.end_tokens:
-                    break
-                yield sequence.tokens[position]
-        finally:
-            self.abandon(sequence)
 
     def logits(self, tokens: list[int]) -> torch.Tensor:
         """What follows each token: float32 [len(tokens), vocabulary], on the CPU."""
@@ -223,7 +209,3 @@ class EngineCore:
 def _is_stale(pending: PendingStep) -> bool:
     """Whether all that it samples for have ended since its launch, so that nobody waits for it."""
     return bool(pending.sequences) and all(sequence.finish_reason for sequence in pending.sequences)
-
-
-def _has_reached(sequence: Sequence, position: int) -> bool:
-    return position < len(sequence.tokens) or sequence.finish_reason is not None

@@ -16,13 +16,11 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from warpsmith.chat.formats import Json, Tool
+from warpsmith.chat.limits import MAX_STOP_LENGTH, MAX_STOPS, TOOL_NAME
 from warpsmith.errors import shown
 from warpsmith.server.protocols.parser import Parser
 from warpsmith.server.request import HttpError
 from warpsmith.validation import requirement
-
-MAX_STOPS = 32
-MAX_STOP_LENGTH = 256
 
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # each error takes a kilobyte, and only one is reported
@@ -110,7 +108,7 @@ Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(as_l
 Count = Annotated[int, Field(ge=1)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]+$', max_length=256)]
+ToolName = Annotated[str, Field(pattern=TOOL_NAME, max_length=256)]
 
 
 class Function(Part):

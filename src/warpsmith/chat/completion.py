@@ -1,0 +1,129 @@
+"""What Python's callers get back: `Completion`, and the think tags that set its reasoning apart."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from warpsmith.chat.formats import Call, Json, Piece
+from warpsmith.chat.model import THINK_CLOSE, THINK_OPEN
+from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
+from warpsmith.errors import WarpsmithError
+
+Reason = FinishReason | Literal["tool_calls"]
+
+# The fields of a `Sequence` that a completion reads. The others belong to a running engine, and are not pickled.
+_PICKLED = ("tokens", "prompt_length", "limit", "end_tokens", "sampling", "top_logprobs", "logprobs", "reused")
+
+
+class Parsed(NamedTuple):
+    """An answer that has been read to its end. The engine may have run past that, as after a stop string."""
+
+    text: str
+    calls: list[Call]
+    tokens: int
+    finish_reason: Reason | None
+
+
+class Completion:
+    """The answer to one prompt. One from `Engine.add` grows with `Engine.step` until it has a `finish_reason`.
+
+    If that is "error", reading its tokens, text or log-probabilities raises the error.
+    """
+
+    def __init__(self, sequence: Sequence, decode: Callable[[list[int]], str] | None = None) -> None:
+        self.sequence = sequence
+        self._decode = decode
+        self._parsed: Parsed | None = None
+        self._failure: WarpsmithError | None = None  # this and the next are set in a pickled copy
+        self._prompt_logprobs: list[Logprobs] | None = None
+
+    def settle(self, parsed: Parsed) -> None:
+        self._parsed = parsed
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The new tokens, with the end token if one came."""
+        self._raise_if_failed()
+        return self.sequence.answer[: self._parsed and self._parsed.tokens]
+
+    @property
+    def text(self) -> str:
+        """The new text, without the end token or a stop string. It is empty if the checkpoint has no tokenizer."""
+        self._raise_if_failed()
+        if self._parsed:
+            return self._parsed.text
+        return self._decode(self.token_ids[: -1 if self.finish_reason == "stop" else None]) if self._decode else ""
+
+    @property
+    def tool_calls(self) -> list[Call]:
+        """Each has an `id`, a `name` and its `arguments` as a dict. A call that was cut short is left out."""
+        self._raise_if_failed()
+        return self._parsed.calls if self._parsed else []
+
+    @property
+    def message(self) -> Json:
+        """The answer as the assistant's turn, to append to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+
+    @property
+    def finish_reason(self) -> Reason | None:
+        """Why it ended: an end token or a stop string ("stop"), "tool_calls", "length", "abort" or "error"."""
+        return self._parsed.finish_reason if self._parsed else self.sequence.finish_reason
+
+    @property
+    def logprobs(self) -> list[Logprobs] | None:
+        """If they were asked for, each new token's log-probability and a list of (token id, log-probability)."""
+        count = len(self.token_ids)
+        return None if self.sequence.top_logprobs is None else self.sequence.logprobs[:count]
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs] | None:
+        """The same for each token of the prompt but the first, once the answer has begun."""
+        scores = self.sequence.prompt_scores
+        return scores.read() if self.token_ids and scores else self._prompt_logprobs
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.sequence.prompt_length
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the cache, in whole pages."""
+        return self.sequence.cached_tokens
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds what the answer is now, and neither the tokenizer nor anything else of the engine."""
+        state = vars(self) | {"_decode": None}
+        state["sequence"] = Sequence(**{name: getattr(self.sequence, name) for name in _PICKLED})
+        try:
+            parsed = Parsed(self.text, self.tool_calls, len(self.token_ids), self.finish_reason)
+        except WarpsmithError as error:
+            return state | {"_parsed": Parsed("", [], 0, "error"), "_failure": error}
+        return state | {"_parsed": parsed, "_prompt_logprobs": self.prompt_logprobs}
+
+    def _raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure
+        self.sequence.raise_if_failed()
+
+    def __repr__(self) -> str:
+        if self.finish_reason == "error":
+            return "Completion(finish_reason='error')"
+        ids, calls = reprlib.repr(self.token_ids), f", tool_calls={self.tool_calls}" if self.tool_calls else ""
+        return f"Completion(text={self.text!r}{calls}, token_ids={ids}, finish_reason={self.finish_reason!r})"
+
+
+class ThinkTags:
+    """Writes an answer's text and reasoning as one text, with the reasoning between think tags."""
+
+    def __init__(self) -> None:
+        self._in_text = True
+
+    def write(self, piece: Piece) -> str:
+        was_in_text, self._in_text = self._in_text, piece.kind != "reasoning"
+        tag = "" if self._in_text == was_in_text else THINK_CLOSE if self._in_text else THINK_OPEN
+        return tag + piece.text if piece.kind in ("text", "reasoning") else tag
