@@ -98,7 +98,7 @@ def latent_layer():
 def delta_layer(tokens):
     heads = DeltaHeads(2, 4, 32, 32)
     layer = GatedDelta(heads, floats(heads.channels, 4), torch.full((4,), -0.1), floats(4), norm_of(32))
-    state = DeltaState(normal(*heads.state_shapes(1)[0]), floats(*heads.state_shapes(1)[1]))
+    state = DeltaState(*(floats(1, *shape).to(kind) for shape, kind in heads.slot_layout(torch.bfloat16)))
     gated_delta_rule(normal(tokens, heads.columns), layer, state, batch_of(tokens))
     return state.ssm_state
 

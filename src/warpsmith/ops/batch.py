@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 PAGE_TOKENS = 32
+MAX_DRAFTS = 7  # that follow a sequence's last token in one pass
 
 
 def pages_for(tokens: int) -> int:
@@ -36,6 +37,11 @@ class ForwardBatch:
 
     Kernels read all of this on the device, so one CUDA graph serves every batch of the same shape. A padding row writes
     nothing to the cache and has a finite result. No state slot may be named twice.
+
+    A batch that verifies drafts has no prefill rows, and `width` decode rows for each sequence: its last token, then
+    its drafts, then padding. To reject drafts, the next batch simply starts at the position of the first of them.
+
+        rows         d0 x1 x2 x3 | d1 y1 -- -- | -- -- -- --       width = 4
     """
 
     positions: Tensor  # int32 [tokens]
@@ -45,6 +51,7 @@ class ForwardBatch:
     window_page_table: Tensor | None = None  # for sliding-window layers, if they have pages apart
     state_slots: Tensor | None = None  # int32 [sequences], for recurrent layers
     snapshots: Tensor | None = None  # int32 [prefill rows]: -1, or at a page's end a slot that gets a copy of the state
+    width: int = 1
 
     @classmethod
     def of_spans(cls, spans: Sequence[Span], page_table: Tensor, **fields: Any) -> "ForwardBatch":
@@ -75,6 +82,29 @@ class ForwardBatch:
             return self
         return replace(self, page_table=self.window_page_table, window_page_table=None)
 
+    @cached_property
+    def by_token(self) -> "ForwardBatch":
+        """Each token as a decode row with its own row of the page table. The batch is all decode or all prefill."""
+        if self.cu_seqlens_q is not None:
+            return ForwardBatch(self.positions, self.page_table.index_select(0, self.sequence_of_row))
+        if self.width == 1:
+            return self
+        return ForwardBatch(
+            self.positions, self.page_table[:, None].expand(-1, self.width, -1).contiguous().flatten(0, 1)
+        )
+
+    def map_as_prefill(self, op: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """As `map`, with the tokens of a batch of drafts as prefill rows. For references, since it reads positions."""
+        rows, packed = self._as_prefill
+        output = op(*(x[rows] for x in inputs), packed)
+        return output.new_zeros(len(self.positions), output.shape[1]).index_copy_(0, rows, output)
+
+    @cached_property
+    def _as_prefill(self) -> tuple[Tensor, "ForwardBatch"]:
+        each = self.positions.view(-1, self.width).tolist()
+        spans = [Span(max(positions[0], 0), sum(position >= 0 for position in positions)) for positions in each]
+        return (self.positions >= 0).nonzero().flatten(), ForwardBatch.of_spans(spans, self.page_table)
+
     # These are for a batch that is all prefill. They are computed on the device, once for all layers.
 
     @cached_property
@@ -89,11 +119,6 @@ class ForwardBatch:
         """int32 [sequences]: each sequence's length with its new tokens. It is meaningless for one that has none."""
         assert self.cu_seqlens_q is not None
         return self.positions.index_select(0, (self.cu_seqlens_q[1:] - 1).clamp_(min=0)) + 1
-
-    @cached_property
-    def by_token(self) -> "ForwardBatch":
-        """Each token as a decode row, for layers that have no prefill kernel. Their keys must be cached first."""
-        return ForwardBatch(self.positions, self.page_table.index_select(0, self.sequence_of_row))
 
     @cached_property
     def _parts(self) -> list[tuple[slice, "ForwardBatch"]]:

@@ -130,9 +130,8 @@ class _Calls:
     def delta_net(self) -> None:
         heads, floats = DeltaHeads(2, 4, 128, 128), partial(self._ones, dtype=torch.float32)
         layer = GatedDelta(heads, floats(heads.channels, heads.conv_kernel), -floats(4), floats(4), self._norm(128))
-        conv_shape, ssm_shape = heads.state_shapes(1)
         for batch in self._batches():
-            state = DeltaState(self._ones(*conv_shape), floats(*ssm_shape))
+            state = DeltaState(*(self._ones(1, *shape, dtype=kind) for shape, kind in heads.slot_layout(DTYPE)))
             gated_delta_rule(self._ones(len(batch.positions), heads.columns), layer, state, batch)
 
     def sampling(self) -> None:
@@ -163,7 +162,8 @@ class _Calls:
         return Experts(gate, up, self._weight(format, EXPERTS, HIDDEN, INTERMEDIATE))
 
     def _batches(self) -> list[ForwardBatch]:
-        """A prefill, and a decode step."""
+        """A prefill, a decode step, and one with a draft."""
         zero = torch.zeros(1, dtype=torch.int32, device=self.device)
         prefill = ForwardBatch.of_spans([Span(0, 2)], zero[None], state_slots=zero)
-        return [prefill, ForwardBatch(zero, zero[None], state_slots=zero)]
+        verify = ForwardBatch(prefill.positions, zero[None], state_slots=zero, width=2)
+        return [prefill, ForwardBatch(zero, zero[None], state_slots=zero), verify]

@@ -1,6 +1,7 @@
 """Steps of latent attention, and what they should give with every head's keys and values expanded, in FP64."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -28,20 +29,19 @@ class LatentScene:
     layout: Scene  # of one head, as wide as a row of the cache
 
     @classmethod
-    def of(cls, attention, step, cache_dtype=None):
-        """`step` holds the positions of a decode step, or the spans of a prefill."""
+    def of(cls, attention, step, cache_dtype=None, width=None):
+        """`step` holds the positions of a decode step, or the spans of a prefill or of drafts padded to `width`."""
         rope, dtype, device = attention.rope, attention.key_up.dtype, attention.key_up.device
         widths = [attention.heads * (attention.key_up.shape[2] + rope.dim), attention.kv_lora_rank + rope.dim]
         make = Scene.prefill if isinstance(step[0], tuple) else Scene.decode
-        layout = make(layer(device, (1, 1, widths[1])), step, dtype)
+        make = partial(Scene.verify, width=width) if width else make
+        layout = make(layer(device, (1, 1, widths[1])), step, dtype=dtype)
         query, latent = normal(len(layout.qkv), sum(widths), dtype=dtype).to(device).split(widths, 1)
         return cls(attention, query, latent, layout.keys[:, 0].to(cache_dtype or dtype), layout)
 
     def check(self):
         attention, rank, cache = self.attention, self.attention.kv_lora_rank, self.cache.cpu().double()
-        tables = zip(self.layout.spans, self.layout.batch.page_table.cpu(), strict=True)
-        tokens = [(p, pages) for span, pages in tables for p in range(span.start, span.stop)]
-        tokens = [(row, position, pages) for row, (position, pages) in enumerate(tokens) if position >= 0]
+        tokens = [(row, position, pages) for row, (position, pages) in enumerate(self.layout.places()) if position >= 0]
         norm = Norm(attention.latent_norm.weight.cpu(), attention.latent_norm.epsilon)
         for row, position, pages in tokens:
             latent, key = self.latent[row].cpu().double().tensor_split([rank])

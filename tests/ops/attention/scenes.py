@@ -75,6 +75,14 @@ class Scene:
         batch = ForwardBatch.of_spans(spans, table.to(device))
         return cls(qkv.to(device, dtype), attention, *cache.to(device, dtype), batch, spans)
 
+    @classmethod
+    def verify(cls, attention, spans, width, dtype=torch.bfloat16):
+        """Each span is a last token and its drafts, padded to `width`."""
+        scene = cls.prefill(attention, [(start, width) for start, _ in spans], dtype)
+        rows = [start + row if row < count else -1 for start, count in spans for row in range(width)]
+        scene.batch = ForwardBatch(scene.batch.positions.new_tensor(rows), scene.batch.page_table, width=width)
+        return scene
+
     def as_in_a_graph(self, decodes):
         """The first sequences decode, and the host has no spans. An empty sequence and two padding rows follow."""
         batch, pad = self.batch, torch.nn.functional.pad
@@ -137,10 +145,15 @@ class Scene:
     def _scales(self):
         return self.attention.cache_scales.cpu().double()[..., None] if self.keys.dtype == FP8 else (1, 1)
 
+    def places(self):
+        """Each row's position and pages."""
+        tables = zip(self.spans, self.batch.page_table.cpu(), strict=True)
+        pages = [own for span, own in tables for _ in range(span.length)]
+        return list(zip(self.batch.positions.tolist(), pages, strict=True))
+
     def _tokens(self):
-        heads, tables = self.attention.heads, zip(self.spans, self.batch.page_table.cpu(), strict=True)
-        tokens = [(p, pages) for span, pages in tables for p in range(span.start, span.stop)]
-        for row, (x, (position, pages)) in enumerate(zip(self.qkv.cpu().double(), tokens, strict=True)):
+        heads = self.attention.heads
+        for row, (x, (position, pages)) in enumerate(zip(self.qkv.cpu().double(), self.places(), strict=True)):
             queries, rest = x.tensor_split([heads.query * heads.head_dim * (1 + heads.gated)])
             queries, rest = (
                 queries.view(heads.query, -1, heads.head_dim),

@@ -28,17 +28,19 @@ def random_layer(heads, device="cpu"):
 
 
 def spoiled_state(layer, slots, dtype):
-    shapes = zip(layer.heads.state_shapes(slots), (dtype, torch.float32), strict=True)
-    return DeltaState(*(layer.convolution.new_full(shape, torch.nan, dtype=kind) for shape, kind in shapes))
+    full, layout = layer.convolution.new_full, layer.heads.slot_layout(dtype)
+    return DeltaState(
+        *(full((slots, *shape), torch.nan if kind.is_floating_point else -9, dtype=kind) for shape, kind in layout)
+    )
 
 
 def integers(values, device):
     return torch.tensor(list(values), dtype=torch.int32, device=device)
 
 
-def decode_batch(positions, slots, device="cpu"):
-    positions = integers(positions, device)
-    return ForwardBatch(positions, positions[:, None], state_slots=integers(slots, device))
+def decode_batch(positions, slots, device="cpu", width=1):
+    positions, slots = integers(positions, device), integers(slots, device)
+    return ForwardBatch(positions, positions[::width, None], state_slots=slots, width=width)
 
 
 def packed_batch(runs, device="cpu", snapshots=(), repeats=0):

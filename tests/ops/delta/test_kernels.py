@@ -80,7 +80,8 @@ def test_snapshots_continue_in_a_chain_whose_spare_rows_repeat_its_last(device):
     assert_as_close_as_transformers(output, x, layer, rows)
     assert torch.equal(output[-3:], output[-4].expand(3, -1))
     assert torch.equal(state.ssm_state[2], state.ssm_state[0])
-    assert torch.equal(state.conv_state[2], state.conv_state[0])
+    window = torch.arange(67, 70) % state.conv_state.shape[1]
+    assert torch.equal(state.conv_state[2, window], state.conv_state[0, window])
 
 
 def test_more_sequences_than_a_warp_has_lanes(device):

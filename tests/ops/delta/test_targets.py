@@ -11,5 +11,7 @@ from warpsmith.ops.delta import DeltaHeads, launch
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_full_size_layer_on_amd(dtype):
     gpu, shape = Radeon(), launch.DeltaShape(DeltaHeads(16, 32, 128, 128, tiled=True), dtype, 1e-6)
-    checked([launch.step_kernel(gpu, shape), *launch.prefill_kernels(gpu, shape)])
+    checked(
+        [*(launch.step_kernel(gpu, shape, drafts) for drafts in (False, True)), *launch.prefill_kernels(gpu, shape)]
+    )
     assert shape.scan_bytes <= gpu.shared_bytes

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Attention(Mixer):
     OUTPUT = "attention.output"
+    VERIFIES = True
 
     qkv_bias: Tensor | None
     attention: SelfAttention

@@ -68,6 +68,7 @@ class Mixer(Body):
     """A body through which tokens see earlier ones. It has a cache, and a projection on either side."""
 
     OUTPUT: ClassVar[str]  # the role of `output`
+    VERIFIES: ClassVar[bool] = False  # whether it takes a batch with drafts, and can forget those that are rejected
 
     qkv: Stack  # the first projection, which reads the stream
     output: Weight

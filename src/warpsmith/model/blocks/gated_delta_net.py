@@ -25,6 +25,7 @@ class GatedDeltaNet(Mixer):
     """The rows of `qkv` are the queries, keys and values, then the output's gates, beta and the decay."""
 
     OUTPUT = "delta.output"
+    VERIFIES = True
 
     rule: GatedDelta
 
@@ -47,8 +48,7 @@ class GatedDeltaNet(Mixer):
 
     @staticmethod
     def cache_spec(spec: GatedDeltaNetSpec, dtype: torch.dtype, cache_dtype: torch.dtype) -> CacheSpec:
-        conv_state, ssm_state = _heads(spec).state_shapes(1)
-        return CacheSpec(CacheKind.RECURRENT, ((conv_state[1:], dtype), (ssm_state[1:], torch.float32)))
+        return CacheSpec(CacheKind.RECURRENT, _heads(spec).slot_layout(dtype))
 
     @staticmethod
     def check_for_kernels(spec: GatedDeltaNetSpec, cache_dtype: torch.dtype) -> None:

@@ -33,6 +33,7 @@ class Mla(Mixer):
     """The rows of `qkv` are the queries or their low-rank form, then the latent, then the RoPE key."""
 
     OUTPUT = "mla.output"
+    VERIFIES = True
 
     qkv_bias: Tensor | None
     query_up: QueryUp | None

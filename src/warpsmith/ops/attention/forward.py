@@ -49,10 +49,13 @@ def attend_on(
     """`attend`, unchecked, for a batch of only decode rows or only prefill rows. With no `gpu` it is the reference."""
     if gpu is not None and not gpu.verified:
         gpu = trial.checked_layer(gpu, attend_on, qkv, attention, keys.dtype, batch)
+    if gpu is None and batch.width > 1:
+        return batch.map_as_prefill(lambda rows, part: attend_on(None, rows, attention, keys, values, part), qkv)
     if gpu is None:
         queries = reference.rope_and_append(qkv, attention, keys, values, batch)
     elif batch.cu_seqlens_q is None:
-        config = select(gpu, attention.decode_shape(qkv.dtype, keys.dtype), len(qkv))
+        # By sequences and not by rows, so that a draft's context is split as it would be in a step of its own.
+        config = select(gpu, attention.decode_shape(qkv.dtype, keys.dtype), batch.num_decode)
         assert isinstance(config, DecodeConfig)
         return decode.launch_with_rope(gpu, config, packed(qkv), attention, keys, values, batch)
     else:
@@ -103,13 +106,13 @@ def attend_latent(
         return query.new_empty(0, attention.heads * attention.value_up.shape[1])
 
     def attend_rows(query: Tensor, latent: Tensor, part: ForwardBatch) -> Tensor:
-        if gpu is None or part.cu_seqlens_q is None:
+        if gpu is None:
             return mla.absorbed(gpu, query, latent, attention, cache, part)
         if part.spans is None:
             return mla.absorbed(gpu, query, latent, attention, cache, part.by_token)
         return mla.expanded(gpu, query, latent, attention, cache, part)
 
-    return batch.map(attend_rows, query, latent)
+    return (batch.map_as_prefill if gpu is None and batch.width > 1 else batch.map)(attend_rows, query, latent)
 
 
 def needs_spans(gpu: jit.Gpu, attention: SelfAttention | LatentAttention) -> bool:
@@ -147,7 +150,7 @@ def _check_cache(name: str, cache: Tensor, shape: Sequence[int | str], dtypes: l
 
 def _check_batch(batch: ForwardBatch, rope: Rope, x: Tensor) -> None:
     check_tensor("positions", batch.positions, (len(x),), [torch.int32], x.device)
-    sequences = len(x) if batch.cu_seqlens_q is None else "sequences"
+    sequences = len(x) // batch.width if batch.cu_seqlens_q is None else "sequences"
     check_tensor("page_table", batch.page_table, (sequences, "pages"), [torch.int32], x.device)
     if rope.table.device != x.device:
         raise ArgumentError(f"the RoPE table is on {rope.table.device}, but the input on {x.device}")

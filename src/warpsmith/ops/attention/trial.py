@@ -65,8 +65,8 @@ def checked_layer(
 ) -> jit.Gpu:
     """The check of an engine's layer, from its RoPE and its write to the cache to its output."""
     heads, dtype, shape = layer.heads, qkv.dtype, layer.decode_shape(qkv.dtype, kv_dtype)
-    rows = len(qkv) if batch.cu_seqlens_q is None else None
-    options = tuple(x is not None for x in (layer.window, layer.sinks, layer.cache_scales, batch.spans))
+    rows, width = batch.num_decode if batch.cu_seqlens_q is None else None, 1 if batch.width == 1 else 3
+    options = *(x is not None for x in (layer.window, layer.sinks, layer.cache_scales, batch.spans)), width
 
     def key(gpu: jit.Gpu) -> selfcheck.Key:
         kernel = "rope_and_append with its attention" if rows is None else "decode_attention with RoPE"
@@ -74,11 +74,11 @@ def checked_layer(
 
     def trial(gpu: jit.Gpu, inputs: Inputs) -> Sequence[selfcheck.Comparison]:
         spans: tuple[Span, ...] = _SPANS
-        if rows is not None:  # one sequence is long, and each of the others has one page
+        if rows is not None:  # one sequence is long, and the others are short
             config = select(gpu, shape, rows)
             assert isinstance(config, DecodeConfig)
-            others = (Span(7 * row % PAGE_TOKENS, 1) for row in range(1, _sequences(gpu, shape, rows)))
-            spans = Span(_keys_to_split(shape, config) - 1, 1), *others
+            others = (Span(7 * row % PAGE_TOKENS, width) for row in range(1, _sequences(gpu, shape, rows)))
+            spans = Span(_keys_to_split(shape, config) - 1, width), *others
         return selfcheck.against_reference(lambda gpu, inputs: call(gpu, inputs, spans), _ROUNDING)(gpu, inputs)
 
     def call(gpu: jit.Gpu | None, inputs: Inputs, spans: tuple[Span, ...]) -> list[Tensor]:
@@ -208,7 +208,7 @@ def _batch(inputs: Inputs, spans: tuple[Span, ...], decoding: bool) -> tuple[For
     page_table = inputs.integers([page for row in table for page in row]).view(len(spans), -1)
     batch = ForwardBatch.of_spans(spans, page_table)
     pages, slots = [row[at // PAGE_TOKENS] for row, at in new], [at % PAGE_TOKENS for _, at in new]
-    return ForwardBatch(batch.positions, page_table) if decoding else batch, pages, slots
+    return ForwardBatch(batch.positions, page_table, width=spans[0].length) if decoding else batch, pages, slots
 
 
 def _rope(inputs: Inputs, like: Rope, context: int) -> Rope:

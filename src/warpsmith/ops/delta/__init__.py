@@ -18,7 +18,8 @@ __all__ = ["DeltaHeads", "DeltaState", "GatedDelta", "check_for_kernels", "gated
 def gated_delta_rule(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: ForwardBatch) -> Tensor:
     """Advances each sequence's state by the batch's tokens: [tokens, heads.columns] -> [tokens, heads.values].
 
-    A slot must stand just before its sequence's first token here, unless that is at position 0.
+    A slot must stand just before its sequence's first token here, or have logged the drafts up to it. At position 0 it
+    may hold anything.
 
     Decode rows read the batch and the state while the Warpsmith kernel before them still runs. That kernel may write
     `projected`, but neither of those.
@@ -28,7 +29,7 @@ def gated_delta_rule(projected: Tensor, layer: GatedDelta, state: DeltaState, ba
     if gpu is None:
         return batch.map(lambda rows, part: reference.gated_delta_rule(rows, layer, state, part), projected)
     check_for_kernels(layer.heads)
-    if any(tensor.data_ptr() % MAX_LOAD_BYTES for tensor in (*state, layer.convolution, layer.norm.weight)):
+    if any(tensor.data_ptr() % MAX_LOAD_BYTES for tensor in (*state[:3], layer.convolution, layer.norm.weight)):
         raise ArgumentError(f"the state, the convolution and the norm should be aligned to {MAX_LOAD_BYTES} bytes")
     return batch.map(lambda rows, part: _launch(gpu, rows, layer, state, part), projected)
 
@@ -36,7 +37,7 @@ def gated_delta_rule(projected: Tensor, layer: GatedDelta, state: DeltaState, ba
 def _launch(gpu: jit.Gpu, projected: Tensor, layer: GatedDelta, state: DeltaState, batch: ForwardBatch) -> Tensor:
     """`batch` has only decode rows, or only prefill rows."""
     if not gpu.verified:
-        gpu = trial.checked(gpu, layer, projected.dtype, decoding=batch.cu_seqlens_q is None)
+        gpu = trial.checked(gpu, layer, projected.dtype, decoding=batch.cu_seqlens_q is None, drafts=batch.width > 1)
     return launch.gated_delta_rule(gpu, packed(projected), layer, state, batch)
 
 
@@ -49,10 +50,9 @@ def _check(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: Forwa
         raise ArgumentError("batch has snapshots; only a prefill takes them")
     check_activations("projected", projected, (tokens, layer.heads.columns))
     check_tensor("convolution", layer.convolution, layer.convolution.shape, [torch.float32], device)
-    conv_state, ssm_state = layer.heads.state_shapes(len(state.conv_state))
+    layout = zip(state._fields, state, layer.heads.slot_layout(projected.dtype), strict=True)
     tensors = (
-        ("conv_state", state.conv_state, conv_state, projected.dtype),
-        ("ssm_state", state.ssm_state, ssm_state, torch.float32),
+        *((name, tensor, (len(state.conv_state), *shape), dtype) for name, tensor, (shape, dtype) in layout),
         ("positions", batch.positions, (tokens,), torch.int32),
         ("state_slots", batch.state_slots, (sequences,), torch.int32),
         ("cu_seqlens_q", batch.cu_seqlens_q, (sequences - batch.num_decode + 1,), torch.int32),

@@ -37,6 +37,13 @@ struct Fragment {
     for (int i = 0; i < kDim / 2; ++i) acc[i / 4][i % 4] *= factor;
   }
 
+  WS_DEVICE void apply(const Update& update) {
+    const float *u = update.u + warp_index() * 16 + lane_index() / 4, *key = update.key + lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i)
+      acc[i / 4][i % 4] = fmaf(key[i / 4 * 8 + i % 2], u[i % 4 / 2 * 8], acc[i / 4][i % 4] * update.decay);
+  }
+
   template <int kDepth>
   WS_DEVICE void add_product(const Fragment<kDepth>& left, const Operand<kDim, kDepth>& right) {
 #pragma unroll
@@ -141,8 +148,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int slot = batch.slots[sequence];
   Fragment<kHeadDimK> S = {};
   if (span.start > 0) S.load(state.ssm_state(slot, head, 0));
+  const int accepted = state.accepted(slot, head, span.start);
+#pragma unroll 1
+  for (int draft = 0; draft < accepted; ++draft) S.apply(state.log(slot, head)[draft]);
   const auto store_state = [&](int target, int stop) {
     S.store(state.ssm_state(target, head, 0));
+    if (threadIdx.x == 0) state.length(target, head) = stop;
     for (int i = threadIdx.x; i < kHeadChannels; i += kThreads) {
       if (!head.writes_conv_state(i)) continue;
       Element inputs[kConvKernel];  // all loads first, so that they make one round trip

@@ -11,7 +11,7 @@ from warpsmith import jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import MAX_LOAD_BYTES
 from warpsmith.jit.sizes import WARP, ceil_div
-from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
+from warpsmith.ops.batch import MAX_DRAFTS, PAGE_TOKENS, ForwardBatch, Span
 from warpsmith.ops.delta.layer import L2_NORM_EPSILON, DeltaHeads, DeltaState, GatedDelta
 
 HEAD_DIMS = (32, 64, 128)  # a block holds a head's state in its registers
@@ -55,8 +55,8 @@ def gated_delta_rule(
     shared = projected, (layer.convolution, layer.decay_rate, layer.decay_bias, layer.norm.weight), tuple(state)
     output = projected.new_empty(tokens, heads.values)
     if batch.cu_seqlens_q is None:
-        step_kernel(gpu, shape).launch(
-            (heads.value, tokens), STEP_THREADS, *shared, batch.positions, batch.state_slots, output
+        step_kernel(gpu, shape, batch.width > 1).launch(
+            (heads.value, sequences), STEP_THREADS, *shared, batch.positions, batch.state_slots, batch.width, output
         )
         return output
 
@@ -74,8 +74,8 @@ def gated_delta_rule(
 
 
 @cache
-def step_kernel(gpu: jit.Gpu, shape: DeltaShape) -> jit.Kernel:
-    return _kernel(gpu, "delta_step.cu", shape, THREADS=STEP_THREADS)
+def step_kernel(gpu: jit.Gpu, shape: DeltaShape, drafts: bool) -> jit.Kernel:
+    return _kernel(gpu, "delta_step.cu", shape, THREADS=STEP_THREADS, MAX_WIDTH=1 + drafts * MAX_DRAFTS)
 
 
 @cache
@@ -97,6 +97,7 @@ def _kernel(gpu: jit.Gpu, name: str, shape: DeltaShape, **macros: int) -> jit.Ke
         HEAD_DIM_K=heads.head_dim_k,
         HEAD_DIM_V=heads.head_dim_v,
         CONV_KERNEL=heads.conv_kernel,
+        MAX_DRAFTS=MAX_DRAFTS,
         TILED=heads.tiled,
         SIGMOID_GATE=heads.sigmoid_gate,
         QUERY_SCALE=heads.head_dim_k**-0.5,

@@ -9,6 +9,7 @@ using Element = ELEMENT;
 constexpr int kKeyHeads = KEY_HEADS, kValueHeads = VALUE_HEADS;
 constexpr int kHeadDimK = HEAD_DIM_K, kHeadDimV = HEAD_DIM_V;
 constexpr int kConvKernel = CONV_KERNEL;
+constexpr int kMaxDrafts = MAX_DRAFTS;
 constexpr bool kTiled = TILED;
 constexpr float kQueryScale = QUERY_SCALE, kL2NormEpsilon = L2_NORM_EPSILON, kNormEpsilon = NORM_EPSILON;
 
@@ -42,12 +43,26 @@ struct Head {
   }
 };
 
+// What a token does to a head's state: S = decay * S + outer(u, key).
+struct alignas(16) Update {
+  float key[kHeadDimK], u[kHeadDimV], decay;
+};
+
 struct State {
   Element* conv_states;
   float* ssm_states;
+  Update* logs;
+  int* lengths;
 
   WS_DEVICE Element* conv_state(int64 slot, int position) const {
-    return conv_states + (slot * kConvKernel + position % kConvKernel) * kChannels;
+    constexpr int kRing = kConvKernel + kMaxDrafts;
+    return conv_states + (slot * kRing + position % kRing) * kChannels;
+  }
+  WS_DEVICE Update* log(int64 slot, Head head) const { return logs + (slot * kValueHeads + head.index) * kMaxDrafts; }
+  WS_DEVICE int& length(int64 slot, Head head) const { return lengths[slot * kValueHeads + head.index]; }
+  // How many of the logged drafts were accepted, given that the sequence goes on at `position`.
+  WS_DEVICE int accepted(int64 slot, Head head, int position) const {
+    return position > 0 ? ws::min(position - length(slot, head), kMaxDrafts) : 0;
   }
   WS_DEVICE float* ssm_state(int64 slot, Head head, int row) const {
     return ssm_states + ((slot * kValueHeads + head.index) * kHeadDimV + row) * kHeadDimK;

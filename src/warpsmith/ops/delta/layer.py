@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.errors import ArgumentError
+from warpsmith.ops.batch import MAX_DRAFTS
 from warpsmith.ops.checks import check_tensor
 from warpsmith.ops.norm import Norm
 
@@ -14,10 +15,16 @@ L2_NORM_EPSILON = 1e-6  # under the root of the L2 norm of queries and keys
 
 
 class DeltaState(NamedTuple):
-    """One slot for each sequence. A sequence at position 0 ignores what its slot holds, so slots are never cleared."""
+    """One slot for each sequence. A sequence at position 0 ignores what its slot holds, so slots are never cleared.
 
-    conv_state: Tensor  # [slots, conv_kernel, channels]: the last inputs, position p's at p % conv_kernel
+    A draft may be rejected, so it leaves `ssm_state` alone and logs its update, S = decay * S + outer(u, key). The next
+    batch first applies the updates that lie before its own position, which are those that were accepted.
+    """
+
+    conv_state: Tensor  # [slots, conv_kernel + MAX_DRAFTS, channels]: a ring of the last inputs, by position
     ssm_state: Tensor  # float32 [slots, value heads, head_dim_v, head_dim_k]
+    log: Tensor  # float32 [slots, value heads, MAX_DRAFTS, ...]: a draft's key, u and decay, padded to 16 bytes
+    lengths: Tensor  # int32 [slots, value heads]: the tokens that `ssm_state` has seen; the log goes on from there
 
 
 @dataclass(frozen=True)
@@ -62,8 +69,14 @@ class DeltaHeads:
         """
         return self.channels + self.values + 2 * self.value
 
-    def state_shapes(self, slots: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (slots, self.conv_kernel, self.channels), (slots, self.value, self.head_dim_v, self.head_dim_k)
+    def slot_layout(self, dtype: torch.dtype) -> tuple[tuple[tuple[int, ...], torch.dtype], ...]:
+        """The shape and type of one slot of each tensor of a `DeltaState`, in a model of that type."""
+        return (
+            ((self.conv_kernel + MAX_DRAFTS, self.channels), dtype),
+            ((self.value, self.head_dim_v, self.head_dim_k), torch.float32),
+            ((self.value, MAX_DRAFTS, self.head_dim_k + self.head_dim_v + 4), torch.float32),
+            ((self.value,), torch.int32),
+        )
 
 
 @dataclass(frozen=True, eq=False)

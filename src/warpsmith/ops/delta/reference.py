@@ -14,50 +14,72 @@ CHUNK_TOKENS = 64
 
 def gated_delta_rule(projected: Tensor, layer: GatedDelta, state: DeltaState, batch: ForwardBatch) -> Tensor:
     assert batch.state_slots is not None
-    positions = batch.positions
+    positions, decoding = batch.positions.tolist(), batch.cu_seqlens_q is None
     output = projected.new_zeros(len(projected), layer.heads.values)
-    starts = list(range(len(projected) + 1)) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.tolist()
+    starts = range(0, len(projected) + 1, batch.width) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.tolist()
     snapshots = [] if batch.snapshots is None else batch.snapshots.tolist()
     copies = {row + 1: slot for row, slot in enumerate(snapshots) if slot >= 0}
     for slot, (start, stop) in zip(batch.state_slots.tolist(), itertools.pairwise(starts), strict=True):
-        if start == stop or positions[start] < 0:
+        if start == (stop := start + sum(position >= 0 for position in positions[start:stop])):
             continue
-        conv_state, ssm_state = state.conv_state[slot], state.ssm_state[slot]
+        own = DeltaState(*(tensor[slot] for tensor in state))
+        _resume(own, positions[start])
         cuts = {*range(start, stop, CHUNK_TOKENS), *(row for row in copies if start < row < stop), stop}
         for first, end in itertools.pairwise(sorted(cuts)):
-            output[first:end] = _chunk(projected[first:end], layer, conv_state, ssm_state, int(positions[first]))
+            output[first:end], updates = _chunk(projected[first:end], layer, own, positions[first])
+            certain = 1 if decoding else end - first
+            _apply(own.ssm_state, updates[:, :certain])
+            own.lengths.fill_(positions[first] + certain)
+            own.log[:, : end - first - certain, : updates.shape[2]] = updates[:, certain:]
             if end in copies:
-                state.conv_state[copies[end]], state.ssm_state[copies[end]] = conv_state, ssm_state
+                for tensor, copied in zip(state, own, strict=True):
+                    tensor[copies[end]] = copied
     output[starts[-1] :] = output[starts[-1] - 1 : starts[-1]]
     return output
 
 
-def _chunk(projected: Tensor, layer: GatedDelta, conv_state: Tensor, ssm_state: Tensor, position: int) -> Tensor:
-    """Runs the layer on successive tokens of one sequence, from `position` on."""
-    heads = layer.heads
+def _resume(state: DeltaState, position: int) -> None:
+    """Brings one slot to `position`."""
     if position == 0:
-        conv_state.zero_()
-        ssm_state.zero_()
+        state.conv_state.zero_()
+        state.ssm_state.zero_()
+    elif (accepted := position - int(state.lengths[0])) > 0:
+        _apply(state.ssm_state, state.log[:, :accepted])
+
+
+def _apply(ssm_state: Tensor, updates: Tensor) -> None:
+    """S = decay * S + outer(u, key) for each token in turn. `updates` is [heads, tokens, ...], as in the log."""
+    _, head_dim_v, head_dim_k = ssm_state.shape
+    keys, u, rest = updates.tensor_split([head_dim_k, head_dim_k + head_dim_v], 2)
+    until_end = functional.pad(rest[..., :1], (0, 0, 0, 1), value=1).flip(1).cumprod(1).flip(1)
+    ssm_state.mul_(until_end[:, :1]).baddbmm_((u * until_end[:, 1:]).mT, keys)
+
+
+def _chunk(projected: Tensor, layer: GatedDelta, state: DeltaState, position: int) -> tuple[Tensor, Tensor]:
+    """The outputs of successive tokens of one sequence, from `position` on, and their updates to `ssm_state`."""
+    heads = layer.heads
     channels, z, b, a = projected.float().split_with_sizes([heads.channels, heads.values, heads.value, heads.value], 1)
-    mixed = functional.silu(_convolve(channels, layer.convolution, conv_state, position))
+    mixed = functional.silu(_convolve(channels, layer.convolution, state.conv_state, position))
     queries, keys, values = mixed.split_with_sizes([heads.keys, heads.keys, heads.values], 1)
-    output = _delta_rule(
+    output, updates = _delta_rule(
         _l2_norm(queries, heads) * heads.head_dim_k**-0.5,
         _l2_norm(keys, heads),
         values.view(len(values), heads.value, -1).transpose(0, 1),
         torch.sigmoid(b).T[:, :, None],
         (layer.decay_rate * functional.softplus(a + layer.decay_bias)).T[:, :, None],
-        ssm_state,
+        state.ssm_state,
     )
     normed = torch.rms_norm(output, layer.norm.weight.shape, layer.norm.weight, layer.norm.epsilon)
-    return normed.transpose(0, 1).flatten(1) * (torch.sigmoid(z) if heads.sigmoid_gate else functional.silu(z))
+    gate = torch.sigmoid(z) if heads.sigmoid_gate else functional.silu(z)
+    return normed.transpose(0, 1).flatten(1) * gate, updates
 
 
 def _convolve(channels: Tensor, weights: Tensor, conv_state: Tensor, position: int) -> Tensor:
-    count, conv_kernel = len(channels), len(conv_state)
+    count, ring, taps = len(channels), len(conv_state), weights.shape[1]
     inputs = torch.cat([conv_state.roll(-position, 0).float(), channels])
-    conv_state.copy_(inputs[-conv_kernel:].roll(position + count, 0))
-    return torch.stack([inputs[tap + 1 : tap + 1 + count] * weights[:, tap] for tap in range(conv_kernel)]).sum(0)
+    conv_state.copy_(inputs[-ring:].roll(position + count, 0))
+    inputs = inputs[ring + 1 - taps :]
+    return torch.stack([inputs[tap : tap + count] * weights[:, tap] for tap in range(taps)]).sum(0)
 
 
 def _l2_norm(x: Tensor, heads: DeltaHeads) -> Tensor:
@@ -69,8 +91,8 @@ def _l2_norm(x: Tensor, heads: DeltaHeads) -> Tensor:
 
 def _delta_rule(
     queries: Tensor, keys: Tensor, values: Tensor, betas: Tensor, log_decays: Tensor, ssm_state: Tensor
-) -> Tensor:
-    """Applies the delta rule to a whole chunk. Each argument but `ssm_state` is [heads, tokens, head_dim or 1].
+) -> tuple[Tensor, Tensor]:
+    """A chunk's outputs and updates. Each argument but `ssm_state` is [heads, tokens, head_dim or 1].
 
     What a token writes depends linearly on what the tokens before it wrote, so the writes solve a triangular system.
     """
@@ -81,5 +103,4 @@ def _delta_rule(
     overlaps = betas * between * (keys @ keys.mT)
     writes: Tensor = torch.linalg.solve_triangular(overlaps, deltas, upper=False, unitriangular=True)
     output = since_start * (queries @ ssm_state.mT) + (between * (queries @ keys.mT)) @ writes
-    ssm_state.mul_(since_start[:, -1:]).baddbmm_(writes.mT * between[:, -1:], keys)
-    return output
+    return output, torch.cat([keys, writes, log_decays.exp()], 2)

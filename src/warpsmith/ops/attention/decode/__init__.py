@@ -12,7 +12,7 @@ from warpsmith.ops.attention.layer import SelfAttention
 from warpsmith.ops.attention.params import AttentionParams, AttentionShape, scales_argument
 from warpsmith.ops.attention.rope import Prologue, prologue_tables
 from warpsmith.ops.attention.select import DecodeConfig, DecodeTraits
-from warpsmith.ops.batch import ForwardBatch
+from warpsmith.ops.batch import MAX_DRAFTS, ForwardBatch
 
 HERE = Path(__file__).parent
 MERGE_THREADS = 128
@@ -54,7 +54,7 @@ def launch_with_rope(
     values: Tensor,
     batch: ForwardBatch,
 ) -> Tensor:
-    """Does `rope_and_append`, attention and the output gate in one launch, for a batch of decode rows."""
+    """Does `rope_and_append`, attention and the output gate in one launch, for decode rows and their drafts."""
     traits, heads = DecodeTraits.of(attention.decode_shape(qkv.dtype, keys.dtype)), attention.heads
     context = min(attention.rope.context, batch.context)
     window = min(attention.window or context, context)
@@ -63,15 +63,16 @@ def launch_with_rope(
     grid = head_blocks, sequences, traits.splits(config, window) if has_counters else 1
     partials, counters = _split_scratch(qkv, traits, config, grid, attention.split_counters)
     output = qkv.new_empty(sequences, heads.query * heads.head_dim)
-    prologue, sinks, table = Prologue.of(attention, qkv.dtype, keys.dtype), attention.sinks, batch.page_table
+    prologue, sinks, table = Prologue.of(attention, qkv.dtype, keys.dtype), attention.sinks, batch.by_token.page_table
     scales = map(scales_argument, (None, *attention.scales_of(keys)))
-    compiled_with_rope(gpu, config, traits.shape, prologue, float(attention.scale), sinks is not None).launch(
+    options = float(attention.scale), sinks is not None, batch.width > 1
+    compiled_with_rope(gpu, config, traits.shape, prologue, *options).launch(
         grid,
         config.warps * WARP,
         (keys, values, table, table.stride(0), *scales, sinks, output, partials, counters),
         context,
         window,
-        (qkv, batch.positions, prologue_tables(attention)),
+        (qkv, batch.positions, prologue_tables(attention), batch.width),
         shared=traits.shared_bytes(config),
     )
     _merge_splits(gpu, config, traits, partials, counters, output, None)
@@ -87,10 +88,16 @@ def compiled(gpu: jit.Gpu, config: DecodeConfig, shape: AttentionShape) -> jit.K
 
 @cache
 def compiled_with_rope(
-    gpu: jit.Gpu, config: DecodeConfig, shape: AttentionShape, prologue: Prologue, scale: float, sinks: bool
+    gpu: jit.Gpu,
+    config: DecodeConfig,
+    shape: AttentionShape,
+    prologue: Prologue,
+    scale: float,
+    sinks: bool,
+    drafts: bool = False,
 ) -> jit.Kernel:
     macros = _macros(config, shape) | prologue.macros()
-    return gpu.kernel(HERE / "decode_attention.cu", **macros, SCALE=scale, SINKS=sinks)
+    return gpu.kernel(HERE / "decode_attention.cu", **macros, SCALE=scale, SINKS=sinks, MAX_DRAFTS=drafts * MAX_DRAFTS)
 
 
 def _some_sequences(params: AttentionParams, rows: slice) -> AttentionParams:

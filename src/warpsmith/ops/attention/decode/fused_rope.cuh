@@ -2,6 +2,10 @@
 // and the new value come from the QKV projection, through the norms and RoPE.
 //
 // Only the projection comes from the previous kernel, so the first KV tiles are loaded before the PDL wait.
+//
+// A draft is a row with blocks of its own, which do the same arithmetic as if it came alone in a later step. The rows
+// before it are not in the cache yet, so it makes their keys and values again. The rows of a sequence are neighbours in
+// the grid and read each KV tile at about the same time, so all but one should find it in L2.
 #pragma once
 
 #include "decode.cuh"
@@ -11,14 +15,21 @@ namespace ws {
 
 static_assert(kPageSize % kTileKeys == 0);
 
+constexpr int kMaxDrafts = MAX_DRAFTS;  // 0 in the kernel for one row a sequence
+
+// The staged rows are the block's queries, its new key and value, and those of each earlier row, the latest first.
+constexpr int kKeyRow = kBlockHeads, kValueRow = kBlockHeads + 1;
+WS_DEVICE KvElement* as_kv(StagedRow& row) { return reinterpret_cast<KvElement*>(row); }
+
 // One KV head of one sequence in the engine's cache, as `KvPipeline` reads it. Tiles are loaded whole and patched
-// afterwards. The key and the value of the last position come from shared memory, as the cache may not hold them yet.
+// afterwards. The keys and values of this step come from shared memory, as the cache may not hold them yet.
 struct PagedKv {
   const KvElement *keys, *values;  // its rows in page 0
   const int* pages;
   int64 page_stride;
   int first, last;
-  const KvElement *last_key, *last_value;
+  int earlier_rows;
+  StagedRow* staged;
 
   WS_DEVICE int page_at(int start) const { return start <= last ? pages[uint32(start) / kPageSize] : 0; }
   WS_DEVICE int64 place(int page, uint32 start) const { return page * page_stride + start % kPageSize * kHeadDim; }
@@ -36,17 +47,18 @@ struct PagedKv {
 
   template <class Tile>
   WS_DEVICE void patch_tail(Tile& tile, int first_row, int last_row) const {
+    const auto source = [&](int age) { return as_kv(staged[(Tile::kIsKeys ? kKeyRow : kValueRow) + 2 * age]); };
+    const bool has_new_rows = last_row - earlier_rows < kTileKeys;
     if constexpr (Tile::kIsKeys) {
-      if (last_row < kTileKeys) tile.replace(last_row, last_key);
-    } else if (first_row > 0 || last_row < kTileKeys) {
+      if (has_new_rows) tile.replace(last_row, earlier_rows, source);
+    } else if (first_row > 0 || has_new_rows) {
       tile.clear_outside(first_row, last_row);
-      tile.replace(last_row, last_value);
+      tile.replace(last_row, earlier_rows, source);
     }
   }
 };
 
-// The prologue makes all of the block's rows at once: its queries, then the new key and the new value.
-constexpr int kKeyRow = kBlockHeads, kValueRow = kBlockHeads + 1;
+// The prologue makes the block's queries, its new key and its new value all at once.
 WS_DEVICE constexpr int lanes_per_row() {
   int lanes = kWarp;
   while (lanes * (kValueRow + 1) > kThreads) lanes /= 2;
@@ -58,8 +70,9 @@ struct FusedRope {
     const Element* qkv;
     const int* positions;  // one outside the context marks a padding row
     PrologueTables tables;
+    int64 width;  // the rows of a sequence
   };
-  static constexpr int kStagedRows = kValueRow + 1;
+  static constexpr int kStagedRows = kValueRow + 1 + 2 * kMaxDrafts;
   static constexpr bool kScaled = !kSame<KvElement, Element>;
   static constexpr float softmax_scale = SCALE;
 
@@ -90,9 +103,14 @@ struct FusedRope {
 
   WS_DEVICE auto start_pipeline(const int* pages, KeyRange range, StagedRow* staged, int index, int stride) const {
     const int64 in_page = cache_offset(0, block::kv_head(), 0);
-    const PagedKv kv{
-        common.keys + in_page,  common.values + in_page, pages, cache_offset(1, 0, 0), range.first, range.last,
-        as_kv(staged[kKeyRow]), as_kv(staged[kValueRow])};
+    const PagedKv kv{common.keys + in_page,
+                     common.values + in_page,
+                     pages,
+                     cache_offset(1, 0, 0),
+                     range.first,
+                     range.last,
+                     earlier_rows(),
+                     staged};
     return KvPipeline<PagedKv, Keys, Values, kDepth, kLatent>(kv, index, stride);
   }
 
@@ -111,6 +129,7 @@ struct FusedRope {
                      [](int column) { return Softmax::query_place(column); });
     }
     if (is_kv) prologue.store(as_kv(staged[row()]), scale);
+    stage_earlier_rows(range, scales, staged);
     sync_block();
     if (blockIdx.z == 0 && block::earlier_heads() == 0 && is_kv) {
       KvElement* cache = row() == kKeyRow ? common.keys : common.values;
@@ -130,8 +149,20 @@ struct FusedRope {
 
  private:
   WS_DEVICE static int row() { return threadIdx.x / lanes_per_row(); }
-  WS_DEVICE static KvElement* as_kv(StagedRow& row) { return reinterpret_cast<KvElement*>(row); }
+  WS_DEVICE int earlier_rows() const { return kMaxDrafts ? blockIdx.y % uint32(params.width) : 0; }
   WS_DEVICE const Element* projection() const { return params.qkv + block::sequence() * kProjectedHeads * kHeadDim; }
+
+  WS_DEVICE void stage_earlier_rows(KeyRange range, KvScales scales, StagedRow* staged) const {
+    const bool is_value = row() % 2;
+    const int head = (is_value ? kFirstValue : kFirstKey) + block::kv_head();
+    for (int first = 1; first <= earlier_rows(); first += kThreads / lanes_per_row() / 2) {
+      const int wanted = first + row() / 2, age = ws::min(wanted, earlier_rows());
+      Prologue<lanes_per_row()> prologue(params.tables, head, range.last - age);
+      prologue.run(projection() - age * kProjectedHeads * kHeadDim);
+      if (age == wanted)
+        prologue.store(as_kv(staged[kKeyRow + 2 * age + is_value]), is_value ? scales.value : scales.key);
+    }
+  }
 };
 
 }  // namespace ws

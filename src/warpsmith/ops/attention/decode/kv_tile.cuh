@@ -97,10 +97,13 @@ struct KvTile {
     return values;
   }
 
-  WS_DEVICE void replace(int which, const KvElement* source) {
+  // Replaces row `last` and the `earlier` rows before it. The one that is `age` rows before it lies at `source(age)`.
+  template <class Source>
+  WS_DEVICE void replace(int last, uint32 earlier, Source source) {
     each([&](int step, int segment) {
-      if (row(step) != which || !holds(column(segment))) return;
-      vec[step][segment] = KvVec<KvElement>::load(source + column(segment));
+      const uint32 age = last - row(step);
+      if (age > earlier || !holds(column(segment))) return;
+      vec[step][segment] = KvVec<KvElement>::load(source(age) + column(segment));
     });
   }
 
