@@ -114,7 +114,7 @@ def test_yarn_extends_the_context():
         ({"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor is missing"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "one RoPE for every layer"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantization_config .*\(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantization_config .*\(hqq\)"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -17,6 +17,7 @@ from warpsmith.checkpoint.gguf.tensors import map_tensors
 pytestmark = pytest.mark.slow
 
 TYPES = {"ffn_gate_exps": "IQ3_XXS", "ffn_up_exps": "IQ3_S", "ffn_down_exps": "Q3_K", "attn_output": "IQ2_S"}
+TYPES |= {"attn_q": "IQ2_XXS", "attn_k": "IQ2_XS", "attn_v": "IQ1_M"}
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +37,13 @@ def files(tmp_path_factory):
 def test_the_readers_give_every_value_exactly(files, device):
     packed, expanded = (map_tensors(read_file(path)) for path in files)
     native = {name: one for name, one in packed.items() if isinstance(one, GgufBlocks)}
-    assert {one.format for one in native.values()} >= {"Q2_K", "Q3_K", "IQ3_S", "IQ3_XXS"}
+    assert {one.format for one in native.values()} >= {"Q2_K", *TYPES.values()}
     for name, one in native.items():
         assert torch.equal(ws.Quantized(one.data, one.format).to(device).dequantize().cpu(), expanded[name].data)
 
 
-def test_the_engine_runs_it_and_says_what_it_converts(files, device, caplog):
+def test_the_engine_runs_it(files, device):
     tokens = random_tokens(9)
     engine, expected = ws.load(files[0], device=device, context=32, cache_tokens=32), in_fp32(files[1], tokens)
-    assert "no kernel reads (1 in IQ2_S)" in caplog.text
     assert row_errors(engine.logits(tokens), expected).max() < 2 * torch.finfo(torch.bfloat16).eps
     assert row_errors(engine.logits(tokens[:1]), expected[:1]).max() < 2 * torch.finfo(torch.bfloat16).eps

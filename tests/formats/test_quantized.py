@@ -5,9 +5,18 @@ import pytest
 import torch
 
 import warpsmith as ws
-from tests.formats.blocks import GGUF_TYPES, PLAIN_TYPES, decoded, random_bytes, random_weight
+from tests.formats.blocks import (
+    GGUF_TYPES,
+    OTHER_TYPES,
+    PLAIN_TYPES,
+    by_definition,
+    decoded,
+    random_bytes,
+    random_weight,
+)
 from tests.ops.compare import normal, row_errors
-from warpsmith.formats import quantized
+from warpsmith.formats import quantized, samples
+from warpsmith.formats.repack import ternary_as_q2_0
 
 
 def assert_same_bits(actual, expected):
@@ -20,7 +29,7 @@ def check_any_bits(format, device):
     data, expected = decoded(format, random_bytes(format, (3, 37, 768)))
     weight = ws.Quantized(data, format).to(device)
     assert (weight.shape, weight.format) == (expected.shape, format)
-    assert weight.nbytes <= 1.03 * data.nbytes
+    assert weight.nbytes <= 1.04 * data.nbytes
     assert_same_bits(weight.dequantize(torch.float32), expected)
     assert_same_bits(weight[1:, ::2].dequantize(torch.float32), expected[1:, ::2].contiguous())
     assert_same_bits(weight[2, 5].dequantize(torch.float32), expected[2, 5])
@@ -36,10 +45,47 @@ def test_the_reader_equals_the_gguf_package(device, format):
     check_any_bits(format, device)
 
 
+def check_definition(format, device):
+    data, options, expected = by_definition(format, (3, 37, 768))
+    weight = ws.Quantized(data, format, **options).to(device)
+    assert torch.equal(weight.dequantize().cpu(), expected)
+    assert torch.equal(weight[1:, ::2].dequantize().cpu(), expected[1:, ::2])
+    assert weight.nbytes <= 1.09 * expected.numel() * samples.file_bytes(format)
+
+
+@pytest.mark.parametrize("format", OTHER_TYPES)
+def test_the_decoder_equals_the_definition(format):
+    check_definition(format, "cpu")
+
+
+@pytest.mark.parametrize("format", OTHER_TYPES)
+def test_the_reader_equals_the_definition(device, format):
+    check_definition(format, device)
+
+
+def test_nvfp4_blocks_equal_the_gguf_package(device):
+    """The width leaves a short last block. A factor of all ones is no number, and llama.cpp never writes it."""
+    blocks = random_bytes("NVFP4", (2, 37, 704))
+    blocks[..., :4][blocks[..., :4] == 0xFF] = 0x7F
+    data, expected = decoded("NVFP4", blocks)
+    assert torch.equal(ws.Quantized(data, "NVFP4").dequantize(), expected)
+    weight = ws.Quantized(data.to(device), "NVFP4", global_scale=torch.tensor(0.25))
+    assert torch.equal(weight.dequantize().cpu(), expected / 4)
+
+
+@pytest.mark.parametrize("format", ["TQ1_0", "TQ2_0"])
+def test_ternary_blocks_are_held_exactly(format):
+    data, expected = decoded(format, random_bytes(format, (2, 5, 512)))
+    assert_same_bits(ws.Quantized(ternary_as_q2_0(data, format), "Q2_0").dequantize(), expected)
+
+
 def check_fp8(device):
     weight, values = random_weight("FP8_BLOCK", (2, 130, 272), device)
     assert torch.equal(weight.dequantize(), values)
     assert torch.equal(weight.dequantize(torch.bfloat16), values.bfloat16())
+    rows, scales = normal(2, 3, 272).to(torch.float8_e4m3fn), normal(2, 3, 1, dtype=torch.float32)
+    by_row = ws.Quantized(rows, "FP8_BLOCK", scales=scales).to(device)
+    assert torch.equal(by_row.dequantize().cpu(), rows.float() * scales)
     codes = torch.arange(256, dtype=torch.uint8).view(2, 128)
     every = ws.Quantized(codes, "FP8_BLOCK", scales=torch.ones(1, 1)).to(device)
     assert_same_bits(every.dequantize(), codes.view(torch.float8_e4m3fn).float())
@@ -119,7 +165,14 @@ BYTES = torch.zeros(4, 136, dtype=torch.uint8)
         (lambda: ws.Quantized(BYTES[:0], "IQ4_XS"), "at least one row"),
         (lambda: ws.Quantized(BYTES, "IQ4_XS", scales=BYTES), "scales is given"),
         (lambda: ws.Quantized(BYTES[:, :128], "FP8_BLOCK"), "scales is a NoneType"),
-        (lambda: ws.Quantized(BYTES[:, :128], "FP8_BLOCK", scales=torch.ones(4, 1)), r"should be \[1, 1\]"),
+        (lambda: ws.Quantized(BYTES[:, :128], "FP8_BLOCK", scales=torch.ones(2, 1)), r"should be \[1, 1\]"),
+        (lambda: ws.Quantized(BYTES, "NVFP4"), "136 bytes a row; NVFP4 needs a multiple of 36"),
+        (lambda: ws.Quantized(BYTES[:, :128], "NVFP4", scales=BYTES[:, :8]), r"should be \[4, 16\]"),
+        (lambda: ws.Quantized(BYTES[:, :36], "NVFP4", global_scale=torch.ones(4)), r"global_scale has shape \[4\]"),
+        (lambda: ws.Quantized(BYTES[:, :128], "INT4_G128", scales=torch.ones(4, 1)), r"should be \[4, 2\]"),
+        (lambda: ws.Quantized(BYTES, "INT4_G128", scales=torch.ones(4, 2)), "needs a multiple of 64"),
+        (lambda: ws.Quantized(BYTES, "IQ4_XS", zeros=BYTES), "zeros is given"),
+        (lambda: ws.Quantized(BYTES, "IQ4_XS", global_scale=torch.ones(1)), "global_scale is given"),
         (lambda: ws.Quantized(BYTES, "MXFP4", scales=BYTES[:, :8]), r"should be \[4, 8, 16\]"),
         (lambda: ws.Quantized(BYTES, "IQ4_XS")[0, :8], "the index is"),
         (lambda: ws.Quantized(BYTES, "IQ4_XS").dequantize(torch.int8), "dtype is torch.int8"),

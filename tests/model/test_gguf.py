@@ -114,10 +114,9 @@ def test_what_llama_cpp_quantises_and_splits_has_the_values_that_it_expands(wide
     torch.testing.assert_close(ours, theirs, rtol=0, atol=5e-5)
 
 
-def test_the_cpu_expands_every_type_exactly(mixed, monkeypatch, caplog):
+def test_the_cpu_expands_every_type_exactly(mixed, monkeypatch):
     monkeypatch.setattr(codecs, "CACHED_VALUES", 1000)
     assert torch.equal(*(in_fp32(path, random_tokens(9)) for path in mixed))
-    assert caplog.messages[0].startswith("mixed.gguf has types that no kernel reads (1 in IQ2_XS)")
 
 
 def test_weights_stay_packed_and_neighbours_of_one_format_are_joined(mixed, monkeypatch):
@@ -128,7 +127,7 @@ def test_weights_stay_packed_and_neighbours_of_one_format_are_joined(mixed, monk
     assert [getattr(part, "format", None) for part in second.qkv] == ["Q8_0", None, "Q8_0"]
     assert (packed.layers[0].ffn.body.router.format, second.output.format, packed.head.format) == (
         "F32",
-        "Q8_0",
+        "IQ2_XS",
         "Q6_K",
     )
 
@@ -138,7 +137,7 @@ def test_weights_stay_packed_and_neighbours_of_one_format_are_joined(mixed, monk
         assert torch.equal(torch.cat([values(part) for part in ours.mixer.body.qkv]), theirs.mixer.body.qkv)
         for role in range(3):
             assert torch.equal(values(ours.ffn.body.routed.experts[role]), theirs.ffn.body.routed.experts[role])
-    assert row_errors(values(second.output), exact.layers[1].mixer.body.output).max() < 0.01
+    assert torch.equal(values(second.output), exact.layers[1].mixer.body.output)
 
 
 def test_mixed_formats_run_through_the_kernels(mixed, device, launches):
@@ -161,7 +160,7 @@ def test_the_cpu_keeps_packed_what_would_not_fit_and_counts_it_so(mixed, monkeyp
     assert "stay packed" in caplog.text
     assert seen["weights"] == pytest.approx(allocated(engine.core.runner.decoder.final_norm), rel=0.02)  # the arena
     assert seen["weights"] < 1.2 * mixed[0].stat().st_size
-    assert row_errors(engine.logits(tokens), expected).max() < 0.01  # IQ2_XS has become Q8_0
+    assert row_errors(engine.logits(tokens), expected).max() < 0.01
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import torch
 import warpsmith as ws
 from tests.checkpoint.test_weights import read_all
 from tests.checkpoints import edit_json, edit_tensors, reference_logits, write_checkpoint
+from tests.formats.blocks import E2M1
 from tests.ggufs import convert
 from tests.loading import load_in, planned
 from tests.model.test_decoder import random_tokens, run
@@ -20,7 +21,6 @@ from warpsmith.formats import plain
 
 # An inner width that is no multiple of FP8's tiles. Every expert is chosen, so rounding cannot change the routing.
 SIZES = {"hidden_size": 256, "moe_intermediate_size": 160, "num_experts": 2}
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 CONFIGS = {"FP8_BLOCK": {"quant_method": "fp8", "weight_block_size": [128, 128]}, "MXFP4": {"quant_method": "mxfp4"}}
 KEY = "model.layers.0.self_attn.k_proj.weight"
 UNCONVERTED = "model.layers.1.self_attn.q_proj.weight"
@@ -102,7 +102,7 @@ def test_a_quantised_checkpoint_runs_through_the_kernels(tmp_path, device, forma
         ("FP8_BLOCK", lambda t: t.pop(f"{KEY}_scale_inv"), f"its scales, {KEY}_scale_inv, are missing"),
         (
             "FP8_BLOCK",
-            lambda t: t.update({f"{KEY}_scale_inv": torch.ones(1)}),
+            lambda t: t.update({f"{KEY}_scale_inv": torch.ones(3)}),
             r"_scale_inv is .* should be .*\[1, 2\]",
         ),
         ("FP8_BLOCK", lambda t: t.update({KEY: t[KEY].float()}), f"holds {KEY}_scale_inv, for which"),
@@ -120,8 +120,8 @@ def test_wrong_scales_are_named(tmp_path, format, edit, message):
 
 def test_fp8_with_other_scales_is_refused_by_its_config(folder, tmp_path):
     shutil.copy(folder / "config.json", tmp_path)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
-    with pytest.raises(FileError, match=r"quantization_config\.weight_block_size is missing"):
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [64, 64]})
+    with pytest.raises(FileError, match=r"quantization_config\.weight_block_size is \[64, 64\]"):
         planned(tmp_path)
 
 

@@ -36,6 +36,7 @@ def run(
     device: torch.device,
     quantize: str | None = None,
     *,
+    format: str | None = None,
     kv_cache: str | None = None,
     gpu_memory: str | int | None = None,
 ) -> Report:
@@ -45,7 +46,7 @@ def run(
     cap = check_gpu_memory(gpu_memory)
     if max(batches) > MAX_SEQUENCES:
         raise ArgumentError(f"the batch is {max(batches)}, and should be at most {MAX_SEQUENCES}")
-    with whole_model.opened(model) as (source, random, spec):
+    with whole_model.opened(model, format) as (source, random, spec):
         if not 0 < context <= spec.context - LONG:
             raise ArgumentError(f"the context is {context}, and should be from 1 to {spec.context - LONG}")
         work = Workload(source, random, device, choose_dtype(spec, device), max(batches), context + LONG)

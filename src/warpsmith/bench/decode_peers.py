@@ -20,7 +20,7 @@ Generate = Callable[[Prompts, int], object]
 @dataclass(frozen=True)
 class Workload:
     model: str  # a hub id or a folder
-    random_weights: bool
+    random_weights: bool | str  # which may name their formats
     device: torch.device
     dtype: torch.dtype
     batch: int  # the most sequences

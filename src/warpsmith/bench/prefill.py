@@ -30,14 +30,15 @@ def parts(
     peer_files: Sequence[Path],
     installed_peers: bool,
     device: torch.device,
+    format: str | None = None,
 ) -> list[Callable[[], Report]]:
-    """Those that `model` has: a layer needs a named shape, and training plain weights."""
+    """Those that `model` has: a layer needs a named shape and no `format`, and training plain weights."""
     quantize = None if quantize is None else encodable(quantize)
     counts = {
         part: tokens or (default if device.type == "cuda" else _CPU_TOKENS) for part, default in _GPU_TOKENS.items()
     }
     found: dict[str, Callable[[], Report]] = {}
-    if shape := LAYERS.get(model):
+    if shape := None if format else LAYERS.get(model):
         moe.check(shape, quantize or "BF16")
         peers = moe_peers.gather(peer_files, device, installed=installed_peers)
         found["layer"] = functools.partial(moe.run, shape, counts["layer"], peers, device, quantize or "BF16")
@@ -46,16 +47,21 @@ def parts(
             found["training"] = functools.partial(training.run, shape, counts["training"], trainers, device)
     if model in MODELS or not shape:
         engines = decode_peers.installed(device) if installed_peers else {}
-        found["model"] = functools.partial(run, model, counts["model"], engines, device, quantize)
+        found["model"] = functools.partial(run, model, counts["model"], engines, device, quantize, format)
     if only is not None and only not in found:
         raise ArgumentError(f"--only is {only!r}, and here should be {' or '.join(found)}")
     return [part for name, part in found.items() if only in (None, name)]
 
 
 def run(
-    model: str, lengths: Sequence[int], peers: Mapping[str, Contender], device: torch.device, quantize: str | None
+    model: str,
+    lengths: Sequence[int],
+    peers: Mapping[str, Contender],
+    device: torch.device,
+    quantize: str | None,
+    format: str | None = None,
 ) -> Report:
-    with whole_model.opened(model) as (source, random, spec):
+    with whole_model.opened(model, format) as (source, random, spec):
         if max(lengths) >= spec.context:
             raise ArgumentError(f"the prompt has {max(lengths)} tokens, and should have fewer than {spec.context}")
         work = Workload(source, random, device, choose_dtype(spec, device), 1, max(lengths) + 1)

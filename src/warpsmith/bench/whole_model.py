@@ -22,12 +22,15 @@ from warpsmith.ops.batch import PAGE_TOKENS, pages_for
 
 
 @contextmanager
-def opened(model: str) -> Iterator[tuple[str, bool, ModelSpec]]:
-    """What to load, and whether with random weights. `model` is one of MODELS, or whatever `warpsmith.load` takes."""
+def opened(model: str, format: str | None = None) -> Iterator[tuple[str, bool | str, ModelSpec]]:
+    """What to load, and its `random_weights`. `model` is one of MODELS, or whatever `warpsmith.load` takes.
+
+    With a `format`, any model gets random weights.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        if random := model in MODELS:
+        if named := model in MODELS:
             Path(folder, "config.json").write_text(json.dumps(MODELS[model]))
-        source = folder if random else model
+        source, random = folder if named else model, format or named
         yield source, random, open_checkpoint(source, random_weights=random).spec
 
 
@@ -48,7 +51,9 @@ def load_ours(work: Workload, **options: Any) -> tuple[Engine, Callable[[Prompts
 
 
 def title(name: str, work: Workload, decoder: Decoder) -> str:
-    return f"{name} with {'random ' if work.random_weights else ''}{decoder_weights.main_format(decoder)} weights"
+    random = work.random_weights
+    format = random.upper() if isinstance(random, str) else decoder_weights.main_format(decoder)
+    return f"{name} with {'random ' if random else ''}{format} weights"
 
 
 def add_peers(
@@ -59,7 +64,7 @@ def add_peers(
     score: Callable[[str, Generate, int], Score],
 ) -> None:
     """`plain` says that ours ran with no option that peers lack. `score` times one at a row's size."""
-    if peers and (not plain or _is_gguf(work.model)):
+    if peers and (not plain or isinstance(work.random_weights, str) or _is_gguf(work.model)):
         report.notes.append(f"Left out: {', '.join(peers)}. Peers are run only on plain safetensors and caches.")
         return
     for name, peer in peers.items():

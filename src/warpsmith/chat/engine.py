@@ -283,7 +283,7 @@ def load(
     quantize: str | None = None,
     kv_cache: str | None = None,
     gpu_memory: str | int | None = None,
-    random_weights: bool = False,
+    random_weights: bool | str = False,
 ) -> Engine:
     """Load a hub id, a folder or a GGUF file, on the GPU if there is one.
 
@@ -307,7 +307,7 @@ def load_engine(
     kv_cache: str | None,
     gpu_memory: str | int | None,
     *,
-    random_weights: bool = False,
+    random_weights: bool | str = False,
     needs_tokenizer: bool = False,
 ) -> Engine:
     """`load`, for the commands too. With `needs_tokenizer`, a model that has none is refused before it is loaded."""

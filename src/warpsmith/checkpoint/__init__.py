@@ -9,6 +9,8 @@ from warpsmith.checkpoint.config import family_of, read_sampling, read_spec
 from warpsmith.checkpoint.folder import CONFIG_FILE, Folder, find_model
 from warpsmith.checkpoint.gguf import open_gguf
 from warpsmith.checkpoint.load_plan import LoadPlan, QuantPlan, WeightDef, WeightName, WeightStore
+from warpsmith.checkpoint.quant_config import MODELOPT_FILE, read_quant_config
+from warpsmith.checkpoint.random_mixes import mix_named
 from warpsmith.checkpoint.random_weights import RandomWeights
 from warpsmith.checkpoint.safetensors import INDEX_FILE, open_weights, shard_names
 from warpsmith.checkpoint.settings import Settings
@@ -55,30 +57,39 @@ class Checkpoint:
     sampling: Mapping[str, float]
 
 
-def open_checkpoint(model: str | os.PathLike[str], *, random_weights: bool = False) -> Checkpoint:
+def open_checkpoint(model: str | os.PathLike[str], *, random_weights: bool | str = False) -> Checkpoint:
     """Fetch a model's files and map its tensors. `plan_load` matches them against the model.
 
     The small files come first, so that a model that cannot run is refused before its weights are downloaded.
+    `random_weights` may name their formats, as `mix_named` reads them.
     """
+    random = (
+        RandomWeights(mix_named(random_weights) if isinstance(random_weights, str) else None)
+        if random_weights
+        else None
+    )
     found = find_model(model)
     if not isinstance(found, Path):
-        return _open_folder(found, random_weights)
+        return _open_folder(found, random)
     spec, weights, tokenizer, sampling = open_gguf(found)
-    return Checkpoint(spec, RandomWeights() if random_weights else weights, tokenizer, sampling)
+    return Checkpoint(spec, random or weights, tokenizer, sampling)
 
 
-def _open_folder(folder: Folder, random_weights: bool) -> Checkpoint:
+def _open_folder(folder: Folder, random: RandomWeights | None) -> Checkpoint:
     config = Settings.read(folder.path / CONFIG_FILE)
     spec = read_spec(config)
-    folder.fetch([_GENERATION_FILE, *TOKENIZER_FILES])
+    folder.fetch([_GENERATION_FILE, MODELOPT_FILE, *TOKENIZER_FILES])
     generation = Settings.read(folder.path / _GENERATION_FILE, optional=True)
     sampling = read_sampling(generation)
     tokenizer = read_tokenizer(folder.path)
     ends = spec.end_tokens.union(generation.integers("eos_token_id"), tokenizer.end_tokens if tokenizer else ())
     spec = replace(spec, end_tokens=frozenset(token for token in ends if 0 <= token < spec.vocabulary))
-    if random_weights:
-        return Checkpoint(spec, RandomWeights(), tokenizer, sampling)
+    if random:
+        return Checkpoint(spec, random, tokenizer, sampling)
 
+    quantization = read_quant_config(config, Settings.read(folder.path / MODELOPT_FILE, optional=True))
     folder.fetch([INDEX_FILE])
     folder.fetch(shard_names(folder.path))
-    return Checkpoint(*open_weights(folder.path, spec, family_of(config).tensor_names), tokenizer, sampling)
+    return Checkpoint(
+        *open_weights(folder.path, spec, family_of(config).tensor_names, quantization), tokenizer, sampling
+    )

@@ -2,18 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from warpsmith import formats
-from warpsmith.errors import FileError
 from warpsmith.formats import QUANT_FORMATS, Quantized, Weight
-from warpsmith.formats.repack import GGUF_BLOCKS, decode_gguf
+from warpsmith.formats.repack import GGUF_BLOCKS, NVFP4_GGUF_BLOCK, TERNARY_BLOCKS, decode_gguf, ternary_as_q2_0
 
 # The most that is converted at once: 64 MB in FP32, and enough to keep the link to the GPU busy.
 PIECE_VALUES = 16 * 2**20
@@ -21,8 +19,6 @@ PIECE_VALUES = 16 * 2**20
 CACHED_VALUES = 2**18
 # A piece of a matrix is whole tiles of FP8's scales.
 BAND_ROWS = QUANT_FORMATS["FP8_BLOCK"].block
-# What a GGUF type with no kernel becomes. All such types have far fewer bits, so this adds little to their error.
-CONVERTED_FORMAT = "Q8_0"
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -50,9 +46,9 @@ class Codec(ABC):
     def read(self, index: Index, destination: Weight) -> Weight:
         """Return a band of rows, in the form from which `destination` is most cheaply made."""
 
-    def view(self, index: tuple[slice | None, ...]) -> Self | None:
+    def view(self, index: tuple[slice | Tensor | None, ...]) -> Self | None:
         """Index the leading dimensions without reading anything, if the encoding allows that."""
-        return replace(self, data=self.data[index])
+        return replace(self, **{name: part[index] for name, part in vars(self).items() if isinstance(part, Tensor)})
 
     def read_into(self, destination: Weight, first_row: int = 0) -> None:
         """Fill `destination` from `first_row` of each matrix on."""
@@ -96,72 +92,73 @@ class GgufBlocks(Codec):
         data = self.data[index]
         if data.ndim == 1 or _is_plain_on_host(destination):  # packing it first would only be undone
             return decode_gguf(data, self.type).view(destination.shape)
-        return Quantized(_upload(data, destination.device), self.type)
+        return Quantized(upload(data, destination.device), self.type)
 
 
 @dataclass(frozen=True)
-class ConvertedGgufBlocks(Codec):
-    """A GGUF type that no kernel reads, which the `gguf` package decodes. `data` is uint8 [..., bytes a row]."""
+class TernaryBlocks(Codec):
+    """GGUF's TQ1_0 and TQ2_0, whose weights Q2_0 holds exactly. `data` is uint8 [..., bytes a row]."""
 
     type: str
-    width: int
-    decode: Callable[[Tensor], Tensor]
 
     @property
     def format(self) -> str:
-        return CONVERTED_FORMAT
+        return "Q2_0"
 
     @property
     def shape(self) -> Shape:
-        return (*self.data.shape[:-1], self.width)
+        block = TERNARY_BLOCKS[self.type]
+        return (*self.data.shape[:-1], self.data.shape[-1] // block.nbytes * block.weights)
 
     def read(self, index: Index, destination: Weight) -> Weight:
-        return self.decode(self.data[index])
-
-
-@dataclass
-class UnclaimedTensors:
-    """The tensors of a safetensors checkpoint. A codec takes those that are its own out of `rest`."""
-
-    folder: Path
-    all: Mapping[str, Tensor]
-    rest: dict[str, Tensor] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.rest = dict(self.all)
-
-    def take_scales(self, name: str, owner: str, shape: Shape, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        if name not in self.rest:
-            raise FileError(f"{self.folder}: {owner} is {self.all[owner].dtype}, but its scales, {name}, are missing")
-        scales = self.rest.pop(name)
-        if scales.shape != shape or scales.dtype not in dtypes:
-            raise FileError(
-                f"{self.folder}: {name} is {scales.dtype} {list(scales.shape)}, "
-                f"but should be {' or '.join(map(str, dtypes))} {list(shape)}"
-            )
-        return scales
+        return Quantized(ternary_as_q2_0(upload(self.data[index], destination.device), self.type), self.format)
 
 
 @dataclass(frozen=True)
-class Fp8Blocks(Codec):
-    """E4M3 values as uint8 [..., N, K], and in NAME_scale_inv a scale for each 128 x 128 tile."""
+class GgufNvfp4(Codec):
+    """GGUF's NVFP4. `data` is uint8 [..., bytes a row], and `global_scale` is [..., 1]."""
+
+    global_scale: Tensor
+
+    @property
+    def format(self) -> str:
+        return "NVFP4"
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.data.shape[:-1], self.data.shape[-1] // NVFP4_GGUF_BLOCK.nbytes * NVFP4_GGUF_BLOCK.weights)
+
+    def read(self, index: Index, destination: Weight) -> Weight:
+        data, scale = (upload(part[index], destination.device) for part in (self.data, self.global_scale))
+        return Quantized(data, self.format, global_scale=scale)
+
+
+@dataclass(frozen=True)
+class Fp8Rows(Codec):
+    """E4M3 values as uint8 [..., N, K], and `scales` [..., N, 1], which may all be views of one value."""
 
     scales: Tensor
-
-    @classmethod
-    def find(cls, name: str, data: Tensor, tensors: UnclaimedTensors) -> tuple[str, Self] | None:
-        if data.dtype != torch.float8_e4m3fn:
-            return None
-        if data.ndim < 2 or data.shape[-1] % formats.width_multiple("FP8_BLOCK"):
-            raise FileError(f"{tensors.folder}: {name} is FP8, so should be a matrix whose width is a multiple of 16")
-        tiles = (*data.shape[:-2], *(-(-size // BAND_ROWS) for size in data.shape[-2:]))
-        return name, cls(data.view(torch.uint8), tensors.take_scales(f"{name}_scale_inv", name, tiles, FLOATS))
 
     @property
     def format(self) -> str:
         return "FP8_BLOCK"
 
-    def view(self, index: tuple[slice | None, ...]) -> None:
+    def read(self, index: Index, destination: Weight) -> Weight:
+        data, scales = (upload(part[index], destination.device) for part in (self.data, self.scales))
+        return Quantized(data, self.format, scales=scales)
+
+
+@dataclass(frozen=True)
+class Fp8Tiles(Codec):
+    """E4M3 values as uint8 [..., N, K], and a scale for each 128 x 128 tile."""
+
+    scales: Tensor
+
+    @property
+    def format(self) -> str:
+        return "FP8_BLOCK"
+
+    def view(self, index: object) -> None:
         """Rows share their scales, so they cannot be picked out."""
         return
 
@@ -169,28 +166,16 @@ class Fp8Blocks(Codec):
         """The band may begin inside a tile, as the second half of a fused gate and up does."""
         *experts, rows = index
         tiles = slice(rows.start // BAND_ROWS, -(-rows.stop // BAND_ROWS))
-        data = _upload(self.data[(*experts, slice(tiles.start * BAND_ROWS, rows.stop))], destination.device)
+        data = upload(self.data[(*experts, slice(tiles.start * BAND_ROWS, rows.stop))], destination.device)
         whole = Quantized(data, self.format, scales=self.scales[(*experts, tiles)])
         return whole[(*(slice(None) for _ in experts), slice(rows.start % BAND_ROWS, None))]
 
 
 @dataclass(frozen=True)
 class SplitMxfp4(Codec):
-    """gpt-oss's MXFP4: nibbles in NAME_blocks [..., N, K/32, 16], and exponents in NAME_scales [..., N, K/32]."""
+    """MXFP4 as safetensors have it: nibbles in order [..., K/2], and exponents [..., K/32]."""
 
     scales: Tensor
-
-    @classmethod
-    def find(cls, name: str, data: Tensor, tensors: UnclaimedTensors) -> tuple[str, Self] | None:
-        if data.dtype != torch.uint8 or not name.endswith(("_blocks", ".blocks")):
-            return None
-        stem = name.removesuffix("blocks")
-        if data.ndim < 3 or data.shape[-1] != QUANT_FORMATS["MXFP4"].code_bytes:
-            raise FileError(f"{tensors.folder}: {name} has shape {list(data.shape)}, but should be [..., N, K/32, 16]")
-        if stem[:-1] in tensors.all:
-            raise FileError(f"{tensors.folder} holds both {stem[:-1]} and {name}, but should hold only one")
-        scales = tensors.take_scales(f"{stem}scales", name, data.shape[:-1], (torch.uint8,))
-        return stem[:-1], cls(data.flatten(-2), scales)
 
     @property
     def format(self) -> str:
@@ -200,32 +185,29 @@ class SplitMxfp4(Codec):
     def shape(self) -> Shape:
         return (*self.data.shape[:-1], 2 * self.data.shape[-1])
 
-    def view(self, index: tuple[slice | None, ...]) -> Self:
-        return replace(self, data=self.data[index], scales=self.scales[index])
+    def read(self, index: Index, destination: Weight) -> Weight:
+        return Quantized(upload(self.data[index], destination.device), self.format, scales=self.scales[index])
+
+
+@dataclass(frozen=True)
+class SplitNvfp4(Codec):
+    """NVFP4 as safetensors have it: nibbles in order [..., K/2], E4M3 `scales` [..., K/16], `global_scale` [..., 1]."""
+
+    scales: Tensor
+    global_scale: Tensor
+
+    @property
+    def format(self) -> str:
+        return "NVFP4"
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.data.shape[:-1], 2 * self.data.shape[-1])
 
     def read(self, index: Index, destination: Weight) -> Weight:
-        return Quantized(_upload(self.data[index], destination.device), self.format, scales=self.scales[index])
-
-
-# The quantised encodings of safetensors. `find` is shown each tensor. If that has its codes, `find` takes the tensors
-# that belong with it, and returns the name that the weight would have unquantised, and the codec.
-SAFETENSORS_CODECS = Fp8Blocks, SplitMxfp4
-
-
-def find_codecs(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Codec]:
-    """Join each quantised tensor of a safetensors checkpoint to its scales. Any module may have been left plain."""
-    found: dict[str, Codec] = {}
-    unclaimed = UnclaimedTensors(folder, tensors)
-    for name, data in tensors.items():
-        for codec in SAFETENSORS_CODECS:
-            if name in unclaimed.rest and (match := codec.find(name, data, unclaimed)):
-                found[match[0]] = match[1]
-                del unclaimed.rest[name]
-    for name, data in unclaimed.rest.items():
-        if data.dtype not in FLOATS:
-            raise FileError(f"{folder}: {name} is {data.dtype}, but should be BF16, FP16, FP32, FP8 E4M3 or MXFP4")
-        found[name] = Plain(data)
-    return found
+        parts = self.data, self.scales, self.global_scale
+        data, scales, global_scale = (upload(part[index], destination.device) for part in parts)
+        return Quantized(data, self.format, scales=scales, global_scale=global_scale)
 
 
 def pieces(shape: Sequence[int], values: int | None = None) -> Iterator[Index]:
@@ -246,11 +228,11 @@ def put(destination: Weight, piece: Weight) -> None:
     elif isinstance(piece, Quantized) and piece.format == destination.format:
         formats.copy(destination, piece)
     else:
-        values = _upload(formats.plain(piece, torch.float32), destination.device)
+        values = upload(formats.plain(piece, torch.float32), destination.device)
         formats.copy(destination, formats.quantize(values, destination.format))
 
 
-def _upload(data: Tensor, device: torch.device) -> Tensor:
+def upload(data: Tensor, device: torch.device) -> Tensor:
     """Copy through pinned memory: every core then reads the file, while the GPU works on the previous piece."""
     if data.device.type == device.type:
         return data

@@ -8,7 +8,6 @@ from warpsmith.checkpoint.families import FAMILIES
 from warpsmith.checkpoint.families.base import MAX_LAYERS, Family, dimension
 from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spec import ActivationName, GatedDeltaNetSpec, ModelSpec
-from warpsmith.errors import FileError
 
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4}
 _SAMPLING_RANGES = {  # the largest value, and whether 0 is one
@@ -32,7 +31,6 @@ def family_of(config: Settings) -> Family:
 
 
 def read_spec(config: Settings) -> ModelSpec:
-    _check_quantization(config.section("quantization_config"))
     family, config = family_of(config), _language_model(config)
     config = config.with_defaults({**_DEFAULTS, **family.defaults})
     count = config.integer("num_hidden_layers", most=MAX_LAYERS)
@@ -77,17 +75,3 @@ def _language_model(config: Settings) -> Settings:
     text = config.section("text_config").with_defaults({"model_type": kind})
     outer = {key: key for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in config and key not in text}
     return text.overlaid(config, outer | ({"eos_token_id": "eos_token_id"} if "eos_token_id" in config else {}))
-
-
-def _check_quantization(quantization: Settings) -> None:
-    """Refuse a method that no codec reads, before the weights are downloaded."""
-    if not quantization.values:
-        return
-    if quantization.get("quant_method") not in ("fp8", "mxfp4"):
-        raise FileError(
-            f"{quantization.path}: quantization_config says that the weights are quantised "
-            f"({quantization.get('quant_method', 'by an unnamed method')}), which Warpsmith cannot read; "
-            "use the model's GGUF file, or its FP8, MXFP4 or unquantised checkpoint"
-        )
-    if quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size") != [128, 128]:
-        raise quantization.error("weight_block_size", "[128, 128]: Warpsmith reads FP8 with a scale for each such tile")

@@ -129,7 +129,8 @@ class FileSource:
         try:
             self.transform.read_into(self.tensors, destination)
         except ArgumentError as error:
-            raise FileError(f"{self.origin}: cannot quantise {self.pattern.format(expert='*')}: {error}") from error
+            verb, name = "read" if self.format else "quantise", self.pattern.format(expert="*")
+            raise FileError(f"{self.origin}: cannot {verb} {name}: {error}") from error
 
 
 class _Match(NamedTuple):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from warpsmith.checkpoint.codecs import pieces, put
-from warpsmith.checkpoint.load_plan import Normal, Source, Uniform, WeightDefs, WeightName
+from warpsmith.checkpoint.load_plan import Normal, Source, Uniform, WeightDef, WeightDefs, WeightName
+from warpsmith.checkpoint.random_mixes import Mix
 from warpsmith.checkpoint.spec import ModelSpec
-from warpsmith.formats import Quantized, Weight
+from warpsmith.formats import Quantized, Weight, samples
 
 # Large embeddings and small writes to the residual stream keep tokens distinct through every layer.
 # Otherwise they converge, all pick the same experts, and a batch reads far fewer bytes than a trained one.
@@ -16,14 +17,20 @@ EMBEDDING = Normal(1.0)
 RESIDUAL_WRITE = Normal(0.004)
 
 
+@dataclass(frozen=True)
 class RandomWeights:
-    """Each weight is drawn as its `WeightDef` says, with its name as the seed."""
+    """Each weight is drawn as its `WeightDef` says, with its name as the seed. With a `mix`, they come packed."""
+
+    mix: Mix | None = None
 
     def locate(self, spec: ModelSpec, definitions: WeightDefs) -> dict[WeightName, Source]:
         return {
-            name: _RandomSource(definition.random, zlib.crc32(repr(name).encode()))
+            name: _RandomSource(definition.random, zlib.crc32(repr(name).encode()), self._format(name, definition))
             for name, definition in definitions.items()
         }
+
+    def _format(self, name: WeightName, definition: WeightDef) -> str | None:
+        return self.mix.format_of(name.role, definition) if self.mix else None
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,19 @@ class _RandomSource:
 
     values: Normal | Uniform | float
     seed: int
-    format: None = None
+    format: str | None
 
     def read_into(self, destination: Weight) -> None:
         generator = torch.Generator(destination.device).manual_seed(self.seed)
-        if isinstance(destination, Quantized):
+        if self.format and isinstance(self.values, Normal):
+            pool = samples.random_pool(destination.shape, self.format, generator, self.values.deviation)
+            for index in pieces(destination.shape):
+                put(part := destination[index], samples.drawn_from(pool, part.shape, generator))
+        elif isinstance(destination, Quantized):
             self._encode(destination, generator)
-            return
-        for part in (destination,) if destination.is_contiguous() else destination:
-            self._draw(part, generator)
+        else:
+            for part in (destination,) if destination.is_contiguous() else destination:
+                self._draw(part, generator)
 
     def _draw(self, tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         match self.values:

@@ -11,9 +11,11 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from warpsmith.checkpoint.codecs import FLOATS, Codec, Plain, find_codecs
+from warpsmith.checkpoint.codecs import Codec, Plain
 from warpsmith.checkpoint.file_weights import FileWeights, TensorNames
+from warpsmith.checkpoint.find_codecs import find_codecs
 from warpsmith.checkpoint.folder import CONFIG_FILE
+from warpsmith.checkpoint.quant_config import QuantConfig
 from warpsmith.checkpoint.settings import Settings, refuse_lfs_pointer
 from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.checkpoint.unfinished import refuse_zero_tail
@@ -33,22 +35,24 @@ _ANY_ROOT = re.compile(r"^model(\.language_model)*(?=\.)")
 # of an FP8 cache, which are worked out from the weights.
 _SKIPPED = re.compile(
     r"(model\.(language_model\.)*)?(visual|vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\..*"
-    r"|.*\.rotary_emb\.inv_freq|.*\.self_attn\.(.*\.)?(k|v|kv)_scale"
+    r"|.*\.rotary_emb\.inv_freq|.*\.self_attn\.(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point|[kv]_proj\.[kv]_bias)"
 )
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head as a layer after the last
 
 
-def open_weights(folder: Path, spec: ModelSpec, names: TensorNames) -> tuple[ModelSpec, FileWeights]:
+def open_weights(
+    folder: Path, spec: ModelSpec, names: TensorNames, quantization: QuantConfig
+) -> tuple[ModelSpec, FileWeights]:
     """Map a folder's tensors. They have the last word on the spec's type, and on whether the head is the embedding."""
     mapped = _map_tensors(folder)
     root, tensors = _under_one_root(folder, {name: mapped[name] for name in _of_language_model(mapped)})
     embedding = f"{root}.embed_tokens.weight"
-    if spec.tied and embedding in tensors and _HEAD in tensors:
-        table, head = tensors[embedding], tensors[_HEAD]
-        spec = replace(spec, tied={table.dtype, head.dtype} <= {*FLOATS} and torch.equal(table, head))
+    codecs = find_codecs(folder, tensors, quantization)
+    if spec.tied and embedding in codecs and _HEAD in codecs:
+        table, head = codecs[embedding], codecs[_HEAD]
+        spec = replace(spec, tied=not (table.format or head.format) and torch.equal(table.data, head.data))
         if spec.tied:
-            del tensors[_HEAD]
-    codecs = find_codecs(folder, tensors)
+            del codecs[_HEAD]
     if spec.tied and embedding not in codecs and _HEAD in codecs:
         names = {**names, "embedding": [_HEAD]}
     weights = FileWeights(folder, codecs, names, f"{root}.layers.{{layer}}.", CONFIG_FILE, root)

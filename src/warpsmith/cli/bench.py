@@ -21,7 +21,16 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Time Warpsmith beside its peers and the hardware's limit.")
 
 Formats = Annotated[
-    str, typer.Option(metavar="NAME,NAME,...", help="Of the weights: a GGUF type such as IQ4_XS or Q4_K, or FP8.")
+    str,
+    typer.Option(metavar="NAME,NAME,...", help="A GGUF type such as Q4_K, or FP8, NVFP4 or INT4_G128."),
+]
+RandomFormat = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MIX",
+        help="Draw a whole model's weights at random in one type, such as IQ2_XS; in three, for gate and up, down and "
+        "the rest, such as Q4_K/Q5_K/Q8_0; or as NVIDIA's files have them, NVFP4+FP8.",
+    ),
 ]
 PeerFiles = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="Also time this Python file's tile_choices() and experts().")
@@ -75,6 +84,7 @@ def decode(
     batch: Annotated[str, typer.Option(metavar="N,N,...", help="Sequences decoded together.")] = "1",
     context: Annotated[int, typer.Option(metavar="N", help="Tokens in each random prompt.")] = 128,
     quantize: Quantize = None,
+    format: RandomFormat = None,
     kv_cache: KvCache = None,
     gpu_memory: GpuMemory = None,
     no_peers: NoPeers = False,
@@ -93,7 +103,7 @@ def decode(
     peers = {} if no_peers else decode_peers.installed(where)
     model = default_shape(where.type) if model is None else model
     run = partial(benchmark.run, model, batches, context, peers, where, quantize)
-    _present([partial(run, kv_cache=kv_cache, gpu_memory=gpu_memory)], json, plot)
+    _present([partial(run, format=format, kv_cache=kv_cache, gpu_memory=gpu_memory)], json, plot)
 
 
 @app.command()
@@ -110,6 +120,7 @@ def prefill(
     ] = None,
     only: Annotated[str | None, typer.Option(metavar="PART", help="layer, training or model.")] = None,
     quantize: Quantize = None,
+    format: RandomFormat = None,
     peer: PeerFiles = None,
     no_peers: NoPeers = False,
     device: Device = None,
@@ -125,7 +136,7 @@ def prefill(
     where = jit.resolve_device(device)
     model = default_shape(where.type) if model is None else model
     with redirect_stdout(sys.stderr):
-        parts = benchmark.parts(model, given, only, quantize, peer or (), not no_peers, where)
+        parts = benchmark.parts(model, given, only, quantize, peer or (), not no_peers, where, format)
     _present(parts, json, plot)
 
 

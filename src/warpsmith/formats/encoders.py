@@ -60,7 +60,7 @@ def encodable(format: str) -> str:
 def width_multiple(format: str) -> int:
     """What the length of a row must be a multiple of."""
     quant = QUANT_FORMATS[format]
-    return quant.run if format == "FP8_BLOCK" else max(quant.block, quant.run)  # FP8 pads its last block
+    return quant.run if format in ("FP8_BLOCK", "NVFP4") else max(quant.block, quant.run)  # these pad their last block
 
 
 def _q8_0(blocks: Tensor) -> Fields:

@@ -19,6 +19,8 @@ from warpsmith.formats.bits import by_spans, gather, half, read, spread
 NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 FP8_BLOCK = 128
+NVFP4_SPAN = 16  # the weights that share an E4M3 factor
+INT4_GROUPS = {"INT4_G32": 32, "INT4_G64": 64, "INT4_G128": 128}
 
 Fields = tuple[Tensor, Tensor]  # codes [n, weights], scales [n, bytes]
 Planes = tuple[Tensor, Tensor]  # codes [n, bytes], headers [n, bytes]
@@ -36,6 +38,7 @@ class QuantFormat:
     decode: Decode
     in_order: bool = False  # nibbles that index a codebook lie in order; others four low, then four high
     integer_codes: bool = True  # whether a weight is an affine function of a small integer, which DP4A can multiply
+    narrow_bytes: int = 0  # of a run's codes, in a format of under four bits
 
     @cached_property
     def reader(self) -> str:
@@ -43,7 +46,9 @@ class QuantFormat:
 
     @property
     def code_bytes(self) -> int:
-        return self.block * (2 if self.bits < 4 else 4 if self.bits < 8 else self.bits) // 8
+        if self.narrow_bytes:
+            return self.block // self.run * self.narrow_bytes
+        return self.block * (4 if self._in_nibbles else self.bits) // 8
 
     @property
     def header_bytes(self) -> int:
@@ -111,6 +116,17 @@ def _mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
     return halved_power(scales) * _look_up(DOUBLED_E2M1, codes)
 
 
+def _nvfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    factors = read(scales[:, 4:], torch.float8_e4m3fn)
+    return by_spans(read(scales[:, :4], torch.float32) * factors, _look_up(DOUBLED_E2M1, codes))
+
+
+def _int4(codes: Tensor, scales: Tensor) -> Tensor:
+    zeros = scales[:, :1] & 15
+    scale = read(torch.cat([scales[:, :1] ^ zeros, scales[:, 1:]], 1), torch.float32)
+    return scale * codes - scale * zeros
+
+
 def _fp8(codes: Tensor, scales: Tensor) -> Tensor:
     return read(codes, torch.float8_e4m3fn) * read(scales, torch.float32)
 
@@ -125,8 +141,12 @@ def _plain(name: str, stored: str, dtype: torch.dtype) -> QuantFormat:
     )
 
 
-def _narrow(name: str, reader: str, bits: int, header_bytes: int, decode: Decode) -> QuantFormat:
-    return QuantFormat(name, f"Packed<{reader}, Narrow>", 32, 256, bits, header_bytes, decode)
+def _narrow(name: str, reader: str, bits: int, header_bytes: int, decode: Decode, block: int = 256) -> QuantFormat:
+    return QuantFormat(name, f"Packed<{reader}, Narrow>", 32, block, bits, header_bytes, decode, narrow_bytes=8)
+
+
+def _narrowest(name: str, reader: str, bits: int, header_bytes: int, decode: Decode, block: int = 256) -> QuantFormat:
+    return QuantFormat(name, f"Packed<{reader}, Narrowest>", 32, block, bits, header_bytes, decode, narrow_bytes=4)
 
 
 QUANT_FORMATS = {
@@ -136,6 +156,8 @@ QUANT_FORMATS = {
         QuantFormat("IQ4_XS", "Packed<IQ4_XS>", 32, 256, 4, 10, _iq4_xs, in_order=True),
         QuantFormat("IQ4_NL", "Packed<IQ4_NL>", 32, 32, 4, 2, _iq4_nl, in_order=True),
         QuantFormat("MXFP4", "Packed<MXFP4>", 32, 32, 4, 1, _mxfp4, in_order=True),
+        QuantFormat("NVFP4", "Packed<NVFP4>", 32, 256, 4, 20, _nvfp4, in_order=True),
+        *(QuantFormat(name, f"Packed<INT4<{group}>>", 32, group, 4, 4, _int4) for name, group in INT4_GROUPS.items()),
         QuantFormat("Q4_K", "Packed<Q4_K>", 32, 256, 4, 20, _k),
         QuantFormat("Q5_K", "Packed<Q5_K>", 32, 256, 5, 20, _k),
         QuantFormat("Q6_K", "Packed<Q6_K>", 32, 256, 6, 20, _q6_k),
@@ -149,6 +171,13 @@ QUANT_FORMATS = {
         _narrow("Q3_K", "Q3_K", 3, 48, low_bit.decode_q3_k),
         _narrow("IQ3_S", "IQ3_S<{grid}>", 3, 48, low_bit.decode_iq3_s),
         _narrow("IQ3_XXS", "IQ3_XXS<{grid}>", 3, 36, low_bit.decode_iq3_xxs),
+        _narrow("Q2_0", "Q2_0", 2, 2, low_bit.decode_q2_0, block=64),
+        _narrowest("IQ2_S", "IQ2_S<{grid}>", 2, 52, low_bit.decode_iq2_s),
+        _narrowest("IQ2_XS", "IQ2_XS<{grid}>", 2, 44, low_bit.decode_iq2_xs),
+        _narrowest("IQ2_XXS", "IQ2_XXS<{grid}>", 2, 36, low_bit.decode_iq2_xxs),
+        _narrowest("IQ1_M", "IQ1_M<{grid}>", 2, 26, low_bit.decode_iq1_m),
+        _narrowest("IQ1_S", "IQ1_S<{grid}>", 2, 18, low_bit.decode_iq1_s),
+        _narrowest("Q1_0", "Q1_0", 1, 2, low_bit.decode_q1_0, block=128),
         _plain("F32", "float", torch.float32),
         _plain("F16", "f16", torch.float16),
         _plain("BF16", "bf16", torch.bfloat16),

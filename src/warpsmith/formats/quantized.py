@@ -25,15 +25,30 @@ MAX_MATRICES = 2**16 - 1  # in one launch: the second dimension of a grid
 class Quantized:
     """A weight in a quantised format, accepted wherever a weight is.
 
-    For a GGUF type, `data` is uint8 [..., bytes a row], as the file has it. For "FP8_BLOCK" it is [..., N, K] in
-    E4M3, with `scales` [..., N/128, K/128], rounded up. "MXFP4" with `scales` is gpt-oss's form: uint8
-    [..., K/32, 16] and [..., K/32]. The data is copied into a private layout. Indexing the leading dimensions
-    gives a view, as in `weight[:, ::2]`.
+    For a GGUF type, `data` is uint8 [..., bytes a row], as the file has it. With `scales`, it has only the codes:
+
+        format       data                     scales
+        FP8_BLOCK    E4M3 [..., N, K]         [..., N/128, K/128], rounded up, or [..., N, 1]
+        MXFP4        uint8 [..., K/32, 16]    uint8 [..., K/32]
+        NVFP4        uint8 [..., K/2]         E4M3 [..., K/16]
+        INT4_G128    uint8 [..., K/2]         [..., K/128]; and likewise for INT4_G64 and INT4_G32
+
+    NVFP4 is multiplied by `global_scale`, which is one value or [..., N, 1]. INT4's `zeros` are uint8 in the shape of
+    its scales, and 8 by default. The data is copied into a private layout. Indexing the leading dimensions gives a
+    view, as in `weight[:, ::2]`.
     """
 
-    def __init__(self, data: Tensor, format: str, *, scales: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        data: Tensor,
+        format: str,
+        *,
+        scales: Tensor | None = None,
+        zeros: Tensor | None = None,
+        global_scale: Tensor | None = None,
+    ) -> None:
         quant = quant_format(format)
-        shape, read_rows = open_rows(data, quant, scales)
+        shape, read_rows = open_rows(data, quant, scales, zeros, global_scale)
         made = assemble(shape, quant, data.device, read_rows)
         self._adopt(made._codes, made._headers, quant, shape[-1])
 

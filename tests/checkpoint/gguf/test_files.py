@@ -152,8 +152,8 @@ ABSURD = {
     "does not start on a multiple of 32": header(1, 1, LLAMA, tensor(8, offset=4)),
     "t and u overlap": header(2, 1, LLAMA, tensor(16), tensor(8, name=b"u", offset=32)),
     "a tensor of that name already": header(2, 1, LLAMA, tensor(8), tensor(8, offset=32)),
-    "has type 999": header(1, 1, LLAMA, tensor(8, kind=999)),
-    "is I32, which the gguf package cannot decode": header(1, 1, LLAMA, tensor(8, kind=26)),
+    "is type 999": header(1, 1, LLAMA, tensor(8, kind=999)),
+    "is I32, which Warpsmith cannot read": header(1, 1, LLAMA, tensor(8, kind=26)),
 }
 
 

@@ -1,21 +1,16 @@
 """A GGUF file, which holds a model's configuration, tokenizer and weights together."""
 
-import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from warpsmith.checkpoint.codecs import CONVERTED_FORMAT, ConvertedGgufBlocks
 from warpsmith.checkpoint.file_weights import FileWeights
 from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec, skipped, with_rope_divisors
 from warpsmith.checkpoint.gguf.header import Header, read_file
-from warpsmith.checkpoint.gguf.tensors import check_types, map_tensors
+from warpsmith.checkpoint.gguf.tensors import check_types, map_tensors, with_scales
 from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.checkpoint.tokenizer.base import Tokenizer
 from warpsmith.checkpoint.tokenizer.gguf import read_tokenizer
-
-_log = logging.getLogger(__name__)
 
 
 def check_headers(parts: Sequence[Header]) -> None:
@@ -39,15 +34,9 @@ def open_gguf(path: Path) -> tuple[ModelSpec, FileWeights, Tokenizer | None, dic
     spec = with_rope_divisors(spec, metadata, tensors)
     unwanted = skipped(metadata, spec)
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
-    weights = FileWeights(path, tensors, architecture_of(metadata).tensor_names, "blk.{layer}.", "its metadata")
+    names = architecture_of(metadata).tensor_names
+    tensors = with_scales(path, tensors, [way for ways in names.values() for way in ways if isinstance(way, str)])
+    weights = FileWeights(path, tensors, names, "blk.{layer}.", "its metadata")
     if tokenizer := read_tokenizer(metadata):
         spec = replace(spec, end_tokens=frozenset(end for end in tokenizer.end_tokens if end < spec.vocabulary))
-    if foreign := Counter(tensor.type for tensor in tensors.values() if isinstance(tensor, ConvertedGgufBlocks)):
-        _log.warning(
-            "%s has types that no kernel reads (%s). They are converted at load, to %s where weights stay packed, "
-            "which is slow and takes more memory than the file.",
-            path.name,
-            ", ".join(f"{count} in {name}" for name, count in foreign.items()),
-            CONVERTED_FORMAT,
-        )
     return spec, weights, tokenizer, read_sampling(metadata)

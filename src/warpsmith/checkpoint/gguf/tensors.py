@@ -4,33 +4,39 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from warpsmith.checkpoint.codecs import Codec, ConvertedGgufBlocks, GgufBlocks, Plain
+from warpsmith.checkpoint.codecs import Codec, Fp8Rows, GgufBlocks, GgufNvfp4, Plain, TernaryBlocks
 from warpsmith.checkpoint.gguf.header import Entry, File, Header, read_file, truncated
 from warpsmith.checkpoint.unfinished import refuse_zero_tail
 from warpsmith.errors import FileError
-from warpsmith.formats import QUANT_FORMATS
-from warpsmith.formats.repack import GGUF_BLOCKS
+from warpsmith.formats import QUANT_FORMATS, width_multiple
+from warpsmith.formats.repack import FP8_GGUF_BLOCK, GGUF_BLOCKS, NVFP4_GGUF_BLOCK, TERNARY_BLOCKS
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$", re.IGNORECASE)
 
 MAX_WEIGHTS = 2**40  # of one tensor
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_NAMES = {block.type: name for name, block in GGUF_BLOCKS.items()}
+_UNUSED_SCALES = ".input_scale", ".k_scale", ".v_scale"  # for engines that quantise activations, and of an FP8 cache
 
 
 class _Type(NamedTuple):
     name: str
     block: int  # weights
     size: int  # bytes a block
-    decode: Callable[[Tensor], Tensor] | None = None
+
+
+_OTHER_BLOCKS = {"NVFP4": NVFP4_GGUF_BLOCK, "F8_E4M3": FP8_GGUF_BLOCK, **TERNARY_BLOCKS}
+_TYPES = {
+    **{block.type: _Type(name, QUANT_FORMATS[name].block, block.nbytes) for name, block in GGUF_BLOCKS.items()},
+    **{block.type: _Type(name, block.weights, block.nbytes) for name, block in _OTHER_BLOCKS.items()},
+}
 
 
 def map_tensors(first: File) -> dict[str, Codec]:
@@ -47,6 +53,26 @@ def map_tensors(first: File) -> dict[str, Codec]:
                 raise FileError(f"{path} has a damaged header: {name} and {following} overlap")
         refuse_zero_tail(path, {name: tensors[name].data for *_, name in sorted(extents)})
     return tensors
+
+
+def with_scales(path: Path, tensors: Mapping[str, Codec], weights: Collection[str]) -> dict[str, Codec]:
+    """Join each NVFP4 or FP8 NAME.weight to its NAME.scale, which has a value for each expert, or only one.
+
+    Where that is also one of the family's `weights`, as Gemma 4's scales of its experts are, ones take its place.
+    """
+    joined = {name: tensor for name, tensor in tensors.items() if not name.endswith(_UNUSED_SCALES)}
+    for name, tensor in tensors.items():
+        scale_name = f"{name.removesuffix('.weight')}.scale"
+        if not isinstance(tensor, GgufNvfp4 | Fp8Rows) or scale_name not in joined:
+            continue
+        scale, experts = joined.pop(scale_name), tensor.shape[:-2]
+        if not isinstance(scale, Plain) or scale.shape != (wanted := experts or (1,)):
+            raise FileError(f"{path}: {scale_name} should be F32 with one value for each matrix of {name}")
+        by_row = scale.data.view(*experts, 1, 1).expand(*tensor.shape[:-1], 1)
+        joined[name] = replace(tensor, scales=by_row) if isinstance(tensor, Fp8Rows) else GgufNvfp4(tensor.data, by_row)
+        if scale_name.endswith(tuple(weights)):
+            joined[scale_name] = Plain(scale.data.new_ones(wanted))
+    return joined
 
 
 def check_types(header: Header) -> None:
@@ -85,26 +111,23 @@ def _map_tensor(file: File, entry: Entry) -> Codec:
         data = torch.frombuffer(file.contents, dtype=torch.uint8, count=size, offset=entry.offset).view(*leading, -1)
     if kind.name in _PLAIN:
         return Plain(data.view(_PLAIN[kind.name]))
-    return ConvertedGgufBlocks(data, kind.name, width, kind.decode) if kind.decode else GgufBlocks(data, kind.name)
+    if kind.name in GGUF_BLOCKS:
+        return GgufBlocks(data, kind.name)
+    if kind.name in TERNARY_BLOCKS:
+        return TernaryBlocks(data, kind.name)
+    unscaled = data.new_ones((), dtype=torch.float32).expand(*leading, 1)
+    if kind.name == "NVFP4":
+        return GgufNvfp4(data, unscaled)
+    if not leading or width % width_multiple("FP8_BLOCK"):
+        raise FileError(f"{path}: {entry.name} is FP8, so should be a matrix whose width is a multiple of 16")
+    return Fp8Rows(data, unscaled)
 
 
 def _type(path: Path, entry: Entry) -> _Type:
-    if name := _NAMES.get(entry.type):
-        return _Type(name, QUANT_FORMATS[name].block, GGUF_BLOCKS[name].nbytes)
+    if entry.type in _TYPES:
+        return _TYPES[entry.type]
 
     import gguf  # slow to import, and the usual types need none of it
 
-    try:
-        kind = gguf.GGMLQuantizationType(entry.type)
-    except ValueError as error:
-        raise FileError(f"{path}: {entry.name} has type {entry.type}, which the gguf package does not know") from error
-
-    def decode(data: Tensor) -> Tensor:
-        return torch.from_numpy(gguf.dequantize(data.contiguous().numpy(), kind))
-
-    block, size = gguf.GGML_QUANT_SIZES[kind]
-    try:
-        decode(torch.zeros(1, size, dtype=torch.uint8, device="cpu"))
-    except NotImplementedError as error:
-        raise FileError(f"{path}: {entry.name} is {kind.name}, which the gguf package cannot decode") from error
-    return _Type(kind.name, block, size, decode)
+    name = next((kind.name for kind in gguf.GGMLQuantizationType if kind == entry.type), f"type {entry.type}")
+    raise FileError(f"{path}: {entry.name} is {name}, which Warpsmith cannot read; take a file of another type")
