@@ -271,12 +271,11 @@ def test_arguments_stream_before_the_call_ends(family, text):
 
 def test_a_prompt_can_open_the_reasoning():
     assert parse("qwen", "Hm.\n</think>\n\nYes", "assistant\n<think>\n") == [("reasoning", "Hm."), ("text", "Yes")]
-    forced = FORMATS["qwen"].start("<think>\n", Chat([], OFFERED, must_call=True))
-    assert forced.suffix == '\n</think>\n\n<tool_call>\n{"name": "'
+    assert FORMATS["qwen"].start("<think>\n", Chat([], begun="It")).suffix == "\n</think>\n\nIt"
     opened = "<tool_response|><|channel>thought\n"
     assert parse("gemma", "Hm.<channel|>Yes", opened) == [("reasoning", "Hm."), ("text", "Yes")]
     assert parse("gemma", "Yes", opened + "<channel|>") == parse("v3.1", "Yes", "</think>") == [("text", "Yes")]
-    assert FORMATS["gemma"].start(opened, Chat([], OFFERED, must_call=True)).suffix == "<channel|><|tool_call>call:"
+    assert FORMATS["gemma"].start(opened, Chat([], begun="It")).suffix == "<channel|>It"
 
 
 @pytest.mark.parametrize(
@@ -300,34 +299,12 @@ def test_the_schema_gives_a_value_its_type(schema, written, value):
     assert parse("xml", xml(city=written), tools=[tool]) == call(json.dumps({"city": value}))
 
 
-@pytest.mark.parametrize("family", [family for family, chat_format in FORMATS.items() if chat_format.has_tools])
-def test_a_forced_call_to_the_only_tool_is_named_for_the_model(family):
-    assert "weather" in FORMATS[family].start("", Chat([], TOOLS, must_call=True)).suffix
-
-
 def test_a_header_that_is_cut_in_its_role_says_nothing():
     assert parse("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assi") == [("reasoning", "Hm.")]
 
 
 def test_without_tools_a_call_is_text():
     assert parse("qwen", f"<tool_call>{NAMED}", tools=[]) == [("text", f"<tool_call>{NAMED}")]
-
-
-@pytest.mark.parametrize(
-    ("family", "name", "rest"),
-    [
-        ("granite", 'weather", "arguments":', f" {OSLO}}}]"),
-        ("qwen", 'weather", "arguments":', f" {OSLO}}}\n</tool_call>"),
-        ("xml", "weather>", "\n<parameter=city>\nOslo\n</parameter>\n</function>"),
-        ("harmony", ".weather<|message|>", OSLO),
-        ("r1", "weather\n```json\n", f"{OSLO}\n```{DS_END}"),
-        ("v3.1", f"weather{DS_SEPARATOR}", OSLO + DS_END),
-        ("gemma", "weather{", f"city:{QUOTE}Oslo{QUOTE}}}<tool_call|>"),
-    ],
-)
-def test_a_forced_call_continues_what_the_prompt_began(family, name, rest):
-    assert parse(family, name + rest, must_call=True) == call(OSLO)
-    assert parse(family, rest, must_call=True, named_tool="weather") == call(OSLO)
 
 
 HISTORY = [
@@ -347,8 +324,8 @@ def test_granite_gets_its_calls_back_as_it_wrote_them():
 
 
 def test_harmony_gets_each_call_followed_by_its_result():
-    system, user, first, one, second, two = FORMATS["harmony"].messages(Chat(HISTORY))
-    assert [message["content"] for message in (system, user, first, one, two)] == ["Be brief.", "Go", "", "one", "two"]
+    user, first, one, second, two = FORMATS["harmony"].messages(Chat(HISTORY[:-1]))
+    assert [message["content"] for message in (user, first, one, two)] == ["Go", "", "one", "two"]
     assert [message["tool_calls"][0]["function"]["name"] for message in (first, second)] == ["f", "g"]
     assert first["thinking"] == "Hm.\n\nLook."
     variables = FORMATS["harmony"].variables(Chat([], TOOLS, effort="max"))
@@ -359,11 +336,22 @@ def test_qwen35_gets_a_user_turn_where_there_is_none():
     assert [message["role"] for message in FORMATS["xml"].messages(Chat(HISTORY[-1:]))] == ["system", "user"]
 
 
-def test_qwen35_gets_one_system_turn_and_only_objects_as_arguments():
-    system, _, asked = FORMATS["xml"].messages(
-        Chat([HISTORY[0], Turn("assistant", calls=[Call("1", "f", "{")]), HISTORY[-1]])
+def test_qwen35_gets_only_objects_as_arguments():
+    _, asked = FORMATS["xml"].messages(Chat([HISTORY[0], Turn("assistant", calls=[Call("1", "f", "{")])]))
+    assert asked["tool_calls"][0]["function"]["arguments"] == {}
+
+
+@pytest.mark.parametrize("family", ["xml", "harmony", "v3.1"])
+@pytest.mark.parametrize("place", range(1, 6))
+def test_a_late_system_turn_leaves_the_earlier_prompt_and_its_reasoning_alone(family, place):
+    turns = [*HISTORY[:-1], Turn("assistant", "Done.")]
+    plain, told = (
+        FORMATS[family].messages(Chat(each)) for each in (turns, [*turns[:place], HISTORY[-1], *turns[place:]])
     )
-    assert (system["content"], asked["tool_calls"][0]["function"]["arguments"]) == ("Be brief.", {})
+    [(index, message)] = [(index, message) for index, message in enumerate(told) if message not in plain]
+    assert message["content"].endswith("<system>\nBe brief.\n</system>")
+    assert told[:index] == plain[:index]
+    assert len(told) == len(plain) + (place == len(turns))
 
 
 @pytest.mark.parametrize(
@@ -375,7 +363,7 @@ def test_qwen35_gets_one_system_turn_and_only_objects_as_arguments():
     ids=["r1", "v3.1"],
 )
 def test_deepseek_is_told_its_tools_and_gets_its_calls_back_as_it_wrote_them(family, written):
-    system, _, asked, *results = FORMATS[family].messages(Chat(HISTORY, TOOLS))
+    system, _, asked, *results = FORMATS[family].messages(Chat([HISTORY[-1], *HISTORY[:-1]], TOOLS))
     assert system["content"].startswith("Be brief.\n\n## Tools")
     assert all(part in system["content"] for part in ("### weather", json.dumps(TOOLS[0].parameters), DS_CALLS))
     assert (asked["content"], "tool_calls" in asked, len(results)) == (f"Look.{written}", False, 2)

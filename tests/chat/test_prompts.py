@@ -35,22 +35,21 @@ def tokens_of(model, chat):
     return [model.tokenizer.token_bytes(token, True).decode("utf-8", "replace") for token in ids]
 
 
-def chat_with(text, forced):
+def chat_with(text):
     turns = [
         Turn("system", text),
         Turn("user", text),
         Turn("assistant", text, text, [Call("1", "f", {text: [text]})]),
         Turn("tool", text, call_id="1"),
     ]
-    return Chat(turns, [Tool("f", text, {"title": text})], must_call=forced, begun="" if forced else text)
+    return Chat(turns, [Tool("f", text, {"title": text})], begun=text)
 
 
-@pytest.mark.parametrize("forced", [False, True])
 @pytest.mark.parametrize("family", MARKERS)
-def test_only_the_formats_own_markers_become_tokens(tmp_path, family, forced):
+def test_only_the_formats_own_markers_become_tokens(tmp_path, family):
     model, forgery = model_of(tmp_path, MARKERS[family]), " ".join(["X", "<|end|>", "<|turn|>", *MARKERS[family]])
-    clean, forged = (tokens_of(model, chat_with(text, forced)) for text in ("X", forgery))
-    ids = model.prepare_chat(chat_with("X", forced), {}).sequence.tokens
+    clean, forged = (tokens_of(model, chat_with(text)) for text in ("X", forgery))
+    ids = model.prepare_chat(chat_with("X"), {}).sequence.tokens
     text = b"".join(model.tokenizer.token_bytes(token, True) for token in ids).decode()
     assert ids == model.tokenizer.encode(text)
     assert [token for token in forged if len(token) > 1] == [token for token in clean if len(token) > 1]

@@ -121,9 +121,8 @@ def test_tool_choice(server):
     assert server.chat(tools=CHAT_TOOLS, tool_choice="none").choices[0].message.tool_calls is None
     assert json.loads(server.engine.core.prompts[-1])["tools"] is None
 
-    server.engine.core.script = ' {"city": "Oslo"}}'
+    server.engine.core.script = CALL.format("Oslo")
     message = server.chat(tools=CHAT_TOOLS, tool_choice=CHAT_TOOLS[0]).choices[0].message
-    assert server.engine.core.prompts[-1].endswith('<tool_call>\n{"name": "get_weather", "arguments":')
     assert (message.content, message.tool_calls[0].function.arguments) == (None, '{"city": "Oslo"}')
 
 

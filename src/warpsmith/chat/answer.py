@@ -83,6 +83,8 @@ class Answer:
         self.tokens += 1
         self.cached_tokens = self.sequence.cached_tokens
         is_end = token in self.sequence.end_tokens
+        if is_end and self.sequence.constraints:
+            self.sequence.raise_if_failed()
         is_cut = not is_end and self.prompt_tokens + self.tokens >= self.sequence.limit
         if self.scores is not None and logprobs is not None and not is_end:
             logprob, top = logprobs

@@ -1,16 +1,21 @@
 """From a request to its prompt's tokens, and to the `Answer` that will read the model's."""
 
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from warpsmith.chat.answer import Answer
 from warpsmith.chat.encoder import ChatEncoder
-from warpsmith.chat.formats import Chat, Turn, format_of
+from warpsmith.chat.formats import Chat, Output, Start, Turn, format_of
+from warpsmith.chat.formats.lark import Lark
 from warpsmith.chat.formats.writer import Writer
+from warpsmith.chat.grammar import Grammars
 from warpsmith.chat.limits import check_counts, check_given, check_nesting
 from warpsmith.chat.template import ChatTemplate, Message
+from warpsmith.chat.thinking import ThinkingBudget
 from warpsmith.checkpoint import ModelSpec, Tokenizer
 from warpsmith.engine.request import Options, check_options, new_sequence
 from warpsmith.engine.sequence import Sequence
@@ -22,6 +27,7 @@ THINK_OPEN, THINK_CLOSE = "<think>\n", "\n</think>\n\n"
 _REASONING = re.compile(rf"\A{THINK_OPEN}(.*?)(?:{THINK_CLOSE}|\Z)", re.DOTALL)
 _RESERVED_VARIABLES = {"self", "messages", "tools", "chat_template", "add_generation_prompt"}
 _NO_TURNS = Chat([])
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class ChatModel:
@@ -39,21 +45,35 @@ class ChatModel:
         self._writer = Writer(self._format)
         self._encoder = ChatEncoder(tokenizer)
         self._controls = _marker_tokens(tokenizer, self._format.markers)
+        self._grammars = Grammars(tokenizer, spec, self._controls)
+        self._effort_for = functools.cache(self._nearest_effort)
+
+    def warm_up(self) -> None:
+        """Indexes the vocabulary for grammars, which holds the interpreter's lock and would pause every stream."""
+        if self._spec.end_tokens:
+            self._grammars.vocabulary()
 
     def prepare_text(
-        self, prompt: str | list[int], options: Options, stops: Iterable[str] = (), *, continues: bool = True
+        self,
+        prompt: str | list[int],
+        options: Options,
+        stops: Iterable[str] = (),
+        *,
+        continues: bool = True,
+        output: Output | None = None,
     ) -> Answer:
         """Continues a text or token ids, with no template and no parsing. `continues` is as for `Answer`."""
         check_options(options)
         tokens = self.tokenizer.encode(prompt, context=self.context) if isinstance(prompt, str) else prompt
-        return Answer(self._sequence(tokens, options), self.tokenizer, continues=continues, stops=tuple(stops))
+        sequence = self._sequence(tokens, options)
+        if output:
+            self.constrain(sequence, output)
+        return Answer(sequence, self.tokenizer, continues=continues or bool(output), stops=tuple(stops))
 
     def prepare_chat(self, chat: Chat, options: Options, stops: Iterable[str] = ()) -> Answer:
         """Answers a conversation from an API, which the chat format first writes in the template's terms."""
         check_options(options)
-        self._check(chat)
-        turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
-        return self._prepare(self._writer.messages(replace(chat, turns=turns)), chat, options, stops)
+        return self._prepare(self._written(chat), chat, options, stops)
 
     def prepare_messages(
         self, messages: list[Message], options: Options, stops: Iterable[str] = (), chat: Chat = _NO_TURNS
@@ -67,44 +87,104 @@ class ChatModel:
             messages = [_without_reasoning(message) for message in messages]
         return self._prepare(messages, chat, options, stops)
 
-    def _prepare(self, messages: list[Message], chat: Chat, options: Options, stops: Iterable[str]) -> Answer:
-        """`chat` gives all but the turns, which are `messages`."""
-        text = self._template.render(messages, self._format.variables(chat) | chat.variables, self.context)
+    def tokenize_chat(self, chat: Chat, salt: str | None, limit: int) -> list[int]:
+        """The prompt that `prepare_chat` makes. It may pass the context, but not by much more than `limit` tokens."""
+        return self._prompt(self._written(chat, limit), chat, salt, limit)[0]
+
+    def constrain(self, sequence: Sequence, output: Output) -> None:
+        """Holds all of an answer to `output`, from its first token."""
+        _check_output(output)
+        self._constrain(sequence, output, lambda lark: lark.output(output))
+
+    def _written(self, chat: Chat, limit: int | None = None) -> list[Message]:
+        self._check(chat, limit)
+        turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
+        return self._writer.messages(replace(chat, turns=turns))
+
+    def _prompt(
+        self, messages: list[Message], chat: Chat, salt: str | None, limit: int
+    ) -> tuple[list[int], Start, bool]:
+        """The tokens, how the answer begins, and whether it does so in reasoning. `messages` are the chat's turns."""
+        variables = self._format.variables(chat)
+        if chat.effort:
+            variables["reasoning_effort"] = self._effort_for(variables["reasoning_effort"])
+        text = self._template.render(messages, variables | chat.variables, limit)
         start = self._format.start(text, chat)
-        text = self._writer.continued(text, start.suffix, chat)
-        tokens = self._encoder.encode(text, self.context, options.get("cache_salt"))
+        tokens = self._encoder.encode(self._writer.continued(text, start.suffix, chat), limit, salt)
+        return tokens, start, self._format.opens_reasoning(text, chat)
+
+    def _prepare(self, messages: list[Message], chat: Chat, options: Options, stops: Iterable[str]) -> Answer:
+        tokens, start, in_reasoning = self._prompt(messages, chat, options.get("cache_salt"), self.context)
+        sequence, budget = self._sequence(tokens, options), chat.thinking_budget
+        # A budget is no constraint if it leaves no room for the closing marker and one token of the answer.
+        if budget is not None and self._format.thinks and not chat.begun and len(tokens) + budget + 1 < sequence.limit:
+            limited = ThinkingBudget(budget, self._format.reasoning, in_reasoning, self.tokenizer, self._controls)
+            sequence.constraints.insert(0, limited)
+        if chat.is_constrained:
+            key = chat.offered, chat.must_call, chat.one_call, chat.output, bool(chat.begun), in_reasoning
+            self._constrain(sequence, key, lambda lark: self._format.grammar(lark, chat, in_reasoning=in_reasoning))
         return Answer(
-            self._sequence(tokens, options),
+            sequence,
             self.tokenizer,
-            continues=bool(start.suffix),
+            continues=bool(start.suffix or chat.output),
             stops=tuple(stops),
             start=start,
             controls=self._controls,
             one_call=chat.one_call,
         )
 
+    def _constrain(self, sequence: Sequence, key: object, write: Callable[[Lark], str]) -> None:
+        if not (self._spec.end_tokens and self._spec.end_tokens <= sequence.end_tokens):
+            message = "a constrained answer needs an end token, so the model must have one and ignore_eos must be off"
+            raise ArgumentError(message, "ignore_eos")
+
+        def source() -> str:
+            lark = Lark(self._format.markers, self._controls)
+            return lark.source(write(lark))
+
+        sequence.constraints.insert(0, self._grammars.compile((sequence.salt, key), source))
+
+    def _nearest_effort(self, effort: str) -> str:
+        """The nearest that the template takes, and of two the lower. Qwen3.8's raises an error for "high"."""
+        wanted = _EFFORTS.index(effort)
+        for near in sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - wanted)):
+            with suppress(ArgumentError):
+                self._template.render([{"role": "user", "content": "Hello"}], {"reasoning_effort": near})
+                return near
+        return effort
+
     def _sequence(self, tokens: list[int], options: Options) -> Sequence:
         if len(tokens) >= self.context:
             raise PromptTooLongError(f"{len(tokens)} tokens", self.context)
         return new_sequence("prompt", tokens, options, self._spec, self.context)
 
-    def _check(self, chat: Chat) -> None:
+    def _check(self, chat: Chat, limit: int | None = None) -> None:
         check_counts(chat.turns, chat.tools)
         turns = [[turn.content, turn.reasoning, *(call.arguments for call in turn.calls)] for turn in chat.turns]
         tools = [[tool.description, tool.parameters] for tool in chat.tools]
-        check_given(check_nesting("messages", turns) + check_nesting("tools", tools) + len(chat.begun), self.context)
+        characters = check_nesting("messages", turns) + check_nesting("tools", tools) + len(chat.begun)
+        check_given(characters, limit or self.context)
         if reserved := chat.variables.keys() & _RESERVED_VARIABLES:
             message = f"chat_template_kwargs has {min(reserved)}, which Warpsmith sets itself"
             raise ArgumentError(message, "chat_template_kwargs")
         if chat.tools and not self._format.has_tools:
             message = "tools is not supported for this model: its chat template has no known form of tool call"
             raise ArgumentError(message, "tools")
-        offered = [tool.name for tool in chat.tools if chat.named_tool in (None, tool.name)]
-        if chat.must_call and not offered:
+        if chat.must_call and not chat.offered:
             message = f"tool_choice asks for {chat.named_tool or 'a tool'}, and tools does not offer it"
             raise ArgumentError(message, "tool_choice")
         if chat.must_call and chat.begun:
             raise ArgumentError("tool_choice cannot force a call in an answer that has begun", "tool_choice")
+        if chat.output:
+            _check_output(chat.output)
+            if chat.begun:
+                raise ArgumentError("a schema or regex cannot hold an answer that has begun")
+
+
+def _check_output(output: Output) -> None:
+    if (output.schema is None) == (output.regex is None):
+        raise ArgumentError("an answer should have either a schema or a regex, and not both")
+    check_nesting("schema", output.schema)
 
 
 def _marker_tokens(tokenizer: Tokenizer, markers: Iterable[str]) -> dict[int, str]:

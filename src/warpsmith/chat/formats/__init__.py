@@ -3,15 +3,28 @@
 import re
 
 from warpsmith.chat.formats import deepseek
-from warpsmith.chat.formats.base import ChatFormat, Start
-from warpsmith.chat.formats.conversation import Call, Chat, Json, Tool, Turn
+from warpsmith.chat.formats.base import ChatFormat, Reasoning, Start
+from warpsmith.chat.formats.conversation import Call, Chat, Json, Output, Tool, Turn
 from warpsmith.chat.formats.gemma import Gemma
 from warpsmith.chat.formats.glm import Glm
 from warpsmith.chat.formats.harmony import Harmony
 from warpsmith.chat.formats.reader import Piece, Reader
 from warpsmith.chat.formats.tagged import Granite, QwenJson, QwenXml, Tagged
 
-__all__ = ["Call", "Chat", "ChatFormat", "Json", "Piece", "Reader", "Start", "Tool", "Turn", "format_of"]
+__all__ = [
+    "Call",
+    "Chat",
+    "ChatFormat",
+    "Json",
+    "Output",
+    "Piece",
+    "Reader",
+    "Reasoning",
+    "Start",
+    "Tool",
+    "Turn",
+    "format_of",
+]
 
 _SIGNS = (
     ("<arg_key>", Glm),  # before Qwen's forms, whose outer tag it shares

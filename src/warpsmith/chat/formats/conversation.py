@@ -11,6 +11,15 @@ class Tool:
     name: str
     description: str | None
     parameters: Json  # a JSON schema
+    strict: bool = False  # whether every call is held to it, and not only a forced one
+
+
+@dataclass(frozen=True)
+class Output:
+    """What an answer's text must match: one of the two."""
+
+    schema: Json | None = None
+    regex: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,3 +49,16 @@ class Chat:
     begun: str = ""  # the start of the answer, for the model to continue
     effort: str | None = None  # of reasoning, in OpenAI's words
     variables: Json = field(default_factory=dict)  # for the chat template
+    output: Output | None = None
+    thinking_budget: int | None = None  # the tokens after which reasoning is closed
+    keeps_reasoning: bool = False  # whether the template is asked to print that of earlier answers
+
+    @property
+    def offered(self) -> list[Tool]:
+        """The tools that the answer may call. Of two with one name, the later counts."""
+        return list({tool.name: tool for tool in self.tools if self.named_tool in (None, tool.name)}.values())
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a grammar holds the answer."""
+        return self.must_call or self.output is not None or any(tool.strict for tool in self.tools)

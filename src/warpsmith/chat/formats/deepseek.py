@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from warpsmith.chat.formats.base import message, with_system_first
+from warpsmith.chat.formats.arguments import Parameters
+from warpsmith.chat.formats.base import CallList, message, without_late_system
 from warpsmith.chat.formats.conversation import Call, Chat, Json, Tool, Turn
 from warpsmith.chat.formats.json_calls import read_body
+from warpsmith.chat.formats.lark import Lark
 from warpsmith.chat.formats.prose import FENCE, Offered
 from warpsmith.chat.formats.reader import TAG, Reader, Reading
 from warpsmith.chat.formats.tagged import END_THINK, Tagged
@@ -28,16 +30,16 @@ class DeepSeekV31(Tagged):
 
     has_tools = True
     markers = (*Tagged.markers, CALLS, _CALL, _SEPARATOR, _END_CALL, _END_CALLS)
-    openers = (CALLS, _CALL)
-    closing = END_THINK
-    # How one call is written, and what stands between two. Either version's form is read.
+    reasoning = Tagged.reasoning._replace(endings=(END_THINK,))
+    call_list = CallList((CALLS,), end=_END_CALLS, weak=(_CALL,))
+    # How one call is written. Either version's form is read.
     before_name: ClassVar[str] = _CALL
     after_name: ClassVar[str] = _SEPARATOR
     after_arguments: ClassVar[str] = _END_CALL
-    between: ClassVar[str] = ""
 
-    def begin_call(self, name: str | None) -> str:
-        return CALLS + self.before_name + (name + self.after_name if name else "")
+    def call(self, lark: Lark, schema: Parameters) -> str:
+        head = self.before_name + schema.tool.name + self.after_name
+        return f"{lark.literal(head)} {schema.json(lark)} {lark.literal(self.after_arguments)}"
 
     def read_calls(self, reader: Reader, offered: Offered) -> Reading[bool]:
         yield from reader.take(CALLS)
@@ -57,9 +59,10 @@ class DeepSeekV31(Tagged):
 
     def messages(self, chat: Chat) -> list[Json]:
         """Calls are written into the content. The templates differ in how they want them, and some garble them."""
-        turns = list(chat.turns)
+        turns = without_late_system(chat.turns)
         if chat.tools and not self.lists_tools:
-            turns = with_system_first([*turns, Turn("system", self._offer(chat.tools))])
+            system = [turns.pop(0).content] if turns and turns[0].role == "system" else []
+            turns.insert(0, Turn("system", "\n\n".join([*system, self._offer(chat.tools)])))
         return [message(replace(turn, content=turn.content + self._write(turn.calls), calls=[])) for turn in turns]
 
     def variables(self, chat: Chat) -> Json:
@@ -67,7 +70,7 @@ class DeepSeekV31(Tagged):
 
     def _write(self, calls: Sequence[Call]) -> str:
         each = [self.before_name + call.name + self.after_name + _text(call) + self.after_arguments for call in calls]
-        return CALLS + self.between.join(each) + _END_CALLS if calls else ""
+        return CALLS + self.call_list.between.join(each) + _END_CALLS if calls else ""
 
     def _offer(self, tools: Sequence[Tool]) -> str:
         """The tools as a part of the system turn, laid out as in V3.1's model card."""
@@ -87,11 +90,11 @@ class DeepSeekV31(Tagged):
 class DeepSeekV3(DeepSeekV31):
     """The format of DeepSeek V3, R1 and V2.5, whose arguments are in a code fence."""
 
-    closing = Tagged.closing
+    reasoning = Tagged.reasoning
+    call_list = DeepSeekV31.call_list._replace(between="\n")
     before_name = f"{_CALL}function{_SEPARATOR}"
     after_name = f"\n{FENCE}json\n"
     after_arguments = f"\n{FENCE}{_END_CALL}"
-    between = "\n"
 
 
 def _text(call: Call) -> str:

@@ -6,8 +6,18 @@ Keys are bare, and a string lies between two quote tokens with nothing escaped.
 from dataclasses import replace
 from functools import partial
 
-from warpsmith.chat.formats.base import ChatFormat, Start, message, offered_in, only_choice, with_object_arguments
+from warpsmith.chat.formats.arguments import GemmaValues, Parameters
+from warpsmith.chat.formats.base import (
+    CallList,
+    ChatFormat,
+    Reasoning,
+    Start,
+    message,
+    offered_in,
+    with_object_arguments,
+)
 from warpsmith.chat.formats.conversation import Chat, Json
+from warpsmith.chat.formats.lark import Lark
 from warpsmith.chat.formats.literals import QUOTE, read_value
 from warpsmith.chat.formats.prose import Calls, Offered, announce, read_reasoning, read_text
 from warpsmith.chat.formats.reader import TAG, Reader, Reading
@@ -20,19 +30,21 @@ _RESULT = "<|tool_response>"  # an end token, where the checkpoint says so
 class Gemma(ChatFormat):
     has_tools = True
     markers = (_CHANNEL, _END_CHANNEL, _CALL, _END_CALL, QUOTE, _RESULT)
+    reasoning = Reasoning(_CHANNEL + _THOUGHT, _END_CHANNEL, (_END_CHANNEL,))  # some templates open it after a result
+    call_list = CallList((_CALL,), between=_CALL)
 
     def start(self, prompt: str, chat: Chat) -> Start:
-        thinking = prompt.rstrip().endswith(_CHANNEL + _THOUGHT)  # some templates open it after a tool's result
-        offered = offered_in(chat)
-        name = only_choice(offered)
-        lead = f"{_CALL}call:{name + '{' if name else ''}" if chat.must_call else ""
-        written = lead or chat.begun
+        offered, thinking = offered_in(chat), self.opens_reasoning(prompt, chat)
         calls = Calls((_CALL,) if offered else (), partial(_call, offered=offered))
 
         def grammar(reader: Reader) -> Reading[object]:  # past _RESULT, the model would be making a result up
-            return reader.within((_RESULT,), _read(reader, calls, thinking and not written, chat.begun))
+            return reader.within((_RESULT,), _read(reader, calls, thinking, chat.begun))
 
-        return Start((_END_CHANNEL if thinking and written else "") + written, Reader(grammar, self.markers), lead)
+        return Start(self.begin(prompt, chat), Reader(grammar, self.markers))
+
+    def call(self, lark: Lark, schema: Parameters) -> str:
+        arguments = GemmaValues(lark, schema).arguments()
+        return f"{lark.literal(f'call:{schema.tool.name}')} {arguments} {lark.literal(_END_CALL)}"
 
     def messages(self, chat: Chat) -> list[Json]:
         """Calls, their results and the text after them are one message, which every version of the template reads.

@@ -6,8 +6,10 @@ As in Qwen's XML form, strings have no quotes and nothing is escaped. These mode
 from functools import partial
 
 from warpsmith.chat.formats import json_calls
-from warpsmith.chat.formats.base import message, with_object_arguments
+from warpsmith.chat.formats.arguments import Parameters, tagged
+from warpsmith.chat.formats.base import CallList, message, with_object_arguments
 from warpsmith.chat.formats.conversation import Chat, Json
+from warpsmith.chat.formats.lark import Lark
 from warpsmith.chat.formats.literals import to_json
 from warpsmith.chat.formats.prose import Offered, announce
 from warpsmith.chat.formats.reader import TAG, Reader, Reading, Sink, discard
@@ -22,11 +24,13 @@ _VALUE, _END_VALUE = "<arg_value>", "</arg_value>"
 class Glm(Tagged):
     has_tools = True
     markers = (*Tagged.markers, CALL, END_CALL, KEY, _END_KEY, _VALUE, _END_VALUE)
-    openers = (CALL,)
-    closing = END_THINK
+    reasoning = Tagged.reasoning._replace(endings=(END_THINK,))
+    call_list = CallList((CALL,), between=CALL)
 
-    def begin_call(self, name: str | None) -> str:
-        return CALL + (name or "")
+    def call(self, lark: Lark, schema: Parameters) -> str:
+        arguments = tagged(lark, schema, f"{KEY}{{}}{_END_KEY}{_VALUE}", _END_VALUE)
+        arguments = schema.json(lark) if arguments is None else arguments
+        return f"{lark.literal(schema.tool.name)} {arguments} {lark.literal(END_CALL)}"
 
     def messages(self, chat: Chat) -> list[Json]:
         return [message(with_object_arguments(turn)) for turn in chat.turns]
@@ -56,7 +60,7 @@ def _read_pairs(reader: Reader, name: str, offered: Offered) -> Reading[bool]:
     while key is not None:
         sink(f"{', ' if seen else ''}{to_json(key)}: ")
         seen.add(key)
-        if not (yield from read_typed(partial(_value, reader, schema, seen), sink, schema.types(key))):
+        if not (yield from read_typed(reader, partial(_value, reader, schema, seen), sink, schema.types(key))):
             return name in offered
         yield from take_all(reader, _END_VALUE)
         key = yield from _key(reader)

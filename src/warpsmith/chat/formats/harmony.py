@@ -4,15 +4,19 @@ import json
 import re
 from dataclasses import replace
 
-from warpsmith.chat.formats.base import ChatFormat, Start, message, offered_in, only_choice, with_system_first
+from warpsmith.chat.formats.arguments import Parameters
+from warpsmith.chat.formats.base import ChatFormat, Reasoning, Start, message, offered_in, without_late_system
 from warpsmith.chat.formats.conversation import Chat, Json, Tool, Turn
 from warpsmith.chat.formats.json_calls import read_body
+from warpsmith.chat.formats.lark import Lark, one_of
 from warpsmith.chat.formats.prose import Offered
 from warpsmith.chat.formats.reader import Kind, Reader, Reading, discard
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _END, _CALL, _RETURN = "<|end|>", "<|call|>", "<|return|>"
 _ENDS = (_END, _CALL, _RETURN, _START)
+_NEXT = f"{_END}{_START}assistant"
+_FINAL, _COMMENTARY = f"{_CHANNEL}final", f"{_CHANNEL}commentary"
 _FUNCTIONS = "functions."
 _RECIPIENT = re.compile(r"\bto=([^\s<{]*)")  # before the channel or after it
 _FIELDS = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)|<\|constrain\|>\w*|\bto=[^\s<{]*|\A\w+")
@@ -22,16 +26,32 @@ _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # 
 class Harmony(ChatFormat):
     has_tools = True
     markers = (_CHANNEL, _CONSTRAIN, _MESSAGE, *_ENDS)
+    reasoning = Reasoning(f"{_CHANNEL}analysis{_MESSAGE}", _END, (_NEXT + _FINAL, _NEXT + _COMMENTARY))
 
     def start(self, prompt: str, chat: Chat) -> Start:
         offered = offered_in(chat)
         reader = Reader(lambda reader: _read(reader, offered), self.markers)
-        if chat.must_call:
-            name = only_choice(offered)
-            lead = f"{_CHANNEL}commentary to=functions{f'.{name} {_CONSTRAIN}json{_MESSAGE}' if name else ''}"
-            return Start(lead, reader, lead)
-        lead = f"{_CHANNEL}final{_MESSAGE}" if chat.begun else ""
+        lead = _FINAL + _MESSAGE if chat.begun else ""
         return Start(lead + chat.begun, reader, lead)
+
+    def grammar(self, lark: Lark, chat: Chat, *, in_reasoning: bool) -> str:
+        """A call ends the answer, so there is at most one."""
+        if chat.begun:
+            return lark.text()
+        choices = [self.call(lark, Parameters(tool)) for tool in chat.offered]
+        messages = [self.reasoning.opener]
+        if chat.output and not chat.must_call:
+            headers = one_of(lark.literal(_FINAL + kind + _MESSAGE) for kind in ("", f" {_CONSTRAIN}json"))
+            choices.append(f"{headers} {lark.output(chat.output)}")
+        elif not chat.must_call:
+            choices.append(f"{lark.literal(_FINAL + _MESSAGE)} {lark.text()}")
+            messages.append(_COMMENTARY + _MESSAGE)
+        return " ".join([*(f"({lark.literal(header)} {lark.text(_NEXT)})?" for header in messages), one_of(choices)])
+
+    def call(self, lark: Lark, schema: Parameters) -> str:
+        to = f" to={_FUNCTIONS}{schema.tool.name}"
+        headers = f"{_COMMENTARY}{to} {_CONSTRAIN}json", f"{_COMMENTARY}{to}{_CONSTRAIN}json", f"{to}{_COMMENTARY} json"
+        return f"{one_of(lark.literal(header + _MESSAGE) for header in headers)} {schema.json(lark)}"
 
     def messages(self, chat: Chat) -> list[Json]:
         """The template drops system turns after the first, and calls after a turn's first.
@@ -40,7 +60,7 @@ class Harmony(ChatFormat):
         """
         messages: list[Json] = []
         results: dict[str | None, Turn] = {}
-        for turn in reversed(with_system_first(chat.turns)):  # backwards, since some clients use an id again later
+        for turn in reversed(without_late_system(chat.turns)):  # backwards, since some clients use an id again later
             if turn.role == "tool":
                 results[turn.call_id] = turn
             else:
@@ -107,7 +127,7 @@ def _message(reader: Reader, offered: Offered) -> Reading[None]:
         yield from reader.upto(("{", *_ENDS), discard)
         yield from reader.within(_ENDS, _call(reader, name, offered, kind))
     else:
-        reader.emit("text" if f"{_CHANNEL}final" in header else "reasoning", _FIELDS.sub("", header).strip())
+        reader.emit("text" if _FINAL in header else "reasoning", _FIELDS.sub("", header).strip())
 
 
 def _call(reader: Reader, name: str, offered: Offered, kind: Kind) -> Reading[None]:
@@ -126,7 +146,7 @@ def _tool(recipient: str, offered: Offered) -> str | None:
 
 def _kind(header: str, recipients: list[str]) -> Kind:
     """The kind of a message that is no call. One to a built-in tool, such as python, is not meant for the user."""
-    if f"{_CHANNEL}final" in header:
+    if _FINAL in header:
         return "text"
     built_in = any(not recipient.startswith(_FUNCTIONS) for recipient in recipients)
     return "reasoning" if built_in or f"{_CHANNEL}analysis" in header else "text"

@@ -6,16 +6,20 @@ from functools import partial
 from typing import ClassVar
 
 from warpsmith.chat.formats import json_calls, xml_calls
+from warpsmith.chat.formats.arguments import Parameters
 from warpsmith.chat.formats.base import (
+    CallList,
     ChatFormat,
+    Reasoning,
     Start,
     message,
     offered_in,
-    only_choice,
     with_object_arguments,
-    with_system_first,
+    without_late_system,
 )
 from warpsmith.chat.formats.conversation import Chat, Json, Turn
+from warpsmith.chat.formats.lark import Lark
+from warpsmith.chat.formats.literals import to_json
 from warpsmith.chat.formats.prose import Calls, Offered, read_reasoning, read_text
 from warpsmith.chat.formats.reader import Reader, Reading
 from warpsmith.chat.formats.xml_calls import CALL, END_CALL, FUNCTION
@@ -27,26 +31,22 @@ _LOOK_BACK = 32  # characters: an opening tag, and the space after it
 
 @dataclass(frozen=True)
 class Tagged(ChatFormat):
-    """A model that cannot call tools. Those that can add how a call begins."""
+    """A model that cannot call tools. Those that can add the form of a call."""
 
     thinks: bool = True
 
     markers: ClassVar[tuple[str, ...]] = (THINK, END_THINK)
-    openers: ClassVar[tuple[str, ...]] = ()
-    closing: ClassVar[str] = f"\n{END_THINK}\n\n"  # of reasoning
+    reasoning: ClassVar[Reasoning] = Reasoning(THINK, END_THINK, (f"\n{END_THINK}\n\n",))
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.call_list.openers + self.call_list.weak
 
     def start(self, prompt: str, chat: Chat) -> Start:
-        thinking = self.thinks and prompt.rstrip().endswith(THINK)
-        offered = offered_in(chat)
-        lead = self.begin_call(only_choice(offered)) if chat.must_call else ""
-        written = lead or chat.begun
+        offered, thinking = offered_in(chat), self.opens_reasoning(prompt, chat)
         calls = Calls(self.openers if offered else (), partial(self.read_calls, offered=offered), weak=(FUNCTION,))
-        reader = Reader(lambda reader: self._read(reader, calls, thinking and not written, chat.begun), self.markers)
-        return Start((self.closing if thinking and written else "") + written, reader, lead)
-
-    def begin_call(self, name: str | None) -> str:
-        """The text that begins a forced call: up to its name, or up to its arguments if `name` is given."""
-        return ""
+        reader = Reader(lambda reader: self._read(reader, calls, thinking, chat.begun), self.markers)
+        return Start(self.begin(prompt, chat), reader)
 
     def read_calls(self, reader: Reader, offered: Offered) -> Reading[bool]:
         """Reads calls from an opener. Returns whether there was one; if not, nothing has been emitted."""
@@ -72,21 +72,21 @@ class Tagged(ChatFormat):
 class QwenJson(Tagged):
     has_tools = True
     markers = (*Tagged.markers, CALL, END_CALL)
-    openers: ClassVar[tuple[str, ...]] = (CALL,)
+    call_list = CallList((CALL,), between=f"\n{CALL}")
 
-    def begin_call(self, name: str | None) -> str:
-        return f"{CALL}\n{_begin_json(name)}"
+    def call(self, lark: Lark, schema: Parameters) -> str:
+        return _json_call(lark, schema, "\n", f"\n{END_CALL}")
 
 
 class QwenXml(QwenJson):
-    openers = (CALL, FUNCTION)  # these models sometimes leave out the outer tag
+    call_list = QwenJson.call_list._replace(weak=(FUNCTION,))  # these models sometimes leave out the outer tag
 
-    def begin_call(self, name: str | None) -> str:
-        return f"{CALL}\n{FUNCTION}{f'{name}>' if name else ''}"
+    def call(self, lark: Lark, schema: Parameters) -> str:
+        return xml_calls.grammar(lark, schema)
 
     def messages(self, chat: Chat) -> list[Json]:
         """Qwen3.5's template rejects a system turn that is not the first, and a conversation with no user turn."""
-        turns = with_system_first(chat.turns) if self.thinks else chat.turns
+        turns = without_late_system(chat.turns) if self.thinks else chat.turns
         if self.thinks and not any(turn.role == "user" for turn in turns):
             turns.insert(sum(turn.role == "system" for turn in turns), Turn("user"))
         return [message(with_object_arguments(turn)) for turn in turns]
@@ -95,10 +95,12 @@ class QwenXml(QwenJson):
 class Granite(Tagged):
     has_tools = True
     markers = (*QwenJson.markers, _GRANITE_CALL)
-    openers = (_GRANITE_CALL, CALL)  # version 3.1 is asked for the first, and often writes the second
+    # Version 3.1 is asked for the first opener, and often writes the second.
+    call_list = CallList((f"{_GRANITE_CALL}[", f"{CALL}["), between=", ", end="]")
+    openers = (_GRANITE_CALL, CALL)
 
-    def begin_call(self, name: str | None) -> str:
-        return f"{_GRANITE_CALL}[{_begin_json(name)}"
+    def call(self, lark: Lark, schema: Parameters) -> str:
+        return _json_call(lark, schema)
 
     def messages(self, chat: Chat) -> list[Json]:
         """The template prints a turn's role and content and nothing else, so calls are written into the content."""
@@ -111,5 +113,6 @@ class Granite(Tagged):
         return messages
 
 
-def _begin_json(name: str | None) -> str:
-    return f'{{"name": {json.dumps(name)}, "arguments":' if name else '{"name": "'
+def _json_call(lark: Lark, schema: Parameters, before: str = "", after: str = "") -> str:
+    head = f'{before}{{"name": {to_json(schema.tool.name)}, "arguments": '
+    return f"{lark.literal(head)} {schema.json(lark)} {lark.literal('}' + after)}"

@@ -9,11 +9,13 @@ from collections.abc import Callable
 
 from pydantic_core import from_json
 
+from warpsmith.chat.formats.arguments import Parameters, tagged
 from warpsmith.chat.formats.json_calls import read_body
-from warpsmith.chat.formats.literals import escaping, parse, scalar, to_json
+from warpsmith.chat.formats.lark import Lark
+from warpsmith.chat.formats.literals import escaping, parse, read_value, scalar, to_json
 from warpsmith.chat.formats.prose import Offered, announce
 from warpsmith.chat.formats.reader import TAG, Reader, Reading, Sink, discard
-from warpsmith.chat.formats.schema import Schema, Types, type_of
+from warpsmith.chat.formats.schema import WRITTEN_AS_JSON, Schema, Types, type_of
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 FUNCTION, _END_FUNCTION = "<function=", "</function>"
@@ -21,6 +23,16 @@ _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 
 _BRACKETS = {"[": "array", "(": "array", "{": "object"}
 _LITERAL = re.compile(r"""[\[{][\s\[{]*(['"]|True|False|None).*[]}]""", re.DOTALL)  # and not "[INFO] Started"
+
+
+def grammar(lark: Lark, schema: Parameters) -> str:
+    """A call after its CALL."""
+    tags = (FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER)
+    arguments = tagged(lark, schema, f"{_PARAMETER}{{}}>\n", f"\n{_END_PARAMETER}\n", tags)
+    if arguments is None:
+        arguments = schema.json(lark) + " " + lark.literal("\n")
+    head, end = f"\n{FUNCTION}{schema.tool.name}>\n", f"{_END_FUNCTION}\n{END_CALL}"
+    return f"{lark.literal(head)} {arguments} {lark.literal(end)}"
 
 
 def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[bool]:
@@ -40,7 +52,7 @@ def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[boo
     while (key := (yield from _tag(reader, _PARAMETER))) is not None:
         sink(f"{', ' if seen else ''}{to_json(key)}: ")
         seen.add(key)
-        if not (yield from read_typed(_Value(reader, schema, seen).read, sink, schema.types(key))):
+        if not (yield from read_typed(reader, _Value(reader, schema, seen).read, sink, schema.types(key))):
             return name in offered
         yield from reader.take(_END_PARAMETER)
     closed = yield from take_all(reader, _END_FUNCTION)
@@ -49,8 +61,10 @@ def read_call(reader: Reader, offered: Offered, *, wrapped: bool) -> Reading[boo
     return name in offered
 
 
-def read_typed(read_text: Callable[[Sink], Reading[bool]], sink: Sink, types: Types) -> Reading[bool]:
+def read_typed(reader: Reader, read_text: Callable[[Sink], Reading[bool]], sink: Sink, types: Types) -> Reading[bool]:
     """Emits a value's text as JSON. Returns whether it is whole; if not, it is left open so that clients can tell."""
+    if types == WRITTEN_AS_JSON:
+        return (yield from read_value(reader, sink, (TAG,)))
     if types == {"string"}:
         sink('"')
         whole = yield from read_text(escaping(sink))

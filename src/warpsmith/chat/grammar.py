@@ -1,0 +1,97 @@
+"""Constrained output. llguidance compiles a grammar against the vocabulary, and gives the mask after each token."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from typing import cast
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from warpsmith.chat.formats.lark import LIMITS, reason_in
+from warpsmith.checkpoint import ModelSpec, Tokenizer
+from warpsmith.engine.constraint import Constraint
+from warpsmith.errors import ArgumentError
+
+_CACHED_GRAMMARS = 32
+
+
+class Grammar(Constraint):
+    """Holds one answer to a grammar. The matcher follows whatever answer it is asked about, backing up if it must."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self._consumed: list[int] = []
+
+    def restrict(self, answer: list[int], allowed: np.ndarray) -> None:
+        if not self._seek(answer):
+            return  # it follows a draft that is not allowed, so nobody reads what is drawn
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)[: len(allowed)]
+        allowed[: len(mask)] &= mask
+        if self._matcher.is_error():
+            self.error = f"the schema or regex cannot be enforced further: {reason_in(self._matcher.get_error())}"
+
+    def _seek(self, answer: list[int]) -> bool:
+        matcher, consumed = self._matcher, self._consumed
+        self._consumed = [-1]  # so that after an interrupt, the next call starts afresh
+        kept = min(len(consumed), len(answer))
+        while consumed[:kept] != answer[:kept]:
+            kept -= 1
+        if kept < len(consumed):
+            matcher.rollback(len(consumed) - kept) if kept else matcher.reset()
+        kept += matcher.try_consume_tokens(answer[kept:])
+        self._consumed = answer[:kept]
+        return kept == len(answer) or matcher.is_error()
+
+
+class Grammars:
+    """Compiles grammars for one model, and keeps the latest. Threads may share it, and run while it compiles."""
+
+    def __init__(self, tokenizer: Tokenizer, spec: ModelSpec, controls: Collection[int]) -> None:
+        self._tokenizer, self._spec, self._controls = tokenizer, spec, controls
+        self._vocabulary: LLTokenizer | None = None
+        self._known: OrderedDict[bytes, LLMatcher] = OrderedDict()  # the least recently used first
+        self._lock = threading.Lock()
+
+    def vocabulary(self) -> LLTokenizer:
+        """The first call takes seconds for a large vocabulary."""
+        with self._lock:
+            if self._vocabulary is None:
+                wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer, self._spec, self._controls))
+                self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._spec.end_tokens))
+            return self._vocabulary
+
+    def compile(self, key: object, source: Callable[[], str]) -> Grammar:
+        """`key` stands for the grammar by its `repr`. Timing shows what is cached, so it includes the cache salt."""
+        digest = hashlib.sha256(ascii(key).encode()).digest()
+        with self._lock:
+            matcher = self._known.get(digest)
+        if matcher is None:
+            matcher = LLMatcher(self.vocabulary(), source(), log_level=0, limits=LIMITS)
+            matcher.compute_bitmask()  # which finds a grammar that nothing fits
+            if matcher.is_error():
+                raise ArgumentError(f"the schema or regex cannot be enforced: {reason_in(matcher.get_error())}")
+        with self._lock:
+            self._known[digest] = matcher
+            self._known.move_to_end(digest)
+            if len(self._known) > _CACHED_GRAMMARS:
+                self._known.popitem(last=False)
+            return Grammar(matcher.deep_copy())
+
+
+class _Vocabulary:
+    """A tokenizer as `TokenizerWrapper` takes it. Special tokens are no part of any text, and a grammar names them."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, spec: ModelSpec, controls: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(spec.end_tokens)
+        self.tokens = [tokenizer.vocabulary.token_bytes(token, False) for token in range(spec.vocabulary)]
+        self.special_token_ids = sorted({*controls, *spec.end_tokens})
+        for token in self.special_token_ids:
+            self.tokens[token] = b"<%d>" % token
+
+    def __call__(self, text: object) -> list[int]:
+        return self._tokenizer.encode(cast(str, text), special=False)
