@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from warpsmith.chat.formats import Json
 from warpsmith.server.handler import AppState, RequestHandler, error_response, json_response
+from warpsmith.server.page import page_response
 from warpsmith.server.protocols import ROUTES
 from warpsmith.server.protocols.reply import Body
 from warpsmith.server.request import HttpError
@@ -36,6 +37,10 @@ def build_app(state: AppState) -> FastAPI:
     async def metrics(http: Request) -> Response:
         state.guard.identify(http)
         return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def page() -> Response:
+        return page_response()
 
     @app.get("/health")
     async def health() -> Response:
