@@ -7,9 +7,11 @@ import re
 import shutil
 import sys
 import time
+from typing import Literal
 
 import pytest
 import transformers
+from pydantic import BaseModel
 
 from tests.chat.helpers import scripted
 from tests.checkpoints import edit_json, write_checkpoint
@@ -98,6 +100,47 @@ def test_a_stop_string_frees_the_engine_and_cuts_the_log_probabilities(engine, m
     assert_idle(engine)
 
 
+class Place(BaseModel):
+    city: Literal["Oslo", "Tromsø"]
+
+
+class Forecast(BaseModel):
+    place: Place
+    is_it_going_to_rain_at_any_time_tomorrow: bool  # too long for the 64 tokens of an ordinary prompt
+
+
+def test_a_pydantic_model_gives_an_instance_unless_the_answer_is_cut(folder):
+    engine = load_on_cpu(folder)
+    dones = [engine.chat(HELLO, schema=Place), *engine.generate(["Hi"], schema=Forecast)]
+    for done, model in zip([*dones, pickle.loads(pickle.dumps(dones[0]))], (Place, Forecast, Place), strict=True):
+        assert done.parsed == model.model_validate_json(done.text)
+    assert engine.chat(HELLO, schema=Forecast, max_tokens=9).parsed is None
+    assert engine.chat(HELLO, schema={"const": 123}, stop="3").parsed is None
+
+
+def test_a_dict_gives_json_and_a_regex_only_text(engine):
+    assert engine.chat(HELLO, schema={"const": {"a": [1]}}).parsed == {"a": [1]}
+    [done] = engine.generate(["Hi"], regex=r" \d{3}")
+    assert (bool(re.fullmatch(r" \d{3}", done.text)), done.parsed) == (True, None)
+    assert "".join(engine.stream(HELLO, regex="yes|no")) in ("yes", "no")
+
+
+def test_reasoning_is_left_out_of_what_is_parsed(echo_folder):
+    done = scripted(echo_folder, '<think>\nHm.\n</think>\n\n{"city": "Oslo"}').chat(HELLO, schema=Place)
+    assert done.parsed == Place(city="Oslo")
+
+
+def test_a_forced_call_has_arguments_of_the_functions_types(echo_folder):
+    def switch(on: bool, room: Literal["hall", "attic"]): ...
+
+    [call] = load_on_cpu(echo_folder).chat(HELLO, tools=[switch], tool_choice=switch).tool_calls
+    assert (call.name, type(call.arguments["on"]), call.arguments["room"] in ("hall", "attic")) == (
+        "switch",
+        bool,
+        True,
+    )
+
+
 def get_weather(city: str):
     """Get the current weather in a city."""
 
@@ -149,6 +192,11 @@ def test_a_call_that_is_cut_or_not_offered_is_no_call(echo_folder):
         ({"tool_choice": "required"}, "tool_choice asks for a tool"),
         ({"chat_template_kwargs": "x"}, "chat_template_kwargs is 'x'"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs has messages"),
+        ({"schema": "{}"}, "schema is '{}'"),
+        ({"schema": {"enum": {1}}}, "schema is"),
+        ({"regex": 3}, "regex is 3"),
+        ({"schema": {}, "regex": "a"}, "an answer should have either"),
+        ({"thinking_budget": -1}, "thinking_budget is -1"),
         ({"stops": "x"}, "stops is not an option; .* stop, "),
     ],
 )

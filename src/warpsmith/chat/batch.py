@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from warpsmith.chat.answer import Answer, Ending
-from warpsmith.chat.completion import Completion, Parsed, Reason, ThinkTags
+from warpsmith.chat.completion import Completion, Outcome, Reason, ThinkTags
 from warpsmith.chat.formats import Call, Piece
 from warpsmith.engine.config import MAX_SEQUENCES
 from warpsmith.engine.core import EngineCore
@@ -52,10 +52,14 @@ class Request:
             self._pieces += answer.push(token)
             if answer.ending:
                 text, calls = "".join(map(ThinkTags().write, self._pieces)), list(_calls_in(self._pieces))
-                self.completion.settle(Parsed(text, calls, answer.tokens, _REASONS[answer.ending]))
+                whole = self.text_of("text") if answer.ending == "end" else None
+                self.completion.settle(Outcome(text, calls, answer.tokens, _REASONS[answer.ending], whole))
                 self.has_ended = True
                 break
         return self._pieces[known:]
+
+    def text_of(self, kind: str) -> str:
+        return "".join(piece.text for piece in self._pieces if piece.kind == kind)
 
 
 class Batch:

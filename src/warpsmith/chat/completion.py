@@ -1,8 +1,11 @@
 """What Python's callers get back: `Completion`, and the think tags that set its reasoning apart."""
 
+import json
 import reprlib
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
 
 from warpsmith.chat.formats import Call, Json, Piece
 from warpsmith.chat.model import THINK_CLOSE, THINK_OPEN
@@ -10,18 +13,20 @@ from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
 from warpsmith.errors import WarpsmithError
 
 Reason = FinishReason | Literal["tool_calls"]
+SchemaLike = Json | type[BaseModel]
 
 # The fields of a `Sequence` that a completion reads. The others belong to a running engine, and are not pickled.
 _PICKLED = ("tokens", "prompt_length", "limit", "end_tokens", "sampling", "top_logprobs", "logprobs", "reused")
 
 
-class Parsed(NamedTuple):
+class Outcome(NamedTuple):
     """An answer that has been read to its end. The engine may have run past that, as after a stop string."""
 
     text: str
     calls: list[Call]
     tokens: int
     finish_reason: Reason | None
+    whole_text: str | None = None  # without the reasoning, if the model itself ended it and made no call
 
 
 class Completion:
@@ -30,35 +35,45 @@ class Completion:
     If that is "error", reading its tokens, text or log-probabilities raises the error.
     """
 
-    def __init__(self, sequence: Sequence, decode: Callable[[list[int]], str] | None = None) -> None:
+    def __init__(
+        self, sequence: Sequence, decode: Callable[[list[int]], str] | None = None, schema: SchemaLike | None = None
+    ) -> None:
         self.sequence = sequence
-        self._decode = decode
-        self._parsed: Parsed | None = None
+        self._decode, self._schema = decode, schema
+        self._outcome: Outcome | None = None
         self._failure: WarpsmithError | None = None  # this and the next are set in a pickled copy
         self._prompt_logprobs: list[Logprobs] | None = None
 
-    def settle(self, parsed: Parsed) -> None:
-        self._parsed = parsed
+    def settle(self, outcome: Outcome) -> None:
+        self._outcome = outcome
 
     @property
     def token_ids(self) -> list[int]:
         """The new tokens, with the end token if one came."""
         self._raise_if_failed()
-        return self.sequence.answer[: self._parsed and self._parsed.tokens]
+        return self.sequence.answer[: self._outcome and self._outcome.tokens]
 
     @property
     def text(self) -> str:
         """The new text, without the end token or a stop string. It is empty if the checkpoint has no tokenizer."""
         self._raise_if_failed()
-        if self._parsed:
-            return self._parsed.text
+        if self._outcome:
+            return self._outcome.text
         return self._decode(self.token_ids[: -1 if self.finish_reason == "stop" else None]) if self._decode else ""
 
     @property
     def tool_calls(self) -> list[Call]:
         """Each has an `id`, a `name` and its `arguments` as a dict. A call that was cut short is left out."""
         self._raise_if_failed()
-        return self._parsed.calls if self._parsed else []
+        return self._outcome.calls if self._outcome else []
+
+    @property
+    def parsed(self) -> Any:
+        """The value of an answer to `schema`: an instance, if that is a Pydantic model. None if it was cut short."""
+        self._raise_if_failed()
+        if self._schema is None or (text := self._outcome and self._outcome.whole_text) is None:
+            return None
+        return self._schema.model_validate_json(text) if isinstance(self._schema, type) else json.loads(text)
 
     @property
     def message(self) -> Json:
@@ -72,7 +87,7 @@ class Completion:
     @property
     def finish_reason(self) -> Reason | None:
         """Why it ended: an end token or a stop string ("stop"), "tool_calls", "length", "abort" or "error"."""
-        return self._parsed.finish_reason if self._parsed else self.sequence.finish_reason
+        return self._outcome.finish_reason if self._outcome else self.sequence.finish_reason
 
     @property
     def logprobs(self) -> list[Logprobs] | None:
@@ -100,10 +115,10 @@ class Completion:
         state = vars(self) | {"_decode": None}
         state["sequence"] = Sequence(**{name: getattr(self.sequence, name) for name in _PICKLED})
         try:
-            parsed = Parsed(self.text, self.tool_calls, len(self.token_ids), self.finish_reason)
+            outcome = self._outcome or Outcome(self.text, [], len(self.token_ids), self.finish_reason)
         except WarpsmithError as error:
-            return state | {"_parsed": Parsed("", [], 0, "error"), "_failure": error}
-        return state | {"_parsed": parsed, "_prompt_logprobs": self.prompt_logprobs}
+            return state | {"_outcome": Outcome("", [], 0, "error"), "_failure": error}
+        return state | {"_outcome": outcome, "_prompt_logprobs": self.prompt_logprobs}
 
     def _raise_if_failed(self) -> None:
         if self._failure:

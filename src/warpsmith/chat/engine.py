@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Unpack, cast, overload
 
@@ -12,11 +11,20 @@ import torch
 
 from warpsmith import jit, progress
 from warpsmith.chat.answer import Answer
+from warpsmith.chat.arguments import (
+    ChatOptions,
+    GenerateOptions,
+    StreamOptions,
+    chat_of,
+    check_names,
+    check_stop,
+    core_options,
+    output_of,
+)
 from warpsmith.chat.batch import Batch, Request
 from warpsmith.chat.completion import Completion, ThinkTags
-from warpsmith.chat.formats import Chat, Piece
+from warpsmith.chat.formats import Piece
 from warpsmith.chat.limits import MAX_CHARACTERS
-from warpsmith.chat.messages import ToolLike, chat_of, check_stop, check_variables, uses_tools
 from warpsmith.chat.model import ChatModel
 from warpsmith.chat.stepper import Stepper
 from warpsmith.chat.template import Message
@@ -26,21 +34,6 @@ from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
 from warpsmith.engine.memory_plan import check_gpu_memory
 from warpsmith.engine.request import Options, Prompt, check_count, check_options, check_tokens, new_sequence
 from warpsmith.errors import ArgumentError, FileError, shown
-
-
-class GenerateOptions(Options, total=False):
-    stop: str | list[str] | None  # the text ends before the first of these
-
-
-class StreamOptions(GenerateOptions, total=False):
-    """For a conversation, `max_tokens` is None by default."""
-
-    chat_template_kwargs: Mapping[str, Any] | None
-
-
-class ChatOptions(StreamOptions, total=False):
-    tools: list[ToolLike] | None  # as OpenAI or Anthropic describe them, or functions with type hints
-    tool_choice: str | ToolLike  # "auto"; or "none", "required" or the tool to call
 
 
 class Engine:
@@ -117,7 +110,7 @@ class Engine:
 
     def add(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Queue a prompt, as text or token ids. The result is empty until `step` fills it."""
-        _check_names(options, Options)
+        check_names(options, Options)
         completion = self.prompt_request("prompt", prompt, cast(GenerateOptions, options)).completion
         completion.sequence.owner = completion
         self.core.add(completion.sequence)
@@ -140,10 +133,12 @@ class Engine:
 
     def tokenize(self, text: str | list[Message], **options: Unpack[ChatOptions]) -> list[int]:
         """The prompt that `generate` makes of a text, or that `chat` makes of a conversation with these options."""
-        if not isinstance(text, str):
-            return self._chat_answer(self._unbounded_chat_model, text, options).sequence.tokens
-        _check_names(options, ChatOptions)
-        return self._tokenizer_for("text").encode(text)
+        if isinstance(text, str):
+            return self._tokenizer_for("text").encode(text)
+        chat, salt = chat_of(text, options), options.get("cache_salt")
+        if chat.turns:
+            return self.chat_model.tokenize_chat(chat, salt, MAX_CHARACTERS)
+        return self.chat_model.tokenize_messages(text, chat, salt, MAX_CHARACTERS)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens. Special tokens have none."""
@@ -164,17 +159,30 @@ class Engine:
 
     def prompt_request(self, name: str, prompt: Prompt, options: GenerateOptions) -> Request:
         """A request to continue a prompt, which errors call `name`."""
-        _check_names(options, GenerateOptions)
+        check_names(options, GenerateOptions)
         if isinstance(prompt, str):
             prompt = self._tokenizer_for(name).encode(prompt, context=self.context)
-        sequence = new_sequence(name, prompt, _for_the_core(options), self.core.spec, self.context)
-        stops = check_stop(options.get("stop"))
-        answer = Answer(sequence, self._tokenizer_for("stop"), continues=False, stops=stops) if stops else None
-        return Request(Completion(sequence, self.tokenizer.decode if self.tokenizer else None), answer)
+        stops, output = check_stop(options.get("stop")), output_of(options)
+        sequence = new_sequence(
+            name, prompt, core_options(options, to_the_end=bool(output)), self.core.spec, self.context
+        )
+        completion = Completion(sequence, self.tokenizer.decode if self.tokenizer else None, options.get("schema"))
+        if not (stops or output):
+            return Request(completion)
+        if self.tokenizer is None:
+            raise ArgumentError("stop, schema and regex work on text, and the checkpoint has no tokenizer")
+        if output:
+            self.chat_model.constrain(sequence, output)
+        return Request(completion, Answer(sequence, self.tokenizer, continues=bool(output), stops=stops))
 
     def chat_request(self, messages: list[Message], options: ChatOptions) -> Request:
-        answer = self._chat_answer(self.chat_model, messages, options)
-        return Request(Completion(answer.sequence), answer)
+        chat, stops = chat_of(messages, options), check_stop(options.get("stop"))
+        model, for_the_core = self.chat_model, core_options(options, to_the_end=True)
+        if chat.turns:
+            answer = model.prepare_chat(chat, for_the_core, stops)
+        else:
+            answer = model.prepare_messages(messages, for_the_core, stops, chat)
+        return Request(Completion(answer.sequence, schema=options.get("schema")), answer)
 
     def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
         """Yields each request when it ends. It takes them from `requests` only as the engine has room."""
@@ -195,31 +203,15 @@ class Engine:
             raise ArgumentError(f"{name} is text, and the checkpoint has no tokenizer; give token ids")
         return self.tokenizer
 
-    @cached_property
-    def _unbounded_chat_model(self) -> ChatModel:
-        """Callers count tokens to learn whether a conversation fits, so counting must not refuse one that does not."""
-        return ChatModel(self._tokenizer_for("messages"), self.core.spec, MAX_CHARACTERS)
-
-    def _chat_answer(self, model: ChatModel, messages: list[Message], options: ChatOptions) -> Answer:
-        _check_names(options, ChatOptions)
-        core_options: Options = {"max_tokens": None, **_for_the_core(options)}
-        tools, choice, stops = options.get("tools"), options.get("tool_choice", "auto"), check_stop(options.get("stop"))
-        has_tools = uses_tools(messages, tools, choice)
-        chat = chat_of(messages, tools, choice) if has_tools else Chat([])
-        chat = replace(chat, variables=check_variables(options.get("chat_template_kwargs")))
-        if has_tools:
-            return model.prepare_chat(chat, core_options, stops)
-        return model.prepare_messages(messages, core_options, stops, chat)
-
     def _stream_request(self, messages: list[Message], options: StreamOptions) -> Request:
-        _check_names(options, StreamOptions)
+        check_names(options, StreamOptions)
         return self.chat_request(messages, cast(ChatOptions, options))
 
     def _prompt_requests(self, prompts: Iterable[Prompt], options: GenerateOptions) -> list[Request]:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise ArgumentError(f"prompts is {shown(prompts)}; it should be a list of prompts, even of just one")
-        _check_names(options, GenerateOptions)
-        check_options(_for_the_core(options))
+        check_names(options, GenerateOptions)
+        check_options(core_options(options, to_the_end=True))
         return [self.prompt_request(f"prompts[{index}]", prompt, options) for index, prompt in enumerate(prompts)]
 
     def _chat_requests(self, messages: Any, options: ChatOptions) -> list[Request]:
@@ -251,15 +243,6 @@ class Engine:
 
 def _is_batch(messages: object) -> bool:
     return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-
-
-def _check_names(options: Mapping[str, object], known: type) -> None:
-    if unknown := options.keys() - known.__annotations__.keys():
-        raise ArgumentError(f"{min(unknown)} is not an option; the options are {', '.join(known.__annotations__)}")
-
-
-def _for_the_core(options: Options) -> Options:
-    return cast(Options, {name: value for name, value in options.items() if name in Options.__annotations__})
 
 
 def _completions(requests: list[Request]) -> list[Completion]:

@@ -80,16 +80,15 @@ class ChatModel:
     ) -> Answer:
         """Answers a conversation that is in the template's terms already. `chat` gives all but the turns."""
         check_options(options)
-        self._check(chat)
-        # A template that knows the think tags deals with old reasoning itself.
-        if self._format.thinks and "</think>" not in self._format.markers and isinstance(messages, list | tuple):
-            check_counts(messages, None)
-            messages = [_without_reasoning(message) for message in messages]
-        return self._prepare(messages, chat, options, stops)
+        return self._prepare(self._as_given(messages, chat), chat, options, stops)
 
     def tokenize_chat(self, chat: Chat, salt: str | None, limit: int) -> list[int]:
         """The prompt that `prepare_chat` makes. It may pass the context, but not by much more than `limit` tokens."""
         return self._prompt(self._written(chat, limit), chat, salt, limit)[0]
+
+    def tokenize_messages(self, messages: list[Message], chat: Chat, salt: str | None, limit: int) -> list[int]:
+        """The same for `prepare_messages`."""
+        return self._prompt(self._as_given(messages, chat), chat, salt, limit)[0]
 
     def constrain(self, sequence: Sequence, output: Output) -> None:
         """Holds all of an answer to `output`, from its first token."""
@@ -100,6 +99,14 @@ class ChatModel:
         self._check(chat, limit)
         turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
         return self._writer.messages(replace(chat, turns=turns))
+
+    def _as_given(self, messages: list[Message], chat: Chat) -> list[Message]:
+        self._check(chat)
+        # A template that knows the think tags deals with old reasoning itself.
+        if self._format.thinks and "</think>" not in self._format.markers and isinstance(messages, list | tuple):
+            check_counts(messages, None)
+            return [_without_reasoning(message) for message in messages]
+        return messages
 
     def _prompt(
         self, messages: list[Message], chat: Chat, salt: str | None, limit: int

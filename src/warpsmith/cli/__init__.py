@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from warpsmith import progress
-from warpsmith.cli import bench, doctor, judge, optimize, run, serve
+from warpsmith.cli import batch, bench, doctor, judge, optimize, perplexity, run, serve
 from warpsmith.errors import ArgumentError, FileError, WarpsmithError
 from warpsmith.version import VERSION
 
@@ -21,6 +21,8 @@ _UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run.run)
 app.command()(serve.serve)
+app.command()(batch.batch)
+app.command()(perplexity.perplexity)
 app.command()(judge.judge)
 app.command()(optimize.optimize)
 app.command()(doctor.doctor)

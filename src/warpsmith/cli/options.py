@@ -1,5 +1,7 @@
 """The arguments that several commands take."""
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,3 +18,9 @@ KvCache = Annotated[
 GpuMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB. Default: what is free.")
 ]
+
+
+def public_name(model: str) -> str:
+    """A hub id whole, and of a path only its last part."""
+    path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 (links keep their own names)
+    return path.name if path.exists() else model

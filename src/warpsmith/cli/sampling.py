@@ -34,8 +34,8 @@ def checked(**flags: float | None) -> dict[str, Any]:
     return given
 
 
-def with_defaults(engine: "Engine", given: dict[str, Any], *, is_chat: bool) -> Any:
-    options: dict[str, Any] = {"max_tokens": None if is_chat else _RAW_PROMPT_TOKENS, **engine.checkpoint_sampling}
+def with_defaults(engine: "Engine", given: dict[str, Any], *, to_the_end: bool) -> Any:
+    options: dict[str, Any] = {"max_tokens": None if to_the_end else _RAW_PROMPT_TOKENS, **engine.checkpoint_sampling}
     if given.keys() & {"top_k", "top_p", "min_p"} and not options.get("temperature"):
         options["temperature"] = 1  # a filter would do nothing to a checkpoint that asks for greedy
     return options | given

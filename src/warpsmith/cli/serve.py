@@ -1,12 +1,11 @@
 """`warpsmith serve`: answer OpenAI's and Anthropic's clients over HTTP."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize
+from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize, public_name
 from warpsmith.errors import ArgumentError
 
 
@@ -35,15 +34,9 @@ def serve(
 
     with bind(host, port) as listener:
         engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, needs_tokenizer=True)
-        service = Service(_public_name(model), engine, listener, api_keys=keys, max_requests=max_requests)
+        service = Service(public_name(model), engine, listener, api_keys=keys, max_requests=max_requests)
         service.configure_process()
         if not keys and not service.is_local:
             typer.secho("Anyone who can reach this address can use the model. --api-key guards it.", fg="red", err=True)
         typer.echo(f"Serving {model} with a context of {engine.context} tokens at {service.url}", err=True)
         service.run()
-
-
-def _public_name(model: str) -> str:
-    """A hub id whole, and of a path only its last part."""
-    path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 (links keep their own names)
-    return path.name if path.exists() else model

@@ -35,7 +35,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0
 class Session:
     def __init__(self, engine: Engine, given: dict[str, Any], system: str | None) -> None:
         self._engine, self._has_template = engine, engine.chat_model.tokenizer.has_chat_template
-        self._options = with_defaults(engine, given, is_chat=self._has_template)
+        self._options = with_defaults(engine, given, to_the_end=self._has_template)
         self._system = [] if system is None else [{"role": "system", "content": system}]
         if self._system and not self._has_template:
             raise ArgumentError("--system needs a chat template, and this model has none; put the text in the prompt")

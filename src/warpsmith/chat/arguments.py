@@ -1,22 +1,47 @@
-"""Python's messages and tools, in the shapes that OpenAI and transformers use, checked and made into a `Chat`."""
+"""The arguments of `Engine`'s methods, checked. Messages and tools have the shapes that OpenAI and transformers use."""
 
+import functools
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
 
-from warpsmith.chat.formats import Call, Chat, Json, Tool, Turn
+from warpsmith.chat.completion import SchemaLike
+from warpsmith.chat.formats import Call, Chat, Json, Output, Tool, Turn
 from warpsmith.chat.limits import MAX_STOP_LENGTH, MAX_STOPS, TOOL_NAME, check_counts
 from warpsmith.chat.model import split_reasoning
+from warpsmith.engine.request import Options
 from warpsmith.errors import ArgumentError, shown
 from warpsmith.validation import field_name, requirement
 
 ToolLike = Mapping[str, Any] | Callable[..., Any]
 
 _Model = TypeVar("_Model", bound=BaseModel)
+
+
+class GenerateOptions(Options, total=False):
+    """With a schema or a regex, `max_tokens` is None by default."""
+
+    stop: str | list[str] | None  # the text ends before the first of these
+    schema: SchemaLike | None  # a JSON schema or a Pydantic model, which the text must match
+    regex: str | None  # the same
+
+
+class StreamOptions(GenerateOptions, total=False):
+    """For a conversation, `max_tokens` is None by default."""
+
+    chat_template_kwargs: Mapping[str, Any] | None
+    thinking_budget: int | None  # the tokens after which reasoning is closed
+
+
+class ChatOptions(StreamOptions, total=False):
+    tools: list[ToolLike] | None  # as OpenAI or Anthropic describe them, or functions with type hints
+    tool_choice: str | ToolLike  # "auto"; or "none", "required" or the tool to call
 
 
 def _function_in(value: object) -> object:
@@ -64,10 +89,66 @@ class _Tool(BaseModel):
     parameters: Json = Field(
         {"type": "object", "properties": {}}, validation_alias=AliasChoices("parameters", "input_schema")
     )
+    strict: bool | None = None
 
 
-def uses_tools(messages: object, tools: object, tool_choice: object) -> bool:
-    """Whether the chat format must write the conversation. Any other goes to the template as it is."""
+class _ClosedObjects(GenerateJsonSchema):
+    """Pydantic ignores a field that it does not know, so the model should not be free to write one."""
+
+    def model_schema(self, schema: Any) -> Json:
+        written = super().model_schema(schema)
+        return {"additionalProperties": False} | written if "properties" in written else written
+
+
+def check_names(options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise ArgumentError(f"{min(unknown)} is not an option; the options are {', '.join(known.__annotations__)}")
+
+
+def core_options(options: Options, *, to_the_end: bool) -> Options:
+    """Those that the engine's core takes. `to_the_end` is the default for an answer that is sure to have an end."""
+    kept = {name: value for name, value in options.items() if name in Options.__annotations__}
+    return cast(Options, {"max_tokens": None} | kept if to_the_end else kept)
+
+
+def check_stop(stop: object) -> tuple[str, ...]:
+    stops = () if stop is None else [stop] if isinstance(stop, str) else stop
+    if (
+        not isinstance(stops, list | tuple | set)
+        or len(stops) > MAX_STOPS
+        or not all(isinstance(one, str) and 0 < len(one) <= MAX_STOP_LENGTH for one in stops)
+    ):
+        wanted = f"a string of 1 to {MAX_STOP_LENGTH} characters, or a list of up to {MAX_STOPS} of them"
+        raise ArgumentError(f"stop is {shown(stop)}; it should be {wanted}", "stop")
+    return tuple(stops)
+
+
+def output_of(options: GenerateOptions) -> Output | None:
+    schema, regex = options.get("schema"), options.get("regex")
+    if not isinstance(regex, str | None):
+        raise ArgumentError(f"regex is {shown(regex)}; it should be a string", "regex")
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        schema = _schema_of(schema)
+    elif schema is not None and not (isinstance(schema, dict) and _is_json(schema)):
+        raise ArgumentError(f"schema is {shown(schema)}; it should be a JSON schema or a Pydantic model", "schema")
+    return None if schema is None and regex is None else Output(schema, regex)
+
+
+def chat_of(messages: object, options: ChatOptions) -> Chat:
+    """It has turns only if there are tools or calls to write. Other messages go to the template as they are."""
+    check_names(options, ChatOptions)
+    variables, budget = options.get("chat_template_kwargs"), options.get("thinking_budget")
+    if not isinstance(variables, Mapping | None) or not all(isinstance(name, str) for name in variables or ()):
+        message = f"chat_template_kwargs is {shown(variables)}; it should be a dict of the template's variables"
+        raise ArgumentError(message, "chat_template_kwargs")
+    if budget is not None and (type(budget) is not int or budget < 0):
+        raise ArgumentError(f"thinking_budget is {shown(budget)}; it should be a number of tokens", "thinking_budget")
+    tools, choice = options.get("tools"), options.get("tool_choice") or "auto"
+    chat = _with_tools(messages, tools, choice) if _uses_tools(messages, tools, choice) else Chat([])
+    return replace(chat, variables=dict(variables or {}), output=output_of(options), thinking_budget=budget)
+
+
+def _uses_tools(messages: object, tools: object, tool_choice: object) -> bool:
     if tools or tool_choice not in ("auto", "none"):
         return True
     return isinstance(messages, list | tuple) and any(
@@ -75,7 +156,7 @@ def uses_tools(messages: object, tools: object, tool_choice: object) -> bool:
     )
 
 
-def chat_of(messages: object, tools: Iterable[ToolLike] | None, tool_choice: object) -> Chat:
+def _with_tools(messages: object, tools: Iterable[ToolLike] | None, tool_choice: object) -> Chat:
     if not isinstance(messages, list | tuple) or not messages:
         raise ArgumentError(f"messages is {shown(messages)}; it should be a list of one or more messages", "messages")
     if not isinstance(tools, list | tuple | None):
@@ -91,27 +172,6 @@ def chat_of(messages: object, tools: Iterable[ToolLike] | None, tool_choice: obj
         wanted = '"auto", "none", "required" or the name of a tool'
         raise ArgumentError(f"tool_choice is {shown(tool_choice)}; it should be {wanted}", "tool_choice")
     return Chat(turns, offered, must_call=True, named_tool=name, one_call=True)
-
-
-def check_stop(stop: object) -> tuple[str, ...]:
-    stops = () if stop is None else [stop] if isinstance(stop, str) else stop
-    if (
-        not isinstance(stops, list | tuple | set)
-        or len(stops) > MAX_STOPS
-        or not all(isinstance(one, str) and 0 < len(one) <= MAX_STOP_LENGTH for one in stops)
-    ):
-        wanted = f"a string of 1 to {MAX_STOP_LENGTH} characters, or a list of up to {MAX_STOPS} of them"
-        raise ArgumentError(f"stop is {shown(stop)}; it should be {wanted}", "stop")
-    return tuple(stops)
-
-
-def check_variables(variables: object) -> Json:
-    if variables is None:
-        return {}
-    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
-        message = f"chat_template_kwargs is {shown(variables)}; it should be a dict of the template's variables"
-        raise ArgumentError(message, "chat_template_kwargs")
-    return dict(variables)
 
 
 def _turns(messages: list[_Message]) -> list[Turn]:
@@ -138,13 +198,32 @@ def _turns(messages: list[_Message]) -> list[Turn]:
 def _tool(tool: object, index: int) -> Tool:
     if callable(tool):
         try:
-            name, parameters = getattr(tool, "__name__", None), TypeAdapter(tool).json_schema()
+            name, parameters = getattr(tool, "__name__", None), TypeAdapter(cast(Any, tool)).json_schema()
         except PydanticUserError as error:
             message = f"tools[{index}] is {shown(tool)}; its parameters should have types that JSON can hold"
             raise ArgumentError(message, "tools") from error
         tool = {"name": name, "description": inspect.cleandoc(tool.__doc__ or "") or None, "parameters": parameters}
     checked = _checked(_Tool, _function_in(tool), "tools", index)
-    return Tool(checked.name, checked.description, checked.parameters)
+    if not _is_json(checked.parameters):
+        raise ArgumentError(f"tools[{index}].parameters is {shown(checked.parameters)}; it should be JSON", "tools")
+    return Tool(checked.name, checked.description, checked.parameters, bool(checked.strict))
+
+
+@functools.lru_cache(64)
+def _schema_of(model: type[BaseModel]) -> Json:
+    try:
+        return model.model_json_schema(schema_generator=_ClosedObjects)
+    except PydanticUserError as error:
+        message = f"schema is {model.__name__}; its fields should have types that JSON can hold"
+        raise ArgumentError(message, "schema") from error
+
+
+def _is_json(value: object) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def _checked(model: type[_Model], value: object, argument: str, index: int) -> _Model:
