@@ -1,12 +1,13 @@
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
 
 from warpsmith import jit
-from warpsmith.cli import main
+from warpsmith.cli import main, options
 from warpsmith.errors import ArgumentError, CapacityError, DeviceError, FileError
 
 
@@ -39,6 +40,18 @@ def test_help_names_every_command_and_needs_no_pytorch():
 def test_h_is_help(capsys, command):
     assert main([*command.split(), "-h"]) == 0
     assert f"warpsmith {command}" in capsys.readouterr().out
+
+
+def test_a_shipped_problem_stands_in_only_for_one_that_is_absent(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(options, "_SHIPPED", root := Path(__file__).parents[2])
+    monkeypatch.chdir(tmp_path)
+    Path("problems/softmax").mkdir(parents=True)
+    for name in ("problems/softmax", "problems/absent", "README.md", ".", "problems/" + "x" * 300):
+        assert options.own_or_shipped(Path(name)) == Path(name)
+    assert not capsys.readouterr().err
+    for name in ("problems/rms_norm", "./plans/cpu.md"):
+        assert options.own_or_shipped(Path(name)) == root / name
+        assert str(root / name) in capsys.readouterr().err
 
 
 def test_the_version_is_the_installed_one_and_needs_no_installation(capsys, monkeypatch):

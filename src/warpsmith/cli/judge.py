@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warpsmith.cli.options import Device
+from warpsmith.cli.options import Device, own_or_shipped
 from warpsmith.errors import ArgumentError, WarpsmithError
 
 if TYPE_CHECKING:
@@ -51,6 +51,11 @@ def judge(
     as_json: Annotated[bool, typer.Option("--json", help="Print an SOL-ExecBench trace for each workload.")] = False,
 ) -> None:
     """Check a kernel, time it, and compare it with the hardware's limit."""
+    problem, solution, baseline = (
+        own_or_shipped(problem),
+        own_or_shipped(solution),
+        baseline and own_or_shipped(baseline),
+    )
     sizes = dict(map(_size, size or ()))
     if memory is not None and not 0 < memory < 2**30:
         raise ArgumentError(f"--memory is {memory:g}; it should be a positive number of GiB")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from warpsmith.cli.options import own_or_shipped
 from warpsmith.errors import ArgumentError, WarpsmithError
 
 
@@ -63,12 +64,12 @@ def optimize(
             TuneOptions(model or [], quantize, device).write(plan) if tune else write_plan(plan, reference, kernel)
         )
     elif check:
-        _check(plan)
+        _check(own_or_shipped(plan))
     elif tune:
         out = out or Path("tuning")
         _run(TuneOptions(model or [], quantize, device).plan_in(out), out)
     elif out:
-        _run(plan, out)
+        _run(own_or_shipped(plan), out)
     else:
         raise ArgumentError("--out is missing; it should name a folder for the results")
 

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+_SHIPPED = Path(__file__).parents[1] / "shipped"  # in a wheel, the repository's problems/ and plans/
+
 Model = Annotated[str, typer.Argument(help="A Hugging Face id, owner/name:QUANT, a folder or a .gguf file.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: the GPU, if any.")]
 Context = Annotated[int | None, typer.Option(help="The most tokens in a prompt and its answer. Default: what fits.")]
@@ -24,3 +26,12 @@ def public_name(model: str) -> str:
     """A hub id whole, and of a path only its last part."""
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111 (links keep their own names)
     return path.name if path.exists() else model
+
+
+def own_or_shipped(path: Path) -> Path:
+    """A path such as problems/rms_norm or plans/cpu.md names the installed copy, unless the user has one."""
+    shipped = _SHIPPED / path
+    if os.path.lexists(path) or path.parts[0] not in ("plans", "problems") or not os.path.lexists(shipped):
+        return path
+    typer.echo(f"There is no {path} here, so this uses the one that comes with Warpsmith: {shipped}", err=True)
+    return shipped
