@@ -51,6 +51,19 @@ DENSE_HYBRID = {
     "linear_value_head_dim": 32,
 }
 HYBRID = {**QWEN_MOE, "shared_expert_intermediate_size": 64, **DENSE_HYBRID}
+# Eight heads, so that a score of exactly 0 is rare: transformers breaks ties in no fixed way.
+DENSE_QWEN4 = {
+    **DENSE_HYBRID,
+    "partial_rotary_factor": 0.25,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 8,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+    "output_gate_type": "sigmoid",
+}
+NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 3}
 DENSE_GEMMA = {
     "head_dim": 16,
     "global_head_dim": 32,
@@ -95,7 +108,9 @@ RELATIVES = {
     "gemma4_unified_text": DENSE_GEMMA,
     "glm4_moe_lite": {**DEEPSEEK, "q_lora_rank": 64, "qk_nope_head_dim": 48, "rms_norm_eps": 1e-6},
 }
-SETTINGS = FAMILIES | RELATIVES
+# These have tests of their own, for their streams, their indexer and their n-grams.
+QWEN4 = dict.fromkeys(("qwen4_exp_text", "qwen4_moe_text"), HYBRID | DENSE_QWEN4 | NGRAMS) | {"qwen4_text": DENSE_QWEN4}
+SETTINGS = FAMILIES | RELATIVES | QWEN4
 
 
 def write_checkpoint(
@@ -116,9 +131,10 @@ def write_checkpoint(
     model = transformers.AutoModelForCausalLM.from_config(settings)
     generator = torch.Generator().manual_seed(0)
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
+    buffers = {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
     for name, parameter in (*model.named_parameters(), *buffers.items()):
         values = torch.randn(parameter.shape, generator=generator)
-        if re.search(r"(norm(_\d)?\.weight|scale|layer_scalar)$", name):
+        if re.search(r"(norm(_\w+)?\.weight|scale|layer_scalar)$", name):
             values = (1.0 if parameter.any() else 0.0) + 0.3 * values  # some gains are stored less one
         elif name.endswith("A_log"):
             values = values - 2  # a memory of several tokens

@@ -89,6 +89,55 @@ def _tile(weights, stem, key_heads, value_heads, keys):
     weights[f"{stem}out_proj.weight"] = tiled(weights[f"{stem}out_proj.weight"].T).T
 
 
+def qwen4(config, weights, settings, early=False):
+    """It names the tensors that Qwen3.5 lacks. Early files have a hyper-connection's `down` and `inject` apart."""
+    config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+    hybrid(config, weights, settings)
+    settings |= {
+        "hyper_connection.count": config["hc_count"],
+        "hyper_connection.low_rank": config["hc_lowrank"],
+        "attention.indexer.head_count": config["indexer_n_heads"],
+        "attention.indexer.key_length": config["indexer_head_dim"],
+        "attention.indexer.top_k": config["indexer_budget"],
+        "attention.compress_ratios": [config["indexer_compress_ratio"] * ("full" in x) for x in config["layer_types"]],
+    }
+    for stem in stems(weights, "hc_norm.weight"):
+        own = "output_hc" if "mixer" in stem else f"blk.{stem.split('.')[2]}.hc_{'attn' if 'attn' in stem else 'ffn'}"
+        theirs = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
+        parts = {part: weights.pop(f"{stem}{name}.weight") for part, name in theirs.items()}
+        if (inject := weights.pop(f"{stem}block_inject_weight.weight", None)) is not None:
+            parts |= {"inject": inject} if early else {"down_inject": torch.cat([parts.pop("down"), inject])}
+        weights |= {f"{own}_{part}.weight": weight for part, weight in parts.items()}
+    for stem in stems(weights, "index_qk_proj.weight"):
+        own, both = f"blk.{stem.split('.')[2]}.indexer", weights.pop(f"{stem}index_qk_proj.weight")
+        for role, rows in zip("qk", both.tensor_split([-config["indexer_head_dim"]]), strict=True):
+            weights[f"{own}.{role}_proj.weight"] = rows
+            weights[f"{own}.{role}_norm.weight"] = weights.pop(f"{stem}{role}_layernorm.weight")
+    for stem in stems(weights, "norm_conv.weight"):
+        _ngrams(config, weights, settings, stem)
+
+
+def _ngrams(config, weights, settings, stem):
+    layer, shards = int(stem.split(".")[2]), range(config["split_ngram_parts"])
+    table = torch.cat([weights.pop(f"{stem}ple_embedding.ngram_embedding.shard_{index}.weight") for index in shards])
+    settings |= {
+        "ple.layers": [layer],
+        "ple.ngram_size": config["ngram_size"],
+        "ple.heads_per_ngram": config["heads_per_ngram"],
+        "ple.conv_kernel": config["ple_conv_kernel_size"],
+        "ple.eos_token_id": config["eos_token_id"],
+        "ple.layer_multipliers": weights.pop(f"{stem}ple_embedding.layer_multipliers").tolist(),
+        "ple.head_offsets": weights.pop(f"{stem}ple_embedding.ngram_heads_offsets").tolist(),
+        "ple.head_vocab_sizes": weights.pop(f"{stem}ple_embedding.ngram_heads_vocab_sizes").tolist(),
+        "embedding_length_per_layer_input": table.shape[1],
+    }
+    own = {part: weights.pop(f"{stem}{part}_proj.weight") for part in ("key", "value")}
+    own |= {f"norm_{part}": weights.pop(f"{stem}norm_{part}.weight") + 1 for part in ("key", "query", "conv")}
+    own["conv1d"] = weights.pop(f"{stem}conv1d.weight")[:, 0]
+    weights |= {f"blk.{layer}.ple_{part}.weight": weight for part, weight in own.items()}
+    weights["per_layer_token_embd.weight"] = table
+
+
 def gemma(config, weights, settings):
     slides, ropes = [kind == "sliding_attention" for kind in config["layer_types"]], config["rope_parameters"]
     full = config | next(iter(config["per_layer_config"].values()))
@@ -121,5 +170,5 @@ def stems(weights, ending):
     return [name.removesuffix(ending) for name in weights if name.endswith(ending)]
 
 
-CONVERSIONS = {"gpt-oss": gpt_oss, "deepseek2": deepseek, "gemma4": gemma}
+CONVERSIONS = {"gpt-oss": gpt_oss, "deepseek2": deepseek, "gemma4": gemma, "qwen4exp": qwen4}
 CONVERSIONS |= dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), hybrid)

@@ -24,10 +24,12 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_5_text": "qwen35",
+    "qwen4_exp_text": "qwen4exp",
     "gemma4_text": "gemma4",
     "gemma4_unified_text": "gemma4",
     "glm4_moe_lite": "deepseek2",
 }
+NAMED_LIKE = {"qwen4exp": "qwen35moe"}  # which the package does not know yet
 PERMUTED = ("llama", "granitemoe")
 KEYS = {
     "num_hidden_layers": "block_count",
@@ -49,6 +51,7 @@ KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
+WIDE = "ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"  # lists of 64 bits
 # What a GGUF file cannot say, since llama.cpp fixes it for the architecture.
 EXPRESSIBLE = {"olmoe": {"clip_qkv": None, "num_key_value_heads": 4}, "qwen2_moe": {"num_key_value_heads": 4}}
 
@@ -67,7 +70,9 @@ class Model:
         if alignment:
             writer.add_custom_alignment(alignment)
         for key, value in self.metadata.items():
-            writer.add_key_value(key, value, _value_type(value))
+            writer.add_key_value(
+                key, value, _value_type(value), gguf.GGUFValueType.UINT64 if key.endswith(WIDE) else None
+            )
         for name, tensor in self.tensors.items():
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind and gguf.GGMLQuantizationType[kind])
@@ -112,7 +117,9 @@ def convert(folder, **options):
 
 
 def _tensors(weights, architecture, config):
-    [code] = (code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    [code] = (
+        code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == NAMED_LIKE.get(architecture, architecture)
+    )
     names, stacks = gguf.get_tensor_name_map(code, config["num_hidden_layers"]), defaultdict(dict)
     for name in list(weights):
         if match := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):

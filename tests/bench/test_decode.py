@@ -119,6 +119,8 @@ def test_the_bytes_of_a_step_follow_each_weights_format(tmp_path):
         ("deepseek_v2", None, 2 * 100 * (64 + 16) * 2),
         ("gemma4_text", None, (5 * 2 * 16 + 100 * 32) * 2 * 2),
         ("qwen3_next", None, 100 * 2 * 2 * 64 * 2 + 2 * (4 * 32 * 32 * 4 + 4 * 256 * 2)),
+        # 15 tokens that are chosen, and the indexer's key for each group of 4
+        ("qwen4_text", None, 15 * 2 * 2 * 64 * 2 + 25 * 32 * 2 + 2 * (4 * 32 * 32 * 4 + 4 * 256 * 2)),
     ],
     ids=str,
 )
@@ -143,6 +145,8 @@ def test_each_sequence_adds_the_bytes_of_its_own_kind_of_cache(family, cache_dty
         ("gemma4-31b", 30.7),
         ("qwen3.8-27b", 26.9),
         ("glm4.7-flash", 29.9),
+        ("qwen3.8-flash-next", 176.9),
+        ("qwen4-35b", 55.6),
     ],
 )
 def test_a_named_model_has_its_published_size_here_and_in_transformers(name, billions, tmp_path):

@@ -7,17 +7,23 @@ import pytest
 import torch
 
 import warpsmith as ws
+from tests.ops import test_ngram
+from tests.ops.attention import test_sparse
 from tests.ops.compare import normal
 from tests.ops.moe.layers import random_layer
+from tests.ops.test_hyper import random_connection, random_streams
 from tests.selfcheck.cards import CPU, Fault
 from warpsmith.errors import DeviceError
 from warpsmith.formats.samples import random_weight
 from warpsmith.offload import trial as offload_trial
 from warpsmith.ops.attention import Heads, LatentAttention, Rope, SelfAttention, attend, attend_latent
+from warpsmith.ops.attention.sparse import attend_sparse
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta, gated_delta_rule
 from warpsmith.ops.embed import embed
+from warpsmith.ops.hyper import mix_streams
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward
+from warpsmith.ops.ngram import NgramState, add_ngrams
 from warpsmith.ops.norm import Norm, add_normed, rms_norm
 from warpsmith.ops.route import Routing
 from warpsmith.ops.sample import Ranking, Rows, Sampling, sample, top_logprobs
@@ -90,6 +96,22 @@ def attention_layer(tokens):
     return attend(normal(tokens, 4 * 64), layer, keys, values, batch_of(tokens))
 
 
+def hyper_connection(tokens):
+    return mix_streams(random_streams(CPU, tokens, 4, 128), random_connection(CPU, 4, 128, 32), torch.bfloat16).x
+
+
+def ngrams():
+    shape = test_ngram.SHAPE
+    state = NgramState(torch.ones(1, shape.ring, dtype=torch.int32), normal(1, shape.ring, 512))
+    return add_ngrams(floats(1, 4, 128), normal(1, 640), ZERO, test_ngram.random_layer(shape, CPU), state, batch_of(1))
+
+
+def sparse_layer():
+    heads, shape = test_sparse.HEADS, test_sparse.INDEX
+    layers, cache = test_sparse.random_layer(heads, shape, 32, CPU), test_sparse.random_cache(heads, shape, 1)
+    return attend_sparse(normal(1, 1056), *layers, cache, ForwardBatch(ZERO + 30, ZERO[None]))
+
+
 def latent_layer():
     layer = LatentAttention(0.05, rope_of(16), norm_of(64), normal(2, 64, 32, deviation=0.1), normal(2, 32, 64))
     return attend_latent(normal(1, 2 * 48, deviation=4), normal(1, 80), layer, normal(1, PAGE_TOKENS, 80), batch_of(1))
@@ -138,6 +160,10 @@ CASES = [
     case(partial(attention_layer, 1), "decode_attention", "inputs}, context, window", "inputs}, context, 4"),
     case(partial(attention_layer, 6), "rope_and_append", "(tables, head, position)", "(tables, head, 0)"),
     case(latent_layer, "append_latents", "0 : position + 1", "0 : position"),
+    case(partial(hyper_connection, 2), "hyper_up", "sum / kStreams", "sum / 3"),
+    case(partial(hyper_connection, 130), "hyper_mix", "sigmoid(logit[i])", "sigmoid(-logit[i])"),
+    case(ngrams, "ngram_conv", "= from_slot[i];", "= 0;"),
+    case(sparse_layer, "index_scores", "fmaxf(dots[i / 4][i % 4], 0.0f)", "fmaxf(-dots[i / 4][i % 4], 0.0f)"),
     case(partial(delta_layer, 1), "delta_step", "S[i].blend(decay,", "S[i].blend(0.5f * decay,"),
     case(partial(delta_layer, 6), "delta_scan", "  store_state(slot, span.stop);", ""),
 ]

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from warpsmith import measure
 from warpsmith.bench.decoder_weights import bytes_to_read
-from warpsmith.checkpoint import ModelSpec, MoeSpec
-from warpsmith.model import CacheKind, CacheSize, Decoder
+from warpsmith.checkpoint import GatedDeltaNetSpec, ModelSpec, MoeSpec, SparseAttentionSpec
+from warpsmith.model import CacheSize, CacheSpec, Decoder
 from warpsmith.model.blocks import Moe
+from warpsmith.model.blocks.sparse_attention import index_shape
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span, pages_for
 from warpsmith.ops.moe import route_tokens
 
@@ -40,16 +41,27 @@ def step_bytes(decoder: Decoder, batch: int, positions: Sequence[int], distinct:
     A recurrent state counts twice, since all of it is written back.
     """
     spec = decoder.spec
-    total = bytes_to_read((decoder.layers, decoder.final_norm, decoder.head))
+    total = bytes_to_read(decoder)
     if decoder.head is not decoder.embedding:
-        total += bytes_to_read(decoder.embedding) * batch / spec.vocabulary
+        total -= bytes_to_read(decoder.embedding) * (1 - batch / spec.vocabulary)
     for index, count in distinct.items():
         unselected = 1 - count / _experts(spec, index)
         total -= unselected * bytes_to_read(cast("Moe", decoder.layers[index].ffn.body).routed.experts)
-    for cache in decoder.cache_specs:
-        pages = statistics.fmean(min(at + 1, cache.window or at + 1) for at in positions) / PAGE_TOKENS
-        total += batch * cache.nbytes * (2 if cache.kind is CacheKind.RECURRENT else pages)
+    for layer, cache in zip(spec.layers, decoder.cache_specs, strict=False):
+        total += batch * statistics.fmean(_cache_bytes(layer.mixer, cache, at + 1) for at in positions)
     return total
+
+
+def _cache_bytes(mixer: object, cache: CacheSpec, length: int) -> float:
+    """That a step moves for one sequence in one layer."""
+    if isinstance(mixer, GatedDeltaNetSpec):  # without the room for drafts
+        ((_, channels), dtype), ssm_state = cache.tensors[:2]
+        return 2 * cache._replace(tensors=(((mixer.conv_kernel, channels), dtype), ssm_state)).nbytes
+    if not isinstance(mixer, SparseAttentionSpec):
+        return cache.nbytes * min(length, cache.window or length) / PAGE_TOKENS
+    chosen = min(length, index_shape(mixer).most_keys)
+    kv, group_keys = (cache._replace(tensors=tensors).nbytes for tensors in (cache.tensors[:2], cache.tensors[3:]))
+    return (kv * chosen + group_keys * (length if chosen < length else 0)) / PAGE_TOKENS
 
 
 def _experts(spec: ModelSpec, layer: int) -> int:
@@ -62,12 +74,9 @@ def _routing(decoder: Decoder, tokens: list[int]) -> dict[int, Tensor]:
 
     size = CacheSize(pages_for(len(tokens)), slots=1)
     batch = ForwardBatch.of_spans([Span(0, len(tokens))], integers(range(size.pages))[None], state_slots=integers([0]))
-    x = decoder.embed(integers(tokens))
     ids = {}
-    for index, (layer, spec) in enumerate(zip(decoder.layers, decoder.cache_specs, strict=True)):
-        cache = spec.allocate(size.count(spec.kind), decoder.device)
-        x = layer.mixer.forward(x, batch, cache)
-        if isinstance(moe := layer.ffn.body, Moe):
-            ids[index], _ = route_tokens(x, moe.routed, norm=layer.ffn.pre_norm, dtype=moe.dtype)
-        x = layer.ffn.forward(x, batch, cache)
+    for count, (block, stream) in enumerate(decoder.trace(integers(tokens), batch, size)):
+        if isinstance(moe := block.body, Moe):
+            x, norm = block.input_of(stream)
+            ids[count // 2], _ = route_tokens(x, moe.routed, norm=norm, dtype=moe.dtype)
     return ids

@@ -55,4 +55,5 @@ def _within(part: object) -> Iterator[Weight]:
             yield from _within(item)
     elif is_dataclass(part) and not isinstance(part, Rope | ModelSpec | FoldedRouter):
         for field in fields(part):
-            yield from _within(getattr(part, field.name))
+            if field.init:  # the others are scratch
+                yield from _within(getattr(part, field.name))

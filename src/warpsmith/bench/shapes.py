@@ -30,6 +30,7 @@ LAYERS = {
         LayerShape("qwen3-235b", 128, 8, 4096, 1536),
         LayerShape("qwen3-next", 512, 10, 2048, 512),
         LayerShape("qwen3.5-35b", 256, 8, 2048, 512),
+        LayerShape("qwen3.8-flash-next", 512, 10, 2560, 640),
         LayerShape("gemma4-26b", 128, 8, 2816, 704, "gelu_tanh"),
         LayerShape("mixtral", 8, 2, 4096, 14336),
         LayerShape("gpt-oss-20b", 32, 4, 2880, 2880, "swiglu_oai", biases=True),
@@ -73,6 +74,30 @@ def _family(model_type: str, name: str, **own: object) -> dict[str, object]:
 _QWEN3 = _family("qwen3_moe", "Qwen3Moe", rope_theta=1e6, norm_topk_prob=True, tie_word_embeddings=False)
 _QWEN3_5 = _family("qwen3_5_moe_text", "Qwen3_5Moe", rope_theta=1e7, shared_expert_intermediate_size=512)
 _QWEN3_5_DENSE = _family("qwen3_5_text", "Qwen3_5", rope_theta=1e7, linear_num_value_heads=48)
+_QWEN4_BLOCKS = {
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 262144,
+    "output_gate_type": "sigmoid",
+    "eos_token_id": 248044,
+}
+_FLASH_NEXT = _QWEN4_BLOCKS | _family(
+    "qwen4_exp_text",
+    "Qwen4Exp",
+    shared_expert_intermediate_size=640,
+    linear_num_value_heads=48,
+    indexer_n_heads=4,
+    indexer_kv_heads=1,
+    indexer_head_dim=128,
+    indexer_budget=2048,
+    indexer_compress_ratio=4,
+    ple_layer_ids=[2],
+)
+# No config of these two is published. They have the sizes of Qwen3.5 and 3.8, and transformers' defaults for Qwen4.
+_QWEN4_MOE = _QWEN4_BLOCKS | _family(
+    "qwen4_moe_text", "Qwen4Moe", shared_expert_intermediate_size=512, ple_layer_ids=[2], ngram_vocab_size_base=10**7
+)
+_QWEN4_DENSE = _QWEN4_BLOCKS | _family("qwen4_text", "Qwen4", linear_num_value_heads=48)
 _GPT_OSS = _family("gpt_oss", "GptOss", intermediate_size=2880, max_position_embeddings=131072)
 _DEEPSEEK = _family("deepseek_v2", "DeepseekV2", intermediate_size=10944, first_k_dense_replace=1, q_lora_rank=None)
 _GLM = _family("glm4_moe_lite", "Glm4MoeLite", intermediate_size=10240, rope_theta=1e6)
@@ -99,6 +124,9 @@ MODELS = {
     "qwen3-30b": _sizes("qwen3-30b", layers=48, heads=(32, 4, 128), vocabulary=151936) | _QWEN3,
     "qwen3.5-35b": _sizes("qwen3.5-35b", layers=40, heads=(16, 2, 256), vocabulary=248320) | _QWEN3_5,
     "qwen3.8-27b": _dense(5120, 17408, layers=64, heads=(24, 4, 256), vocabulary=248320) | _QWEN3_5_DENSE,
+    "qwen3.8-flash-next": _sizes("qwen3.8-flash-next", layers=48, heads=(24, 2, 256), vocabulary=248320) | _FLASH_NEXT,
+    "qwen4-35b": _sizes("qwen3.5-35b", layers=40, heads=(16, 2, 256), vocabulary=248320) | _QWEN4_MOE,
+    "qwen4-27b": _dense(5120, 17408, layers=64, heads=(24, 4, 256), vocabulary=248320) | _QWEN4_DENSE,
     "gpt-oss-20b": _sizes("gpt-oss-20b", layers=24, heads=(64, 8, 64), vocabulary=201088) | _GPT_OSS,
     "deepseek-v2-lite": _sizes("deepseek-v2-lite", layers=27, heads=(16, 16, 64), vocabulary=102400) | _DEEPSEEK,
     "glm4.7-flash": _sizes("glm4.7-flash", layers=47, heads=(20, 20, 64), vocabulary=154880) | _GLM,

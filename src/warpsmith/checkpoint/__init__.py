@@ -17,12 +17,15 @@ from warpsmith.checkpoint.settings import Settings
 from warpsmith.checkpoint.spec import (
     AttentionSpec,
     GatedDeltaNetSpec,
+    HyperConnectionSpec,
     LayerSpec,
     MlaSpec,
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    NgramSpec,
     RopeSpec,
+    SparseAttentionSpec,
 )
 from warpsmith.checkpoint.tokenizer.base import TextStream, Tokenizer
 from warpsmith.checkpoint.tokenizer.huggingface import TOKENIZER_FILES, read_tokenizer
@@ -31,14 +34,17 @@ __all__ = [
     "AttentionSpec",
     "Checkpoint",
     "GatedDeltaNetSpec",
+    "HyperConnectionSpec",
     "LayerSpec",
     "LoadPlan",
     "MlaSpec",
     "MlpSpec",
     "ModelSpec",
     "MoeSpec",
+    "NgramSpec",
     "QuantPlan",
     "RopeSpec",
+    "SparseAttentionSpec",
     "TextStream",
     "Tokenizer",
     "WeightDef",

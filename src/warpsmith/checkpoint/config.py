@@ -73,5 +73,6 @@ def _language_model(config: Settings) -> Settings:
     if kind not in FAMILIES:
         return config
     text = config.section("text_config").with_defaults({"model_type": kind})
+    text = text.overlaid(text, {"text_eos_token_id": "eos_token_id"})  # for Qwen4's n-grams, whatever ends an answer
     outer = {key: key for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in config and key not in text}
     return text.overlaid(config, outer | ({"eos_token_id": "eos_token_id"} if "eos_token_id" in config else {}))

@@ -111,6 +111,8 @@ class FileTensor(NamedTuple):
     transposed: bool = False  # a plain matrix has its inputs first
     keeps_fp32: bool = False  # if it is stored in FP32, it stays so, as the format F32
     ffn: type | None = None  # if given, only layers with this kind of feed-forward network hold the weight so
+    spec: str = "mixer"  # the field of its `LayerSpec` that `transform` is given
+    top_level: bool = False  # its name lacks the layer's prefix
 
 
 # For each role, the ways in which files hold it, the commonest first. A string is a tensor that needs no transform.
@@ -173,8 +175,8 @@ class FileWeights:
             way = FileTensor(option) if isinstance(option, str) else option
             if way.ffn and layer and not isinstance(layer.ffn, way.ffn):
                 continue
-            way = way._replace(pattern=prefix + way.pattern.replace("{root}", self.root))
-            options.append(_Match(way, way.transform(shape, layer and layer.mixer)))
+            way = way._replace(pattern=("" if way.top_level else prefix) + way.pattern.replace("{root}", self.root))
+            options.append(_Match(way, way.transform(shape, layer and getattr(layer, way.spec))))
             if any(tensor in self.tensors for tensor in options[-1].names(PROBED_EXPERTS)):
                 return options[-1]
         return options[0]

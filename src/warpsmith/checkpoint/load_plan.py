@@ -46,9 +46,12 @@ class WeightDef(NamedTuple):
     sensitive: bool = False  # `quantize=` leaves it as it is stored
     group: str | None = None  # neighbours of one group and one format are joined along their rows, as Q, K and V are
     random: Normal | Uniform | float = USUAL  # its values with `random_weights`
+    on_host: bool = False  # a table that has no destination: its block reads rows from the source
 
     def nbytes(self, dtype: torch.dtype, format: str | None = None) -> int:
         """Its size in a format, or else plain in a model of that type."""
+        if self.on_host:
+            return 0
         if format:
             return formats.packed_bytes(self.shape, format)
         return math.prod(self.shape) * (self.dtype or dtype).itemsize
@@ -138,7 +141,8 @@ class LoadPlan:
         """The tensors of each group, which are as few as its formats allow. A lone weight is a group of its name."""
         groups: dict[WeightName, list[WeightName]] = {}
         for name, definition in self.definitions.items():
-            groups.setdefault(WeightName(definition.group or name.role, name.layer), []).append(name)
+            if not definition.on_host:
+                groups.setdefault(WeightName(definition.group or name.role, name.layer), []).append(name)
         return {
             group: tuple(self._join(list(run), format) for format, run in itertools.groupby(names, self.format_of))
             for group, names in groups.items()

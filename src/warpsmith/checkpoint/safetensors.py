@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
+from warpsmith.checkpoint import ngram_table
 from warpsmith.checkpoint.codecs import Codec, Plain
 from warpsmith.checkpoint.file_weights import FileWeights, TensorNames
 from warpsmith.checkpoint.find_codecs import find_codecs
@@ -47,7 +48,8 @@ def open_weights(
     mapped = _map_tensors(folder)
     root, tensors = _under_one_root(folder, {name: mapped[name] for name in _of_language_model(mapped)})
     embedding = f"{root}.embed_tokens.weight"
-    codecs = find_codecs(folder, tensors, quantization)
+    spec = ngram_table.take_hash(folder, spec, tensors)
+    codecs = ngram_table.join_shards(folder, find_codecs(folder, ngram_table.share_scales(tensors), quantization))
     if spec.tied and embedding in codecs and _HEAD in codecs:
         table, head = codecs[embedding], codecs[_HEAD]
         spec = replace(spec, tied=not (table.format or head.format) and torch.equal(table.data, head.data))

@@ -36,6 +36,16 @@ class AttentionSpec:
     keys_as_values: bool = False  # the values are the keys' projection, before its norm and RoPE
 
 
+@dataclass(frozen=True, kw_only=True)
+class SparseAttentionSpec(AttentionSpec):
+    """Attention over the groups of neighbouring tokens that an indexer scores highest, and the unfinished group."""
+
+    index_heads: int
+    index_dim: int
+    group_size: int  # the tokens that share one key of the indexer
+    top_groups: int
+
+
 @dataclass(frozen=True)
 class MlaSpec:
     """Multi-head latent attention: keys and values are linear in one cached latent, but for a shared RoPE key."""
@@ -106,6 +116,27 @@ class MoeSpec:
     branch_norms: bool = False  # the shared expert has its own pre-norm, and both outputs are normalised before the sum
 
 
+@dataclass(frozen=True)
+class HyperConnectionSpec:
+    """Several residual streams. In place of a norm, each block has gates that mix them into its input."""
+
+    streams: int
+    rank: int  # of the projection that gives the gates
+
+
+@dataclass(frozen=True)
+class NgramSpec:
+    """Embeddings of the n-grams that end at a token. Each head hashes one into its own range of a large table."""
+
+    multipliers: tuple[int, ...]  # of the token and of each one before it, up to the longest n-gram
+    head_sizes: tuple[int, ...]  # as many heads for 2-grams as for 3-grams, and so on
+    head_offsets: tuple[int, ...]
+    rows: int
+    head_dim: int
+    boundary: int  # the token that no n-gram reaches back past
+    conv_kernel: int
+
+
 MixerSpec = AttentionSpec | MlaSpec | GatedDeltaNetSpec
 FfnSpec = MlpSpec | MoeSpec
 
@@ -118,6 +149,8 @@ class LayerSpec:
     ffn: FfnSpec
     post_norms: bool = False  # each block's output is normalised too, before it is added to the residual stream
     stream_scale: bool = False  # a learned number multiplies the stream after the last post-norm
+    hyper: HyperConnectionSpec | None = None  # the same in every layer of a model
+    ngrams: NgramSpec | None = None  # they are added to the streams before the layer
 
     def __post_init__(self) -> None:
         branch_norms = isinstance(self.ffn, MoeSpec) and self.ffn.branch_norms
@@ -142,3 +175,8 @@ class ModelSpec:
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     window_rope: RopeSpec | None = None  # of the layers with a window, if they have their own
     overflows_fp16: bool = False  # its activations outgrow FP16's range
+
+    @property
+    def state_width(self) -> int:
+        """The values of a token's hidden state: all of its residual streams."""
+        return self.hidden * (hyper.streams if (hyper := self.layers[0].hyper) else 1)

@@ -2,9 +2,12 @@
 
 import gc
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
+
+from warpsmith.ops.host_call import HostCall, recording
 
 Result = TypeVar("Result")
 
@@ -15,7 +18,8 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self.seen: set[Hashable] = set()
-        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
+        self._captured: dict[Hashable, tuple[list[HostCall], Any]] = {}
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._device = device
         # Every capture is on this stream, since a pool reuses memory only within one.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
@@ -29,20 +33,36 @@ class Graphs:
             return result
         if key not in self._captured:
             self._captured[key] = self._capture(work)
-        graph, result = self._captured[key]
-        graph.replay()
+        steps, result = self._captured[key]
+        for step in steps:
+            step()
         return result
 
-    def _capture(self, work: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
-        pool = next((graph.pool() for graph, _ in self._captured.values()), None)
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    def _capture(self, work: Callable[[], Result]) -> tuple[list[HostCall], Result]:
+        """The steps of a replay: one graph, unless the work makes calls `on_host`, each of which ends a graph."""
+        steps: list[HostCall] = []
+        graphs: list[torch.cuda.CUDAGraph] = []
+        collects, capturing = gc.isenabled(), ExitStack()
+
+        def begin() -> None:
+            first = next(iter(self._graphs + graphs), None)
+            graphs.append(graph := torch.cuda.CUDAGraph())
+            options = {"pool": first and first.pool(), "stream": self._stream, "capture_error_mode": "thread_local"}
+            capturing.enter_context(torch.cuda.graph(graph, **options))  # type: ignore[arg-type]
+            steps.append(graph.replay)
+
+        def interrupt(call: HostCall) -> None:
+            capturing.close()
+            steps.append(call)
+            begin()
+
         try:
             gc.disable()  # to collect another engine's graph in the middle of a capture would spoil it
-            with (
-                torch.cuda.device(self._device),
-                torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"),
-            ):
-                return graph, work()
+            with torch.cuda.device(self._device), capturing, recording(interrupt):
+                begin()
+                result = work()
+            self._graphs += graphs
+            return steps, result
         finally:
             if collects:
                 gc.enable()

@@ -17,9 +17,10 @@ PLANES = 2  # the most that a weight has
 
 
 class Arena:
-    def __init__(self, size: int, weights: int, device: torch.device) -> None:
+    def __init__(self, size: int, weights: int, device: torch.device, pinned: bool = False) -> None:
         """Allocate room for so many `weights`, of `size` bytes together."""
-        self._free = torch.empty(size + weights * PLANES * ALIGNMENT, dtype=torch.uint8, device=device)
+        size += weights * PLANES * ALIGNMENT
+        self._free = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
 
     def plain(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize

@@ -1,6 +1,6 @@
 """The transformer: an embedding, layers of two blocks, and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,8 @@ from warpsmith.checkpoint.random_weights import EMBEDDING
 from warpsmith.formats import Weight
 from warpsmith.model.blocks import FFNS, MIXERS, Block, Body, Mixer, Moe
 from warpsmith.model.blocks.block import Declarations, norm_weight
+from warpsmith.model.blocks.hyper import input_weights
+from warpsmith.model.blocks.ngrams import NgramEmbedding
 from warpsmith.model.cache import Cache, CacheSize, CacheSpec, LayerCache
 from warpsmith.offload import ExpertPool
 from warpsmith.ops.batch import ForwardBatch
@@ -55,11 +57,33 @@ class Decoder:
         """int32 [tokens] -> float32 [tokens, hidden]. The tokens are added to `cache`. A CUDA graph can capture it."""
         return run_layers(self.layers, self.embed(tokens), batch, cache)
 
+    def trace(self, tokens: Tensor, batch: ForwardBatch, size: CacheSize) -> Iterator[tuple[Block[Body], Tensor]]:
+        """Yields each block with the stream that it is about to read. Only one layer's cache exists at a time."""
+        x, specs = self.embed(tokens), self.cache_specs
+
+        def cache_at(place: int) -> LayerCache:
+            return specs[place].allocate(size.count(specs[place].kind), self.device)
+
+        for index, layer in enumerate(self.layers):
+            x, cache = self._before_layer(index, x, tokens, batch, cache_at), cache_at(index)
+            for block in layer.mixer, layer.ffn:
+                yield block, x
+                x = block.forward(x, batch, cache)
+
+    def _before_layer(
+        self, index: int, x: Tensor, tokens: Tensor, batch: ForwardBatch, cache_at: Callable[[int], LayerCache]
+    ) -> Tensor:
+        return x
+
+    def head_input(self, hidden: Tensor) -> tuple[Tensor, Norm | None]:
+        return hidden, self.final_norm
+
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, hidden] -> float32 [rows, vocabulary]. A prefill needs this only for its last row."""
         cap, dtype = self.spec.logit_cap, self.dtype
         scale = self.spec.logit_scale / (cap or 1.0)
-        logits = project(hidden, self.head, norm=self.final_norm, scale=scale, dtype=dtype, out_dtype=torch.float32)
+        x, norm = self.head_input(hidden)
+        logits = project(x, self.head, norm=norm, scale=scale, dtype=dtype, out_dtype=torch.float32)
         # Zero times infinity is NaN, so the cap cannot hide an overflow from the sampler.
         return logits if cap is None else logits.tanh().mul_(cap).add_(logits, alpha=0)
 
@@ -89,8 +113,9 @@ class Decoder:
 
 
 def cache_specs(model: ModelSpec, dtype: torch.dtype, cache_dtype: torch.dtype) -> tuple[CacheSpec, ...]:
-    """What each layer caches. `dtype` is the model's type, and `cache_dtype` that of cached keys and values."""
-    return tuple(MIXERS[type(layer.mixer)].cache_spec(layer.mixer, dtype, cache_dtype) for layer in model.layers)
+    """What each layer caches, and then any n-gram embeddings. `cache_dtype` is that of cached keys and values."""
+    mixers = (MIXERS[type(layer.mixer)].cache_spec(layer.mixer, dtype, cache_dtype) for layer in model.layers)
+    return *mixers, *(NgramEmbedding.cache_spec(layer, model.hidden, dtype) for layer in model.layers if layer.ngrams)
 
 
 def weight_defs(model: ModelSpec) -> dict[WeightName, WeightDef]:
@@ -99,16 +124,19 @@ def weight_defs(model: ModelSpec) -> dict[WeightName, WeightDef]:
     definitions = {WeightName("embedding"): WeightDef(table, quantizable=True, random=EMBEDDING)}
     for index, layer in enumerate(model.layers):
         definitions |= {WeightName(role, index): each for role, each in _layer_weights(layer, model.hidden)}
-    definitions[WeightName("final_norm")] = norm_weight(model.hidden)
+    final = input_weights("final", model.layers[-1], model.hidden, injects=False)
+    definitions |= {WeightName(role): each for role, each in final}
     if not model.tied:
         definitions[WeightName("head")] = WeightDef(table, quantizable=True)
     return definitions
 
 
 def _layer_weights(spec: LayerSpec, hidden: int) -> Declarations:
-    yield "mixer.pre_norm", norm_weight(hidden)
+    if spec.ngrams:
+        yield from NgramEmbedding.weights(spec, hidden)
+    yield from input_weights("mixer.pre", spec, hidden)
     yield from MIXERS[type(spec.mixer)].weights(spec.mixer, hidden)
-    yield "ffn.pre_norm", norm_weight(hidden)
+    yield from input_weights("ffn.pre", spec, hidden)
     yield from FFNS[type(spec.ffn)].weights(spec.ffn, hidden)
     if spec.post_norms:
         yield "mixer.post_norm", norm_weight(hidden)

@@ -81,4 +81,4 @@ def _foldable(layer: LayerSpec) -> MoeSpec | None:
     moe = layer.ffn
     if not isinstance(moe, MoeSpec) or layer.post_norms or moe.shared or moe.router_bias or moe.router_norm:
         return None
-    return None if moe.selection_bias or moe.expert_scales or moe.top_groups != moe.groups else moe
+    return None if layer.hyper or moe.selection_bias or moe.expert_scales or moe.top_groups != moe.groups else moe

@@ -15,8 +15,10 @@ from warpsmith.formats import ELEMENTS, Weight
 from warpsmith.model.arena import Arena
 from warpsmith.model.blocks import FFNS, MIXERS, Block
 from warpsmith.model.blocks.block import BodyT
+from warpsmith.model.blocks.hyper import HyperBlock, load_connection
 from warpsmith.model.decoder import Decoder, Layer, weight_defs
 from warpsmith.model.fusion import plan_folds
+from warpsmith.model.hyper_decoder import HyperDecoder
 from warpsmith.model.offload import Offload, OffloadPlan
 from warpsmith.model.quant_plan import choose_quant_plan
 from warpsmith.ops.attention import Rope
@@ -60,9 +62,12 @@ def load_decoder(
             layers.append(folds[index].apply(layer, arena) if index in folds else layer)
         final_norm = load.norm("final_norm")
         head = embedding if spec.tied else load.weight("head")
+        decoder = Decoder(spec, embedding, tuple(layers), final_norm, head, plan.dtype, cache_dtype)
+        if spec.layers[0].hyper:
+            decoder = HyperDecoder.extending(decoder, load)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # the temporaries of repacking
-    return Decoder(spec, embedding, tuple(layers), final_norm, head, plan.dtype, cache_dtype)
+    return decoder
 
 
 @dataclass(frozen=True)
@@ -121,12 +126,14 @@ class Loader:
 def _load_layer(load: Loader, spec: LayerSpec, cache_dtype: torch.dtype) -> Layer:
     def block(name: str, kind: type[BodyT], body: object) -> Block[BodyT]:
         pre_norm, loaded = load.norm(f"{name}.pre_norm"), kind.load(load, body)
+        if spec.hyper:
+            return HyperBlock(pre_norm, loaded, connection=load_connection(load, f"{name}.pre", pre_norm))
         post_norm = load.norm(f"{name}.post_norm") if spec.post_norms else None
         return Block(pre_norm, loaded, post_norm, load.model.residual_scale)
 
     mixer = block("mixer", MIXERS[type(spec.mixer)], spec.mixer)
     if cache_dtype.itemsize == 1:
-        mixer = replace(mixer, body=mixer.body.with_kv_scales(mixer.pre_norm))
+        mixer = replace(mixer, body=mixer.body.with_kv_scales(mixer.bounding_norm))
     ffn = block("ffn", FFNS[type(spec.ffn)], spec.ffn)
     if spec.stream_scale:
         ffn = replace(ffn, stream_scale=load.tensor("ffn.stream_scale").item())  # the kernel takes it as an argument

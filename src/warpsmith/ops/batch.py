@@ -1,7 +1,7 @@
 """The tokens of one forward pass: where each stands in its sequence, and where that sequence is cached."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -92,6 +92,20 @@ class ForwardBatch:
         return ForwardBatch(
             self.positions, self.page_table[:, None].expand(-1, self.width, -1).contiguous().flatten(0, 1)
         )
+
+    @property
+    def rows(self) -> tuple[Tensor, Tensor | None, int, int]:
+        """A kernel's `BatchRows`. The batch is all decode or all prefill."""
+        sequences = None if self.cu_seqlens_q is None else self.sequence_of_row
+        return self.positions, sequences, self.width, len(self.positions)
+
+    def read_spans(self) -> Iterator[tuple[int, slice, Span]]:
+        """Each sequence that has tokens, their rows, and their positions. For references, as `rows` is for kernels."""
+        positions = self.positions.tolist()
+        starts = range(0, len(positions) + 1, self.width) if self.cu_seqlens_q is None else self.cu_seqlens_q.tolist()
+        for sequence, (start, stop) in enumerate(itertools.pairwise(starts)):
+            if length := sum(position >= 0 for position in positions[start:stop]):
+                yield sequence, slice(start, start + length), Span(positions[start], length)
 
     def map_as_prefill(self, op: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """As `map`, with the tokens of a batch of drafts as prefill rows. For references, since it reads positions."""

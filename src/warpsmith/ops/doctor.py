@@ -16,11 +16,15 @@ from warpsmith.jit.devices import standing_in
 from warpsmith.jit.health import Finding
 from warpsmith.offload import trial as offload_trial
 from warpsmith.ops.attention import Heads, LatentAttention, Rope, SelfAttention, attend, attend_latent
+from warpsmith.ops.attention.sparse import Indexer, IndexShape, SparseCache, attend_sparse
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta, gated_delta_rule
 from warpsmith.ops.embed import embed
+from warpsmith.ops.hyper import HyperConnection, Streams, mix_streams
 from warpsmith.ops.linear import linear
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward, moe
+from warpsmith.ops.ngram import Ngrams, NgramShape, NgramState, hash_ngrams
+from warpsmith.ops.ngram.slabs import Slabs
 from warpsmith.ops.norm import Norm, add_normed
 from warpsmith.ops.route import Routing, route
 from warpsmith.ops.sample import Ranking, Rows, Sampling, sample, top_logprobs
@@ -82,6 +86,9 @@ class _Calls:
         yield "attention, FP8 cache", partial(self.attention, torch.float8_e4m3fn)
         yield "MLA", self.latent_attention
         yield "DeltaNet", self.delta_net
+        yield "sparse attention", self.sparse_attention
+        yield "hyper-connections", self.hyper_connections
+        yield "n-grams", self.ngrams
         yield "sampling", self.sampling
         yield "offloading", self.offloading
 
@@ -133,6 +140,31 @@ class _Calls:
         for batch in self._batches():
             state = DeltaState(*(self._ones(1, *shape, dtype=kind) for shape, kind in heads.slot_layout(DTYPE)))
             gated_delta_rule(self._ones(len(batch.positions), heads.columns), layer, state, batch)
+
+    def sparse_attention(self) -> None:
+        heads, shape = Heads(8, 2, 128, gated=True), IndexShape(4, 128, 4, 32)
+        layer = SelfAttention(heads, 0.1, self._rope(64), self._norm(128), self._norm(128))
+        pages = *[(heads.key_value, PAGE_TOKENS, 128)] * 2, *shape.page_shapes
+        cache, indexer = SparseCache(*(self._ones(1, *page) for page in pages)), Indexer(shape, *[self._norm(128)] * 2)
+        for batch in self._batches():
+            attend_sparse(
+                self._ones(len(batch.positions), heads.total * 128 + shape.columns), layer, indexer, cache, batch
+            )
+
+    def hyper_connections(self) -> None:
+        down, up = self._weight("Q4_K", 256, 4 * HIDDEN), self._weight("Q4_K", 4 * HIDDEN, 256)
+        layer = HyperConnection(self._norm(4 * HIDDEN), down, up, self._ones(4, 4 * HIDDEN) / HIDDEN)
+        for tokens in TOKENS:
+            mix_streams(Streams(self._ones(tokens, 4, HIDDEN, dtype=torch.float32)), layer, DTYPE)
+
+    def ngrams(self) -> None:
+        shape, floats = NgramShape(4, HIDDEN, 3, 2, 4, 0), partial(self._ones, dtype=torch.float32)
+        constants, norm = torch.tensor([3**27, 5**19, 7**15, 97, 101, 0, 97], device=self.device), floats(4 * HIDDEN)
+        state = NgramState(self._ones(1, shape.ring, dtype=torch.int32), self._ones(1, shape.ring, 4 * HIDDEN))
+        layer, batch = Ngrams(shape, constants, norm, norm, norm, floats(4 * HIDDEN, 4), 1e-6), self._batches()[0]
+        ids, gpu = hash_ngrams(batch.positions, layer, state, batch), jit.gpu_for(self.device)
+        assert gpu is not None
+        Slabs([self._weight("Q4_K", 198, HIDDEN)], self.device).read(gpu, ids.flatten(), DTYPE)
 
     def sampling(self) -> None:
         logits, rows = self._ones(1, VOCABULARY, dtype=torch.float32), Rows.of([([0], Sampling())], 1, VOCABULARY)

@@ -1,9 +1,10 @@
 """What a family is, and the settings that several read in the same way."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warpsmith.checkpoint.codecs import Shape
 from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, SAFETENSORS_NAMES
 from warpsmith.checkpoint.file_weights import TensorNames
 from warpsmith.checkpoint.rope import read_rope
@@ -41,13 +42,13 @@ class GgufArchitecture:
     """How a GGUF file's metadata becomes the config.json of a family, and what the file calls the weights.
 
     `keys` has the keys of config.json beyond the usual, each with the one that follows the architecture's name in GGUF.
-    `derive` gives the settings that are no mere renaming: from the renamed ones, the metadata, and the tensors' names.
+    `derive` gives settings that are no mere renaming: from the renamed ones, the metadata and the tensors' shapes.
     """
 
     name: str  # general.architecture
     model_type: str
     keys: Mapping[str, str] = field(default_factory=dict)
-    derive: Callable[[Settings, Settings, Collection[str]], Mapping[str, Any]] = lambda config, metadata, tensors: {}
+    derive: Callable[[Settings, Settings, Mapping[str, Shape]], Mapping[str, Any]] = lambda *_: {}
     adjust: Callable[[LayerSpec], LayerSpec] = lambda layer: layer  # for what no config.json can say
     interleaved: bool = False  # its files order the rows of Q and K so that RoPE pairs neighbours
     whole_heads: bool = True  # keys, values and RoPE have one width, in all layers

@@ -11,7 +11,7 @@ from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, Names, any_of
 from warpsmith.checkpoint.file_weights import Computed, FileTensor, Rows, TransformFor, half
 from warpsmith.checkpoint.rope import read_rope
 from warpsmith.checkpoint.settings import Settings
-from warpsmith.checkpoint.spec import GatedDeltaNetSpec, LayerSpec, MixerSpec, RopeSpec
+from warpsmith.checkpoint.spec import AttentionSpec, GatedDeltaNetSpec, LayerSpec, MixerSpec, RopeSpec
 
 # ---- config.json
 
@@ -33,9 +33,17 @@ def _qwen3_5_moe(config: Settings, index: int) -> LayerSpec:
 def _mixer(config: Settings, index: int) -> MixerSpec:
     by_rule = (index + 1) % config.integer("full_attention_interval", 4) == 0
     if base.is_full(config, index, "linear_attention", by_rule=by_rule):
-        return replace(attention(config), qk_norm="head", gated=True)
-    config.choice("hidden_act", {"silu": None, "swish": None})  # it also follows the convolution
+        return gated_attention(config)
     config.choice("output_gate_type", {"silu": None, "swish": None}, "silu")
+    return delta_net(config)
+
+
+def gated_attention(config: Settings) -> AttentionSpec:
+    return replace(attention(config), qk_norm="head", gated=True)
+
+
+def delta_net(config: Settings) -> GatedDeltaNetSpec:
+    config.choice("hidden_act", {"silu": None, "swish": None})  # it also follows the convolution
     return GatedDeltaNetSpec(
         num_key_heads=base.divisor(config, "linear_num_key_heads", "linear_num_value_heads"),
         num_value_heads=config.integer("linear_num_value_heads"),
@@ -45,12 +53,12 @@ def _mixer(config: Settings, index: int) -> MixerSpec:
     )
 
 
-def _rope(config: Settings) -> tuple[RopeSpec, int]:
+def rope(config: Settings) -> tuple[RopeSpec, int]:
     """For text, the three axes of Qwen3.5's multimodal RoPE have one position, which makes it the plain one."""
     return read_rope(config, base.head_dim(config), partial=True)
 
 
-_DEFAULTS = {
+DEFAULTS = {
     "max_position_embeddings": 32768,
     "num_key_value_heads": 2,
     "head_dim": 256,
@@ -108,12 +116,12 @@ def _by_key_head(qkvz: str, ba: str) -> Names:
     }
 
 
-def _zero_centered(name: str) -> list[FileTensor]:
+def zero_centered(name: str) -> list[FileTensor]:
     """Safetensors store the weight of every norm but DeltaNet's less one. GGUF files have added the one."""
     return [FileTensor(name, lambda shape, spec: Computed(shape, lambda weight: weight + 1))]
 
 
-def _conv1d(shape: Shape, spec: GatedDeltaNetSpec) -> Computed:
+def conv1d(shape: Shape, spec: GatedDeltaNetSpec) -> Computed:
     return Computed((shape[0], 1, shape[1]), lambda weight: weight[:, 0])
 
 
@@ -123,19 +131,19 @@ def _negative_exp(shape: Shape, spec: GatedDeltaNetSpec) -> Computed:
 
 _NAMES: Names = {
     **qwen.NAMES,
-    "final_norm": _zero_centered("{root}.norm.weight"),
-    "mixer.pre_norm": _zero_centered("input_layernorm.weight"),
-    "ffn.pre_norm": _zero_centered("post_attention_layernorm.weight"),
-    "attention.query_norm": _zero_centered("self_attn.q_norm.weight"),
-    "attention.key_norm": _zero_centered("self_attn.k_norm.weight"),
-    "delta.convolution": [FileTensor("linear_attn.conv1d.weight", _conv1d)],
+    "final_norm": zero_centered("{root}.norm.weight"),
+    "mixer.pre_norm": zero_centered("input_layernorm.weight"),
+    "ffn.pre_norm": zero_centered("post_attention_layernorm.weight"),
+    "attention.query_norm": zero_centered("self_attn.q_norm.weight"),
+    "attention.key_norm": zero_centered("self_attn.k_norm.weight"),
+    "delta.convolution": [FileTensor("linear_attn.conv1d.weight", conv1d)],
     "delta.decay_rate": [FileTensor("linear_attn.A_log", _negative_exp)],
     "delta.decay_bias": ["linear_attn.dt_bias"],
     "delta.norm": ["linear_attn.norm.weight"],
     "delta.output": ["linear_attn.out_proj.weight"],
 }
 _NEXT_NAMES = _NAMES | _by_key_head("linear_attn.in_proj_qkvz.weight", "linear_attn.in_proj_ba.weight")
-_QWEN3_5_NAMES = _NAMES | _in_turn(*(f"linear_attn.in_proj_{part}.weight" for part in ("qkv", "z", "b", "a")))
+QWEN3_5_NAMES = _NAMES | _in_turn(*(f"linear_attn.in_proj_{part}.weight" for part in ("qkv", "z", "b", "a")))
 
 _GGUF_NAMES: Names = {
     **GGUF_NAMES,
@@ -203,16 +211,14 @@ FAMILIES = [
     Family(
         "qwen3_next",
         _qwen3_next,
-        _DEFAULTS | {"num_experts_per_tok": 10, "norm_topk_prob": True},
-        _rope,
+        DEFAULTS | {"num_experts_per_tok": 10, "norm_topk_prob": True},
+        rope,
         tensor_names=_NEXT_NAMES,
     ),
-    Family("qwen3_5_text", _qwen3_5, _DEFAULTS | {"num_key_value_heads": 4}, _rope, tensor_names=_QWEN3_5_NAMES),
-    Family(
-        "qwen3_5_moe_text", _qwen3_5_moe, _DEFAULTS | {"num_experts_per_tok": 8}, _rope, tensor_names=_QWEN3_5_NAMES
-    ),
+    Family("qwen3_5_text", _qwen3_5, DEFAULTS | {"num_key_value_heads": 4}, rope, tensor_names=QWEN3_5_NAMES),
+    Family("qwen3_5_moe_text", _qwen3_5_moe, DEFAULTS | {"num_experts_per_tok": 8}, rope, tensor_names=QWEN3_5_NAMES),
 ]
-_QWEN35 = GgufArchitecture(
+QWEN35 = GgufArchitecture(
     "qwen35",
     "qwen3_5_text",
     _GGUF_KEYS,
@@ -232,6 +238,6 @@ GGUF_ARCHITECTURES = [
         tensor_names=_NEXT_GGUF_NAMES,
         sampling=qwen.sampling,
     ),
-    _QWEN35,
-    replace(_QWEN35, name="qwen35moe", model_type="qwen3_5_moe_text"),
+    QWEN35,
+    replace(QWEN35, name="qwen35moe", model_type="qwen3_5_moe_text"),
 ]

@@ -81,7 +81,7 @@ class Attention(Mixer):
     def with_kv_scales(self, norm: Norm) -> Self:
         attention, heads = self.attention, self.attention.heads
         bound = kv_scales.projection_bound(norm, self.qkv, self.qkv_bias)
-        keys, values = (part[0].amax(1) for part in heads.split(bound[None])[2:])
+        keys, values = (part[0].amax(1) for part in heads.split(bound[None, : heads.total * heads.head_dim])[2:])
         if attention.key_norm is not None:
             keys = kv_scales.norm_bound(attention.key_norm).view(-1, heads.head_dim).amax(1).expand_as(keys)
         if attention.value_epsilon is not None:

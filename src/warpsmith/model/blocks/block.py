@@ -92,7 +92,9 @@ class Mixer(Body):
         scale: float,
     ) -> Tensor:
         mixed, bias = self.mix(x, norm, batch, cache), self.output_bias
-        return project(mixed, self.output, bias, residual=residual, scale=scale, dtype=self.dtype, out_dtype=x.dtype)
+        return project(
+            mixed, self.output, bias, residual=residual, scale=scale, dtype=self.dtype, out_dtype=torch.float32
+        )
 
     def with_kv_scales(self, norm: Norm) -> Self:
         """Return the mixer ready for an FP8 cache. `norm` is the one before it."""
@@ -124,6 +126,15 @@ class Block(Generic[BodyT]):
         if self.post_norm is None:
             return self.body.forward(x, self.pre_norm, batch, cache, x, self.residual_scale)
         return add_normed(x, self.body.update(x, self.pre_norm, batch, cache), self.post_norm, self.stream_scale)
+
+    def input_of(self, x: Tensor) -> tuple[Tensor, Norm | None]:
+        """What the body is given for this stream."""
+        return x, self.pre_norm
+
+    @property
+    def bounding_norm(self) -> Norm:
+        """A norm whose outputs can project to values as large as the body's inputs can."""
+        return self.pre_norm
 
 
 # ---- Definitions that several bodies use

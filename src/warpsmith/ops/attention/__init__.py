@@ -2,6 +2,7 @@
 
 api.py        `ws.attention` and `ws.mla_decode`, which check their arguments and build an `AttentionParams`
 forward.py    the engine's layers: `rope_and_append`, and then an `AttentionParams` too
+sparse/       the engine's layers of sparse attention
 dispatch.py   runs an `AttentionParams` on what select.py chooses: decode/, prefill/ or reference.py
 """
 

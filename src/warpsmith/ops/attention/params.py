@@ -27,6 +27,7 @@ class AttentionShape(NamedTuple):
     page_size: int = 0  # 0 without a page table
     latent: bool = False  # MLA: the values are the keys' leading columns
     fused_rope: bool = False  # the decode kernel does `rope_and_append` too
+    sparse: bool = False  # the decode kernel is the last stage of a layer of sparse attention
 
     @property
     def group(self) -> int:

@@ -225,6 +225,15 @@ def token_lengths(batch: ForwardBatch, rope: Rope) -> Tensor:
     return (batch.positions + 1).mul_(batch.positions < min(rope.context, batch.context))
 
 
+def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """Applies RoPE in place to [tokens, heads, rope.dim], with each token's row of the table."""
+    first, second = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=2)
+    rotated = torch.complex(first, second) * torch.view_as_complex(angles)
+    first.copy_(rotated.real)
+    second.copy_(rotated.imag)
+    return x
+
+
 class _Slots:
     """The RoPE angles of a batch's rows, and the cache slots of those that are not padding."""
 
@@ -246,11 +255,7 @@ class _Slots:
 
     def rotate(self, x: Tensor) -> Tensor:
         """Applies RoPE in place to [tokens, heads, rope.dim]."""
-        first, second = (x[..., 0::2], x[..., 1::2]) if self._interleaved else x.chunk(2, dim=2)
-        rotated = torch.complex(first, second) * torch.view_as_complex(self._angles)
-        first.copy_(rotated.real)
-        second.copy_(rotated.imag)
-        return x
+        return rotate(x, self._angles, self._interleaved)
 
     def append(self, cache: Tensor, new: Tensor) -> None:
         new = new if isinstance(self._rows, slice) else new[self._rows]

@@ -100,7 +100,7 @@ class DecodeTraits(NamedTuple):
         warps_per_row = ceil_div(segments, 3) if shape.latent else 1 if segments <= 4 else segments
         # Merging in the kernel saves a launch. But it needs counters that outlive the call, which only the engine's
         # layers have, and one block would take too long over very wide rows.
-        return DecodeTraits(shape, segments, warps_per_row, shape.fused_rope and warps_per_row == 1)
+        return DecodeTraits(shape, segments, warps_per_row, (shape.fused_rope or shape.sparse) and warps_per_row == 1)
 
     @property
     def stage_bytes(self) -> int:
@@ -143,7 +143,7 @@ class DecodeTraits(NamedTuple):
         shape = self.shape
         words = [f"{shape.query_heads}x{shape.kv_heads}x{shape.head_dim}"]
         words += [f"values of {shape.head_dim_v}"] * (shape.head_dim_v != shape.head_dim) + ["latent"] * shape.latent
-        words += ["FP8"] * (shape.kv_dtype == FP8) + ["call"] * (not shape.fused_rope)
+        words += ["FP8"] * (shape.kv_dtype == FP8) + ["sparse" if shape.sparse else "call"] * (not shape.fused_rope)
         return " ".join([*words, "one" if sequences == 1 else "few"])
 
 

@@ -85,14 +85,14 @@ def checked_layer(
         context, query_size = max(span.stop for span in spans), _SCORE_DEVIATION / layer.scale / heads.head_dim**0.5
         made_up = replace(
             layer,
-            rope=_rope(inputs, layer.rope, context),
-            query_norm=_norm(inputs, layer.query_norm, query_size),
-            key_norm=_norm(inputs, layer.key_norm),
+            rope=made_up_rope(inputs, layer.rope, context),
+            query_norm=made_up_norm(inputs, layer.query_norm, query_size),
+            key_norm=made_up_norm(inputs, layer.key_norm),
             window=layer.window and context - _OUTSIDE_WINDOW,
             sinks=None if layer.sinks is None else inputs.normal(heads.query, mean=4.0),
             cache_scales=None if layer.cache_scales is None else inputs.factors(2, heads.key_value),
         )
-        small, pages, slots = _batch(inputs, spans, decoding=rows is not None)
+        small, pages, slots = made_up_batch(inputs, spans, decoding=rows is not None)
         cache_shape = sum(pages_for(span.stop) for span in spans), heads.key_value, PAGE_TOKENS, heads.head_dim
         keys, values = (inputs.normal(*cache_shape, dtype=kv_dtype) for _ in range(2))
         x = inputs.normal(len(small.positions), heads.total * heads.head_dim, dtype=dtype)
@@ -116,8 +116,8 @@ def checked_latents(
 
     def call(gpu: jit.Gpu | None, inputs: Inputs) -> list[Tensor]:
         norm, unused = Norm(inputs.factors(rank), layer.latent_norm.epsilon), inputs.normal(heads, rank, 1)
-        made_up = LatentAttention(layer.scale, _rope(inputs, layer.rope, _KEYS), norm, unused, unused.mT, 1.5)
-        batch, pages, slots = _batch(inputs, spans, decoding)
+        made_up = LatentAttention(layer.scale, made_up_rope(inputs, layer.rope, _KEYS), norm, unused, unused.mT, 1.5)
+        batch, pages, slots = made_up_batch(inputs, spans, decoding)
         queries, q_rope = (inputs.normal(len(pages), heads, rope_dim, dtype=dtypes[0]) for _ in range(2))
         latents = inputs.normal(len(pages), rank + rope_dim, dtype=dtypes[1])
         cache = inputs.normal(max(pages) + 1, PAGE_TOKENS, rank + rope_dim, dtype=dtypes[2])
@@ -199,7 +199,7 @@ def _like(params: AttentionParams, inputs: Inputs, sequences: int, queries: int,
     )
 
 
-def _batch(inputs: Inputs, spans: tuple[Span, ...], decoding: bool) -> tuple[ForwardBatch, list[int], list[int]]:
+def made_up_batch(inputs: Inputs, spans: tuple[Span, ...], decoding: bool) -> tuple[ForwardBatch, list[int], list[int]]:
     """A batch whose sequences have their pages in reverse, and the page and slot of each new token."""
     counts = [pages_for(span.stop) for span in spans]
     ends = itertools.accumulate(counts)
@@ -211,10 +211,10 @@ def _batch(inputs: Inputs, spans: tuple[Span, ...], decoding: bool) -> tuple[For
     return ForwardBatch(batch.positions, page_table, width=spans[0].length) if decoding else batch, pages, slots
 
 
-def _rope(inputs: Inputs, like: Rope, context: int) -> Rope:
+def made_up_rope(inputs: Inputs, like: Rope, context: int) -> Rope:
     angles = inputs.normal(context, like.dim // 2, deviation=3.0)
     return Rope(torch.stack([angles.cos(), angles.sin()], 2), like.interleaved)
 
 
-def _norm(inputs: Inputs, like: Norm | None, size: float = 1.0) -> Norm | None:
+def made_up_norm(inputs: Inputs, like: Norm | None, size: float = 1.0) -> Norm | None:
     return like and Norm(size * inputs.factors(len(like.weight)), like.epsilon)

@@ -29,16 +29,17 @@ _PLAIN_FORMATS = {torch.bfloat16: "BF16", torch.float16: "F16"}
 def cases_of(subject: Model, source: str | os.PathLike[str], gpu: jit.Gpu) -> Iterator[TuningCase]:
     """The model's cases. A token count over the largest decode batch stands for a prefill."""
     decoder = _hollow_decoder(source, gpu, subject.quantize)
+    norm = decoder.spec.layers[0].hyper is None
     for tokens in subject.tokens:
         for layer in decoder.layers:
             mixer = layer.mixer.body
-            yield _linear(mixer.qkv, tokens)
+            yield _linear(mixer.qkv, tokens, norm=norm)
             if isinstance(mixer, blocks.Mla) and mixer.query_up:
                 yield _linear(mixer.query_up.weight, tokens)
             yield from _attention(mixer, tokens, subject)
             yield _linear(mixer.output, tokens, norm=False)
-            yield from _feed_forward(layer, tokens, gpu)
-        yield _linear(decoder.head, tokens if tokens <= MAX_SEQUENCES else 1)
+            yield from _feed_forward(layer, tokens, gpu, norm)
+        yield _linear(decoder.head, tokens if tokens <= MAX_SEQUENCES else 1, norm=norm)
 
 
 def _linear(stack: Stack, tokens: int, *, norm: bool = True) -> Linear:
@@ -54,7 +55,8 @@ def _attention(mixer: blocks.Mixer, tokens: int, subject: Model) -> Iterator[Tun
     if isinstance(mixer, blocks.Attention):
         heads = mixer.attention.heads
         fields |= {"heads": heads.query, "kv_heads": heads.key_value, "width": heads.head_dim}
-        yield from (cases.DecodeAttention(**fields, keys=keys) for keys in contexts)
+        if not isinstance(mixer, blocks.SparseAttention):
+            yield from (cases.DecodeAttention(**fields, keys=keys) for keys in contexts)
         if not contexts:
             yield cases.Attention(**fields, paged=True)
     elif isinstance(mixer, blocks.Mla):
@@ -63,27 +65,29 @@ def _attention(mixer: blocks.Mixer, tokens: int, subject: Model) -> Iterator[Tun
         yield from (cases.LatentAttention(**fields, keys=keys) for keys in contexts)
 
 
-def _feed_forward(layer: Layer, tokens: int, gpu: jit.Gpu) -> Iterator[TuningCase]:
+def _feed_forward(layer: Layer, tokens: int, gpu: jit.Gpu, norm: bool) -> Iterator[TuningCase]:
     ffn = layer.ffn.body
     if isinstance(ffn, blocks.Mlp):
-        yield _moe(ffn.layer, tokens)
+        yield _moe(ffn.layer, tokens, norm=norm)
         return
     assert isinstance(ffn, blocks.Moe)
     routed, shared = ffn.routed, ffn.shared
     if shared and not ffn.branch_norms and plan_of(gpu, routed, tokens, ffn.dtype, shared).fuses_shared:
-        yield _linear(ffn.router if shared.router is None else (ffn.router, shared.router), tokens)
-        yield _moe(routed, tokens, shared=shared.experts.down.shape[2], shared_format=_formats(*shared.experts[:3]))
+        yield _linear(ffn.router if shared.router is None else (ffn.router, shared.router), tokens, norm=norm)
+        yield _moe(
+            routed, tokens, norm=norm, shared=shared.experts.down.shape[2], shared_format=_formats(*shared.experts[:3])
+        )
         return
     for branch in (routed, shared) if shared else (routed,):
         if branch.router is not None and (tokens > 1 or not isinstance(layer, FoldedLayer)):
-            yield _linear(branch.router, tokens)
-        yield _moe(branch, tokens)
+            yield _linear(branch.router, tokens, norm=norm)
+        yield _moe(branch, tokens, norm=norm)
 
 
 def _moe(branch: MoeLayer, tokens: int, **fields: Any) -> Moe:
     fields |= dict(zip(("experts", "hidden", "inner"), branch.experts.down.shape, strict=True))
     top_k = branch.routing.top_k if branch.routing else 1
-    return Moe(top_k=top_k, format=_formats(*branch.experts[:3]), norm=True, tokens=(tokens,), **fields)
+    return Moe(top_k=top_k, format=_formats(*branch.experts[:3]), tokens=(tokens,), **fields)
 
 
 def _formats(*weights: Weight) -> tuple[str, ...]:

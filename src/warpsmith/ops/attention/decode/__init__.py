@@ -11,7 +11,7 @@ from warpsmith.jit.sizes import WARP
 from warpsmith.ops.attention.layer import SelfAttention
 from warpsmith.ops.attention.params import AttentionParams, AttentionShape, scales_argument
 from warpsmith.ops.attention.rope import Prologue, prologue_tables
-from warpsmith.ops.attention.select import DecodeConfig, DecodeTraits
+from warpsmith.ops.attention.select import DecodeConfig, DecodeTraits, select
 from warpsmith.ops.batch import MAX_DRAFTS, ForwardBatch
 
 HERE = Path(__file__).parent
@@ -22,15 +22,40 @@ MAX_SEQUENCES = 2**16 - 1  # in one launch: the second dimension of a grid
 
 def launch(gpu: jit.Gpu, config: DecodeConfig, params: AttentionParams, output: Tensor, lse: Tensor | None) -> None:
     """Fills `params.new_results()`. `params` has been through `for_kernels`."""
-    q, k, v, table = params.q, params.k, params.v, params.page_table
-    if len(q) > MAX_SEQUENCES:
+    if len(params.q) > MAX_SEQUENCES:
         for rows in slice(MAX_SEQUENCES), slice(MAX_SEQUENCES, None):
             launch(gpu, config, _some_sequences(params, rows), output[rows], None if lse is None else lse[rows])
         return
-    traits = DecodeTraits.of(params.shape)
+    _launch_strided(gpu, config, DecodeTraits.of(params.shape), params, output, lse)
+
+
+def launch_sparse(gpu: jit.Gpu, params: AttentionParams, gates: Tensor | None, zeros: Tensor) -> Tensor:
+    """The same for a layer of sparse attention, with its output `gates` and its split counters: [tokens, columns]."""
+    shape, tokens = params.shape._replace(sparse=True), len(params.q)
+    config, traits = select(gpu, shape, tokens), DecodeTraits.of(shape)
+    assert isinstance(config, DecodeConfig)
+    if traits.head_blocks(config.heads) * tokens > zeros.numel():  # then the GPU is full without splits
+        config = config._replace(max_splits=1)
+    output = params.q.new_empty(tokens, shape.query_heads * shape.head_dim_v)
+    epilogue = gates, *((0, 0) if gates is None else gates.stride()[:2])
+    _launch_strided(gpu, config, traits, params, output, None, zeros, epilogue)
+    return output
+
+
+def _launch_strided(
+    gpu: jit.Gpu,
+    config: DecodeConfig,
+    traits: DecodeTraits,
+    params: AttentionParams,
+    output: Tensor,
+    lse: Tensor | None,
+    zeros: Tensor | None = None,
+    *epilogue: jit.Argument,
+) -> None:
+    q, k, v, table = params.q, params.k, params.v, params.page_table
     window = min(params.window or params.capacity, params.capacity)
     grid = traits.head_blocks(config.heads), len(q), traits.splits(config, window)
-    partials, counters = _split_scratch(q, traits, config, grid)
+    partials, counters = _split_scratch(q, traits, config, grid, zeros)
     scales = map(scales_argument, (params.q_scale, params.k_scale, params.v_scale))
     compiled(gpu, config, traits.shape).launch(
         grid,
@@ -40,6 +65,7 @@ def launch(gpu: jit.Gpu, config: DecodeConfig, params: AttentionParams, output: 
         window,
         (q, params.kv_starts, params.kv_lengths, len(k), *(x.stride()[:3] for x in (q, k, v)), lse),
         float(params.scale),
+        *epilogue,
         shared=traits.shared_bytes(config),
     )
     _merge_splits(gpu, config, traits, partials, counters, output, lse)
@@ -145,6 +171,7 @@ def _macros(config: DecodeConfig, shape: AttentionShape) -> dict[str, jit.Consta
         "HEAD_DIM": shape.head_dim,
         "PAGE_SIZE": shape.page_size,
         "FUSED_ROPE": shape.fused_rope,
+        "SPARSE": shape.sparse,
         "LATENT": shape.latent,
         "LAST_BLOCK_MERGES": traits.last_block_merges,
         "WARPS": config.warps,

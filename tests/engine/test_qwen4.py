@@ -1,0 +1,97 @@
+"""Qwen4 through the engine: chunks, batches, reuse and preemption change no answer."""
+
+import random
+
+import pytest
+import torch
+
+from tests.checkpoints import VOCABULARY, edit_json, reference_logits, write_checkpoint
+from tests.engine.helpers import assert_idle, load_engine, load_on_cpu, prompts_of, random_traffic, shrink_cache
+from tests.engine.test_on_device import assert_right
+from warpsmith.model import host_table
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("qwen4"), "qwen4_moe_text", indexer_n_heads=16)
+    edit_json(folder / "generation_config.json", eos_token_id=list(range(0, VOCABULARY, 20)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def smooth_folder(tmp_path_factory):
+    """Every expert is routed to, and few groups are left out, so that a choice that rounding changes matters little."""
+    sizes = {"num_experts": 2, "indexer_budget": 256, "ple_layer_ids": [2], "num_hidden_layers": 3}
+    kinds = ["linear_attention", "linear_attention", "full_attention"]
+    folder = tmp_path_factory.mktemp("smooth")
+    return write_checkpoint(folder, "qwen4_moe_text", dtype=torch.bfloat16, layer_types=kinds, **sizes)
+
+
+def assert_logprobs(folder, prompt, done):
+    logprobs = reference_logits(folder, prompt + done.token_ids)[len(prompt) - 1 : -1].log_softmax(1)
+    expected = logprobs[range(len(done.token_ids)), done.token_ids].tolist()
+    assert [logprob for logprob, _ in done.logprobs] == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=slow) for seed in (0, 2, 3, 4))])
+def test_random_traffic_with_few_pages_and_slots_equals_transformers(folder, seed):
+    generator = random.Random(seed)
+    sizes = {"cache_tokens": generator.choice([160, 256, 640]), "token_budget": generator.choice([7, 40, 200])}
+    engine = load_on_cpu(folder, ahead=seed % 3 > 0, context=160, **sizes)
+    shrink_cache(engine, slots=generator.choice([2, 4, 9]))
+    requests = random_traffic(engine, generator, 8, [{"logprobs": 0}], (1, 2, 15), 140)
+    for done, (prompt, _) in requests.items():
+        if done.token_ids:
+            assert_logprobs(folder, prompt, done)
+
+
+def test_a_prefix_is_reused_from_a_snapshot_or_from_the_middle_of_a_group(folder):
+    engine, (question, more) = load_on_cpu(folder, ahead=True, token_budget=31), prompts_of(76, 16)
+    options = {"max_tokens": 6, "ignore_eos": True, "logprobs": 0}
+    [first] = engine.generate([question], **options)
+    for prompt, reused in (question + first.token_ids + more, 81), (question[:-4] + more, 64):
+        [done] = engine.generate([prompt], **options)
+        assert done.sequence.reused == reused
+        assert_logprobs(folder, prompt, done)
+
+
+def test_a_preempted_request_goes_on_as_if_it_had_not_been(folder):
+    engine, prompts = load_on_cpu(folder, context=64, cache_tokens=96), prompts_of(28, 29)
+    answers, waiting = [engine.add(prompt, max_tokens=9, ignore_eos=True, logprobs=0) for prompt in prompts], []
+    while engine.step():
+        waiting.append(engine.core.stats().waiting)
+    assert max(waiting) == 1
+    for prompt, done in zip(prompts, answers, strict=True):
+        assert_logprobs(folder, prompt, done)
+
+
+@slow
+@pytest.mark.parametrize("pinned", [True, False], ids=["pinned", "mapped"])
+def test_the_kernels_follow_transformers(smooth_folder, device, launches, monkeypatch, pinned):
+    monkeypatch.setattr(host_table, "PINNED_SHARE", 0.5 * pinned)
+    engine = load_engine(smooth_folder, device, context=320, cache_tokens=640, token_budget=140)
+    prompts = prompts_of(5, 270 if device.type == "cuda" else 12)
+    for prompt, done in zip(prompts, engine.generate(prompts, max_tokens=4, ignore_eos=True, logprobs=3), strict=True):
+        assert_right(smooth_folder, prompt, done)
+    assert ("read_rows" in launches) == pinned
+    assert "rms_norm" not in launches
+    assert_idle(engine)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [True, False], ids=["pinned", "mapped"])
+def test_graphs_are_replayed_and_repeat_their_bits(smooth_folder, device, launches, monkeypatch, pinned):
+    monkeypatch.setattr(host_table, "PINNED_SHARE", 0.5 * pinned)
+    engine, answers = load_engine(smooth_folder, device, ahead=False, context=512, cache_tokens=2048), []
+    for _ in range(3):  # eager, captured, replayed
+        engine.core.reset_cache(), launches.clear()
+        talker = engine.add(prompts_of(20)[0], max_tokens=30, ignore_eos=True, logprobs=2)
+        engine.step()
+        [done] = engine.generate(prompts_of(250), max_tokens=40, ignore_eos=True, logprobs=2)
+        answers.append((talker.logprobs, done.logprobs))
+    assert answers[0] == answers[1] == answers[2]
+    assert not {"decode_attention", "ngram_hash"} & set(launches)
+    assert_right(smooth_folder, prompts_of(20)[0], talker)
+    assert_right(smooth_folder, prompts_of(250)[0], done)
