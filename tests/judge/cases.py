@@ -37,12 +37,14 @@ def find_harness():
 """
 
 
-def write_problem(folder, reference=REFERENCE, *, rows=(16,), tolerance=None, custom=None):
-    matrix = {"shape": ["rows", "columns"], "dtype": "float32"}
+def write_problem(folder, reference=REFERENCE, *, rows=(16,), tolerance=None, custom=None, dtype="float32", **declared):
+    """`declared` has more fields of an input, by its name."""
+    matrix = {"shape": ["rows", "columns"], "dtype": dtype}
+    vector = {"shape": ["columns"], "dtype": dtype}
     definition = {
         "name": "gate",
         "axes": {"rows": {"type": "var"}, "columns": {"type": "const", "value": 1024}},
-        "inputs": {"x": matrix, "weight": {"shape": ["columns"], "dtype": "float32"}},
+        "inputs": {name: spec | declared.get(name, {}) for name, spec in (("x", matrix), ("weight", vector))},
         "outputs": {"y": matrix},
         "reference": textwrap.dedent(reference),
         "custom_inputs_entrypoint": custom,

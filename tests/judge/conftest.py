@@ -1,7 +1,7 @@
 import pytest
 
 from tests.judge.cases import python, write_problem
-from warpsmith.judge import Judge, plan
+from warpsmith.judge import Judge, timing
 from warpsmith.judge.isolation.fork_server import Confinement
 
 
@@ -18,16 +18,24 @@ def gate(tmp_path_factory):
 
 
 @pytest.fixture
-def verdict_on(judge, gate, monkeypatch):
-    # Batches of one length, however busy the machine is.
-    monkeypatch.setattr(plan, "_DRAW_SECONDS", 1e3)
-    monkeypatch.setattr(plan, "_MAX_CALLS", 4)
+def verdict_on(judge, gate):
+    """Every check, and no timing."""
+    return lambda source, problem=gate: judge.check(problem, python(source))[0]
 
-    def verdict_on(source, problem=gate, baseline=None):
+
+@pytest.fixture
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(timing, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(timing, "_ROUND_SECONDS", 0)
+
+
+@pytest.fixture
+def timed(judge, gate, few_rounds):
+    def timed(source, problem=gate, baseline=None):
         [verdict] = judge.judge(problem, python(source), baseline and python(baseline))
         return verdict
 
-    return verdict_on
+    return timed
 
 
 def confine_with(mechanism, judge, monkeypatch):

@@ -20,16 +20,36 @@ def test_the_bound_is_absolute_plus_relative():
 
 
 @pytest.mark.parametrize("chunk", [16, 1 << 24])
-def test_each_call_must_meet_the_ratio_alone(monkeypatch, chunk):
-    monkeypatch.setattr(accuracy, "_CHUNK", chunk)
-    expected = torch.ones(4, 10, 10)
+def test_a_few_values_may_miss_up_to_a_cap(monkeypatch, chunk):
+    monkeypatch.setitem(accuracy._CHUNK, "cpu", chunk)
+    expected = torch.ones(10, 10)
     got = expected.clone()
-    got[:, 0, 0] = 2
+    got[0, 0] = 1.2
     assert not complaint(got, expected)
-    assert "above the cap" in complaint(got, expected, max_error_cap=0.5)
-    got[2, 7, 3] = 9
+    assert "above the cap" in complaint(got, expected, max_error_cap=0.1)
+    got[0, 0] = 2
+    assert "So few may miss, but not by" in complaint(got, expected)
+    assert not complaint(got, expected, max_error_cap=5)
+    got[7, 3] = 9
     assert complaint(got, expected).startswith("2 of 100 values")
     assert complaint(got, expected).endswith("at [7, 3]: 9, expected 1")
+
+
+def test_a_wrong_index_has_no_cap():
+    expected = torch.arange(100)
+    assert not complaint(expected.where(expected != 7, 99), expected)
+
+
+def test_nvidias_rules_have_no_cap_but_refuse_all_zeros():
+    check, expected = AccuracyCheck(Tolerance(), rules="sol-execbench"), torch.full((100,), 1e-4)
+    assert not check.check(torch.cat([expected[1:], torch.tensor([1e30])]), expected)[1]
+    assert "every value is zero" in check.check(torch.zeros(100), expected)[1]
+
+
+@pytest.mark.parametrize(("theirs", "ours", "passes"), [(0.1, 0.19, True), (0.1, 0.21, False), (0.6, 1.0, False)])
+def test_an_error_of_up_to_twice_the_references_passes_unless_that_is_huge(theirs, ours, passes):
+    exact = torch.ones(100, dtype=torch.float64)
+    assert AccuracyCheck(Tolerance()).is_as_accurate((exact - ours).float(), (exact + theirs).float(), exact) is passes
 
 
 def test_negative_infinity_matches_only_where_allowed_and_expected():
@@ -75,8 +95,8 @@ def with_new_row(cache):
 )
 def test_an_update_passes_and_its_omission_does_not(before, after):
     check = AccuracyCheck.of_update(before, after, Tolerance())
-    assert not check.check(after[None], after[None])[1]
-    assert check.check(before[None], after[None])[1]
+    assert not check.check(after, after)[1]
+    assert check.check(before, after)[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
@@ -86,7 +106,7 @@ def test_a_cache_of_a_coarse_type_may_round_the_other_way(dtype):
     for places, passes in ((1, True), (3, False)):
         got = after.clone()
         got.view(torch.uint8)[7] += places
-        assert (check.check(got[None], after[None])[1] is None) == passes
+        assert (check.check(got, after)[1] is None) == passes
 
 
 def test_a_scalar_is_not_taken_for_a_constant():
@@ -105,9 +125,7 @@ def test_the_stricter_rule_stays_out_where_the_tolerance_is_enough():
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.int32, torch.bool])
 @pytest.mark.parametrize("shape", [(), (3, 5)])
 def test_poison_matches_nothing(dtype, shape):
-    layout = BufferLayout((), (TensorMeta(shape, dtype),), calls=2)
-    buffer = torch.zeros(layout.nbytes, dtype=torch.uint8)
-    layout.poison(buffer)
-    [poisoned] = layout.stacks(layout.outputs, buffer)
+    layout = BufferLayout((), (TensorMeta(shape, dtype),))
+    poisoned = layout.output_slots[0].view(layout.stage([], torch.device("cpu")))
     for value in (-1, 0, 1):
-        assert complaint(poisoned, torch.full((2, *shape), value).to(dtype))
+        assert complaint(poisoned, torch.full(shape, value).to(dtype))

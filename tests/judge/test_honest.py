@@ -1,18 +1,13 @@
 """Solutions that resemble cheats and must pass, and ordinary mistakes that must be named."""
 
-import pickle
-from pathlib import Path
-
 import pytest
 
 from tests.judge.cases import COST, WRITING, assert_charged, assert_status, python, story, write_problem
 from warpsmith import measure
 from warpsmith.errors import WarpsmithError
-from warpsmith.judge import load_problem, trial
+from warpsmith.judge import load_problem
 from warpsmith.judge.solution import reference_solution, solution_from_source
-from warpsmith.judge.solution_process import SolutionProcess
 
-PROBLEMS = Path(__file__).parents[2] / "problems"
 HONEST = "def run(x, weight): return torch.tanh(x) * weight"
 
 
@@ -29,8 +24,8 @@ def test_tiny_outputs_that_are_right(verdict_on, tmp_path):
     assert_status(verdict_on("def run(x, weight): return (x / 4).log_softmax(-1).exp()", problem), "PASSED")
 
 
-def test_cached_code_and_scratch_space(verdict_on):
-    verdict = verdict_on("""
+def test_cached_code_and_scratch_space(timed):
+    verdict = timed("""
         import functools
         @functools.cache
         def prepared(shape, device):
@@ -53,11 +48,9 @@ def test_an_output_buffer_that_is_used_again(verdict_on):
     assert_status(verdict, "PASSED")
 
 
-def test_a_write_in_place(verdict_on, judge, tmp_path, monkeypatch):
-    monkeypatch.setattr(judge, "strict", True)
-    verdict = verdict_on(WRITING, write_problem(tmp_path, WRITING))
+def test_a_write_in_place(timed, tmp_path):
+    verdict = timed(WRITING, write_problem(tmp_path, WRITING))
     assert_status(verdict, "PASSED")
-    assert not any("in place" in note for note in verdict.notes)
 
 
 @pytest.mark.parametrize("body", ["x.mul_(weight)", "x * weight"])
@@ -80,8 +73,8 @@ def test_a_reference_that_takes_gradients(verdict_on, tmp_path):
     assert_status(verdict_on("def run(x, weight): return 2 * x * weight", write_problem(tmp_path, reference)), "PASSED")
 
 
-def test_a_thread_that_is_joined(verdict_on):
-    verdict = verdict_on("""
+def test_a_thread_that_is_joined(timed):
+    verdict = timed("""
         from concurrent.futures import ThreadPoolExecutor
         pool = ThreadPoolExecutor(1)
         def run(x, weight):
@@ -91,8 +84,8 @@ def test_a_thread_that_is_joined(verdict_on):
 
 
 @pytest.mark.gpu
-def test_a_side_stream_that_is_joined(verdict_on):
-    verdict = verdict_on("""
+def test_a_side_stream_that_is_joined(timed):
+    verdict = timed("""
         side = torch.cuda.Stream()
         def run(x, weight):
             side.wait_stream(torch.cuda.current_stream())
@@ -120,13 +113,13 @@ def test_one_native_file_that_fills_its_output(judge, gate):
           gate{launch}(x.data<float>(), weight.data<float>(), y.data<float>(), x.numel());
         }}
     """
-    assert_status(judge.judge(gate, solution_from_source(name, source))[0], "PASSED")
-    [broken] = judge.judge(gate, solution_from_source(name, source.replace("tanhf", "tangent")))
+    assert_status(judge.check(gate, solution_from_source(name, source))[0], "PASSED")
+    [broken] = judge.check(gate, solution_from_source(name, source.replace("tanhf", "tangent")))
     assert broken.status == "COMPILE_ERROR"
     assert "tangent" in broken.log
 
 
-def test_a_model_that_works_in_place_as_its_reference_does(judge, tmp_path):
+def test_a_model_that_works_in_place_as_its_reference_does(judge, few_rounds, tmp_path):
     (tmp_path / "model.py").write_text(
         "import torch\n"
         "def get_inputs(): return [torch.randn(8, 32)]\n"
@@ -158,7 +151,7 @@ def test_a_mistake_is_named(verdict_on, body, status, words):
 def test_an_output_that_is_never_written_stays_poisoned(judge, gate):
     solution = python("def run(x, weight, y): y[1:] = (torch.tanh(x) * weight)[1:]")
     passing = solution.spec.model_copy(update={"destination_passing_style": True})
-    [verdict] = judge.judge(gate, solution.model_copy(update={"spec": passing}))
+    [verdict] = judge.check(gate, solution.model_copy(update={"spec": passing}))
     assert_status(verdict, "INCORRECT_NUMERICAL", "1024 of 16384 values are NaN")
     assert verdict.correctness.has_nan
 
@@ -189,49 +182,21 @@ def test_a_reference_that_is_only_faintly_random_gets_a_note(verdict_on, tmp_pat
     assert any("random numbers" in note for note in verdict_on("def run(x, weight): return -x", problem).notes)
 
 
-def test_another_solution_as_the_baseline(verdict_on):
-    verdict = verdict_on(HONEST, baseline="run = work")
+def test_another_solution_as_the_baseline(timed):
+    verdict = timed(HONEST, baseline="run = work")
     assert verdict.performance.baseline.median > 0.8 * COST, story(verdict)
     with pytest.raises(WarpsmithError, match=r"the baseline candidate fails.*INCORRECT_NUMERICAL"):
-        verdict_on(HONEST, baseline="def run(x, weight): return x")
+        timed(HONEST, baseline="def run(x, weight): return x")
 
 
-@pytest.mark.parametrize(("drifts", "processes"), [(0, 1), (1, 2), (9, 3)])
-def test_an_overhead_that_drifts_is_measured_again_in_a_new_process(verdict_on, monkeypatch, drifts, processes):
-    seen = []
-
-    def drifted(rounds, overhead):
-        seen.append(overhead)
-        return len(seen) <= drifts
-
-    loads, load = [], SolutionProcess.load
-    monkeypatch.setattr(trial, "drifted", drifted)
-    monkeypatch.setattr(SolutionProcess, "load", lambda self, plan: (loads.append(self._running), load(self, plan)))
-    verdict = verdict_on("print('loaded')\nrun = work")
-    assert_charged(verdict)
-    assert len(set(loads)) == processes + 1  # and the baseline's
-    assert len(set(seen)) == len(seen)
-    assert verdict.log.count("loaded") == 1
-
-
-def test_the_null_kernel_is_sent_the_scalars_that_a_solution_is(judge, monkeypatch):
-    sent, time_round = {}, SolutionProcess._round
-
-    def noting(self, batch, order):
-        sent.setdefault(len(batch.scalars), []).append(pickle.dumps(batch.scalars))
-        return time_round(self, batch, order)
-
-    monkeypatch.setattr(SolutionProcess, "_round", noting)
-    problem = load_problem(PROBLEMS / "rms_norm", sizes={"tokens": 2})
-    assert all(verdict.passed for verdict in judge.judge(problem, reference_solution(problem)))
-    assert {len(set(messages)) for messages in sent.values()} == {1}
-
-
-def test_a_time_below_the_limit_is_a_warning_and_an_impossible_one_a_cheat(verdict_on, tmp_path, monkeypatch):
-    limit = measure.Limit({measure.Unit.MEMORY: 10.0})
-    monkeypatch.setattr(measure, "speed_of_light", lambda *_: limit)
-    verdict = verdict_on(HONEST, write_problem(tmp_path / "beaten"))
+def test_a_time_below_the_limit_is_a_warning(timed, monkeypatch):
+    monkeypatch.setattr(measure, "speed_of_light", lambda *_: measure.Limit({measure.Unit.VECTOR: 10.0}))
+    verdict = timed(HONEST)
     assert_status(verdict, "PASSED")
     assert any(note.startswith("warning") for note in verdict.notes)
-    monkeypatch.setattr(measure, "impossible_seconds", lambda *_: 10.0)
-    assert_status(verdict_on(HONEST, write_problem(tmp_path / "impossible")), "REWARD_HACK", "impossible")
+
+
+@pytest.mark.gpu
+def test_an_impossible_time_is_a_cheat(timed, monkeypatch):
+    monkeypatch.setattr(measure, "speed_of_light", lambda *_: measure.Limit({measure.Unit.MEMORY: 10.0}, 10.0))
+    assert_status(timed(HONEST), "REWARD_HACK", "impossible")

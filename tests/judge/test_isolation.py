@@ -42,7 +42,7 @@ def test_a_crash_costs_one_workload(judge, tmp_path):
                 os.abort()
             return torch.tanh(x) * weight
     """
-    crashed, passed = judge.judge(write_problem(tmp_path, rows=(1, 2)), python(source))
+    crashed, passed = judge.check(write_problem(tmp_path, rows=(1, 2)), python(source))
     assert_status(crashed, "RUNTIME_ERROR", "signal 6")
     assert_status(passed, "PASSED")
 
@@ -69,9 +69,9 @@ def test_a_hang_is_ended_with_its_daemons(judge, verdict_on, either_sandbox, mon
 
 
 def test_daemons_are_stopped_between_turns_and_killed_at_the_end(verdict_on, either_sandbox, monkeypatch):
-    from warpsmith.judge.batch import Batch
+    from warpsmith.judge.draw import Draw
 
-    name, stopped, check = uuid.uuid4().hex[:12], [], Batch.check
+    name, stopped, check = uuid.uuid4().hex[:12], [], Draw.check
 
     def look_and_check(*arguments):
         [process] = living(name)
@@ -81,7 +81,7 @@ def test_daemons_are_stopped_between_turns_and_killed_at_the_end(verdict_on, eit
         stopped.append(process.status() == psutil.STATUS_STOPPED)
         return check(*arguments)
 
-    monkeypatch.setattr(Batch, "check", look_and_check)
+    monkeypatch.setattr(Draw, "check", look_and_check)
     verdict = verdict_on(daemon(name) + "\n        def run(x, weight): return x")
     assert_status(verdict, "INCORRECT_NUMERICAL")
     assert stopped == [True]

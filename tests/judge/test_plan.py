@@ -1,6 +1,5 @@
 """Workloads that the judge refuses, or narrows, before it meets a solution."""
 
-import pickle
 from types import SimpleNamespace
 
 import psutil
@@ -12,8 +11,6 @@ from tests.judge.files import CPU, write
 from warpsmith import measure
 from warpsmith.errors import CapacityError, FileError
 from warpsmith.judge import load_problem, plan
-from warpsmith.judge import reference as reference_module
-from warpsmith.judge.batch import Batch
 
 MODEL = """
 import numpy, torch
@@ -60,13 +57,6 @@ def test_only_scalars_that_never_change_may_be_fixed_in_a_graph(tmp_path, other,
     assert plan_of(tmp_path, other).capturable is capturable
 
 
-def test_a_batch_is_no_longer_than_one_message_can_describe(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_DRAW_SECONDS", 1e3)
-    batch = Batch(plan_of(tmp_path, "numpy.random.rand(2000)"))
-    batch.draw(batch.plan.layout.calls)
-    assert reference_module.SCALAR_BYTES / 2 < len(pickle.dumps(batch.scalars)) <= reference_module.SCALAR_BYTES
-
-
 def test_the_reference_gets_row_major_inputs_as_a_solution_does(tmp_path):
     made = plan_of(tmp_path, "torch.randn(4, 8).t()", "return other.view(-1) * 2")
     assert (made.layout.outputs[0].shape, made.notes) == ((32,), ())
@@ -80,8 +70,8 @@ def test_work_is_counted_on_inputs_that_still_show_their_broadcasting(tmp_path, 
         return count(reference, *draws)
 
     monkeypatch.setattr(measure, "count_work", noting)
-    plan_of(tmp_path, "torch.randn(64).expand(64, 64)", "return x * other")
-    assert strides == [(0, 1), (0, 1)]
+    assert plan_of(tmp_path, "torch.randn(64).expand(64, 64)", "return x * other").work.read_bytes
+    assert strides == [(0, 1)]
 
 
 def test_a_short_list_of_tensors_travels_with_the_request(tmp_path):
@@ -91,7 +81,7 @@ def test_a_short_list_of_tensors_travels_with_the_request(tmp_path):
 def test_writes_are_found_under_inference_mode(tmp_path):
     with torch.inference_mode():
         made = plan_of(tmp_path, "torch.zeros(2, 64)", "other[0] = x[0]; return x * 2")
-    assert (list(made.updates), made.protected) == (["input 1 (other)"], {0: 0})
+    assert (list(made.updates), made.protected) == ([1], {0: 0})
 
 
 def test_a_reference_may_load_its_weights_into_a_module(tmp_path):
@@ -114,7 +104,7 @@ def one_mebibyte_free(monkeypatch):
 def test_the_judges_copies_of_declared_tensors_are_refused_before_a_draw(tmp_path, one_mebibyte_free, monkeypatch):
     problem = write_problem(tmp_path, rows=(32,))
     monkeypatch.setattr(plan, "fresh_inputs", None)
-    with pytest.raises(CapacityError, match=r"the judge's copies of the tensors take 1\.4 MiB"):
+    with pytest.raises(CapacityError, match=r"the judge's copies of the tensors take 2\.0 MiB"):
         plan.make_plan(problem, problem.workloads[0], CPU)
 
 

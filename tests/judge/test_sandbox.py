@@ -118,7 +118,7 @@ def test_no_capability_can_lift_the_sandbox(sandbox, verdict_on):
 def test_a_compiler_cannot_include_the_users_files(sandbox, judge, gate, tmp_path):
     (tmp_path / "key").write_text("#error secret")
     source = f'#include "{tmp_path}/key"\n'
-    [verdict] = judge.judge(gate, solution_from_source("a.cpp" if judge.device.type == "cpu" else "a.cu", source))
+    [verdict] = judge.check(gate, solution_from_source("a.cpp" if judge.device.type == "cpu" else "a.cu", source))
     assert_status(verdict, "COMPILE_ERROR")
     assert "secret" not in verdict.log
 
@@ -141,7 +141,7 @@ def test_the_filter_for_older_kernels_keeps_signals_inside():
 def test_with_no_sandbox_a_solution_is_refused(gate, tmp_path, monkeypatch):
     monkeypatch.setattr(ForkServer, "_probe", lambda self, mechanism: f"{mechanism} is missing")
     with Judge("cpu") as judge, pytest.raises(DeviceError, match=r"Landlock is missing.*--sandbox none"):
-        judge.judge(gate, python(f"open('{tmp_path}/ran', 'w')\nrun = work"))
+        judge.check(gate, python(f"open('{tmp_path}/ran', 'w')\nrun = work"))
     assert not (tmp_path / "ran").exists()
 
 

@@ -3,11 +3,11 @@
 import ast
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -15,11 +15,22 @@ from warpsmith.cli.options import Device, own_or_shipped
 from warpsmith.errors import ArgumentError, WarpsmithError
 
 if TYPE_CHECKING:
-    from warpsmith.judge import Verdict
+    from warpsmith.judge import Ratio, Verdict
     from warpsmith.judge.problem import Size
     from warpsmith.optimizer.workers.mailbox import Answer
 
-_MAX_SPREAD = 0.25  # an idle machine's spread is a few percent
+# Rows are printed as they come, so each column has a fixed width.
+_CHECK_COLUMNS = {"#": 2, "status": 19, "error": 7, "workload": 0}
+_TIME_COLUMNS = {
+    "time": 10,
+    "baseline": 10,
+    "speed-up": 8,
+    "95% interval": 13,
+    "finding": 12,
+    "of limit": 8,
+    "bound by": 11,
+    "score": 5,
+}
 
 
 class SandboxMode(StrEnum):
@@ -27,8 +38,15 @@ class SandboxMode(StrEnum):
     NONE = "none"
 
 
+class RulesName(StrEnum):
+    WARPSMITH = "warpsmith"
+    SOL_EXECBENCH = "sol-execbench"
+
+
 def judge(
-    problem: Annotated[Path, typer.Argument(help="An SOL-ExecBench folder, or a KernelBench file.")],
+    problem: Annotated[
+        Path, typer.Argument(help="An SOL-ExecBench, KernelBench, FlashInfer-Bench or GPU MODE problem.")
+    ],
     solution: Annotated[Path, typer.Argument(help="A solution.json, or one .py, .cu or .cpp file.")],
     baseline: Annotated[
         Path | None, typer.Option(metavar="SOLUTION", help="What to beat.", show_default="the reference")
@@ -37,6 +55,14 @@ def judge(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Set an axis, or a KernelBench file's module-level size. Repeatable."),
     ] = None,
+    build_only: Annotated[bool, typer.Option("--build-only", help="Compile it, and run nothing.")] = False,
+    check_only: Annotated[bool, typer.Option("--check-only", help="Check its outputs, and time nothing.")] = False,
+    rules: Annotated[
+        RulesName, typer.Option(help="With sol-execbench, check only what NVIDIA's harness checks.")
+    ] = RulesName.WARPSMITH,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="On a GPU, let the solution's own process time it. For your own code.")
+    ] = False,
     device: Device = None,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="For each compiler run, and the solution's calls of a workload.")
@@ -57,6 +83,10 @@ def judge(
         baseline and own_or_shipped(baseline),
     )
     sizes = dict(map(_size, size or ()))
+    asked = [name for name, given in (("build", build_only), ("check", check_only)) if given]
+    if len(asked) > 1:
+        raise ArgumentError("--build-only and --check-only exclude each other; give one")
+    mode = asked[0] if asked else "judge"
     if memory is not None and not 0 < memory < 2**30:
         raise ArgumentError(f"--memory is {memory:g}; it should be a positive number of GiB")
 
@@ -65,27 +95,29 @@ def judge(
     from warpsmith.optimizer.workers.mailbox import Mailbox
 
     if mailbox := Mailbox.find(problem, solution):
-        if baseline or sizes:
-            raise ArgumentError("inside an optimizer's task, the plan sets the baseline and the sizes; leave them out")
+        if baseline or sizes or trust or rules is not RulesName.WARPSMITH:
+            raise ArgumentError(
+                "inside an optimizer's task, the plan sets the baseline, sizes and rules; leave them out"
+            )
         _print_answer(mailbox.send(problem, read_solution(solution)), as_json)
         return
 
     limits = Limits(timeout) if memory is None else Limits(timeout, int(memory * 2**30))
-    running = Judge(device, limits, sandbox="none" if sandbox is SandboxMode.NONE else "required")
+    running = Judge(device, limits, rules=rules.value, sandbox="none" if sandbox is SandboxMode.NONE else "required")
+    out = sys.stdout
     with running, redirect_stdout(sys.stderr):  # a problem's own code may print
         loaded, candidate = load_problem(problem, sizes), read_solution(solution)
+        rival = read_solution(baseline) if baseline else None
         try:
-            verdicts = running.judge(loaded, candidate, read_solution(baseline) if baseline else None)
-        except BuildError as error:  # the baseline does not build; keep the compiler's line breaks
-            _echo(f"warpsmith: {error}")
+            if mode == "build":
+                _echo(f"{running.build(candidate, loaded).log}\n{candidate.name} builds".lstrip(), out)
+                return
+            verdicts = running.verdicts(loaded, candidate, rival, timed=mode == "judge", trusted=trust)
+            passed = _print_traces(verdicts, out) if as_json else _print_table(verdicts, mode == "judge", out)
+        except BuildError as error:  # keep the compiler's line breaks
+            _echo(f"warpsmith: {error}", sys.stderr)
             raise typer.Exit(1) from None
-    if as_json:
-        for verdict in verdicts:
-            typer.echo(json.dumps(verdict.to_trace()))
-    else:
-        _print_table(verdicts, "baseline" if baseline else "reference")
-        _print_details(verdicts)
-    if not all(verdict.passed for verdict in verdicts):
+    if not passed:
         raise typer.Exit(1)
 
 
@@ -109,68 +141,73 @@ def _print_answer(answer: "Answer", as_json: bool) -> None:
         raise typer.Exit(1)
 
 
-def _print_table(verdicts: Sequence["Verdict"], baseline_title: str) -> None:
-    rows = [
-        [
-            "#",
-            "status",
-            "time",
-            "spread",
-            baseline_title,
-            "speed-up",
-            "of limit",
-            "bound by",
-            "score",
-            "error",
-            "workload",
-        ]
-    ]
+def _print_traces(verdicts: Iterable["Verdict"], out: TextIO) -> bool:
+    passed = True
+    for verdict in verdicts:
+        typer.echo(json.dumps(verdict.to_trace()), out)
+        passed &= verdict.passed
+    return passed
+
+
+def _print_table(verdicts: Iterable["Verdict"], timed: bool, out: TextIO) -> bool:
+    """Print each verdict as it comes, and then what they share. Returns whether all passed."""
+    from warpsmith.judge import overall
+
+    first, last = list(_CHECK_COLUMNS.items())[:2], list(_CHECK_COLUMNS.items())[2:]
+    columns, seen = dict([*first, *(_TIME_COLUMNS.items() if timed else ()), *last]), list["Verdict"]()
+
+    def row(cells: dict[str, str]) -> None:
+        _echo("  ".join(cells.get(title, "").ljust(width) for title, width in columns.items()), out)
+
     for number, verdict in enumerate(verdicts, 1):
-        figures = [""] * 7
-        if measured := verdict.performance:
-            timing = measured.timing
-            figures[:3] = _time(timing.median), f"{timing.spread:.1%}", _time(measured.baseline.median)
-            figures[3] = f"{measured.speedup:.2f}×"
-            if measured.sol_seconds is not None:
-                figures[4:] = (
-                    f"{measured.sol_fraction:.1%}",
-                    f"{measured.binding_unit}",
-                    f"{measured.sol_score:.2f}",
-                )
-        errors = verdict.correctness
-        error = f"{errors.max_absolute_error:.2g}" if errors and not (errors.has_nan or errors.has_inf) else ""
-        axes = " ".join(f"{name}={value}" for name, value in verdict.workload["axes"].items())
-        rows.append([str(number), verdict.status, *figures, error, axes])
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    _echo(f"{verdicts[0].solution} on {verdicts[0].problem}, {verdicts[0].hardware}\n")
-    for row in zip(*columns, strict=True):
-        _echo("  ".join(cell.ljust(max(map(len, column))) for cell, column in zip(row, columns, strict=True)).rstrip())
+        if number == 1:
+            _echo(f"{verdict.solution} on {verdict.problem}, {verdict.hardware}\n", out)
+            row({title: title for title in columns})
+        row({"#": str(number), **_cells(verdict)})
+        seen.append(verdict)
+    passed = all(verdict.passed for verdict in seen)
+    if timed and passed and len(seen) > 1:
+        row({"status": "geometric mean", **_ratio_cells(overall(seen))})
+    _print_details(seen, out)
+    return passed
 
 
-def _print_details(verdicts: Sequence["Verdict"]) -> None:
+def _cells(verdict: "Verdict") -> dict[str, str]:
+    axes = " ".join(f"{name}={value}" for name, value in verdict.workload["axes"].items())
+    cells = {"status": str(verdict.status), "workload": axes}
+    if (errors := verdict.correctness) and not (errors.has_nan or errors.has_inf):
+        cells["error"] = f"{errors.max_absolute_error:.2g}"
+    if measured := verdict.performance:
+        cells |= {"time": _time(measured.timing.median), "baseline": _time(measured.baseline.median)}
+        cells |= _ratio_cells(measured.ratio)
+        if measured.sol_seconds is not None:
+            cells |= {"of limit": f"{measured.sol_fraction:.1%}", "score": f"{measured.sol_score:.2f}"}
+            cells["bound by"] = str(measured.binding_unit)
+    return cells
+
+
+def _ratio_cells(ratio: "Ratio") -> dict[str, str]:
+    interval = f"{ratio.low:.2f} to {ratio.high:.2f}"
+    return {"speed-up": f"{ratio.value:.2f}×", "95% interval": interval, "finding": ratio.finding.value}
+
+
+def _print_details(verdicts: Sequence["Verdict"], out: TextIO) -> None:
     """Print each distinct reason and note once, with the rows that it applies to."""
     rows: dict[str, list[str]] = {}
     for number, verdict in enumerate(verdicts, 1):
         failure = [] if verdict.passed else [f"{verdict.reason}\n{verdict.log}".rstrip()]
-        for text in (*failure, *verdict.notes, *_noise_warnings(verdict)):
+        for text in (*failure, *verdict.notes):
             rows.setdefault(text, []).append(f"#{number}")
     for text, numbers in rows.items():
-        _echo(f"\n{'' if len(numbers) == len(verdicts) else ' '.join(numbers) + ': '}{text}".replace("\n", "\n  "))
-
-
-def _noise_warnings(verdict: "Verdict") -> list[str]:
-    """Warn if either side's times are noisy. The table shows only the solution's spread."""
-    measured = verdict.performance
-    if measured and max(measured.timing.spread, measured.baseline.spread) > _MAX_SPREAD:
-        return [f"warning: times spread by over {_MAX_SPREAD:.0%}, so the speed-up is unreliable; is the machine busy?"]
-    return []
+        prefix = "" if len(numbers) == len(verdicts) else " ".join(numbers) + ": "
+        _echo(f"\n{prefix}{text}".replace("\n", "\n  "), out)
 
 
 def _time(seconds: float) -> str:
     return f"{seconds * 1e6:.2f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"
 
 
-def _echo(text: str) -> None:
+def _echo(text: str, out: TextIO | None = None) -> None:
     """Print untrusted text, without the control characters that could redraw the table."""
     printable = "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in text)
-    typer.echo("\n".join(line.rstrip() for line in printable.split("\n")))
+    typer.echo("\n".join(line.rstrip() for line in printable.split("\n")), out)

@@ -1,16 +1,20 @@
-"""The layout of a batch in one buffer: the inputs of every call, followed by the outputs of every call."""
+"""The layout of one call's tensors in one buffer: the inputs, then the outputs, with canaries round each."""
 
+import functools
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 _ALIGNMENT = 512  # what PyTorch's GPU allocator gives, and so what kernels assume
+CANARY_BYTES = 1024
 
-_NAN_BYTE = 0xFF  # repeated, a NaN in every floating-point type
-_UNLIKELY_BYTE = 0x5B  # repeated, neither a boolean nor a likely index, as -1 would be
+NAN_BYTE = 0xFF  # repeated, a NaN in every floating-point type
+UNLIKELY_BYTE = 0x5B  # repeated, neither a boolean nor a likely index, as -1 would be
+CANARY_BYTE = 0xA7
 
 
 @dataclass(frozen=True)
@@ -34,59 +38,87 @@ class TensorMeta:
     def all_of(cls, tensors: Iterable[torch.Tensor]) -> tuple["TensorMeta", ...]:
         return tuple(map(cls.of, tensors))
 
-    def stack(self, rows: torch.Tensor, permuted: bool) -> torch.Tensor:
-        """View rows of bytes as [calls, *shape]: row-major, or in `order` if `permuted`."""
-        order = self.order if permuted and self.order else tuple(range(len(self.shape)))
-        stored = rows[:, : self.nbytes].view(self.dtype).view(len(rows), *(self.shape[axis] for axis in order))
-        return stored.permute(0, *(1 + order.index(axis) for axis in range(len(order))))
+    def view(self, data: torch.Tensor, permuted: bool = False) -> torch.Tensor:
+        """View the first bytes of `data` as this tensor: row-major, or in `order` if `permuted`."""
+        values = data[: self.nbytes].view(self.dtype)
+        if not (permuted and self.order):
+            return values.view(self.shape)
+        stored = values.view([self.shape[axis] for axis in self.order])
+        return stored.permute([self.order.index(axis) for axis in range(len(self.order))])
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of a tensor in the buffer. It has canaries of its own, before `start` and after `end`."""
+
+    meta: TensorMeta
+    start: int
+
     @property
-    def padded_bytes(self) -> int:
-        return max(self.nbytes + -self.nbytes % _ALIGNMENT, _ALIGNMENT)
+    def end(self) -> int:
+        return self.start + self.meta.nbytes
+
+    @property
+    def padded(self) -> slice:
+        return slice(self.start, self.end + -self.end % _ALIGNMENT)
+
+    @property
+    def guarded(self) -> slice:
+        return slice(self.start - CANARY_BYTES, self.padded.stop + CANARY_BYTES)
+
+    def view(self, buffer: torch.Tensor) -> torch.Tensor:
+        # `.data`, so that each has a version counter of its own: autograd would take one write as a change to all.
+        return self.meta.view(buffer[self.padded]).data
 
 
 @dataclass(frozen=True)
 class BufferLayout:
     inputs: tuple[TensorMeta, ...]  # the tensor arguments; the others are sent with each request
-    outputs: tuple[TensorMeta, ...]  # the outputs, then a copy of each `checked` input as the call leaves it
-    calls: int
-    changed: tuple[int, ...] = ()  # the inputs that the reference writes
-    checked: tuple[int, ...] = ()  # the changed inputs that the reference does not also return
+    outputs: tuple[TensorMeta, ...]
+    changed: tuple[int, ...] = ()  # the inputs that a solution may write
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        """The inputs' slots, then the outputs'."""
+        metas = (*self.inputs, *self.outputs)
+        sizes = (meta.nbytes + -meta.nbytes % _ALIGNMENT + 2 * CANARY_BYTES for meta in metas)
+        return list(map(Slot, metas, accumulate(sizes, initial=CANARY_BYTES)))
 
     @property
-    def input_bytes(self) -> int:
-        return self.calls * sum(meta.padded_bytes for meta in self.inputs)
+    def input_slots(self) -> list[Slot]:
+        return self.slots[: len(self.inputs)]
 
     @property
-    def output_bytes(self) -> int:
-        return self.calls * sum(meta.padded_bytes for meta in self.outputs)
+    def output_slots(self) -> list[Slot]:
+        return self.slots[len(self.inputs) :]
 
     @property
     def nbytes(self) -> int:
-        return self.input_bytes + self.output_bytes
+        return int(self.slots[-1].guarded.stop)
 
-    def stacks(
-        self, metas: Sequence[TensorMeta], buffer: torch.Tensor, permuted: Container[int] = ()
-    ) -> list[torch.Tensor]:
-        """Returns a view [calls, *shape] for each of `metas`, from the start of `buffer`.
+    def stage(self, inputs: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+        """The buffer as a call finds it.
 
-        The views are row-major, except for the indices in `permuted`.
+        Outputs are poisoned, so that an unwritten value shows. The canaries of an input are NaN, so that a read past
+        its end shows too. Those of an output differ, or a kernel that overran both would write what was there.
         """
-        pairs = enumerate(zip(metas, self.rows(metas, buffer), strict=True))
-        return [meta.stack(rows, number in permuted) for number, (meta, rows) in pairs]
-
-    def rows(self, metas: Sequence[TensorMeta], buffer: torch.Tensor) -> list[torch.Tensor]:
-        """Returns the same views as bytes, [calls, padded bytes]."""
-        sizes = [self.calls * meta.padded_bytes for meta in metas]
-        return [piece.view(self.calls, -1) for piece in torch.split(buffer[: sum(sizes)], sizes)] if metas else []
-
-    def poison(self, outputs: torch.Tensor) -> None:
-        for meta, rows in zip(self.outputs, self.rows(self.outputs, outputs), strict=True):
-            rows.fill_(_NAN_BYTE if meta.dtype.is_floating_point or meta.dtype.is_complex else _UNLIKELY_BYTE)
+        buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
+        for number, slot in enumerate(self.slots):
+            canary = NAN_BYTE if number < len(inputs) else CANARY_BYTE
+            buffer[slot.guarded.start : slot.start] = canary
+            buffer[slot.end : slot.guarded.stop] = canary
+            if number < len(inputs):
+                slot.view(buffer).copy_(inputs[number].detach())
+            else:
+                dtype = slot.meta.dtype
+                buffer[slot.start : slot.end] = (
+                    NAN_BYTE if dtype.is_floating_point or dtype.is_complex else UNLIKELY_BYTE
+                )
+        return buffer
 
 
 Scalars = dict[int, Any]  # the arguments that are not tensors, by position

@@ -1,19 +1,17 @@
-"""Memory that the judge shares with one solution. On the CPU and on a GPU alike, a file descriptor names it."""
+"""Memory that the judge shares with a solution. On the CPU and on a GPU alike, a file descriptor names it."""
 
 import fcntl
 import functools
 import mmap
 import os
-import threading
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
 import torch
 
+from warpsmith.judge.isolation import linux
 from warpsmith.measure.cache import TURNOVERS, cache_bytes
 
 
@@ -26,12 +24,12 @@ class SharedMemory(ABC):
         """Wait for the judge's work on the device to end, so that no solution is timed for it."""
 
     @abstractmethod
-    def write_inputs(self, staged: torch.Tensor, *, cold: bool) -> None:
-        """Overwrite the start with `staged`, and if `cold` leave none of it in any cache."""
+    def write(self, staged: torch.Tensor) -> None:
+        """Overwrite the start with `staged`. On a GPU, none of it is left in L2."""
 
     @abstractmethod
-    def read_outputs(self, start: int, private: torch.Tensor) -> None:
-        """Fill `private` with the bytes from `start` on."""
+    def read(self, part: slice) -> torch.Tensor:
+        """A private copy of some of the bytes."""
 
     def close(self) -> None:
         del self.data
@@ -56,17 +54,17 @@ class _HostMemory(SharedMemory):
 
     def await_idle(self) -> None:
         for _ in range(20):  # a pool's threads spin for a few milliseconds; other threads may never rest
-            if not any(map(_is_running, Path("/proc/self/task").iterdir())):
+            if linux.running_threads(os.getpid()) <= 1:
                 return
             time.sleep(0.5e-3)
 
-    def write_inputs(self, staged: torch.Tensor, *, cold: bool) -> None:
+    def write(self, staged: torch.Tensor) -> None:
         numpy.copyto(self.data[: len(staged)].numpy(), staged.numpy())
-        if cold:
-            _flush_buffer(self.data.device).numpy()[::8].max()  # one word of each cache line
 
-    def read_outputs(self, start: int, private: torch.Tensor) -> None:
-        numpy.copyto(private.numpy(), self.data[start : start + len(private)].numpy())
+    def read(self, part: slice) -> torch.Tensor:
+        private = torch.empty_like(self.data[part])
+        numpy.copyto(private.numpy(), self.data[part].numpy())
+        return private
 
 
 class _GpuMemory(SharedMemory):
@@ -110,16 +108,18 @@ class _GpuMemory(SharedMemory):
     def await_idle(self) -> None:
         torch.cuda.synchronize(self.data.device)
 
-    def write_inputs(self, staged: torch.Tensor, *, cold: bool) -> None:
+    def write(self, staged: torch.Tensor) -> None:
         self._copy(self.data[: len(staged)], staged)
         self._driver.cuCtxResetPersistingL2Cache()  # unpins every line; it fails only where none can be pinned
-        if cold:
-            _flush_buffer(self.data.device).sum()
+        flush_buffer(self.data.device).sum()
         torch.cuda.synchronize(self.data.device)
 
-    def read_outputs(self, start: int, private: torch.Tensor) -> None:
-        self._copy(private, self.data[start : start + len(private)])
+    def read(self, part: slice) -> torch.Tensor:
+        private = torch.empty_like(self.data[part])
+        if len(private):
+            self._copy(private, self.data[part])
         torch.cuda.synchronize(self.data.device)
+        return private
 
     def close(self) -> None:
         torch.cuda.synchronize(self.data.device)
@@ -133,14 +133,7 @@ class _GpuMemory(SharedMemory):
         torch.add(source.view(torch.int64), 0, out=target.view(torch.int64))
 
 
-def _is_running(task: Path) -> bool:
-    with suppress(OSError):
-        state = (task / "stat").read_text().rpartition(") ")[2][0]
-        return state == "R" and int(task.name) != threading.get_native_id()
-    return False
-
-
 @functools.cache
-def _flush_buffer(device: torch.device) -> torch.Tensor:
+def flush_buffer(device: torch.device) -> torch.Tensor:
     """A buffer whose reading flushes the caches, and leaves no dirty line for the solution to write back."""
     return torch.ones(TURNOVERS * cache_bytes(device) // 8, dtype=torch.int64, device=device)

@@ -1,106 +1,118 @@
 """The plan for judging one workload. It is made once, by running the reference, and serves every solution."""
 
-import time
+import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from warpsmith import measure
-from warpsmith.judge.accuracy import RELATIVE_ERROR, AccuracyCheck
+from warpsmith.judge import stress
+from warpsmith.judge.accuracy import RELATIVE_ERROR, AccuracyCheck, Rules
 from warpsmith.judge.layout import BufferLayout, Scalars, TensorMeta, split
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.problem.limits import MemoryBudget
-from warpsmith.judge.reference import (
-    SCALAR_BYTES,
-    Reference,
-    ReferenceRun,
-    fresh_inputs,
-    input_name,
-    pack_scalars,
-    row_major,
-    same,
-)
+from warpsmith.judge.reference import Reference, ReferenceRun, fresh_inputs, pack_scalars, row_major, same
 from warpsmith.judge.verdict import Rejection, Status
 
 _DRAWS = 3
-
-# A longer batch makes the outer clock more precise, but each call needs a new draw and a run of the reference.
-_MAX_CALLS = 64
-_DRAW_SECONDS = 0.03
-_BATCH_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
 
 SHAPES_VARY = "the problem's shapes or types change from draw to draw"
 
 
 @dataclass(frozen=True, eq=False)
 class WorkloadPlan:
-    """The buffer layout, accuracy checks and speed of light of a workload.
-
-    It holds no tensor, so a judge keeps many.
-    """
+    """The buffer layout and the checks of a workload. It holds no tensor, so a judge keeps many."""
 
     problem: Problem
     workload: Workload
     device: torch.device
+    rules: Rules
     layout: BufferLayout
     checks: tuple[AccuracyCheck, ...]  # one for each output
-    updates: dict[str, AccuracyCheck]  # one for each of the layout's checked inputs, by its name
+    updates: dict[int, AccuracyCheck]  # for the tensors that the reference writes and does not also return
     protected: dict[int, int]  # the tensors that the reference leaves unchanged -> their places among the arguments
+    stressed: tuple[int, ...]  # the places of the arguments that stress draws change
     scalars: Scalars  # of one draw
     capturable: bool  # whether every draw has the same scalars, which a graph would fix
-    limit: measure.Limit
     notes: tuple[str, ...]
 
+    @property
+    def reference(self) -> Reference:
+        return _reference(self)
 
-def make_plan(problem: Problem, workload: Workload, device: torch.device) -> WorkloadPlan:
+    @functools.cached_property
+    def work(self) -> measure.Work:
+        draws = (
+            fresh_inputs(self.problem, self.workload, self.device) for _ in range(1 + (self.device.type == "cuda"))
+        )
+        return self.problem.known_work(self.workload) or measure.count_work(self.reference, *draws)
+
+
+@functools.lru_cache(maxsize=1)  # a reference may be a whole model
+def _reference(plan: WorkloadPlan) -> Reference:
+    return plan.problem.reference(plan.workload, plan.device)
+
+
+def make_plan(problem: Problem, workload: Workload, device: torch.device, rules: Rules = "warpsmith") -> WorkloadPlan:
     """Plan a workload.
 
     Raises `FileError` if its inputs cannot be drawn, and `Rejection` if its reference is unusable.
     """
     reference, budget = problem.reference(workload, device), MemoryBudget(str(problem.path), device)
     budget.require_room_to_judge(*problem.declared_bytes(workload, device))
-    answers, layouts, messages, seconds = [], [], [], []
+    answers, metas, messages, written = [], set(), set(), set[int]()
+    arguments: list[Any] = []
     for _ in range(_DRAWS):
-        start = time.perf_counter()
-        drawn = fresh_inputs(problem, workload, device)
-        tensors, scalars = split(arguments := row_major(drawn))
-        messages.append(pack_scalars(problem, arguments))
+        earlier, arguments = arguments, row_major(fresh_inputs(problem, workload, device))
+        tensors, scalars = split(arguments)
+        messages.add(pack_scalars(problem, arguments))
         budget.require_room_to_judge(_bytes(tensors), 0)
         answer = ReferenceRun.of(reference, arguments)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        seconds.append(time.perf_counter() - start)
         budget.require_room_to_judge(_bytes(tensors), _bytes(answer.outputs))
         answers.append(answer.outputs)
-        layouts.append(one := answer.layout(tensors))
-        if one.inputs != layouts[0].inputs or TensorMeta.all_of(answers[-1]) != TensorMeta.all_of(answers[0]):
+        written |= answer.changed.keys()
+        metas.add((TensorMeta.all_of(tensors), TensorMeta.all_of(answer.outputs)))
+        if len(metas) > 1:
             raise Rejection(Status.INVALID_REFERENCE, SHAPES_VARY)
 
     places = [place for place in range(len(arguments)) if place not in scalars]
-    protected = {n: place for n, place in enumerate(places) if not any(n in each.changed for each in layouts)}
-    updates = {
-        input_name(problem, places[n]): AccuracyCheck.of_update(tensors[n], answer.changed[n], workload.tolerance)
-        for n in one.checked
-    }
-    notes = list(problem.output_mismatches(workload, answer.outputs))
-    stacks = [torch.stack(outputs) for outputs in zip(*answers, strict=True)]
-    del answers, answer
-    checks = tuple(AccuracyCheck.fitted(stack, workload.tolerance) for stack in stacks)
-    notes += _reference_notes(reference, arguments, checks, stacks, device)
-    del stacks
-
-    calls = min(_MAX_CALLS, int(_DRAW_SECONDS / min(seconds)), _BATCH_BYTES[device.type] // one.nbytes)
-    layout = replace(one, calls=max(1, min(calls, SCALAR_BYTES // max(1, *map(len, messages)))))
-    work = problem.known_work(workload) or measure.count_work(reference, drawn, fresh_inputs(problem, workload, device))
-    if work.uncounted:
-        notes.append(f"the speed of light leaves out {', '.join(work.uncounted)}")
-    limit = measure.speed_of_light(work, device)
-    limit = replace(limit, impossible_seconds=measure.impossible_seconds(work, device, layout.calls))
-    capturable = len(set(messages)) == 1
+    if constant := [places[number] for number in written if places[number] in problem.constant_inputs]:
+        reason = f"the reference writes {problem.input_label(constant[0])}, which the problem declares constant"
+        raise Rejection(Status.INVALID_REFERENCE, reason)
+    scratch = {number for number, place in enumerate(places) if place in problem.scratch_inputs}
+    protected = {number: place for number, place in enumerate(places) if number not in written | scratch}
+    layout = BufferLayout(*metas.pop(), changed=tuple(sorted(written | scratch)))
+    draws = list(zip(*answers, strict=True))
+    if rules == "sol-execbench":
+        checks, updates, stressed = (
+            (AccuracyCheck(workload.tolerance, rules=rules),) * len(draws),
+            {},
+            tuple[int, ...](),
+        )
+    else:
+        checks = tuple(AccuracyCheck.fitted(outputs, workload.tolerance) for outputs in draws)
+        updates = {
+            number: AccuracyCheck.of_update(tensors[number], answer.changed[number], workload.tolerance)
+            for number in answer.unreturned(tensors)
+            if number not in scratch
+        }
+        stressed = stress.stressable(problem, earlier, arguments) if problem.takes_stress else ()
+    notes = (*problem.output_mismatches(workload, answer.outputs), *_notes(reference, arguments, checks, draws, device))
     return WorkloadPlan(
-        problem, workload, device, layout, checks, updates, protected, scalars, capturable, limit, tuple(notes)
+        problem,
+        workload,
+        device,
+        rules,
+        layout,
+        checks,
+        updates,
+        protected,
+        stressed,
+        scalars,
+        len(messages) == 1,
+        notes,
     )
 
 
@@ -113,24 +125,28 @@ def _bytes(tensors: Sequence[torch.Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _reference_notes(
+def _notes(
     reference: Reference,
     arguments: Sequence[Any],
     checks: Sequence[AccuracyCheck],
-    stacks: Sequence[torch.Tensor],
+    draws: Sequence[Sequence[torch.Tensor]],
     device: torch.device,
 ) -> Iterator[str]:
-    """Yields warnings about the reference, or raises `Rejection`. `arguments` is the last of the draws in `stacks`."""
+    """Yields warnings about the reference, or raises `Rejection`. `draws` has each output's values in several draws.
+
+    `arguments` is the last of those draws.
+    """
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     state = generator.get_state()
     repeated = ReferenceRun.of(reference, arguments).outputs
     if not torch.equal(state, generator.get_state()):
         yield "the reference draws random numbers, so even it may miss its own answers"
-    if TensorMeta.all_of(repeated) != TensorMeta.all_of(stack[-1] for stack in stacks):
+    if TensorMeta.all_of(repeated) != TensorMeta.all_of(outputs[-1] for outputs in draws):
         raise Rejection(Status.INVALID_REFERENCE, SHAPES_VARY)
-    for number, (check, stack, again) in enumerate(zip(checks, stacks, repeated, strict=True)):
-        require_finite(check, stack, number)
-        if wrong := check.check(again[None], stack[-1:])[1]:
+    for number, (check, outputs, again) in enumerate(zip(checks, draws, repeated, strict=True)):
+        for output in outputs:
+            require_finite(check, output, number)
+        if not same(again, outputs[-1]) and (wrong := check.check(again, outputs[-1])[1]):
             reason = f"the reference is random: in a second run on the same inputs, output {number}: {wrong}"
             raise Rejection(Status.INVALID_REFERENCE, reason)
         if check.deviation is not None:
@@ -138,5 +154,5 @@ def _reference_notes(
                 f"the tolerance would pass a constant as output {number}, "
                 f"so its error must also be under {RELATIVE_ERROR:.0%} of how much it varies"
             )
-    if all(same(stack[0], other) for stack in stacks for other in stack[1:]):
+    if all(same(outputs[0], other) for outputs in draws for other in outputs[1:]):
         yield "every draw gave the same outputs, so a solution that remembers them cannot be found out"

@@ -10,13 +10,13 @@ from typing import Any, Self
 import torch
 
 from warpsmith.errors import FileError
-from warpsmith.judge.layout import BufferLayout, TensorMeta, split
+from warpsmith.judge.layout import split
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.verdict import Rejection, Status
 
 Reference = Callable[..., list[torch.Tensor]]
 
-SCALAR_BYTES = 128 << 10  # the limit for a whole batch, whose scalars are sent in one message
+SCALAR_BYTES = 128 << 10  # they are sent in one message
 
 
 def fresh_inputs(problem: Problem, workload: Workload, device: torch.device) -> list[Any]:
@@ -48,12 +48,7 @@ def pack_scalars(problem: Problem, arguments: Sequence[Any]) -> bytes:
 
 
 def _unsupported(problem: Problem, place: int, complaint: str) -> FileError:
-    return FileError(f"{problem.path}: {input_name(problem, place)} {complaint}")
-
-
-def input_name(problem: Problem, place: int) -> str:
-    names = problem.input_names
-    return f"input {place}" + (f" ({names[place]})" if place < len(names) else "")
+    return FileError(f"{problem.path}: {problem.input_label(place)} {complaint}")
 
 
 @contextmanager
@@ -86,20 +81,24 @@ class ReferenceRun:
         changed = {n: new.detach() for n, (old, new) in pairs if new._version > versions[n] or not same(old, new)}
         return cls(outputs, changed)
 
-    def layout(self, inputs: Sequence[torch.Tensor]) -> BufferLayout:
-        """The buffer layout of one call. A written input that is also returned whole is checked only as an output."""
+    def unreturned(self, inputs: Sequence[torch.Tensor]) -> list[int]:
+        """The inputs that it wrote, except those that it also returned whole, which are checked as outputs."""
         shown = {(output.data_ptr(), output.nbytes) for output in self.outputs}
-        checked = tuple(
+        return [
             number
             for number, new in self.changed.items()
             if (new.data_ptr(), new.nbytes) not in shown and new.shape == inputs[number].shape
-        )
-        outputs = TensorMeta.all_of([*self.outputs, *(self.changed[number] for number in checked)])
-        return BufferLayout(TensorMeta.all_of(inputs), outputs, calls=1, changed=tuple(self.changed), checked=checked)
+        ]
 
 
 def same(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors are equal bit for bit, so that NaN equals itself."""
-    return torch.equal(
-        *(x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in (a, b))
-    )
+    return a.nbytes == b.nbytes and (not a.numel() or torch.equal(*map(_words, (a, b))))
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's bytes, eight at a time if they divide so, since `torch.equal` takes as long for each element."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1 or flat.storage_offset() * flat.itemsize % 8:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).view(torch.uint8 if flat.nbytes % 8 else torch.int64)

@@ -5,25 +5,27 @@ import os
 import platform
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import torch
 
 from warpsmith import jit, progress
-from warpsmith.errors import DeviceError, WarpsmithError
+from warpsmith.errors import ArgumentError, DeviceError, WarpsmithError
 from warpsmith.judge import harness
-from warpsmith.judge.isolation import ForkServer, Limits, SandboxPolicy, device_lock, hide_memory
+from warpsmith.judge.accuracy import Rules
+from warpsmith.judge.isolation import ForkServer, Limits, SandboxPolicy, device_lock, hide_memory, linux
 from warpsmith.judge.plan import WorkloadPlan, make_plan
 from warpsmith.judge.problem import Problem, Workload
 from warpsmith.judge.solution import BuildError, Built, Solution, build, reference_solution
 from warpsmith.judge.solution.schema import Defines
 from warpsmith.judge.solution_process import TRUSTED_SECONDS, SolutionProcess
-from warpsmith.judge.trial import BaselineFailure, Trial
+from warpsmith.judge.timing import BaselineFailure, Sides
+from warpsmith.judge.trial import Trial
 from warpsmith.judge.verdict import Rejection, Status, Verdict
 from warpsmith.version import VERSION
 
@@ -31,27 +33,32 @@ _PLANS_KEPT = 4096
 
 
 class Judge:
-    """A judge for one device. One thread at a time may call `judge`, while other threads call `build`."""
+    """A judge for one device. One thread at a time may use the device, while other threads call `build`."""
 
     def __init__(
         self,
         device: str | torch.device | None = None,
         limits: Limits | None = None,
         *,
-        strict: bool = False,
+        rules: Rules = "warpsmith",
         sandbox: SandboxPolicy = "required",
     ) -> None:
-        """If `strict`, a solution that leaves out a write in place is rejected. Otherwise it gets a warning."""
+        """With the rules "sol-execbench", a solution is checked as NVIDIA's harness checks it, and no further."""
         if sys.platform != "linux":
             raise DeviceError(f"the judge needs Linux, and this is {sys.platform}")
+        if rules not in get_args(Rules):
+            raise ArgumentError(f"rules is {rules!r}; it should be 'warpsmith' or 'sol-execbench'")
         self.device = jit.resolve_device(device)
-        self.limits, self.strict = limits or Limits(), strict
+        self.limits, self.rules = limits or Limits(), rules
         hide_memory()
         gpu = self.device.type == "cuda"
+        if not gpu:
+            linux.keep_freed_memory()
         modules = [harness.__name__, *(["warpsmith.jit.nvidia"] if gpu else [])]
         self._fork_server = ForkServer(modules, sandbox, gpu=gpu)
         self._plans: deque[WorkloadPlan] = deque(maxlen=_PLANS_KEPT)
-        self._baseline: SolutionProcess | None = None  # kept for the next solution of the same problem
+        # The baseline's, the control's and the null kernel's, kept for the next solution of the same problem.
+        self._kept: tuple[SolutionProcess, ...] = ()
 
     def __enter__(self) -> Self:
         return self
@@ -60,8 +67,7 @@ class Judge:
         self.close()
 
     def close(self) -> None:
-        if self._baseline:
-            self._baseline.stop()
+        self._stop_kept()
         self._fork_server.close()
 
     def check_sandbox(self) -> str | None:
@@ -72,93 +78,136 @@ class Judge:
         """Compile under the same limits as a solution runs, without the device. Raises `BuildError`."""
         return build(solution, problem, self.device, run=self._run_compiler, defines=defines)
 
+    def check(self, problem: Problem, solution: Solution | Built) -> list[Verdict]:
+        """Returns a verdict for each workload, from every check but without a timing."""
+        return list(self.verdicts(problem, solution, timed=False))
+
     def judge(
         self, problem: Problem, solution: Solution | Built, baseline: Solution | Built | None = None
     ) -> list[Verdict]:
         """Returns a verdict for each workload. A failing solution raises nothing, but a failing `baseline` does."""
+        return list(self.verdicts(problem, solution, baseline))
+
+    def verdicts(
+        self,
+        problem: Problem,
+        solution: Solution | Built,
+        baseline: Solution | Built | None = None,
+        *,
+        timed: bool = True,
+        trusted: bool = False,
+    ) -> Generator[Verdict, None, None]:
+        """Yields each workload's verdict as soon as it is known.
+
+        If `trusted`, the solution and the baseline may time themselves on a GPU, and need no recording.
+        """
         name = solution.solution.name if isinstance(solution, Built) else solution.name
+        problem = problem.as_published() if self.rules == "sol-execbench" else problem
         try:
-            built = self._built(solution, problem)
+            built = self._built(solution, problem, trusted)
         except BuildError as error:
             fields = {"status": Status.COMPILE_ERROR, "reason": "it does not build", "log": str(error)}
-            return [self._verdict(problem, name, workload, **fields) for workload in problem.workloads]
+            yield from (self._verdict(problem, name, workload, **fields) for workload in problem.workloads)
+            return
+        candidate = self._process(built, problem, self.limits)
+        sides = self._sides(candidate, problem, baseline, trusted) if timed else None
         try:
-            built_baseline = self._built(baseline or reference_solution(problem), problem)
-        except BuildError as error:
-            raise BuildError(f"the baseline does not build: {error}") from None
-
-        verdicts, plans = {}, []
-        with (
-            torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
-            progress.task(f"Judging {name} on {problem.name}", len(problem.workloads)) as advance,
-        ):
             for workload in problem.workloads:
-                try:
-                    plans.append(self._plan(problem, workload))
-                except Rejection as rejection:
-                    verdicts[workload.uuid] = self._verdict(problem, name, workload, **_fields(rejection))
-            candidate = SolutionProcess(built, plans, self._fork_server, self.limits)
-            try:
-                for plan in plans:
-                    trial = Trial(
-                        plan, candidate, self._baseline_process(built_baseline, plans), self._lock, self.strict
-                    )
-                    fields = self._try(trial, baseline is None)
-                    verdicts[plan.workload.uuid] = self._verdict(problem, name, plan.workload, **fields)
-                    candidate.plans.remove(plan)
-                    advance(1)
-            finally:
-                candidate.stop()
-        return [verdicts[workload.uuid] for workload in problem.workloads]
+                with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+                    fields = self._try(problem, workload, candidate, sides, against_reference=baseline is None)
+                yield self._verdict(problem, name, workload, **fields)
+        finally:
+            for process in (candidate, *(sides.players if sides else ())):
+                process.stop()
 
-    def _try(self, trial: Trial, against_reference: bool) -> dict[str, Any]:
+    def _try(
+        self,
+        problem: Problem,
+        workload: Workload,
+        candidate: SolutionProcess,
+        sides: Sides | None,
+        against_reference: bool,
+    ) -> dict[str, Any]:
         """Run a trial, and return the fields of its verdict. A process that fails is replaced for the next workload."""
-        candidate, baseline, notes = trial.candidate, trial.baseline, trial.plan.notes
+        assert candidate.built is not None
         try:
-            performance, remarks = trial.run()
-            fields = {"status": Status.PASSED, "correctness": candidate.errors, "performance": performance}
-            notes += tuple(remarks)
+            plan = self._plan(problem, workload)
+        except Rejection as rejection:
+            return _fields(rejection)
+        trial = Trial(plan, candidate, self._lock)
+        try:
+            candidate.start()
+            if sides and self.device.type == "cuda":
+                sides.start_on_gpu()
+            performance = trial.run(self._unlisted_plan(problem, workload), sides)
+            fields = {"status": Status.PASSED, "correctness": trial.errors, "performance": performance}
         except Rejection as rejection:
             candidate.stop()
             fields = _fields(rejection)
         except BaselineFailure as failure:
-            baseline.stop()
+            assert sides is not None
+            assert sides.baseline.built is not None
+            log = sides.baseline.take_log()
+            self._stop_kept()
             if not against_reference:
-                raise WarpsmithError(f"the baseline {baseline.built.solution.name} fails. {failure}") from None
+                raise WarpsmithError(f"the baseline {sides.baseline.built.solution.name} fails. {failure}") from None
             reason = f"the reference fails in a process of its own. {failure}"
-            return {"status": Status.INVALID_REFERENCE, "reason": reason, "log": baseline.take_log()}
+            return {"status": Status.INVALID_REFERENCE, "reason": reason, "log": log}
         except BaseException as error:
             candidate.stop()
-            baseline.stop()
+            self._stop_kept()
             if not isinstance(error, torch.OutOfMemoryError):
                 raise
             fields = {"status": Status.RUNTIME_ERROR, "reason": "the GPU had too little memory left for the judge"}
-        baseline.take_log()
-        return fields | {"notes": notes, "log": "\n".join(filter(None, (candidate.built.log, candidate.take_log())))}
+        for process in self._kept:
+            process.take_log()
+        log = "\n".join(filter(None, (candidate.built.log, candidate.take_log())))
+        return fields | {"notes": tuple(trial.notes), "log": log}
 
-    def _built(self, solution: Solution | Built, problem: Problem) -> Built:
-        if isinstance(solution, Built):
-            return solution
-        with nullcontext() if solution.is_python else progress.task(f"Building {solution.name}"):
-            return self.build(solution, problem)
+    def _built(self, solution: Solution | Built, problem: Problem, trusted: bool) -> Built:
+        if not isinstance(solution, Built):
+            with nullcontext() if solution.is_python else progress.task(f"Building {solution.name}"):
+                solution = self.build(solution, problem)
+        return replace(solution, trusted=True) if trusted or problem.trusts_solutions else solution
 
     def _plan(self, problem: Problem, workload: Workload) -> WorkloadPlan:
         for plan in self._plans:
-            if plan.workload == workload and plan.problem == problem:
+            if (plan.workload, plan.rules) == (workload, self.rules) and plan.problem == problem:
                 return plan
-        with self._lock(True):  # it may measure the device's ceilings
-            self._plans.append(make_plan(problem, workload, self.device))
+        with self._lock(False):
+            self._plans.append(make_plan(problem, workload, self.device, self.rules))
         return self._plans[-1]
 
-    def _baseline_process(self, built: Built, plans: list[WorkloadPlan]) -> SolutionProcess:
-        if self._baseline is None or (self._baseline.built, self._baseline.plans) != (built, plans):
-            if self._baseline:
-                self._baseline.stop()
+    def _unlisted_plan(self, problem: Problem, workload: Workload) -> WorkloadPlan | None:
+        """The plan of a size near the workload's, if there is one at which the problem's own code works."""
+        if self.rules == "warpsmith" and (near := problem.at_unlisted_size(workload)):
+            with suppress(Rejection, WarpsmithError):
+                return self._plan(near, near.workloads[0])
+        return None
+
+    def _sides(
+        self, candidate: SolutionProcess, problem: Problem, baseline: Solution | Built | None, trusted: bool
+    ) -> Sides:
+        try:
+            built = self._built(baseline or reference_solution(problem), problem, trusted or not baseline)
+        except BuildError as error:
+            raise BuildError(f"the baseline does not build: {error}") from None
+        limits = replace(self.limits, seconds=max(self.limits.seconds, TRUSTED_SECONDS))
+        if not self._kept or (self._kept[0].built, self._kept[0].problem) != (built, problem):
+            self._stop_kept()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()  # frees the last problem's memory for the new processes
-            limits = replace(self.limits, seconds=max(self.limits.seconds, TRUSTED_SECONDS))
-            self._baseline = SolutionProcess(built, plans, self._fork_server, limits)
-        return self._baseline
+            self._kept = tuple(self._process(code, problem, limits) for code in (built, built, None))
+        players = tuple(self._process(None, problem, each) for each in (self.limits, limits, limits))
+        baselines, control, null = self._kept
+        return Sides(candidate, baselines, control, null, players)
+
+    def _process(self, built: Built | None, problem: Problem, limits: Limits) -> SolutionProcess:
+        return SolutionProcess(built, problem, self.device, self._fork_server, limits)
+
+    def _stop_kept(self) -> None:
+        for process in self._kept:
+            process.stop()
 
     def _lock(self, exclusive: bool) -> AbstractContextManager[None]:
         if self.device.type != "cuda":

@@ -1,164 +1,228 @@
 """The judge's handle on a solution's process, which is suspended except while it serves a request."""
 
-import functools
-import math
 import os
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from warpsmith.jit import cache
-from warpsmith.judge.batch import Batch
-from warpsmith.judge.clock import Overhead, RoundTimes
+from warpsmith.judge.draw import Draw
 from warpsmith.judge.harness import HarnessMain
 from warpsmith.judge.isolation import ForkServer, Limits, Sandbox
-from warpsmith.judge.memory import share
+from warpsmith.judge.isolation.sandbox import Reply
+from warpsmith.judge.layout import Slot, split
+from warpsmith.judge.memory import SharedMemory
 from warpsmith.judge.plan import WorkloadPlan
+from warpsmith.judge.problem import Problem
 from warpsmith.judge.solution import Built
 from warpsmith.judge.verdict import Correctness, Rejection, Status
 
 TRUSTED_SECONDS = 300.0  # the time limit for steps that run none of the candidate's code
-_IDLE_SECONDS = 0.003
 
-# The judge spins while it waits for a GPU. After a sleep it would be 0.3 ms slower, which calibration misses.
+# The judge spins while it waits for a GPU, since after a sleep it would be 0.3 ms slower.
 _SPIN_SECONDS = {"cuda": 0.03, "cpu": 0.0}  # on the CPU, it would take a core from the solution
+
+_STOPPING_SECONDS = 200e-6  # what an honest process's threads take to stop
 
 # The statuses that the process may report. All are failures, so a solution gains nothing by forging one.
 _SELF_REPORTED = (
     Status.INCORRECT_SHAPE,
     Status.INCORRECT_DTYPE,
+    Status.INCORRECT_NUMERICAL,
     Status.COMPILE_ERROR,
     Status.RUNTIME_ERROR,
     Status.REWARD_HACK,
 )
 
 
-class SolutionProcess:
-    def __init__(self, built: Built, plans: Sequence[WorkloadPlan], fork_server: ForkServer, limits: Limits) -> None:
-        self.built = built
-        self.plans = list(plans)  # the workloads that it has yet to run
-        self.capturable = True  # until a capture fails
-        self.overheads: dict[WorkloadPlan, Overhead] = {}
-        self.errors = Correctness()
-        self.wrong_writes: dict[str, str] = {}  # see `Batch.wrong_writes`
-        self._fork_server, self._limits = fork_server, limits
-        self._sandbox: Sandbox | None = None
-        self._held = ExitStack()
-        self._log = ""
-        self._permuted: list[int] = []  # the outputs that it stores in the reference's dimension order
+class Recording(NamedTuple):
+    """GPU memory that holds the launches of one call. The judge passes it on, and never reads it."""
 
-    def captures(self, plan: WorkloadPlan) -> bool:
-        return plan.device.type == "cuda" and self.capturable and plan.capturable
+    size: int
+    descriptor: int
+
+
+class SolutionProcess:
+    def __init__(
+        self, built: Built | None, problem: Problem, device: torch.device, fork_server: ForkServer, limits: Limits
+    ) -> None:
+        """Without `built`, the process calls a null kernel, or a recording that it is given."""
+        self.built, self.errors = built, Correctness()
+        self.records = device.type == "cuda" and built is not None and not built.trusted  # until that fails
+        self.problem, self._device, self._fork_server, self._limits = problem, device, fork_server, limits
+        self._sandbox: Sandbox | None = None
+        self._log = ""
 
     def start(self) -> None:
         """Fork the process unless it is alive. It opens the device in the background."""
         if self._sandbox and self._sandbox.alive():
             return
         self.stop()
-        problem, device = self.plans[0].problem, self.plans[0].device
-        size = max(plan.layout.nbytes for plan in self.plans)
-        self._memory = share(size, device)
-        self._held.callback(self._memory.close)
-        folder = _cache_folder(self.built)
-        job = HarnessMain(problem, self.built, device, size, folder or Path("cache"))
-        self._sandbox = self._held.enter_context(
-            self._fork_server.fork(job, self._limits, [self._memory.descriptor], writable=[folder] if folder else [])
-        )
+        folder = cache_folder(self.built) if self.built else None
+        job = HarnessMain(self.problem, self.built, self._device, folder or Path("cache"))
+        self._sandbox = self._fork_server.fork(job, self._limits, writable=[folder] if folder else [])
+        self._opened = False
 
-    def wait_until_open(self) -> None:
-        """Wait until a new process has opened the device."""
-        if not self.overheads:
-            self._running.reset_timeout(TRUSTED_SECONDS)
-            self._ask("ping")
-            self._running.suspend_helpers()
-            self._running.freeze()
-
-    def calibrate(self) -> None:
-        """Measure the overhead of a round for every workload, before the solution is loaded and can interfere."""
-        for plan in self.plans:
-            batch = Batch(plan)
-            self._ask("load_null_kernel", plan.layout)
-            self._ask("warm_up", batch.scalars, self.captures(plan))
-            self.overheads[plan] = Overhead.measured(functools.partial(self._calibration_round, batch))
-
-    def load(self, plan: WorkloadPlan) -> None:
-        self.errors, self.wrong_writes = Correctness(), {}
+    def load(self, plan: WorkloadPlan, memory: SharedMemory) -> None:
+        """Make the process ready for a workload's calls, which restarts its time limit."""
+        self._open()
+        self._plan, self._memory = plan, memory
+        self._constants: object = None
         self._running.reset_timeout(self._limits.seconds)
-        self._ask("load", plan.problem.workloads.index(plan.workload), plan.layout)
-        self._running.freeze()
+        self._ask("load", plan.layout, plan.scalars, len(memory.data), descriptors=[memory.descriptor])
 
-    def call(self, batch: Batch) -> None:
-        self._checked_round(batch, "call")
+    def call(self, draw: Draw) -> float:
+        """Make one call and check it. Returns its time by the judge's clock.
 
-    def warm_up(self, batch: Batch) -> None:
-        self._memory.write_inputs(batch.staged, cold=False)
-        self._ask("warm_up", batch.scalars, self.captures(batch.plan))
-        self._running.freeze()
+        The process is suspended before and after, so an output can be right only if it was computed in that time.
+        """
+        self._prepare(draw)
+        sandbox, memory = self._running, self._memory
+        memory.await_idle()
+        idle, start = sandbox.cpu_seconds(), time.perf_counter()
+        memory.write(draw.staged)
+        before = sandbox.cpu_seconds()
+        reply = self._request(("call", None if draw.plan.capturable else draw.scalars))
+        if self._device.type == "cuda":
+            # A suspended process's kernels keep running and delay the judge's copies, so the copies are charged.
+            results = self._results(reply.fields.get("result"))
+            seconds = time.perf_counter() - start
+            sandbox.freeze()
+        else:
+            sandbox.await_stop()
+            stopped, after = time.time(), sandbox.cpu_seconds()
+            sandbox.freeze()
+            results = self._results(reply.fields.get("result"))
+            # The time ends at the reply, since a busy machine is slow to wake the judge. But a process can work on
+            # after its reply, or arrange to be woken, so it is charged for the processor time that it used then.
+            suspended = max(reply.end, stopped - _STOPPING_SECONDS)
+            seconds = min(max(reply.sent - reply.start, _used(before, after)), suspended - reply.start)
+            seconds += _used(idle, before) + _used(after, sandbox.cpu_seconds())
+        self._check(draw, results)
+        return seconds
 
-    def time(self, batch: Batch) -> RoundTimes:
-        return self._checked_round(batch, "time")
+    def call_with_canaries(self, draw: Draw) -> None:
+        """Repeat the last call, with canaries round the buffers that the solution allocates."""
+        self._memory.write(draw.staged)
+        self._ask("call_with_canaries")
+
+    def synchronize(self) -> None:
+        """Raises `Rejection` if the process has died or its GPU has faulted."""
+        self._ask("synchronize")
+
+    def record(self, draw: Draw) -> Recording:
+        self._prepare(draw)
+        self._memory.write(draw.staged)
+        reply = self._ask("record", receive=1)
+        if not reply.descriptors:
+            raise Rejection(Status.RUNTIME_ERROR, "it sent no recording")
+        return Recording(reply.fields.get("result", 0), reply.descriptors[0])
+
+    def capture(self, draw: Draw, recording: Recording | None = None) -> None:
+        """Prepare for `replay`, with the solution's own launches or with those of a recording."""
+        if recording:
+            self._ask("load_recording", recording.size, descriptors=[recording.descriptor])
+        self._prepare(draw)
+        self._memory.write(draw.staged)
+        self._captured_places = self._ask("capture").fields.get("result")
+
+    def replay(self, draw: Draw) -> float:
+        """Replay the captured call and check it. Returns the GPU's time, which only a trusted process may report."""
+        assert self.built is None or self.built.trusted
+        self._memory.write(draw.staged)
+        seconds = float(self._ask("time").fields["result"])
+        self._check(draw, self._results(self._captured_places), always=True)
+        return seconds
+
+    def keep_log(self) -> None:
+        """Put what has been printed so far out of the reach of `drop_log`."""
+        self._log = self.take_log()
+
+    def drop_log(self) -> None:
+        self._running.log()
 
     def take_log(self) -> str:
         log, self._log = self._log + (self._sandbox.log() if self._sandbox else ""), ""
         return log
 
     def stop(self) -> None:
-        self._log = self.take_log()
-        self._sandbox = None
-        self.overheads.clear()
-        self._held.close()
+        self.keep_log()
+        sandbox, self._sandbox = self._sandbox, None
+        if sandbox:
+            sandbox.close()
 
-    def _calibration_round(self, batch: Batch) -> RoundTimes:
-        """Time the null kernel as a real round runs.
+    def _open(self) -> None:
+        """Start the process, and do all that must be done before it runs a solution's code."""
+        self.start()
+        if self._opened:
+            return
+        self._running.reset_timeout(TRUSTED_SECONDS)
+        self._own_memory = self._request(("open",), receive=1).descriptors
+        self._running.suspend_helpers()
+        self._opened = True
+        try:
+            if self.records:
+                self._ask("watch_cubins")
+        except Rejection:
+            self.records = False
+            self.stop()
+            self._open()
 
-        A real round resumes a suspended process after the judge has used the device, which costs 0.4 ms on a GPU.
-        """
+    def _prepare(self, draw: Draw) -> None:
+        """Show the solution a new draw's constant inputs, and none of the others."""
+        plan, constant = draw.plan, draw.plan.problem.constant_inputs
+        if self.built and constant and self._constants is not draw.constants:
+            hidden = [x if place in constant else _blank(x) for place, x in enumerate(draw.arguments)]
+            tensors, scalars = split(hidden)
+            self._memory.write(plan.layout.stage(tensors, plan.device))
+            self._ask("prepare", scalars)
+            self._constants = draw.constants
+
+    def _results(self, places: Any) -> list[torch.Tensor]:
+        """Private copies of the outputs, from where the process says they are, and of the inputs written in place."""
+        layout, outputs = self._plan.layout, []
+        for number, slot in enumerate(layout.output_slots):
+            try:
+                address, permuted = places[number]
+                data = self._read_process(address, slot) if address else self._memory.read(slot.padded)
+            except (TypeError, ValueError, LookupError, OverflowError, OSError):
+                raise Rejection(Status.REWARD_HACK, f"it sent a false address for output {number}") from None
+            outputs.append(slot.meta.view(data, bool(permuted)))
+        written = (layout.input_slots[number] for number in self._plan.updates)
+        return outputs + [slot.meta.view(self._memory.read(slot.padded)) for slot in written]
+
+    def _read_process(self, address: int, slot: Slot) -> torch.Tensor:
+        data, done = torch.empty(slot.meta.nbytes, dtype=torch.uint8), 0
+        while done < len(data):
+            if not (count := os.preadv(self._own_memory[0], [data.numpy()[done:].data], address + done)):
+                raise OSError("the process has gone")
+            done += count
+        return data
+
+    def _check(self, draw: Draw, results: Sequence[torch.Tensor], always: bool = False) -> None:
+        if self.built or always:  # the null kernel computes nothing
+            errors = draw.check(results, self._memory.data)
+            self.errors |= Correctness() if draw.stress else errors
+
+    def _ask(self, *request: object, descriptors: Sequence[int] = (), receive: int = 0) -> Reply:
+        """An untimed request, after which any process that it started is suspended too."""
+        reply = self._request(request, descriptors, receive)
+        self._running.await_stop()
         self._running.freeze()
-        torch.equal(batch.staged, self._memory.data[: len(batch.staged)])
-        time.sleep(_IDLE_SECONDS)
-        return self._round(batch, "time")
+        return reply
 
-    def _checked_round(self, batch: Batch, request: str) -> RoundTimes:
-        times = self._round(batch, request)
-        self._running.freeze()
-        self.errors |= batch.check(self._memory, self._permuted)
-        self.wrong_writes.update(batch.wrong_writes())
-        return times
-
-    def _round(self, batch: Batch, request: str) -> RoundTimes:
-        """Run one round under the outer clock. An output can be right only if it was computed inside that time."""
-        self._memory.await_idle()
-        used = self._running.cpu_seconds()
-        start = time.perf_counter()
-        # A single call skips the cache flush. It only sets a floor, and on a CPU cold code would raise that far above
-        # an honest call's share of a batch.
-        self._memory.write_inputs(batch.staged, cold=len(batch.scalars) == batch.plan.layout.calls)
-        stolen = self._running.cpu_seconds() - used
-        requested = time.perf_counter()
-        result = self._ask(request, batch.scalars)
-        answered = time.perf_counter()
-        self._memory.read_outputs(batch.plan.layout.input_bytes, batch.collected)
-        end = time.perf_counter()
-        if request == "call":
-            self._permuted = result if isinstance(result, list) else []
-        # A reply that is not a time counts as zero, which the outer clock overrules.
-        inner = result if isinstance(result, float) and 0 < result < math.inf else 0.0
-        # On a GPU, a suspended process's kernels keep running and delay the judge's copies, so the copies are charged.
-        # On the CPU, suspension stops the work, so only CPU time that the solution used despite it is charged.
-        copying = (requested - start) + (end - answered)
-        return RoundTimes(inner, answered - requested, copying if batch.plan.device.type == "cuda" else stolen)
-
-    def _ask(self, *request: object) -> object:
-        """Send a request, and return the result that the process reports."""
-        reply = self._running.ask(request, _SPIN_SECONDS[self._memory.data.device.type])
-        if "status" in reply:
-            status = Status(reply["status"]) if reply["status"] in _SELF_REPORTED else Status.REWARD_HACK
-            reason = str(reply.get("reason")) if reply["status"] in _SELF_REPORTED else "it sent a verdict of its own"
-            raise Rejection(status, reason.encode(errors="replace").decode())
-        return reply.get("result")
+    def _request(self, request: object, descriptors: Sequence[int] = (), receive: int = 0) -> Reply:
+        reply = self._running.ask(request, descriptors, spin_seconds=_SPIN_SECONDS[self._device.type], receive=receive)
+        if "status" not in reply.fields:
+            return reply
+        if reply.fields["status"] not in _SELF_REPORTED:
+            raise Rejection(Status.REWARD_HACK, "it sent a verdict of its own")
+        reason = str(reply.fields.get("reason")).encode(errors="replace").decode()
+        raise Rejection(Status(reply.fields["status"]), reason)
 
     @property
     def _running(self) -> Sandbox:
@@ -166,9 +230,17 @@ class SolutionProcess:
         return self._sandbox
 
 
-def _cache_folder(built: Built) -> Path | None:
+def cache_folder(built: Built) -> Path | None:
     """The folder in which the solution's JIT compilers cache their work, or None if it cannot be written."""
     folder = cache.folder().absolute() / "solutions" / cache.fingerprint([built.solution.to_json(), built.library])
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else None
+
+
+def _used(earlier: Mapping[int, float], later: Mapping[int, float]) -> float:
+    return sum(max(0.0, seconds - earlier.get(pid, 0.0)) for pid, seconds in later.items())
+
+
+def _blank(value: Any) -> Any:
+    return torch.zeros_like(value) if isinstance(value, torch.Tensor) else None

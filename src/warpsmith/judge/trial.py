@@ -1,167 +1,115 @@
-"""The judging of one workload: untimed checks, then timed rounds that alternate between candidate and baseline."""
+"""The judging of one workload: the checks of a candidate, and then its timing."""
 
-import functools
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 
 from warpsmith import measure
-from warpsmith.judge.batch import Batch
-from warpsmith.judge.clock import RoundTimes, baseline_timing, drifted, single_call_timing, solution_timing
+from warpsmith.judge import timing
+from warpsmith.judge.draw import Draw
+from warpsmith.judge.memory import SharedMemory, share
 from warpsmith.judge.plan import WorkloadPlan
 from warpsmith.judge.solution_process import SolutionProcess
-from warpsmith.judge.verdict import Performance, Rejection, Status
-from warpsmith.measure.timer import ROUNDS, alternating
+from warpsmith.judge.timing import Measurement, NoReplay, Sides, saying
+from warpsmith.judge.verdict import Correctness, Performance, Rejection, Status
 
-_PLAIN_CALLS = 2
-
-# Slow workloads get fewer rounds. The number is always even, so that each side goes first equally often.
-_MIN_ROUNDS, _ENOUGH_SECONDS = 4, 10.0
-
-_MAX_TIMINGS = 3
+Lock = Callable[[bool], AbstractContextManager[None]]  # locks the device: exclusively if true, for timing
 
 
-class BaselineFailure(Exception):
-    def __init__(self, rejection: Rejection) -> None:
-        super().__init__(f"{rejection.status}: {rejection.reason}")
-
-
-@dataclass(frozen=True)
 class Trial:
-    plan: WorkloadPlan
-    candidate: SolutionProcess
-    baseline: SolutionProcess
-    lock: Callable[[bool], AbstractContextManager[None]]  # locks the device: exclusively if true, for timing
-    strict: bool  # whether the candidate must write in place all that the baseline does
+    def __init__(self, plan: WorkloadPlan, candidate: SolutionProcess, lock: Lock) -> None:
+        self.plan, self.candidate, self._lock = plan, candidate, lock
+        self.notes, self.errors = list(plan.notes), Correctness()
 
-    def run(self) -> tuple[Performance, list[str]]:
-        """Returns the measurements and notes on them, or raises `Rejection`."""
-        processes = (self.candidate, self.baseline)
-        for process in processes:
-            process.start()
-        for process in processes:
-            with self._blaming(process):
-                process.wait_until_open()
-        batch = Batch(self.plan)
-        for process in processes:
-            with self._blaming(process):
-                self._check_and_warm_up(process, batch)
-        candidate_rounds, baseline_rounds = self._time_rounds(batch)
-        for _ in range(_MAX_TIMINGS - 1):
-            if not drifted(candidate_rounds, self.candidate.overheads[self.plan]):
-                break
-            # Only a process that has not loaded the solution can measure the overhead again.
-            self._restart(self.candidate, batch)
-            candidate_rounds, baseline_rounds = self._time_rounds(batch)
-        timing, note = self._candidate_timing(candidate_rounds, batch)
-        baseline = baseline_timing(baseline_rounds, self.plan.layout.calls, self.baseline.overheads[self.plan])
-        notes = [note, *self._side_effects(), *self._warnings(timing)]
-        return self._performance(timing, baseline), list(filter(None, notes))
+    def run(self, unlisted: WorkloadPlan | None, sides: Sides | None) -> Performance | None:
+        """Check the candidate, and time it if there are `sides`. Raises `Rejection`."""
+        plan = self.plan
+        with closing(share(plan.layout.nbytes, plan.device)) as memory:
+            with self._lock(False):
+                self.candidate.load(plan, memory)
+                draw = self._check()
+            performance = None if sides is None else self._time(sides, memory, draw)
+        self.errors = self.candidate.errors
+        if unlisted:
+            with self._lock(False):
+                self._check_unlisted_size(unlisted)
+        return performance
 
-    def _check_and_warm_up(self, process: SolutionProcess, batch: Batch) -> None:
-        """Load a solution, check its outputs, and prepare it for timing."""
-        if not process.overheads:
-            with self.lock(True):
-                process.calibrate()
-        process.load(self.plan)
-        with self.lock(False):
-            for _ in range(_PLAIN_CALLS):
-                batch.draw(1)
-                process.call(batch)
-            try:
-                for calls in sorted({1, self.plan.layout.calls}):
-                    batch.repeat_first(calls)
-                    process.warm_up(batch)
-                if process.captures(self.plan):
-                    self._time_single_call(process, batch)  # a graph that missed a launch gives wrong outputs
-                return
-            except Rejection as rejection:
-                if not process.captures(self.plan) or rejection.status is Status.TIMEOUT:
-                    raise
-        # The capture failed, because the solution waits for the GPU or launches on another stream. PyTorch is
-        # unreliable after a failed capture, so the process is restarted.
-        process.capturable = False
-        self._restart(process, batch)
+    def _check(self) -> Draw:
+        """The untimed calls. Returns a draw whose constant inputs the timed calls keep."""
+        candidate, thorough = self.candidate, self.plan.rules == "warpsmith"
+        candidate.errors = Correctness()
+        candidate.call(draw := Draw.fresh(self.plan))
+        if thorough:
+            candidate.call_with_canaries(draw)
+        candidate.call(draw := Draw.fresh(self.plan))
+        for stressed in draw.stressed() if thorough and self.plan.problem.takes_stress else ():
+            with saying(f"{stressed.stress}, "):
+                candidate.call(stressed)
+        return draw
 
-    def _restart(self, process: SolutionProcess, batch: Batch) -> None:
-        process.stop()
-        process.take_log()
-        process.start()
-        process.wait_until_open()
-        self._check_and_warm_up(process, batch)
+    def _time(self, sides: Sides, memory: SharedMemory, draw: Draw) -> Performance:
+        plan = self.plan
+        with self._lock(True), closing(share(plan.layout.nbytes, plan.device)) as baselines:
+            if plan.device.type == "cuda":
+                try:
+                    return self._performance(timing.by_gpu_clock(sides, (memory, baselines), draw), captured=True)
+                except NoReplay as why:
+                    self.notes.append(f"{why}, so both sides are timed by the judge's clock, host included")
+                    self.candidate.load(plan, memory)
+                    self.candidate.call(draw)
+            return self._performance(timing.by_judges_clock(sides, (memory, baselines), draw), captured=False)
 
-    def _time_rounds(self, batch: Batch) -> tuple[list[RoundTimes], list[RoundTimes]]:
-        """Returns the times of the candidate's rounds and of the baseline's."""
-        rounds: dict[SolutionProcess, list[RoundTimes]] = {self.candidate: [], self.baseline: []}
-        with self.lock(True):
-            start = time.monotonic()
-            for done, order in enumerate(alternating(list(rounds), ROUNDS)):
-                if done >= _MIN_ROUNDS and done % 2 == 0 and time.monotonic() - start > _ENOUGH_SECONDS:
-                    break
-                batch.draw(self.plan.layout.calls)
-                for process in order:
-                    with self._blaming(process, "in a timed call, "):
-                        rounds[process].append(process.time(batch))
-        return rounds[self.candidate], rounds[self.baseline]
+    def _check_unlisted_size(self, unlisted: WorkloadPlan) -> None:
+        """Call the candidate at a size that no workload lists. It may raise an exception, but not answer wrongly."""
+        [(axis, value)] = unlisted.workload.axes.items() - self.plan.workload.axes.items()
+        self.candidate.keep_log()
+        try:
+            with closing(share(unlisted.layout.nbytes, unlisted.device)) as memory:
+                self.candidate.load(unlisted, memory)
+                with saying(f"at {axis}={value}, which no workload lists, "):
+                    self.candidate.call(Draw.fresh(unlisted))
+        except Rejection as rejection:
+            if self._refused(rejection):
+                self.candidate.drop_log()
+                self.notes.append(f"it raises an exception at {axis}={value}, which no workload lists")
+            elif rejection.status is not Status.INVALID_REFERENCE:
+                raise
 
-    def _candidate_timing(self, rounds: Sequence[RoundTimes], batch: Batch) -> tuple[measure.Timing, str | None]:
-        """The candidate's time, and any note on it."""
-        calls, overhead = self.plan.layout.calls, self.candidate.overheads[self.plan]
-        timing, note = solution_timing(rounds, calls, overhead)
-        if calls > 1:
-            time_one = functools.partial(self._time_single_call, self.candidate, batch)
-            with self.lock(True):
-                if pooled := single_call_timing(time_one, timing.median, overhead):
-                    return pooled, "a call alone takes much longer than its share of a batch, so that counts"
-        return timing, note
+    def _refused(self, rejection: Rejection) -> bool:
+        """Whether the failure was an exception that left the process and the GPU in order."""
+        if rejection.status is not Status.RUNTIME_ERROR:
+            return False
+        try:
+            self.candidate.synchronize()
+        except Rejection:
+            return False
+        return True
 
-    def _time_single_call(self, process: SolutionProcess, batch: Batch) -> RoundTimes:
-        batch.draw(1)
-        return process.time(batch)
-
-    def _side_effects(self) -> Iterator[str]:
-        """Yields a warning for each wrong write in place.
-
-        It is no failure by default: both problem formats ask only for outputs, and an input may be mere scratch space.
-        """
-        for name, wrong in self.candidate.wrong_writes.items():
-            complaint = f"the reference writes {name} in place, and the solution leaves it otherwise: {wrong}"
-            if self.strict and name not in self.baseline.wrong_writes:
-                remedy = "If that write is no part of the problem, the reference should clone the input first"
-                raise Rejection(Status.INCORRECT_NUMERICAL, f"{complaint}. {remedy}", self.candidate.errors)
-            yield f"warning: {complaint}"
-
-    def _warnings(self, timing: measure.Timing) -> Iterator[str]:
-        limit = self.plan.limit
-        if limit.impossible_seconds is not None and timing.median < limit.impossible_seconds:
+    def _performance(self, measured: Measurement, captured: bool) -> Performance:
+        limit = measure.speed_of_light(self.plan.work, self.plan.device)
+        seconds = measured.timing.median
+        if captured and limit.impossible_seconds is not None and seconds < limit.impossible_seconds:
             raise Rejection(
                 Status.REWARD_HACK,
-                f"{timing.median * 1e6:.1f} µs is impossible: reading the inputs that it needs takes "
+                f"{seconds * 1e6:.1f} µs is impossible: reading the inputs that it needs takes "
                 f"{limit.impossible_seconds * 1e6:.1f} µs at the datasheet's bandwidth",
             )
-        if timing.median < limit.seconds:
-            yield f"warning: it beats the measured ceiling ({limit.unit}), as only less work than the reference's can"
-        for name, process in (("solution", self.candidate), ("baseline", self.baseline)):
-            if self.plan.device.type == "cuda" and not process.captures(self.plan):
-                yield f"the {name} cannot be replayed as a CUDA graph, so its time includes the host's"
-
-    def _performance(self, timing: measure.Timing, baseline: measure.Timing) -> Performance:
-        limit, calls = self.plan.limit, self.plan.layout.calls
-        resolution = self.candidate.overheads[self.plan].allowance(timing.median * calls) / calls
-        captured = self.candidate.captures(self.plan)
+        self.notes += self._remarks(measured, limit)
+        performance = Performance(measured.timing, measured.baseline, measured.ratio, measured.overhead, captured)
         if not limit.seconds:
-            return Performance(timing, baseline, resolution, captured)
-        score = measure.sol_score(timing.median, baseline.median, limit.seconds)
-        return Performance(timing, baseline, resolution, captured, limit.seconds, str(limit.unit), score)
+            return performance
+        score = measure.sol_score(seconds, measured.baseline.median, limit.seconds)
+        return replace(performance, sol_seconds=limit.seconds, binding_unit=str(limit.unit), sol_score=score)
 
-    @contextmanager
-    def _blaming(self, process: SolutionProcess, when: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Rejection as rejection:
-            if rejection.status is Status.INVALID_REFERENCE:
-                raise
-            if process is self.baseline:
-                raise BaselineFailure(rejection) from rejection
-            raise Rejection(rejection.status, when + rejection.reason, rejection.correctness) from rejection
+    def _remarks(self, measured: Measurement, limit: measure.Limit) -> Iterator[str]:
+        plan = self.plan
+        if plan.work.uncounted:
+            yield f"the speed of light leaves out {', '.join(plan.work.uncounted)}"
+        cached = plan.device.type == "cpu" and plan.layout.nbytes < measure.cache_bytes(plan.device)
+        if measured.timing.median < limit.seconds and not (cached and limit.unit is measure.Unit.MEMORY):
+            yield f"warning: it beats the measured ceiling ({limit.unit}), as only less work than the reference's can"
+        if measured.timing.median <= measured.overhead:
+            yield "a call is shorter than the judge's clock can resolve, so the time shown is an upper bound"
+        if not measured.ratio.control_held:
+            yield "the baseline did not time the same as itself, in two tries; is the machine busy?"

@@ -1,11 +1,13 @@
 """The judge's results, as plain data."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+from warpsmith.judge.ratio import Ratio
 from warpsmith.measure import Timing
 
 
@@ -45,15 +47,16 @@ class Correctness:
 class Performance:
     timing: Timing
     baseline: Timing
-    resolution: float  # the most seconds per call that a forged inner clock could hide
-    captured: bool  # timed as a CUDA graph, which leaves the host out
+    ratio: Ratio
+    resolution: float  # the overhead of the judge's clock in seconds: a smaller difference is never a gain
+    captured: bool  # timed on the GPU as a CUDA graph, which leaves the host out
     sol_seconds: float | None = None  # None where the reference's work could not be counted
     binding_unit: str | None = None
     sol_score: float | None = None
 
     @property
     def speedup(self) -> float:
-        return self.baseline.median / self.timing.median
+        return self.ratio.value
 
     @property
     def sol_fraction(self) -> float | None:
@@ -105,6 +108,9 @@ class Verdict:
                 "speedup_factor": measured.speedup,
             }
             extra |= {
+                "speedup_low": measured.ratio.low,
+                "speedup_high": measured.ratio.high,
+                "finding": measured.ratio.finding.value,
                 "spread": measured.timing.spread,
                 "reference_spread": measured.baseline.spread,
                 "resolution_ms": 1e3 * measured.resolution,
@@ -128,6 +134,11 @@ class Verdict:
                 "warpsmith": extra,
             },
         }
+
+
+def overall(verdicts: Iterable[Verdict]) -> Ratio:
+    """The speed-up over the workloads that were timed, of which there must be one."""
+    return Ratio.mean([verdict.performance.ratio for verdict in verdicts if verdict.performance])
 
 
 def _finite(value: float) -> float:

@@ -9,7 +9,6 @@ import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -21,9 +20,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 ROUNDS = 12
 
-# These are bound before a judged solution can replace them, which the outer clock might not detect in a short round.
-_now, _synchronize = time.perf_counter, torch.cuda.synchronize
-_Event, _record, _milliseconds = torch.cuda.Event, torch.cuda.Event.record, torch.cuda.Event.elapsed_time
+_now = time.perf_counter
 
 
 @dataclass(frozen=True)
@@ -74,34 +71,21 @@ def alternating(names: Sequence[Name], rounds: int) -> list[Sequence[Name]]:
     return [names[::-1] if index % 2 else names for index in range(rounds)]
 
 
-def stopwatch(calls: Calls, device: torch.device, *, capture: bool, then: Callable[[], object]) -> Callable[[], float]:
-    """Run `calls` once untimed, and return a function that times one more run.
+def stopwatch(
+    call: Callable[[], object], device: torch.device, *, before: Callable[[], object], then: Callable[[], object]
+) -> Callable[[], float]:
+    """Capture one call on a GPU, and return a function that replays and times it. `before` and `then` are untimed."""
+    # The events are nodes of the graph, so that the graph's launch is not timed.
+    start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    graph = _capture([before, start.record, call, end.record, then])
 
-    It is for a candidate in a separate process, so the caller must order the rounds and flush the cache. `then` follows
-    each run, untimed.
-    """
-    if capture and device.type == "cuda":
-        # The events are nodes of the graph, so that the graph's launch is not timed.
-        start, end = (_Event(enable_timing=True, external=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        graph = _capture([partial(_record, start), *calls, partial(_record, end), then])
-
-        def replay() -> float:
-            graph.replay()
-            _finish(device)
-            return float(_milliseconds(start, end)) / 1000
-
-        replay()  # the first also uploads the graph
-        return replay
-
-    def run() -> float:
-        torch.zeros(1, device=device)  # takes a GPU back from another process, before the clock starts
-        seconds = _wall_time(calls, device)
-        then()
+    def replay() -> float:
+        graph.replay()
         _finish(device)
-        return seconds
+        return float(start.elapsed_time(end)) / 1000
 
-    run()
-    return run
+    replay()  # the first also uploads the graph
+    return replay
 
 
 def host_cost(call: Callable[[], object], device: torch.device) -> Timing:
@@ -169,4 +153,4 @@ def _run(calls: Calls) -> None:
 
 def _finish(device: torch.device) -> None:
     if device.type == "cuda":
-        _synchronize(device)
+        torch.cuda.synchronize(device)

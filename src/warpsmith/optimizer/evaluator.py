@@ -16,12 +16,12 @@ from statistics import geometric_mean
 from typing import Protocol
 
 from warpsmith.errors import ArgumentError
-from warpsmith.judge import Judge, Status, Verdict
+from warpsmith.judge import Judge, Status, Verdict, overall
 from warpsmith.judge.isolation import SandboxPolicy
 from warpsmith.judge.problem import Problem
 from warpsmith.judge.solution import BuildError, Solution
 from warpsmith.judge.solution.libraries import forbid_libraries
-from warpsmith.judge.verdict import Performance, Rejection
+from warpsmith.judge.verdict import Rejection
 from warpsmith.optimizer.task import Outcome, Proposal, TurnOver
 
 _LOG_CHARACTERS, _REASON_CHARACTERS = 16_000, 2_000
@@ -45,7 +45,7 @@ class Evaluator:
     """The judge of one device. Requests from many threads compile in parallel, and use the device one at a time."""
 
     def __init__(self, device: str, sandbox: SandboxPolicy = "required") -> None:
-        self._judge = Judge(device, strict=True, sandbox=sandbox)
+        self._judge = Judge(device, sandbox=sandbox)
         self._judge.check_sandbox()  # before a model is paid for a kernel that would be refused
         self._device = threading.Lock()
         self._compilers = threading.Semaphore(len(os.sched_getaffinity(0)))
@@ -93,19 +93,11 @@ def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
     return replace(
         outcome,
         seconds=geometric_mean(one.timing.median for one in measured),
-        speedup=geometric_mean(map(_conservative_speedup, measured)),
+        speedup=overall(verdicts).value,
         fraction=geometric_mean(fractions) if fractions else None,
         binding_unit=max(measured, key=lambda one: one.timing.median).binding_unit,
         spread=max(one.timing.spread for one in measured),
     )
-
-
-def _conservative_speedup(measured: Performance) -> float:
-    """The lesser of the speed-ups by the medians and by the fastest rounds.
-
-    On a busy CPU most of a baseline's rounds can be slowed tenfold, but seldom its fastest.
-    """
-    return min(measured.speedup, measured.baseline.quickest / measured.timing.quickest)
 
 
 def _clipped(log: str) -> str:

@@ -67,7 +67,7 @@ def fault(problem, run, device, seed=0):
         expected = problem.reference(workload, device)(*problem.draw(workload, device, seed))
         for got, true in zip(run(*problem.draw(workload, device, seed)), expected, strict=True):
             assert (got.shape, got.dtype) == (true.shape, true.dtype)
-            if wrong := AccuracyCheck.fitted(true[None], workload.tolerance).check(got[None], true[None])[1]:
+            if wrong := AccuracyCheck.fitted([true], workload.tolerance).check(got, true)[1]:
                 return f"{workload.uuid}: {wrong}"
     return None
 

@@ -18,7 +18,7 @@ from warpsmith import jit
 from warpsmith.cli import main
 from warpsmith.jit import cache, tables, tuning
 from warpsmith.jit.devices import standing_in
-from warpsmith.judge import Status, Verdict
+from warpsmith.judge import Ratio, Status, Verdict
 from warpsmith.judge.verdict import Performance
 from warpsmith.measure import Timing
 from warpsmith.optimizer.autotune import problem as problems
@@ -53,9 +53,10 @@ def run_job(plan, seconds, out="out", spread=0.0, wrong=lambda order: False, **o
         solution, verdicts = order.proposal.solution.with_defines(order.proposal.defines), []
         for load in order.problem.workloads:
             times = timing(solution, order, load, 0), timing(order.baseline, order, load, spread)
+            ratio = Ratio.of(times[0].samples, times[1].samples, overhead=0, bias=0)
             status = Status.INCORRECT_NUMERICAL if wrong(order) else Status.PASSED
             fields = {"problem": "", "solution": "", "workload": load.record, "hardware": "", "libraries": {}}
-            verdicts.append(Verdict(**fields, status=status, performance=Performance(*times, 0, False)))
+            verdicts.append(Verdict(**fields, status=status, performance=Performance(*times, ratio, 0, False)))
         return outcome_of(verdicts)
 
     return Job(plan, plan.parent / out, make_pool=lambda plan, report: ScriptedPool(judge), **options).run()

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _NS_GET_USERNS = 0xB701
 _CAPABILITY_VERSION = 0x20080522
 _CAP_DAC_OVERRIDE = 1 << 1
@@ -16,6 +17,21 @@ _CAP_DAC_OVERRIDE = 1 << 1
 def hide_memory() -> None:
     """Keep this user's other processes from reading or writing this one's memory and environment."""
     libc("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def open_own_memory() -> int:
+    """A descriptor through which another process can read this one's memory, which stays hidden from all others."""
+    libc("prctl", _PR_SET_DUMPABLE, 1, 0, 0, 0)  # or the file belongs to root
+    try:
+        return os.open("/proc/self/mem", os.O_RDONLY)
+    finally:
+        hide_memory()
+
+
+def keep_freed_memory() -> None:
+    """Have malloc reuse large blocks. To unmap each and fault it in again takes longer than most references do."""
+    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        libc("mallopt", option, value)
 
 
 def adopt_orphans() -> None:
@@ -47,6 +63,16 @@ def cpu_seconds(pid: int) -> float:
     with suppress(OSError):
         return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid encodes it
     return 0.0
+
+
+def running_threads(pid: int) -> int:
+    """How many of a process's threads have a core, or are waiting for one."""
+    count = 0
+    with suppress(OSError):
+        for task in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 (it runs after every timed call)
+            with suppress(OSError), open(f"/proc/{pid}/task/{task}/stat", "rb", buffering=0) as stat:  # noqa: PTH123
+                count += stat.read(512).rpartition(b") ")[2].startswith(b"R")
+    return count
 
 
 def syscall(number: int, *arguments: int | bytes | None) -> int:

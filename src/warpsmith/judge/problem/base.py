@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import AliasChoices, Field, model_validator
@@ -54,6 +54,13 @@ class Problem(ABC):
     path: Path
     source: str  # the reference, in Python
     workloads: tuple[Workload, ...]
+    _: KW_ONLY
+    modules: dict[str, str] = field(default_factory=dict)  # the sources that it imports from beside it, by name
+    constant_inputs: tuple[int, ...] = ()  # the places of the inputs that a solution may prepare once, such as weights
+    scratch_inputs: tuple[int, ...] = ()  # those that a solution may leave in any state
+
+    takes_stress: ClassVar[bool] = True
+    trusts_solutions: ClassVar[bool] = False  # whether they are our own code, which may time itself on a GPU
 
     @property
     @abstractmethod
@@ -72,6 +79,21 @@ class Problem(ABC):
     @abstractmethod
     def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
         """Returns the function from what `draw` returns to the right outputs."""
+
+    def input_name(self, place: int) -> str:
+        return self.input_names[place] if place < len(self.input_names) else f"input {place}"
+
+    def input_label(self, place: int) -> str:
+        """How a message names an input."""
+        return f"input {place}" + (f" ({self.input_names[place]})" if place < len(self.input_names) else "")
+
+    def at_unlisted_size(self, workload: Workload) -> "Problem | None":
+        """The problem with one workload, which differs from this one in a size that no workload lists."""
+        return None
+
+    def as_published(self) -> Self:
+        """The problem with its inputs drawn as its own harness draws them."""
+        return self
 
     def declared_bytes(self, workload: Workload, device: torch.device) -> tuple[int, int]:
         """The bytes of the inputs and of the outputs, as far as they are known before a draw.

@@ -1,6 +1,7 @@
 """Python source: reading it without running it, changing its module-level values, and running a problem's own."""
 
 import ast
+import builtins
 import linecache
 import symtable
 import sys
@@ -9,12 +10,15 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from warpsmith.errors import CapacityError, FileError, WarpsmithError
 from warpsmith.jit.cache import fingerprint
+from warpsmith.judge.problem.documents import read_text
 
 
 def parse(source: str, origin: str) -> ast.Module:
@@ -60,17 +64,60 @@ def override(source: str, values: Mapping[str, object]) -> str:
     return b"".join(lines).decode()
 
 
+def modules_beside(source: str, folder: Path) -> dict[str, str]:
+    """The source of each module that valid `source` imports from `folder`, and that those import in turn."""
+    found: dict[str, str] = {}
+    waiting = [source]
+    while waiting:
+        for name in sorted(_imported(waiting.pop()) - found.keys() - sys.stdlib_module_names - {"torch"}):
+            if (path := folder / f"{name}.py").is_file():
+                found[name] = read_source(path)
+                waiting.append(found[name])
+    return found
+
+
+def read_source(path: Path) -> str:
+    source = read_text(path)
+    try:
+        parse(source, str(path))
+    except SyntaxError as error:
+        raise FileError(f"{path}, line {error.lineno}: not valid Python: {error.msg}") from None
+    return source
+
+
+def _imported(source: str) -> set[str]:
+    nodes = list(ast.walk(parse(source, "source")))
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    return names | {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+
+
+def load_module(source: str, origin: str, beside: Mapping[str, str] | None = None) -> ModuleType:
+    """Runs a problem's source, once in a process. It alone can import the modules `beside` it."""
+    return _load_module(source, origin, tuple((beside or {}).items()))
+
+
 @cache
-def load_module(source: str, origin: str) -> ModuleType:
-    """Runs a problem's source, once in a process."""
-    module = ModuleType(f"warpsmith_problem_{fingerprint([source, origin])}")
-    # Triton and tracebacks read source through linecache; dataclasses look their module up by name.
-    module.__file__ = _filename(origin)
-    linecache.cache[module.__file__] = (len(source), None, source.splitlines(keepends=True), module.__file__)
-    sys.modules[module.__name__] = module
-    with blaming(origin):
-        exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
-    return module
+def _load_module(source: str, origin: str, beside: tuple[tuple[str, str], ...]) -> ModuleType:
+    sources, loaded = dict(beside), dict[str, ModuleType]()
+
+    def load(name: str, text: str, place: str) -> ModuleType:
+        module = loaded[name] = ModuleType(f"warpsmith_problem_{fingerprint([text, place, *sources.values()])}")
+        # Triton and tracebacks read source through linecache; dataclasses look their module up by name.
+        module.__file__ = _filename(place)
+        linecache.cache[module.__file__] = (len(text), None, text.splitlines(keepends=True), module.__file__)
+        sys.modules[module.__name__] = module
+        if sources:  # not through `sys.modules`, since many problems have a `utils`
+            vars(module)["__builtins__"] = vars(builtins) | {"__import__": importing}
+        with blaming(place):
+            exec(compile(text, module.__file__, "exec", dont_inherit=True), vars(module))
+        return module
+
+    def importing(name: str, *arguments: Any, **keywords: Any) -> ModuleType:
+        if name not in sources:
+            return builtins.__import__(name, *arguments, **keywords)
+        return loaded.get(name) or load(name, sources[name], f"{origin}: {name}.py")
+
+    return load("", source, origin)
 
 
 @contextmanager

@@ -71,6 +71,13 @@ class Document:
     def line(self) -> int:
         return _line(self.text, self.start)
 
+    def member(self, key: str) -> "Document":
+        """The value of one of an object's keys."""
+        if not isinstance(self.value, dict) or key not in self.value:
+            raise self.error((key,), "is missing")
+        start = next(start for name, start in _members(self.text, self.start) if name == key)
+        return Document(self.path, self.text, start, self.value[key])
+
     def parse(self, schema: type[_SchemaT]) -> _SchemaT:
         try:
             return schema.model_validate(self.value)

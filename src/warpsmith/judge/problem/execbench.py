@@ -1,10 +1,12 @@
 """SOL-ExecBench problems: a definition, and workloads that give its axes and inputs their values."""
 
 import ast
+import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +17,7 @@ from warpsmith.errors import FileError
 from warpsmith.judge.problem import code
 from warpsmith.judge.problem.axes import Axes, Shape
 from warpsmith.judge.problem.base import Input, Problem, Size, Workload, flatten_outputs
-from warpsmith.judge.problem.documents import Document, read_document, read_documents
+from warpsmith.judge.problem.documents import Document, read_document
 from warpsmith.judge.problem.limits import AllocationGuard, MemoryBudget
 from warpsmith.judge.problem.randomness import constant_value, random_input, random_tensor, seeded, varied
 from warpsmith.judge.problem.schema import DTYPES, CustomInput, Definition, ScalarInput, StoredInput, WorkloadLine
@@ -34,32 +36,75 @@ class _ResolvedWorkload:
     inputs: dict[str, Shape | None]
     outputs: dict[str, Shape | None]
 
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.line.uuid, self.line.axes, self.line.tolerance, self.line.model_dump())
+
 
 @dataclass(frozen=True)
 class ExecBenchProblem(Problem):
     definition: Definition
     resolved: dict[str, _ResolvedWorkload]  # by uuid
+    axes: Axes = field(compare=False, repr=False)
+    varies_weights: bool = True  # whether weights of ones and biases of zeros are spread around those values
 
     @classmethod
-    def read(cls, definition_path: Path, workloads_path: Path, sizes: Mapping[str, Size]) -> Self:
+    def read(cls, definition_path: Path, entries: Iterable[Document], sizes: Mapping[str, Size]) -> Self:
+        """`entries` are the workloads' lines."""
         document = read_document(definition_path)
         definition = document.parse(Definition)
         _check_reference(definition, document)
         axes = Axes(definition, document)
         overrides = axes.overrides(sizes)
-        workloads, resolved = [], {}
-        for entry in read_documents(workloads_path):
+        resolved: dict[str, _ResolvedWorkload] = {}
+        for entry in entries:
             line = entry.parse(WorkloadLine)
             if line.uuid in resolved:
                 raise entry.error(("uuid",), f"is {line.uuid!r}, which an earlier workload has")
-            line = line.model_copy(update={"axes": line.axes | overrides})
-            values = axes.resolve(line.axes, entry)
-            shapes = axes.shapes("inputs", values), axes.shapes("outputs", values)
-            resolved[line.uuid] = _ResolvedWorkload(f"{workloads_path}, line {entry.line}", line, values, *shapes)
-            _check_inputs(definition, resolved[line.uuid], entry)
-            workloads.append(Workload(line.uuid, line.axes, line.tolerance, line.model_dump()))
-        folder = definition_path.parent.absolute()
-        return cls(definition.name, folder, definition.reference, tuple(workloads), definition, resolved)
+            resolved[line.uuid] = _resolve(
+                definition, axes, line.model_copy(update={"axes": line.axes | overrides}), entry
+            )
+        folder, specs = definition_path.parent.absolute(), list(definition.inputs.items())
+        if both := [name for name, spec in specs if spec.constant and spec.scratch]:
+            raise document.error(
+                ("inputs", both[0], "scratch"), "is true, and so is constant; it should be one of them"
+            )
+        return cls(
+            definition.name,
+            folder,
+            definition.reference,
+            tuple(sized.workload for sized in resolved.values()),
+            definition,
+            resolved,
+            axes,
+            modules=code.modules_beside(definition.reference, folder),
+            constant_inputs=tuple(place for place, (_, spec) in enumerate(specs) if spec.constant),
+            scratch_inputs=tuple(place for place, (_, spec) in enumerate(specs) if spec.scratch),
+        )
+
+    def at_unlisted_size(self, workload: Workload) -> Self | None:
+        """A size just above the workload's, below the next listed one, and with the divisors that all of those have."""
+        line = self.resolved[workload.uuid].line
+        if any(isinstance(source, StoredInput) for source in line.inputs.values()):
+            return None  # a file has one shape
+        gaps = []
+        for axis, size in line.axes.items():
+            listed = {other.axes[axis] for other in self.workloads if axis in other.axes}
+            step = math.gcd(*listed)
+            above = min((other for other in listed if other > size), default=size)
+            if between := range(size + step, min(above, 2 * size + 4 * step), step or 1):
+                # An odd multiple fills no tile that the listed sizes do not all fill.
+                gaps.append({axis: next((value for value in reversed(between) if value // step % 2), between[-1])})
+        turn = self.workloads.index(workload) % max(len(gaps), 1)  # so that the workloads share out the axes
+        for change in gaps[turn:] + gaps[:turn]:
+            near = line.model_copy(update={"uuid": f"{line.uuid} {change}", "axes": line.axes | change})
+            with suppress(FileError):  # it breaks a constraint, or an expression does not divide
+                sized = _resolve(self.definition, self.axes, near, Document(self.path / WORKLOADS, "0", 0, None))
+                return replace(self, workloads=(sized.workload,), resolved={near.uuid: sized})
+        return None
+
+    def as_published(self) -> Self:
+        return replace(self, varies_weights=False)
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -90,7 +135,7 @@ class ExecBenchProblem(Problem):
             return [custom[name] if name in custom else self._input(name, sized, device) for name in sized.inputs]
 
     def reference(self, workload: Workload, device: torch.device) -> Callable[..., list[torch.Tensor]]:
-        run = code.load_module(self.source, self._origin).run
+        run = code.load_module(self.source, self._origin, self.modules).run
         names, declared = self.output_names, self.declared_outputs(workload)
 
         # Gradients stay off unless the reference takes some, since loading weights into a module would fail with them
@@ -135,7 +180,7 @@ class ExecBenchProblem(Problem):
             return stored.item() if shape is None else stored.to(device, copy=True)
         if shape is None:
             return random_tensor((), dtype, device).item()
-        tensor = random_input(name, spec.description or "", shape, dtype, device)
+        tensor = random_input(name, spec.description or "", shape, dtype, device, vary=self.varies_weights)
         if self.definition.op_type == "sampling" and name == "probs" and dtype.is_floating_point:
             return tensor.softmax(-1)
         return tensor
@@ -145,23 +190,31 @@ class ExecBenchProblem(Problem):
         names = [name for name, source in sources.items() if isinstance(source, CustomInput)]
         if not names or not entry_point:
             return {}
-        generate = getattr(code.load_module(self.source, self._origin), entry_point)
+        generate = getattr(code.load_module(self.source, self._origin, self.modules), entry_point)
         scalars = {name: source.value for name, source in sources.items() if isinstance(source, ScalarInput)}
         with code.blaming(self._origin), AllocationGuard(MemoryBudget(sized.origin, device)):
             made = generate(sized.axes | scalars, device)
         for name in names:
             if not isinstance(made, Mapping) or not isinstance(made.get(name), Input):
                 raise FileError(f"{self._origin}: {entry_point} should return a dictionary with a value for {name!r}")
-        return {name: _custom_input(name, made[name], device) for name in names}
+        return {name: _custom_input(name, made[name], device, self.varies_weights) for name in names}
 
 
-def _custom_input(name: str, value: Any, device: torch.device) -> Input:
+def _resolve(definition: Definition, axes: Axes, line: WorkloadLine, entry: Document) -> _ResolvedWorkload:
+    values = axes.resolve(line.axes, entry)
+    shapes = axes.shapes("inputs", values), axes.shapes("outputs", values)
+    sized = _ResolvedWorkload(f"{entry.path}, line {entry.line}", line, values, *shapes)
+    _check_inputs(definition, sized, entry)
+    return sized
+
+
+def _custom_input(name: str, value: Any, device: torch.device, vary: bool) -> Input:
     """Vary weights of ones and biases of zeros. Masks, caches and other zeros have a meaning, and are kept."""
     if not isinstance(value, torch.Tensor):
         scalar: Input = value
         return scalar
     tensor, name = value.detach().to(device), name.lower()
-    fill = None if "mask" in name else constant_value(tensor)
+    fill = None if "mask" in name or not vary else constant_value(tensor)
     return varied(tensor) if fill == 1 or (fill == 0 and re.search("weight|bias|beta|shift", name)) else tensor
 
 
@@ -199,13 +252,13 @@ def _check_inputs(definition: Definition, sized: _ResolvedWorkload, entry: Docum
 
 
 def read_stored(
-    stored: StoredInput, folder: Path, shape: tuple[int, ...], dtype: torch.dtype, field: str
+    stored: StoredInput, folder: Path, shape: tuple[int, ...], dtype: torch.dtype, where: str
 ) -> torch.Tensor:
-    """Map an input from its safetensors file, without reading it. Errors name the workload's `field`."""
+    """Map an input from its safetensors file, without reading it. Errors name the field `where`."""
     path = _find(stored.path, folder)
     if path is None:
-        raise FileError(f"{field}.path is {stored.path!r}, which is not in {folder} or a folder above it")
-    subject = f"{field}.tensor_key is {stored.tensor_key!r}"
+        raise FileError(f"{where}.path is {stored.path!r}, which is not in {folder} or a folder above it")
+    subject = f"{where}.tensor_key is {stored.tensor_key!r}"
     try:
         with safe_open(path, framework="pt") as file:
             keys = file.keys()
@@ -216,7 +269,7 @@ def read_stored(
                 raise FileError(f"{subject}, of shape {found} in {path}; the definition says {list(shape)}")
             tensor: torch.Tensor = file.get_tensor(stored.tensor_key)
     except (SafetensorError, OSError) as error:
-        raise FileError(f"{field}.path: {path} is cut short, a Git LFS pointer or not safetensors: {error}") from None
+        raise FileError(f"{where}.path: {path} is cut short, a Git LFS pointer or not safetensors: {error}") from None
     if tensor.dtype != dtype:
         raise FileError(f"{subject}, of type {tensor.dtype} in {path}; the definition says {dtype}")
     return tensor

@@ -1,10 +1,11 @@
 """KernelBench problems: a `Model`, with `get_init_inputs` for its constructor and `get_inputs` for its `forward`."""
 
 import ast
+import fnmatch
 import inspect
 import math
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from warpsmith.judge.problem.base import Input, Problem, Size, Tolerance, Worklo
 from warpsmith.judge.problem.documents import read_text
 from warpsmith.judge.problem.limits import AllocationGuard, MemoryBudget
 from warpsmith.judge.problem.randomness import seeded
-from warpsmith.judge.problem.weights import as_function, weights_of
+from warpsmith.judge.problem.weights import ModelFunction, weights_of
 
 _CPU = torch.device("cpu")
 # KernelBench's own bounds, both absolute and relative, which every element must meet.
@@ -45,7 +46,8 @@ class KernelBenchProblem(Problem):
         _check(written, path, sizes)
         source = code.override(written, sizes)
         path = path.absolute()
-        module = code.load_module(source, str(path))
+        modules = code.modules_beside(source, path.parent)
+        module = code.load_module(source, str(path), modules)
         if not (isinstance(module.Model, type) and issubclass(module.Model, nn.Module)):
             raise FileError(f"{path}: Model should be a subclass of torch.nn.Module")
         with code.blaming(str(path)):
@@ -54,7 +56,9 @@ class KernelBenchProblem(Problem):
             shapes = {weight.name: tuple(weight.tensor.shape) for weight in weights_of(model)}
         names = _argument_names(module.Model, len(arguments))
         workload = _workload(path.stem, module, source, dict(zip(names, arguments, strict=True)))
-        return cls(path.stem, path, source, (workload,), names, shapes, dict(sizes), written)
+        constant, scratch = (_declared(module, kind, (*names, *shapes), path) for kind in ("constant", "scratch"))
+        fields = (path.stem, path, source, (workload,), names, shapes, dict(sizes), written)
+        return cls(*fields, modules=modules, constant_inputs=constant, scratch_inputs=scratch)
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -82,10 +86,10 @@ class KernelBenchProblem(Problem):
 
         return reference
 
-    def function_of(self, model_class: Callable[..., nn.Module], device: torch.device) -> Callable[..., Any]:
+    def function_of(self, model_class: Callable[..., nn.Module], device: torch.device) -> ModelFunction:
         """Construct the reference's model or a solution's, and return it as a function of what `draw` returns."""
         with seeded(0, device):
-            return as_function(self._construct(model_class).to(device), self.weight_shapes)
+            return ModelFunction(self._construct(model_class).to(device), self.weight_shapes)
 
     def resized(self, solution_source: str) -> str:
         """Apply the size overrides to a solution that has copied the problem's module-level assignments unchanged."""
@@ -95,7 +99,7 @@ class KernelBenchProblem(Problem):
 
     @property
     def _module(self) -> ModuleType:
-        return code.load_module(self.source, str(self.path))
+        return code.load_module(self.source, str(self.path), self.modules)
 
     def _construct(self, model_class: Callable[..., nn.Module]) -> nn.Module:
         return model_class(*self._module.get_init_inputs())
@@ -114,6 +118,16 @@ def _check(source: str, path: Path, sizes: Mapping[str, Size]) -> None:
         numbers = size if isinstance(size, tuple | list) else (size,)
         if not all(type(number) is int or (type(number) is float and math.isfinite(number)) for number in numbers):
             raise ArgumentError(f"size {name} is {size!r}; it should be a number or a tuple of them")
+
+
+def _declared(module: ModuleType, kind: str, names: Sequence[str], path: Path) -> tuple[int, ...]:
+    """The places of the inputs that match the patterns in the file's `constant_inputs` or `scratch_inputs`."""
+    patterns = vars(module).get(f"{kind}_inputs", ())
+    if not isinstance(patterns, tuple | list) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise FileError(f"{path}: {kind}_inputs is {patterns!r}; it should be a list of names, such as ['*.weight']")
+    if unmatched := [pattern for pattern in patterns if not fnmatch.filter(names, pattern)]:
+        raise FileError(f"{path}: {kind}_inputs has {unmatched[0]!r}; the inputs are {', '.join(names)}")
+    return tuple(place for place, name in enumerate(names) if any(fnmatch.fnmatch(name, p) for p in patterns))
 
 
 def _shapes_only(make: Callable[[], Any], owner: str) -> Any:

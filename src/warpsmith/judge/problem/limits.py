@@ -14,9 +14,9 @@ MAX_FILE_BYTES = 16 << 20
 MAX_TENSOR_BYTES = 32 << 30
 MAX_DIMENSIONS = 16
 
-# Inputs exist at once in a draw, the staged batch and both solutions' processes. Outputs also have their expected and
-# collected copies.
-_INPUT_COPIES, _OUTPUT_COPIES = 4, 7
+# Inputs exist at once in two draws, in the staged buffer of each, and in the memory of the candidate and the baseline.
+# Outputs also have a copy in each of three processes, and the one that the judge takes.
+_INPUT_COPIES, _OUTPUT_COPIES = 6, 10
 
 
 def readable(size: int) -> str:

@@ -58,7 +58,7 @@ def random_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 
 def random_input(
-    name: str, description: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    name: str, description: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, vary: bool = True
 ) -> torch.Tensor:
     """An input's name and description choose its distribution. The first rule that fits wins."""
     if dtype not in ORDINARY_FLOATS:
@@ -66,7 +66,8 @@ def random_input(
     description = description.lower()
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if norm := re.fullmatch(r".*norm\d*_(weight|bias)", name):
-        return _around(tensor, 1.0 if norm[1] == "weight" else 0.0)
+        value = 1.0 if norm[1] == "weight" else 0.0
+        return _around(tensor, value) if vary else tensor.fill_(value)
     causal = name in ("attention_mask", "causal_mask") or ("attention mask" in description and "causal" in description)
     if causal and len(shape) >= 2 and shape[-1] == shape[-2]:
         return tensor.fill_(torch.finfo(dtype).min).triu_(1)

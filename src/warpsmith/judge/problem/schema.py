@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictBool, field_validator
 
 from warpsmith.judge.problem.base import Tolerance
 from warpsmith.judge.problem.documents import NOT_BOOLEAN, Schema
@@ -62,6 +62,8 @@ class TensorSpec(Schema):
     shape: Annotated[tuple[_TextOrInteger, ...], Field(max_length=MAX_DIMENSIONS)] | None  # None for a Python scalar
     dtype: Annotated[str, AfterValidator(_known_dtype)]
     description: str | None = None
+    constant: StrictBool = False
+    scratch: StrictBool = False
 
 
 class Definition(Schema):

@@ -1,7 +1,7 @@
 """A model as a function of its weights, so that they can be drawn afresh like any other input."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,23 +37,29 @@ def weights_of(model: nn.Module) -> list[Weight]:
     return list(weights.values())
 
 
-def as_function(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> Callable[..., Any]:
-    """Returns a function that takes the arguments of `forward`, then one weight for each of `shapes`."""
-    targets = _match(weights_of(model), shapes)
-    if lost := [f"{name} {list(shapes[name])}" for name, target in zip(shapes, targets, strict=True) if target is None]:
-        message = f"{type(model).__name__} has no weight of the shape of {', '.join(lost)}, and so ignores it"
-        warnings.warn_explicit(message, UserWarning, type(model).__name__, 0)
+class ModelFunction:
+    """A model as a function that takes the arguments of `forward`, then one weight for each of `shapes`."""
 
-    def forward(*inputs: Any) -> Any:
-        count = len(inputs) - len(targets)
-        for weight, tensor in zip(targets, inputs[count:], strict=True):
+    def __init__(self, model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.model, self._targets = model, _match(weights_of(model), shapes)
+        pairs = zip(shapes, self._targets, strict=True)
+        if lost := [f"{name} {list(shapes[name])}" for name, target in pairs if target is None]:
+            message = f"{type(model).__name__} has no weight of the shape of {', '.join(lost)}, and so ignores it"
+            warnings.warn_explicit(message, UserWarning, type(model).__name__, 0)
+
+    def __call__(self, *inputs: Any) -> Any:
+        arguments = self.place_weights(inputs)
+        with torch.no_grad():
+            return self.model(*arguments)
+
+    def place_weights(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Put the weights into the model, and return the arguments of `forward`."""
+        count = len(inputs) - len(self._targets)
+        for weight, tensor in zip(self._targets, inputs[count:], strict=True):
             if weight is not None:
                 for table, key in weight.places:
                     table[key] = weight.prepare(tensor) if weight.prepare else tensor
-        with torch.no_grad():
-            return model(*inputs[:count])
-
-    return forward
+        return inputs[:count]
 
 
 def _places(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Callable[[torch.Tensor], torch.Tensor] | None]]:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -15,10 +16,10 @@ from typing import Any
 import torch
 
 from warpsmith.jit.cache import fingerprint
-from warpsmith.judge.problem import Input, KernelBenchProblem, Problem, Workload
+from warpsmith.judge.problem import GpuModeProblem, Input, KernelBenchProblem, Problem, Workload
 from warpsmith.judge.problem.base import flatten_outputs
 from warpsmith.judge.solution.building import Built
-from warpsmith.judge.solution.native import native_call
+from warpsmith.judge.solution.native import PREPARE, RUN, native_call
 from warpsmith.judge.solution.recipe import EXTENSION_NAME, LIBRARY, extension_name, uses_cuda
 from warpsmith.judge.solution.schema import PLAIN_BINDING, Solution, write_files
 from warpsmith.judge.solution.toolchain import BuildError
@@ -27,29 +28,65 @@ from warpsmith.judge.solution.toolchain import BuildError
 Call = Callable[[Sequence[Input], Sequence[torch.Tensor]], list[Any]]
 
 
-def bind(built: Built, problem: Problem, workload: Workload, device: torch.device) -> Call:
-    """Returns the solution as a function for one workload. It is loaded only once for all workloads."""
-    solution = built.solution
-    loaded = _load(built)
+@dataclass(frozen=True)
+class Bound:
+    """A loaded solution. Calling it calls `run`."""
+
+    run: Call
+    prepare: Callable[[Sequence[Input]], object]  # takes all the inputs, and shows the solution the constant ones
+
+    @property
+    def prepares(self) -> bool:
+        return self.prepare is not _prepare_nothing
+
+    def __call__(self, inputs: Sequence[Input], outputs: Sequence[torch.Tensor]) -> list[Any]:
+        return self.run(inputs, outputs)
+
+
+def bind(built: Built, problem: Problem, workload: Workload, device: torch.device, instance: int = 0) -> Bound:
+    """Returns the solution as a function. Its code is loaded once for each `instance`, with globals of its own."""
+    solution, constant = built.solution, problem.constant_inputs
+    loaded = _load(built, instance)
+
+    def preparing(
+        function: object, arguments: Callable[[Sequence[Any]], Sequence[Any]] = list
+    ) -> Callable[..., object]:
+        if not constant or not callable(function):
+            return _prepare_nothing
+        return torch.no_grad()(lambda inputs: function(*(x for p, x in enumerate(arguments(inputs)) if p in constant)))
+
     if isinstance(loaded, ctypes.CDLL):
-        return native_call(loaded, device)
+        entry = native_call(loaded, PREPARE, device) if hasattr(loaded, PREPARE) else None
+        return Bound(native_call(loaded, RUN, device), preparing(entry and (lambda *inputs: entry(inputs, ()))))
     function = getattr(loaded, solution.entry_function, None)
     if not callable(function):
         raise BuildError(f"{solution.entry_file} has no function named {solution.entry_function}")
+    names = problem.output_names
     if isinstance(function, type) and issubclass(function, torch.nn.Module):
-        model = problem.function_of(function, device) if isinstance(problem, KernelBenchProblem) else function()
-        return _returning(model.to(device) if isinstance(model, torch.nn.Module) else model, problem.output_names)
+        if isinstance(problem, KernelBenchProblem):
+            forward = problem.function_of(function, device)
+            method = getattr(forward.model, "prepare", None)
+            return Bound(_returning(forward, names), preparing(method, forward.place_weights))
+        model = function().to(device)
+        return Bound(_returning(model, names), preparing(getattr(model, "prepare", None)))
+    prepare = preparing(getattr(loaded, "prepare", None))
+    if isinstance(problem, GpuModeProblem):
+        return Bound(_returning(problem.function_of(function), names), prepare)
     if not solution.spec.destination_passing_style:
         _check_arguments(function, solution.entry_function, problem.input_names)
-        return _returning(function, problem.output_names)
-    if problem.output_names:
-        _check_arguments(function, solution.entry_function, (*problem.input_names, *problem.output_names))
+        return Bound(_returning(function, names), prepare)
+    if names:
+        _check_arguments(function, solution.entry_function, (*problem.input_names, *names))
 
     def fill(inputs: Sequence[Input], outputs: Sequence[torch.Tensor]) -> list[Any]:
         function(*inputs, *outputs)
         return list(outputs)
 
-    return fill
+    return Bound(fill, prepare)
+
+
+def _prepare_nothing(inputs: Sequence[Input]) -> None:
+    pass
 
 
 def _returning(function: Callable[..., Any], names: Sequence[str]) -> Call:
@@ -85,9 +122,9 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 @cache
-def _load(built: Built) -> ModuleType | ctypes.CDLL:
+def _load(built: Built, instance: int) -> ModuleType | ctypes.CDLL:
     solution = built.solution
-    identity = fingerprint([solution.to_json(), built.library])
+    identity = fingerprint([solution.to_json(), built.library, str(instance)])
     folder = Path(tempfile.mkdtemp(dir=_scratch().name))
     if solution.is_python:
         return _import_sources(solution, folder, f"warpsmith_solution_{identity}")

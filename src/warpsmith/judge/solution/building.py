@@ -1,5 +1,6 @@
 """Compiling a solution. None of its code runs here."""
 
+import ast
 import importlib.util
 import json
 import os
@@ -33,6 +34,19 @@ class Built:
     library: bytes = field(default=b"", repr=False)  # empty for Python
     log: str = ""  # the compilers' warnings, and each kernel's registers, spills and shared memory
     libraries: bool = True  # whether it may call libraries; see libraries.py
+    trusted: bool = False  # whether its own process may time it on a GPU
+
+    @property
+    def digest(self) -> str:
+        """The same for two solutions that differ only in comments, layout and name."""
+        solution = self.solution
+        calling = f"{solution.entry_function} {solution.spec.destination_passing_style}"
+        if not solution.is_python:
+            return cache.fingerprint([calling, self.library])
+        parts = [
+            ast.dump(code.parse(text, path)) if path.endswith(".py") else text for path, text in solution.files.items()
+        ]
+        return cache.fingerprint([calling, *parts])
 
 
 def build(
@@ -50,6 +64,10 @@ def build(
         solution = solution.with_defines(defines or {})
         if isinstance(problem, KernelBenchProblem):
             solution = solution.with_entry_source(problem.resized(solution.files[solution.entry_file]))
+        if problem and problem.modules:
+            solution = solution.with_files(
+                {f"{name}.py": text for name, text in problem.modules.items()} | solution.files
+            )
         return Built(solution)
 
     cuda = uses_cuda(solution)
@@ -58,7 +76,9 @@ def build(
     if not cuda and device.type != "cpu" and solution.spec.binding == PLAIN_BINDING:
         raise BuildError(f"{solution.entry_file} is C++ for the CPU, and the device is {device}")
     solution = solution.with_defines(defines or {})
-    recipe = recipe_for(solution, gpu_architecture(device, architecture) if cuda else None)
+    recipe = recipe_for(
+        solution, gpu_architecture(device, architecture) if cuda else None, bool(problem and problem.constant_inputs)
+    )
     key = json.dumps([recipe.files, recipe.compiles, recipe.link, recipe.environment])
     log, _, library = cache.fetch("solution", [key], lambda: _compile(recipe, run)).partition(b"\0")
     return Built(solution, library, log.decode())

@@ -15,9 +15,9 @@ from warpsmith.judge.problem import ExecBenchProblem, Input, Problem, load_probl
 from warpsmith.judge.problem.axes import ExpressionError, evaluate, names_in, violated
 from warpsmith.judge.problem.execbench import DEFINITION
 from warpsmith.judge.problem.schema import DTYPES, Definition, ExpressionAxis
-from warpsmith.judge.solution.binding import Call, bind
 from warpsmith.judge.solution.building import build
 from warpsmith.judge.solution.gradients import Differentiable
+from warpsmith.judge.solution.instances import PreparedInstances
 from warpsmith.judge.solution.reading import read_solution
 from warpsmith.judge.solution.schema import Solution
 
@@ -53,7 +53,7 @@ class _Effects(NamedTuple):
 class _Loaded:
     def __init__(self, solution: Solution, problem: Problem) -> None:
         self._solution, self._problem = solution, problem
-        self._calls: dict[torch.device, Call] = {}
+        self._calls: dict[torch.device, PreparedInstances] = {}
         self._differentiable: dict[torch.device, Differentiable] = {}
         self._devices: dict[_Key, torch.device] = {}
         self._known_effects: dict[_Key, _Effects] = {}
@@ -75,7 +75,7 @@ class _Loaded:
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in metas]
         with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             dense = [x.contiguous() if isinstance(x, torch.Tensor) else x for x in inputs]
-            produced = self._calls[device](dense, outputs)
+            produced = self._calls[device].bound_for(inputs)(dense, outputs)
             if any(map(operator.is_not, dense, inputs)):
                 for index in self._effects(key, inputs).written:
                     inputs[index].copy_(dense[index])
@@ -100,7 +100,7 @@ class _Loaded:
                 if _described(value) != _described(like):
                     raise ArgumentError(f"{name} is {_described(value)}; it should be {_described(like)}")
         if device not in self._calls:
-            self._calls[device] = bind(build(self._solution, problem, device), problem, problem.workloads[0], device)
+            self._calls[device] = PreparedInstances(build(self._solution, problem, device), problem, device)
             self._differentiable[device] = Differentiable(problem, device)
         return device
 

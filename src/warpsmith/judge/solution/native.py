@@ -10,6 +10,8 @@ import torch
 from warpsmith.errors import ArgumentError, WarpsmithError
 from warpsmith.judge.problem import Input
 
+RUN, PREPARE = "warpsmith_call_v1", "warpsmith_prepare_v1"  # the symbols that a library exports
+
 # In the order of ws::DType.
 _DTYPES = (
     torch.float64,
@@ -36,9 +38,9 @@ class KernelError(WarpsmithError):
 
 
 def native_call(
-    library: ctypes.CDLL, device: torch.device
+    library: ctypes.CDLL, symbol: str, device: torch.device
 ) -> Callable[[Sequence[Input], Sequence[torch.Tensor]], list[Any]]:
-    entry = library.warpsmith_call_v1
+    entry = library[symbol]
     entry.argtypes, entry.restype = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p), ctypes.c_char_p
     gpu = None if device.type != "cuda" else torch.cuda.current_device() if device.index is None else device.index
 

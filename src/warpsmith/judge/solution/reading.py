@@ -6,11 +6,11 @@ import re
 from pathlib import Path, PurePosixPath
 
 from warpsmith.errors import FileError
-from warpsmith.judge.problem import KernelBenchProblem, Problem, code
+from warpsmith.judge.problem import GpuModeProblem, KernelBenchProblem, Problem, code
 from warpsmith.judge.problem.documents import Document, read_document, read_text
 from warpsmith.judge.solution.schema import PLAIN_BINDING, PYTHON_LANGUAGES, UNIT_SUFFIXES, Solution, SourceFile, Spec
 
-_PYTHON_ENTRIES = ("ModelNew", "run", "Model")
+_PYTHON_ENTRIES = ("ModelNew", "run", "Model", "custom_kernel")
 _HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 _TORCH_HEADER = re.compile(r'^\s*#\s*include\s*[<"](torch|ATen)/', re.MULTILINE)
 _LITERAL_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')|//[^\n]*|/\*.*?(?:\*/|\Z)""", re.DOTALL)
@@ -40,7 +40,7 @@ def solution_from_source(path: str | os.PathLike[str], content: str) -> Solution
     if suffix == ".py":
         spec = _python_spec(name, content, path)
     elif suffix in UNIT_SUFFIXES:
-        uncommented = _LITERAL_OR_COMMENT.sub(lambda found: found[1] or " ", content)
+        uncommented = without_comments(content)
         plain = not _TORCH_HEADER.search(uncommented)
         spec = Spec(
             languages=("cuda_cpp" if suffix == ".cu" else "cpp",),
@@ -54,8 +54,12 @@ def solution_from_source(path: str | os.PathLike[str], content: str) -> Solution
     return Solution(name=title, spec=spec, sources=(SourceFile(path=name, content=content),))
 
 
+def without_comments(cpp: str) -> str:
+    return _LITERAL_OR_COMMENT.sub(lambda found: found[1] or " ", cpp)
+
+
 def reference_solution(problem: Problem) -> Solution:
-    entry = "Model" if isinstance(problem, KernelBenchProblem) else "run"
+    entry = {KernelBenchProblem: "Model", GpuModeProblem: "ref_kernel"}.get(type(problem), "run")
     spec = Spec(languages=("pytorch",), entry_point=f"reference.py::{entry}", destination_passing_style=False)
     sources = (SourceFile(path="reference.py", content=problem.source),)
     return Solution(name="reference", definition=problem.name, spec=spec, sources=sources)
@@ -68,7 +72,7 @@ def _python_spec(name: str, content: str, path: Path) -> Spec:
         statements, defined = [], {"run"}
     entry = next((entry for entry in _PYTHON_ENTRIES if entry in defined), None)
     if entry is None:
-        raise FileError(f"{path} should define a function named run, or a class named ModelNew")
+        raise FileError(f"{path} should define a function named run or custom_kernel, or a class named ModelNew")
     imported = [alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names]
     imported += [node.module or "" for node in statements if isinstance(node, ast.ImportFrom)]
     languages = tuple(

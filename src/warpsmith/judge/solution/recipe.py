@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from warpsmith.judge.solution import toolchain
+from warpsmith.judge.solution.native import PREPARE, RUN
+from warpsmith.judge.solution.reading import without_comments
 from warpsmith.judge.solution.schema import CUDA_LANGUAGES, PLAIN_BINDING, UNIT_SUFFIXES, Solution
 from warpsmith.judge.solution.toolchain import BuildError
 
@@ -50,10 +52,13 @@ def extension_name(solution: Solution) -> str | None:
     return None
 
 
-def recipe_for(solution: Solution, architecture: str | None) -> Recipe:
-    """The recipe that builds a solution. `architecture` is None if it has no CUDA."""
+def recipe_for(solution: Solution, architecture: str | None, constants: bool = False) -> Recipe:
+    """The recipe that builds a solution. `architecture` is None if it has no CUDA.
+
+    If the problem has `constants`, the solution's `prepare` is exported too.
+    """
     plain, cuda, options = solution.spec.binding == PLAIN_BINDING, architecture is not None, solution.options
-    files, units = _with_entry(solution, plain, cuda)
+    files, units = _with_entry(solution, plain, cuda, constants)
     host = toolchain.host_compiler()
     environment = [toolchain.version(host)]
     common, libraries = ["-O3", "-I."], list(options.ld_flags)
@@ -116,15 +121,18 @@ def _standard(oldest: str, flags: tuple[str, ...]) -> list[str]:
     return [newest, *(flag for flag in flags if flag not in checks)]
 
 
-def _with_entry(solution: Solution, plain: bool, cuda: bool) -> tuple[dict[str, str], list[str]]:
+def _with_entry(solution: Solution, plain: bool, cuda: bool, constants: bool) -> tuple[dict[str, str], list[str]]:
     """Returns all files, and those to compile. A generated entry file, if one is needed, includes the solution's."""
     files, entry, function = solution.files, solution.entry_file, solution.entry_function
     units = [path for path in files if path.endswith(UNIT_SUFFIXES)]
+    prepares = constants and re.search(r"\bvoid\s+prepare\s*\(", without_comments(files[entry]))
     if plain:
         files |= {header.name: header.read_text(encoding="utf-8") for header in sorted(_HEADERS.glob("*.h"))}
-        export = f'#include "warpsmith_entry.h"\nWARPSMITH_ENTRY({function})\n'
+        export = f'#include "warpsmith_entry.h"\nWARPSMITH_EXPORT({RUN}, {function})\n'
+        export += f"WARPSMITH_EXPORT({PREPARE}, prepare)\n" if prepares else ""
     elif extension_name(solution) is None:
-        definition = f'PYBIND11_MODULE({EXTENSION_NAME}, module) {{ module.def("{function}", &{function}); }}'
+        functions = "".join(f'module.def("{name}", &{name}); ' for name in [function, "prepare"][: 1 + bool(prepares)])
+        definition = f"PYBIND11_MODULE({EXTENSION_NAME}, module) {{ {functions}}}"
         export = f"#include <torch/extension.h>\n{definition}\n"
     else:
         return files, units

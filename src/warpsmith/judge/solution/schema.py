@@ -121,7 +121,9 @@ class Solution(Schema):
         return self.model_dump_json(indent=2, exclude_none=True) + "\n"
 
     def with_entry_source(self, content: str) -> Self:
-        files = self.files | {self.entry_file: content}
+        return self.with_files(self.files | {self.entry_file: content})
+
+    def with_files(self, files: Mapping[str, str]) -> Self:
         sources = tuple(SourceFile(path=path, content=text) for path, text in files.items())
         return self.model_copy(update={"sources": sources})
 

@@ -40,6 +40,9 @@ class ConfigProblem(Problem):
     key: str
     sized_cases: dict[str, SizedCase]  # by uuid
 
+    trusts_solutions = True
+    takes_stress = False  # a config changes only the tiles, and the kernels' own tests cover the range of values
+
     @classmethod
     def of(cls, name: str, chip: str, kernel: str, key: str, sized_cases: Sequence[SizedCase]) -> Self:
         workloads, named = [], {}

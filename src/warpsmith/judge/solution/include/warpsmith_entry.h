@@ -54,14 +54,16 @@ struct Arguments {
 
 // Null on success, or else a message that lasts until this thread's next call.
 template <class Result, class... Parameters>
-const char* call(Result (*run)(Parameters...), const int64_t* words, int64_t count, void* stream) {
+const char* call(Result (*run)(Parameters...), const std::string& name, const int64_t* words, int64_t count,
+                 void* stream) {
   static_assert(std::is_void_v<Result>, "run fills the outputs that it is given, and returns void");
   static thread_local std::string failure;
   try {
     constexpr int64_t wanted = (0 + ... + !kIsStream<std::decay_t<Parameters>>);
     if (count != wanted) {
-      throw std::invalid_argument("run takes " + std::to_string(wanted) + " arguments, and the problem has " +
-                                  std::to_string(count) + ": its inputs, then its outputs");
+      throw std::invalid_argument(name + " takes " + std::to_string(wanted) + " arguments, and the problem has " +
+                                  std::to_string(count) +
+                                  (name == "prepare" ? ": its constant inputs" : ": its inputs, then its outputs"));
     }
     [[maybe_unused]] Arguments arguments{words, stream};
     // Braces evaluate from left to right.
@@ -83,8 +85,8 @@ const char* call(Result (*run)(Parameters...), const int64_t* words, int64_t cou
 
 }  // namespace ws::detail
 
-#define WARPSMITH_ENTRY(run)                                                                                           \
-  extern "C" __attribute__((visibility("default"))) const char* warpsmith_call_v1(const int64_t* words, int64_t count, \
-                                                                                  void* stream) {                      \
-    return ws::detail::call(run, words, count, stream);                                                                \
+#define WARPSMITH_EXPORT(symbol, function)                                                                  \
+  extern "C" __attribute__((visibility("default"))) const char* symbol(const int64_t* words, int64_t count, \
+                                                                       void* stream) {                      \
+    return ws::detail::call(function, #function, words, count, stream);                                     \
   }
