@@ -11,10 +11,11 @@ import torch.nn.functional as F
 
 pytest.importorskip("vllm")
 
-from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+import vllm.model_executor.model_loader  # noqa: F401 (once the platform is CUDA, this would import compiled kernels)
+from vllm.config import DeviceConfig, LoRAConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul, SwigluOAIAndMul
-from vllm.model_executor.layers.fused_moe import FusedMoE
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.platforms import current_platform
@@ -58,7 +59,7 @@ def build(config, monkeypatch):
         name = f"model.layers.{len(config.compilation_config.static_forward_context)}.experts"
         sizes = {"num_experts": EXPERTS, "top_k": TOP_K, "hidden_size": HIDDEN, "intermediate_size": INNER}
         options = sizes | {"params_dtype": torch.bfloat16} | options
-        return FusedMoE(**options, tp_size=ranks, dp_size=1, pcp_size=1, prefix=name).routed_experts
+        return FusedMoEFactory(**options, tp_size=ranks, dp_size=1, pcp_size=1, prefix=name).routed_experts
 
     return build
 
@@ -148,10 +149,21 @@ def test_a_long_prompt_goes_to_triton(build, device, launches, monkeypatch):
     assert calls == [513]
 
 
+@pytest.mark.parametrize("wish", ["post_gemm2_hook", "defer_finalize"])
+def test_a_model_that_wants_results_before_their_sum_gets_tritons(build, device, launches, monkeypatch, wish):
+    layer, calls = load(build(), device), []
+    run(layer, *routed(1))
+    launched = len(launches)
+    setattr(layer.quant_method.moe_kernel.fused_experts, wish, print)
+    monkeypatch.setattr(TritonExperts, "apply", lambda _, **call: calls.append(len(call["hidden_states"])))
+    run(layer, *routed(1))
+    assert (calls, len(launches)) == ([1], launched)
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"activation": "relu2_no_mul"},
+        {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)},
         {"activation": "swiglustep"},
         {"activation": "swigluoai_uninterleave", "swiglu_limit": 7.0},
         {"swiglu_limit": 10.0},
@@ -172,5 +184,5 @@ def test_what_the_user_asked_of_vllm_comes_first(config, build, monkeypatch, wis
     elif wish == "invariance":
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     else:
-        config.lora_config = object()
+        config.lora_config = LoRAConfig()
     assert build().quant_method.experts_cls is TritonExperts

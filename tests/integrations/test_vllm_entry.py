@@ -25,9 +25,9 @@ def test_switched_off_it_does_not_even_import_vllm(register, monkeypatch, settin
     assert register() is None
 
 
-@pytest.mark.parametrize(("setting", "message"), [("yes", "WARPSMITH_VLLM is 'yes'"), ("1", "vLLM is 0.35.0")])
+@pytest.mark.parametrize(("setting", "message"), [("yes", "WARPSMITH_VLLM is 'yes'"), ("1", "vLLM is 0.26.0")])
 def test_an_unknown_setting_or_release_is_refused(register, monkeypatch, setting, message):
-    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.35.0"))
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.26.0"))
     monkeypatch.setenv("WARPSMITH_VLLM", setting)
     with pytest.raises(WarpsmithError, match=message):
         register()

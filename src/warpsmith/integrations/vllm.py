@@ -5,7 +5,7 @@ import os
 from warpsmith.errors import ArgumentError, WarpsmithError
 
 SWITCH = "WARPSMITH_VLLM"
-_RELEASE = "0.26"  # the layer relies on classes that vLLM changes from one release to the next
+_RELEASE = "0.36"  # the layer relies on classes that vLLM changes from one release to the next
 
 
 def register() -> None:

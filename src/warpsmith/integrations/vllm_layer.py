@@ -38,24 +38,28 @@ def install() -> None:
 class WarpsmithMethod(UnquantizedFusedMoEMethod):  # type: ignore[misc]
     def __init__(self, moe: Any) -> None:
         super().__init__(moe)
+        if self.unquantized_backend is UnquantizedMoeBackend.NONE:  # vLLM is about to quantise the layer
+            return
         if obstacle := _obstacle(moe):
             _logger.warning_once("Warpsmith leaves an MoE layer to vLLM: %s.", obstacle)
         else:
             self.unquantized_backend, self.experts_cls = UnquantizedMoeBackend.TRITON, WarpsmithExperts
+            _logger.info_once("Warpsmith computes the routed experts.")
 
 
 class WarpsmithExperts(TritonExperts):  # type: ignore[misc]
-    def apply(self, **call: Any) -> None:
+    def apply(self, **call: Any) -> Any:
         x, ids, weights = call["hidden_states"], call["topk_ids"], call["topk_weights"]
         activation = _ACTIVATIONS.get(call["activation"].value)
         if (
             ids.numel() > MAX_SKINNY_ASSIGNMENTS  # beyond one launch of ours, sorting the tokens first is faster
             or ids.dtype not in (torch.int32, torch.int64)
             or activation is None
-            or self.gemm1_clamp_limit is not None
+            or self.activation_config.clamp_limit is not None
+            or self.post_gemm2_hook is not None  # the model wants each expert's result before the sum,
+            or self.defer_finalize  # or does the sum itself
         ):
-            super().apply(**call)
-            return
+            return super().apply(**call)
 
         def halves(both: Tensor) -> Tensor | tuple[Tensor, Tensor]:
             return (both[:, 0::2], both[:, 1::2]) if activation == "swiglu_oai" else both
@@ -71,6 +75,7 @@ class WarpsmithExperts(TritonExperts):  # type: ignore[misc]
             down_bias=self.w2_bias,
             out=call["output"],
         )
+        return None
 
 
 def _local_ids(ids: Tensor, expert_map: Tensor) -> Tensor:
@@ -90,7 +95,7 @@ def _obstacle(config: Any) -> str | None:
         return "batch invariance was asked for"
     if config.is_lora_enabled:
         return "LoRA is enabled"
-    if parallel.use_batched_activation_format or not TritonExperts._supports_parallel_config(parallel):
+    if parallel.use_moonep_kernels or not TritonExperts.activation_format().is_superset(config.activation_format):
         return f"{parallel.all2all_backend} delivers tokens in a layout of its own"
     if config.in_dtype not in (torch.bfloat16, torch.float16):
         return f"its type is {config.in_dtype}"
@@ -102,4 +107,5 @@ def _obstacle(config: Any) -> str | None:
         return "its widths on one GPU are not multiples of 8"
     if not 0 < config.num_local_experts <= MAX_EXPERTS or config.experts_per_token > MAX_SLOTS:
         return f"it takes {config.experts_per_token} experts a token and has {config.num_local_experts} on one GPU"
-    return None
+    supported, reason = TritonExperts.is_supported_config(TritonExperts, config, None, None, config.activation_format)
+    return None if supported else f"Triton could not stand behind it, since its {reason}"
