@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from warpsmith.bench import decode
-from warpsmith.model import quant_plan
 
 CPU = torch.device("cpu")
 HIDDEN, INNER, EXPERTS, TOP_K, VOCABULARY = 64, 32, 4, 2, 128
@@ -44,8 +43,6 @@ def write_model(path):
 def test_the_limit_of_a_gguf_file_is_from_its_own_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(decode, "LONG", 18)
     monkeypatch.setattr(decode, "SHORT", 2)
-    monkeypatch.setattr(quant_plan, "fits_on_host", lambda size: False)  # so the weights stay packed, as on a GPU
-    monkeypatch.setattr(quant_plan, "choose_dtype", lambda *arguments: torch.bfloat16)
     sizes = write_model(tmp_path / "tiny.gguf")
     report = decode.run(str(tmp_path / "tiny.gguf"), [1], 5, {"peer": None}, CPU)
 

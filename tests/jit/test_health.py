@@ -30,7 +30,7 @@ def test_with_a_gpu_it_launches_a_kernel(device, launches):
 def test_the_cpu_alone_is_no_fault(cache_folder):
     code, findings = run_doctor("--device", "cpu")
     assert code == 0
-    assert list(findings) == ["PyTorch", "GPU", "NVRTC", "Cache", "Tuning"]
+    assert list(findings) == ["PyTorch", "GPU", "NVRTC", "C++", "Cache", "Tuning"]
     assert "models run on the CPU" in findings["GPU"][1]
     assert f"{cache_folder}: 1 kernel" in findings["Cache"][1]
 

@@ -72,12 +72,17 @@ def test_sizes_are_known_before_loading(family, tmp_path):
         ("cpu", BF16, 2**40, FP32),
         ("cpu", BF16, 2**20, BF16),
         ("cpu", FP16, 2**20, FP16),
+        ("cpu kernels", None, 2**40, BF16),
+        ("cpu kernels", FP16, 2**40, FP16),
+        ("cpu kernels", FP32, 2**40, FP32),
+        ("cpu kernels", FP32, 2**20, BF16),
     ],
     ids=str,
 )
 def test_choice_of_type(spec, monkeypatch, machine, stored, free, expected):
     gpu = SimpleNamespace(has_tensor_cores=machine == "gpu") if machine.startswith("gpu") else None
     monkeypatch.setattr(quant_plan.jit, "gpu_for", lambda device: gpu)
+    monkeypatch.setenv("WARPSMITH_CPU", "native" if machine == "cpu kernels" else "reference")
     monkeypatch.setattr(quant_plan, "_cpu_has_bf16", lambda: machine == "cpu with bf16")
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
     assert choose_dtype(dataclasses.replace(spec, dtype=stored), CPU) == expected

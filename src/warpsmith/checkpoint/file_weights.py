@@ -4,6 +4,7 @@ A family's table of `TensorNames` gives, for each role, the tensors that may hol
 a tensor to the weight.
 """
 
+import mmap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -126,6 +127,7 @@ class FileSource:
     tensors: Sequence[Codec]
     transform: Transform
     format: str | None
+    mappings: Sequence[mmap.mmap]
 
     def read_into(self, destination: Weight) -> None:
         try:
@@ -133,6 +135,8 @@ class FileSource:
         except ArgumentError as error:
             verb, name = "read" if self.format else "quantise", self.pattern.format(expert="*")
             raise FileError(f"{self.origin}: cannot {verb} {name}: {error}") from error
+        for mapping in self.mappings:  # or the file would count as the process's memory, beside the weights
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class _Match(NamedTuple):
@@ -154,6 +158,7 @@ class FileWeights:
     layer_prefix: str  # with {layer} for its number
     authority: str  # what errors call the place that the spec came from
     root: str = ""
+    mappings: Sequence[mmap.mmap] = ()  # read-only ones, of the files
 
     def locate(self, spec: ModelSpec, definitions: WeightDefs) -> dict[WeightName, Source]:
         matches: dict[WeightName, _Match] = {}
@@ -195,7 +200,7 @@ class FileWeights:
         tensors = [self._fitted(name, match.way, match.transform.shape) for name in match.names()]
         found = {tensor.format for tensor in tensors}
         format = found.pop() if quantizable and len(found) == 1 else None
-        return FileSource(self.origin, match.way.pattern, tensors, match.transform, format)
+        return FileSource(self.origin, match.way.pattern, tensors, match.transform, format, self.mappings)
 
     def _fitted(self, name: str, way: FileTensor, shape: Shape) -> Codec:
         """Return the tensor as a view of this shape, or say how it differs."""

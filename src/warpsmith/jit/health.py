@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from warpsmith.errors import DeviceError, FileError
-from warpsmith.jit import cache, hiprtc, nvrtc, tables
+from warpsmith.jit import cache, cpu, hiprtc, nvrtc, tables
 from warpsmith.jit.devices import gpu_for
 from warpsmith.jit.gpu import Gpu
 from warpsmith.jit.tuning import chip
@@ -42,6 +42,8 @@ def examine(device: torch.device) -> Iterator[Finding]:
         yield Finding("AMD", "note", "this back end has never run on AMD hardware; docs/guide/amd.md has a test")
     elif gpu and device.type == "cuda" and compiler.verdict == "ok":
         yield _check_driver()
+    if gpu is None:
+        yield _check_host_compiler()
     yield _check_cache()
     yield _check_tuning(gpu)
     if gpu and compiler.verdict == "ok":
@@ -111,6 +113,13 @@ def _check_driver() -> Finding:
         remedy = f"update it, or `pip install 'cuda-bindings[all]=={major}.*'`"
         return Finding("Driver", "fault", f"CUDA {major}.{minor}, too old for NVRTC {needed}; {remedy}")
     return Finding("Driver", "ok", f"CUDA {major}.{minor}")
+
+
+def _check_host_compiler() -> Finding:
+    try:
+        return Finding("C++", "ok", f"{cpu.find_compiler()} compiles the CPU's kernels")
+    except DeviceError as error:
+        return Finding("C++", "note", f"{error}, so the CPU runs slowly; install g++ or clang++, or set CXX")
 
 
 def _check_cache() -> Finding:

@@ -4,6 +4,9 @@ PyTorch rounds each large allocation up to 2 MB, and cannot give back a segment 
 temporaries of loading. Over hundreds of planes, that would be hundreds of megabytes.
 """
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -21,6 +24,8 @@ class Arena:
         """Allocate room for so many `weights`, of `size` bytes together."""
         size += weights * PLANES * ALIGNMENT
         self._free = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
+        if device.type == "cpu" and not pinned:
+            _ask_for_huge_pages(self._free)
 
     def plain(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize
@@ -32,3 +37,10 @@ class Arena:
         assert headers is not None
         planes = self.plain(codes.shape, codes.dtype), self.plain(headers.shape, headers.dtype)
         return formats.unflatten(*planes, format, shape[-1])
+
+
+def _ask_for_huge_pages(memory: Tensor) -> None:
+    """With pages of 4 KB, a CPU that streams through the weights keeps missing its TLB. Linux may decline."""
+    if sys.platform == "linux":
+        start = memory.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(memory.nbytes), mmap.MADV_HUGEPAGE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from warpsmith.model.blocks.block import Declarations, norm_weight
 from warpsmith.model.blocks.hyper import input_weights
 from warpsmith.model.blocks.ngrams import NgramEmbedding
 from warpsmith.model.cache import Cache, CacheSize, CacheSpec, LayerCache
+from warpsmith.model.cpu_fusion import FusedLayers, fuse_layers
 from warpsmith.offload import ExpertPool
 from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.embed import embed
@@ -55,6 +57,8 @@ class Decoder:
 
     def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Cache) -> Tensor:
         """int32 [tokens] -> float32 [tokens, hidden]. The tokens are added to `cache`. A CUDA graph can capture it."""
+        if self.device.type == "cpu" and (fused := self._fused_layers):
+            return fused.forward(self.embed(tokens), batch, cache)
         return run_layers(self.layers, self.embed(tokens), batch, cache)
 
     def trace(self, tokens: Tensor, batch: ForwardBatch, size: CacheSize) -> Iterator[tuple[Block[Body], Tensor]]:
@@ -107,6 +111,10 @@ class Decoder:
     def needs_spans(self, gpu: jit.Gpu) -> bool:
         """Whether some layer prefills a long context slowly unless the host knows its length, as in a graph."""
         return any(layer.mixer.body.needs_spans(gpu) for layer in self.layers)
+
+    @cached_property
+    def _fused_layers(self) -> FusedLayers | None:
+        return fuse_layers(self)
 
 
 # ---- What is known of a model before it is loaded

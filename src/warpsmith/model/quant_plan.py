@@ -12,6 +12,7 @@ from warpsmith.checkpoint.load_plan import WeightDefs
 from warpsmith.formats import packed_bytes, width_multiple
 from warpsmith.model.decoder import weight_defs
 from warpsmith.model.memory import fits_on_host
+from warpsmith.ops.cpu import cpu_for
 
 # For rows that the wanted format cannot divide into blocks: these have shorter ones, and lose the least.
 FALLBACKS = ("Q8_0", "FP8_BLOCK")
@@ -29,12 +30,12 @@ def choose_quant_plan(
 ) -> QuantPlan:
     """Choose the type and the formats, given those that are `stored`.
 
-    The CPU has no kernels, and would decode packed weights again for every token, so it expands them if it can.
+    The references would decode packed weights again for every token, so for them weights are expanded if they fit.
     """
     formats = {**stored, **_quantized(spec, definitions, stored, quantize)} if quantize else stored
+    if not formats or jit.gpu_for(device) or cpu_for(device):
+        return QuantPlan(choose_dtype(spec, device, formats), formats)
     dtype = choose_dtype(spec, device)
-    if not formats or jit.gpu_for(device) is not None:
-        return QuantPlan(dtype, formats)
     if fits_on_host(weight_bytes(spec, dtype)):
         return QuantPlan(dtype, formats, expanded=True)
     _log.warning("The weights would not fit in memory if expanded, so they stay packed, which is slow on the CPU.")
@@ -46,7 +47,9 @@ def choose_dtype(spec: ModelSpec, device: torch.device, formats: Formats | None 
     half = torch.float16 if spec.dtype == torch.float16 else torch.bfloat16
     if (gpu := jit.gpu_for(device)) is not None:
         return torch.float16 if spec.dtype is None and not (gpu.has_tensor_cores or spec.overflows_fp16) else half
-    # Decoding is bound by bytes, so BF16 wins if the CPU can multiply it; if not, it is 2 to 6 times slower.
+    if spec.dtype != torch.float32 and cpu_for(device):
+        return half
+    # Decoding is bound by bytes, so BF16 wins if PyTorch has instructions for it; if not, it is 2 to 6 times slower.
     if spec.dtype in (torch.bfloat16, None) and _cpu_has_bf16():
         return half
     return torch.float32 if fits_on_host(weight_bytes(spec, torch.float32, formats)) else half

@@ -39,7 +39,7 @@ FORMATS = "BF16", "Q4_K"
 def examine(gpu: jit.Gpu | None, device: torch.device) -> Iterator[Finding]:
     """Checks every kernel afresh, whether or not the GPU is verified, and lists what failed in earlier runs."""
     if gpu is None:
-        yield Finding("Check", "note", "the CPU runs the references, so there is no kernel to check")
+        yield Finding("Check", "note", "there is no GPU, and only a GPU's kernels are checked")
         return
     state = "verified" if gpu.verified else "not verified, so each kernel is checked before its first use"
     yield Finding("Check", "ok", f"Warpsmith {VERSION}; {gpu.name} with {gpu.compiler} is {state}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from warpsmith.checkpoint.file_weights import FileWeights
 from warpsmith.checkpoint.gguf.config import architecture_of, read_sampling, read_spec, skipped, with_rope_divisors
 from warpsmith.checkpoint.gguf.header import Header, read_file
-from warpsmith.checkpoint.gguf.tensors import check_types, map_tensors, with_scales
+from warpsmith.checkpoint.gguf.tensors import check_types, map_tensors, read_parts, with_scales
 from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.checkpoint.tokenizer.base import Tokenizer
 from warpsmith.checkpoint.tokenizer.gguf import read_tokenizer
@@ -29,14 +29,17 @@ def open_gguf(path: Path) -> tuple[ModelSpec, FileWeights, Tokenizer | None, dic
     metadata = first.metadata
     if not metadata.get("split.no"):
         architecture_of(metadata)  # the likeliest reason for any tensor that cannot be read
-    tensors = map_tensors(first)
+    parts = read_parts(first)
+    tensors = map_tensors(*parts)
     spec = read_spec(metadata, {name: tensor.shape for name, tensor in tensors.items()})
     spec = with_rope_divisors(spec, metadata, tensors)
     unwanted = skipped(metadata, spec)
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)}
     names = architecture_of(metadata).tensor_names
     tensors = with_scales(path, tensors, [way for ways in names.values() for way in ways if isinstance(way, str)])
-    weights = FileWeights(path, tensors, names, "blk.{layer}.", "its metadata")
+    weights = FileWeights(
+        path, tensors, names, "blk.{layer}.", "its metadata", mappings=[part.contents for part in parts]
+    )
     if tokenizer := read_tokenizer(metadata):
         spec = replace(spec, end_tokens=frozenset(end for end in tokenizer.end_tokens if end < spec.vocabulary))
     return spec, weights, tokenizer, read_sampling(metadata)

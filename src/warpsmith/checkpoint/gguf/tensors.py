@@ -39,9 +39,9 @@ _TYPES = {
 }
 
 
-def map_tensors(first: File) -> dict[str, Codec]:
+def map_tensors(*parts: File) -> dict[str, Codec]:
     tensors: dict[str, Codec] = {}
-    for file in _parts(first):
+    for file in parts:
         path, extents = file.metadata.path, []
         for entry in file.entries:
             if entry.name in tensors:
@@ -80,7 +80,7 @@ def check_types(header: Header) -> None:
         _type(header.metadata.path, entry)
 
 
-def _parts(first: File) -> list[File]:
+def read_parts(first: File) -> list[File]:
     path, count = first.metadata.path, first.metadata.integer("split.count", 1, least=0, most=99999)
     if count <= 1:
         return [first]

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from warpsmith.errors import ArgumentError, WarpsmithError
+from warpsmith.errors import ArgumentError, DeviceError, WarpsmithError
+from warpsmith.jit.cpu import find_compiler
 
 # Runs a command in a folder, the only one that it need write to. Gives its exit status and all that it printed.
 Runner = Callable[[Sequence[str], Path], tuple[int, str]]
@@ -32,11 +33,10 @@ def run_command(command: Sequence[str], folder: Path) -> tuple[int, str]:
 
 
 def host_compiler() -> str:
-    chosen = os.environ.get("CXX")
-    for name in [chosen] if chosen else ["g++", "c++", "clang++"]:
-        if found := shutil.which(name):
-            return str(Path(found).absolute())
-    raise BuildError(f"C++ needs a compiler, and {chosen or 'g++'} is not installed; install it, or set CXX")
+    try:
+        return find_compiler()
+    except DeviceError as error:
+        raise BuildError(f"C++ needs a compiler, and {error}; install it, or set CXX") from None
 
 
 def nvcc() -> str:

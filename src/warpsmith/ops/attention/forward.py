@@ -18,6 +18,7 @@ from warpsmith.ops.attention.rope import rope_and_append
 from warpsmith.ops.attention.select import DecodeConfig, has_kernel, select
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.ops.checks import check_activations, check_tensor, kernels_for, packed, without_autocast
+from warpsmith.ops.cpu import cpu_for
 
 
 @without_autocast
@@ -40,6 +41,8 @@ def attend(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, 
         _check_for_kernels(batch, keys, values)
     if len(qkv) == 0:
         return qkv.new_empty(0, heads.query * heads.head_dim)
+    if (cpu := cpu_for(qkv.device, qkv.dtype)) and cpu.can_attend(attention, keys.dtype):
+        return cpu.attend(qkv, attention, (keys, values), batch).to(qkv.dtype)
     return batch.map(lambda rows, part: attend_on(gpu, rows, attention, keys, values, part), qkv)
 
 

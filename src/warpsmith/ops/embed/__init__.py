@@ -9,12 +9,15 @@ from warpsmith import formats, jit
 from warpsmith.jit import selfcheck
 from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops.checks import kernels_for
+from warpsmith.ops.cpu import cpu_for
 
 THREADS = 128
 
 
 def embed(table: formats.Weight, tokens: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
     """scale * table[tokens] in float32, for int32 `tokens` that the caller has checked. A padding row's may be -1."""
+    if cpu := cpu_for(tokens.device, torch.float32 if isinstance(table, formats.Quantized) else table.dtype):
+        return cpu.embed(table, tokens, scale)
     gpu = jit.gpu_for(tokens.device) if isinstance(table, formats.Quantized) else kernels_for(tokens, table.dtype)
     if gpu is not None and not gpu.verified:
         gpu = _checked(gpu, table)

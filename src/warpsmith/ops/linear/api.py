@@ -7,6 +7,7 @@ from warpsmith import formats, jit
 from warpsmith.errors import ArgumentError
 from warpsmith.formats import Weight
 from warpsmith.ops import checks
+from warpsmith.ops.cpu import cpu_for
 from warpsmith.ops.gemm.epilogue import finish
 from warpsmith.ops.linear import trial
 from warpsmith.ops.linear.folded_router import FoldedRouter
@@ -57,6 +58,8 @@ def project(
     """
     parts = weight if isinstance(weight, tuple) else (weight,)
     out_dtype = out_dtype or (dtype if residual is None else torch.float32)
+    if cpu := cpu_for(x.device, dtype):
+        return cpu.project(x, parts, bias, norm, residual, scale).to(out_dtype)
     return _run(checks.kernels_for(x, dtype), x, parts, bias, dtype, out_dtype, True, norm, residual, scale)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from warpsmith import formats, jit
 from warpsmith.ops import checks
+from warpsmith.ops.cpu import cpu_for
 from warpsmith.ops.gemm.epilogue import finish
 from warpsmith.ops.linear import Stack, project
 from warpsmith.ops.moe import trial
@@ -34,6 +35,8 @@ def feed_forward(
     For one token this is three launches: the router and the two halves. The `scores` of a `FoldedRouter` take the place
     of the first. A `shared` expert reads the same input and adds to the result, in the same launches if it can.
     """
+    if cpu := cpu_for(x.device, dtype):
+        return cpu.feed_forward(x, layer, shared, norm, residual, scale)
     gpu, traits = checks.kernels_for(x, dtype), _traits(layer, dtype, shared, norm is not None)
     if gpu is not None and not gpu.verified:
         gpu = trial.checked_sublayer(gpu, feed_forward, traits, x, layer, shared, scores is not None)

@@ -1,0 +1,256 @@
+// What the kernels ask of a format, written once for integer readers and once for those of floats.
+#pragma once
+
+#include "readers.h"
+
+namespace ws::cpu {
+
+// A place in the two planes of a weight.
+struct Row {
+  Plane codes, headers;
+};
+
+struct RowStride {
+  int64_t codes, headers;  // bytes
+};
+
+WS_INLINE Row advance(Row row, RowStride stride, int64_t count = 1) {
+  return {row.codes + count * stride.codes, row.headers + count * stride.headers};
+}
+
+struct Format {
+  // Weights `first` to `first + count - 1` of a row in FP32, then finite numbers up to a multiple of kLanes. It may
+  // write on to the end of the chunk. Unless the format is dense, `first` is the start of one.
+  void (*decode)(Row row, int64_t first, int64_t count, float* values);
+
+  // y[i] = row i times x, or null if `decode` is as quick. x is zero from `width` to the end of its chunk.
+  void (*gemv)(Row row, RowStride stride, int64_t rows, int64_t width, const void* x, float* y);
+
+  // Makes the x that `gemv` takes, of kPlaneBytes a chunk, if that is not the floats themselves.
+  void (*quantize)(const float* x, int64_t width, void* planes);
+};
+
+constexpr int kPlaneBytes = 1024;
+
+// A core has too few misses in flight to fill its share of the memory bus, unless it asks this far ahead.
+constexpr int kPrefetchBytes = 4096;
+
+template <class Reader>
+WS_INLINE void prefetch_ahead(Row chunk) {
+  constexpr int kChunks = ceil_div(kPrefetchBytes, Reader::kCodeBytes + Reader::kHeaderBytes);
+  const Row ahead = advance(chunk, {Reader::kCodeBytes, Reader::kHeaderBytes}, kChunks);
+  WS_UNROLL for (int i = 0; i < Reader::kCodeBytes; i += kCacheLine) __builtin_prefetch(ahead.codes + i, 0, 2);
+  WS_UNROLL for (int i = 0; i < Reader::kHeaderBytes; i += kCacheLine) __builtin_prefetch(ahead.headers + i, 0, 2);
+}
+
+// Finds the chunks of rows. A short last one is copied, so that readers need no bounds.
+template <class Reader>
+class Chunks {
+ public:
+  WS_INLINE explicit Chunks(int64_t width) : whole_(width / kChunk), blocks_(ceil_div(width % kChunk, Reader::kBlock)) {
+    if (!blocks_) return;
+    memset(codes_, 0, sizeof codes_);
+    memset(headers_, 0x3c, sizeof headers_);  // in every format a scale that is finite, and not a slow subnormal
+  }
+
+  WS_INLINE int64_t count() const { return whole_ + (blocks_ > 0); }
+
+  WS_INLINE Row at(Row row, int64_t index) {
+    const Row chunk = advance(row, {Reader::kCodeBytes, Reader::kHeaderBytes}, index);
+    prefetch_ahead<Reader>(chunk);
+    return __builtin_expect(index < whole_, true) ? chunk : copy(chunk);
+  }
+
+ private:
+  __attribute__((noinline)) Row copy(Row chunk) {
+    memcpy(codes_, chunk.codes, blocks_ * Reader::kBlock * Reader::kCodeBytes / kChunk);
+    if (Reader::kHeaderBytes) memcpy(headers_, chunk.headers, blocks_ * Reader::kBlock * Reader::kHeaderBytes / kChunk);
+    return {codes_, headers_};
+  }
+
+  const int64_t whole_, blocks_;
+  alignas(kCacheLine) uint8_t codes_[Reader::kCodeBytes];
+  uint8_t headers_[max(Reader::kHeaderBytes, 1)];
+};
+
+template <class Reader>
+WS_INLINE Row from_weight(Row row, int64_t first) {
+  return {row.codes + first * Reader::kCodeBytes / kChunk, row.headers + first * Reader::kHeaderBytes / kChunk};
+}
+
+// ---- Integer formats
+//
+// The GEMV multiplies bytes. Each span of x becomes integers of 23 bits with a scale, and those are cut into three
+// planes of signed digits. Two planes would not do: beside an outlier of 3,000 times, they would err 15 times as much
+// as BF16. For codes of 8 bits a digit has 7, which keeps the sums in range and still errs half as much as BF16 there.
+
+constexpr int kPlanes = 3;
+
+template <int kBits>
+constexpr int kDigitBits = kBits > 6 ? 7 : 8;
+
+template <int kSpan>
+struct alignas(kCacheLine) Planes {  // of one chunk
+  static constexpr int kEights = kChunk / kSpan / 8;
+
+  Words digits[kSteps][kPlanes][2];  // the most significant first, in the order of `Octets`
+  Words zero[kSteps];                // what `dot` gives for weights of zero
+  Float8 scale[kEights], sum[kEights];
+};
+static_assert(sizeof(Planes<16>) <= kPlaneBytes);
+
+// Each lane's eight codes times its eight integers, by Horner's rule. It may wrap; less `zero` it does not.
+template <int kBits>
+WS_INLINE Words dot(const Octets& codes, const Words (&digits)[kPlanes][2]) {
+  Words sums = {};
+  WS_UNROLL for (int i = 0; i < kPlanes; ++i) sums = dot_bytes<kBits>(sums << kDigitBits<kBits>, codes.half, digits[i]);
+  return sums;
+}
+
+// Formats that agree in these share their planes.
+template <int kBits, int kZero, int kSpan, bool kAlternating>
+void quantize(const float* x, int64_t width, void* out) {
+  constexpr int kRadixBits = kDigitBits<kBits>, kHalf = 1 << (kRadixBits - 1);
+  constexpr float kLargest = kRadixBits == 8 ? 0x1p22f - 1 : 63 << 14;
+  for (auto* planes = static_cast<Planes<kSpan>*>(out); width > 0; width -= kChunk, x += kChunk, ++planes) {
+    int32_t integers[kChunk];
+    for (int span = 0; span < kChunk / kSpan; ++span) {
+      const float* values = x + span * kSpan;
+      Ints sizes = {};  // as integers, among which NaN is the largest
+      Floats total = {};
+      for (int i = 0; i < kSpan; i += kLanes) {
+        sizes = kLarger(sizes, load<Ints>(values + i) & 0x7fffffff);
+        total += load<Floats>(values + i);
+      }
+      const float size = bit_cast<float>(reduce(sizes, kLarger)), factor = size < 1e-30f ? 0 : kLargest / size;
+      for (int i = 0; i < kSpan; i += kLanes) {
+        store(integers + span * kSpan + i, nearest_integers(load<Floats>(values + i) * factor));
+      }
+      planes->scale[span / 8][span % 8] = size * (1 / kLargest);
+      planes->sum[span / 8][span % 8] = sum(total);
+    }
+
+    for (int plane = kPlanes - 1; plane >= 0; --plane) {
+      int8_t digits[kChunk];
+      for (int i = 0; i < kChunk; ++i) {
+        digits[i] = (integers[i] + kHalf & 2 * kHalf - 1) - kHalf;
+        integers[i] = integers[i] + kHalf >> kRadixBits;
+      }
+      for (int step = 0; step < kSteps; ++step) {
+        using Unit = std::conditional_t<kAlternating, Bytes, Words>;
+        const Unit a = load<Unit>(digits + step * kStep), b = load<Unit>(digits + step * kStep + kVectorBytes);
+        planes->digits[step][plane][0] = Words(shuffle<every_other<0>>(a, b));
+        planes->digits[step][plane][1] = Words(shuffle<every_other<1>>(a, b));
+      }
+    }
+    const Words zeros = Words{} + kZero * 0x01010101u;
+    for (int step = 0; step < kSteps; ++step) planes->zero[step] = dot<kBits>({zeros, zeros}, planes->digits[step]);
+  }
+}
+
+template <class Reader>
+void integer_gemv(Row row, RowStride stride, int64_t rows, int64_t width, const void* input, float* y) {
+  using Input = Planes<Reader::kSpan>;
+  constexpr int kSpanLanes = Reader::kSpan / 8, kStepsPerEight = kSteps / Input::kEights;
+  Chunks<Reader> chunks(width);
+  for (int64_t r = 0; r < rows; ++r, row = advance(row, stride)) {
+    Floats total[2] = {};
+    Float8 offsets = {};
+    for (int64_t index = 0; index < chunks.count(); ++index) {
+      const auto [codes, headers] = chunks.at(row, index);
+      const Input& x = static_cast<const Input*>(input)[index];
+      WS_UNROLL for (int eight = 0; eight < Input::kEights; ++eight) {
+        const Affine affine = Reader::affine(headers, eight);
+        const Float8 scale = affine.scale * x.scale[eight];
+        if constexpr (Reader::kOffset) offsets += affine.offset * x.sum[eight];
+        WS_UNROLL for (int i = 0; i < kStepsPerEight; ++i) {
+          const int step = eight * kStepsPerEight + i;
+          Words sums = dot<Reader::kBits>(Reader::octets(codes, headers, step), x.digits[step]);
+          if constexpr (Reader::kZero != 0) sums -= x.zero[step];
+          total[step % 2] += to_floats(sums) * repeat<kSpanLanes>(scale, i * kLanes / kSpanLanes);
+        }
+      }
+    }
+    y[r] = sum(fold<4, float>(total[0] + total[1], kAdd) + fold<4, float>(offsets, kAdd));
+  }
+}
+
+// Byte i of the first or the second 16 weights of each 32, from the halves of their octets.
+template <bool kAlternating, int kSecond>
+constexpr int in_order(int i) {
+  const int weight = 16 * kSecond + i % 16, octet = i / 16 * 4 + weight / 8, place = weight % 8;
+  return 4 * octet + (kAlternating ? place / 2 + place % 2 * kVectorBytes : place % 4 + place / 4 * kVectorBytes);
+}
+
+template <class Reader>
+void integer_decode(Row row, int64_t first, int64_t count, float* values) {
+  constexpr int kSpans = kChunk / Reader::kSpan;
+  Chunks<Reader> chunks(count);
+  row = from_weight<Reader>(row, first);
+  for (int64_t index = 0; index < chunks.count(); ++index, values += kChunk) {
+    const auto [codes, headers] = chunks.at(row, index);
+    alignas(kCacheLine) float scales[kSpans], offsets[kSpans];
+    WS_UNROLL for (int i = 0; i < kSpans / 8; ++i) {
+      const auto [scale, offset] = Reader::affine(headers, i);
+      store(scales + 8 * i, scale);
+      store(offsets + 8 * i, Reader::kOffset ? offset : scale * -float{Reader::kZero});  // exact: it is a power of two
+    }
+    alignas(kCacheLine) uint8_t bytes[2][kChunk / 2];
+    WS_UNROLL for (int step = 0; step < kSteps; ++step) {
+      const Octets octets = Reader::octets(codes, headers, step);
+      const Bytes a = Bytes(octets.half[0]), b = Bytes(octets.half[1]);
+      store(bytes[0] + step * kVectorBytes, shuffle<in_order<Reader::kAlternating, 0>>(a, b));
+      store(bytes[1] + step * kVectorBytes, shuffle<in_order<Reader::kAlternating, 1>>(a, b));
+    }
+    asm("" : "+m"(bytes), "+m"(scales), "+m"(offsets));  // loads spread these more cheaply than shuffles would
+    WS_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      const Floats code = to_floats(Words(load_widened<uint8_t>(bytes[i / 16 % 2] + i / 32 * 16 + i % 16)));
+      store(values + i, code * scales[i / Reader::kSpan] + offsets[i / Reader::kSpan]);
+    }
+  }
+}
+
+template <class R>
+constexpr Format kIntegerFormat = {integer_decode<R>, integer_gemv<R>,
+                                   quantize<max(R::kBits, 6), R::kZero, R::kSpan, R::kAlternating>};
+
+// ---- Formats of floats
+
+template <class Reader>
+void float_gemv(Row row, RowStride stride, int64_t rows, int64_t width, const void* input, float* y) {
+  Chunks<Reader> chunks(width);
+  for (int64_t r = 0; r < rows; ++r, row = advance(row, stride)) {
+    Floats total[4] = {};
+    for (int64_t index = 0; index < chunks.count(); ++index) {
+      const auto [codes, headers] = chunks.at(row, index);
+      const float* x = static_cast<const float*>(input) + index * kChunk;
+      for (int first = 0; first < kChunk; first += 4 * kLanes) {
+        WS_UNROLL for (int j = 0, i = first; j < 4; ++j, i += kLanes) {
+          total[j] += Reader::floats(codes, headers, i) * load<Floats>(x + i);
+        }
+      }
+    }
+    y[r] = sum(total[0] + total[1] + (total[2] + total[3]));
+  }
+}
+
+template <class Reader>
+void float_decode(Row row, int64_t first, int64_t count, float* values) {
+  constexpr int kBytes = Reader::kCodeBytes / kChunk;
+  const auto [codes, headers] = from_weight<Reader>(row, first);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    __builtin_prefetch(codes + i * kBytes + kPrefetchBytes, 0, 2);
+    store(values + i, Reader::floats(codes, headers, i));
+  }
+  if (i < count) {  // only in dense formats, which have no headers
+    uint8_t rest[kLanes * kBytes] = {};
+    memcpy(rest, codes + i * kBytes, (count - i) * kBytes);
+    store(values + i, Reader::floats(rest, headers, 0));
+  }
+}
+
+template <class Reader>
+constexpr Format kFloatFormat = {float_decode<Reader>, float_gemv<Reader>, nullptr};
+
+}  // namespace ws::cpu
