@@ -226,14 +226,15 @@ def test_an_address_on_the_hub_names_a_model(gguf_hub, url, file):
         ("M-BF16.gguf M-UD-Q4_K_XL.gguf MTP/M-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf"),
         ("M-MTP-F16.gguf M-MTP-Q8_0.gguf", "M-MTP-Q8_0.gguf"),
         ("model.gguf mmproj-F16.gguf", "model.gguf"),
-        ("M-IQ1_S.gguf M-IQ2_M.gguf", None),
+        ("M-IQ1_S.gguf M-IQ2_M.gguf", "M-IQ2_M.gguf"),
+        ("M-Large.gguf M-Small.gguf", None),
     ],
 )
 def test_a_repository_of_gguf_files_gives_one_and_says_which(gguf_hub, tmp_path, caplog, files, chosen):
     gguf_hub.source = tmp_path / "other"
     publish(gguf_hub, *files.split())
     if chosen is None:
-        with pytest.raises(FileError, match=r"name one as owner/name:QUANT, of IQ1_S, IQ2_M$"):
+        with pytest.raises(FileError, match=r"name one as owner/name:QUANT, of Large, Small$"):
             find_model("owner/name")
         return
     assert (find_model("owner/name").name, gguf_hub.downloads) == (chosen, [chosen])

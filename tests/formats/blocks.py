@@ -7,7 +7,9 @@ import torch
 import warpsmith as ws
 
 GGUF_TYPES = ["IQ4_XS", "IQ4_NL", "MXFP4", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
-GGUF_TYPES += ["Q2_K", "Q3_K", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
+GGUF_TYPES += ["Q2_K", "Q3_K", "IQ3_S", "IQ3_XXS", "IQ2_XS"]
+# Products read these as they do IQ2_XS, so only their values are tested.
+WIDE_GRID_TYPES = ["IQ2_S", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 # `gguf` 0.19 lacks the first two, and NVFP4 there has no global scale.
 OTHER_TYPES = ["Q2_0", "Q1_0", "NVFP4", "INT4_G32", "INT4_G64", "INT4_G128"]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

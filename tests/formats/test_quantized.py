@@ -9,6 +9,7 @@ from tests.formats.blocks import (
     GGUF_TYPES,
     OTHER_TYPES,
     PLAIN_TYPES,
+    WIDE_GRID_TYPES,
     by_definition,
     decoded,
     random_bytes,
@@ -35,12 +36,12 @@ def check_any_bits(format, device):
     assert_same_bits(weight[2, 5].dequantize(torch.float32), expected[2, 5])
 
 
-@pytest.mark.parametrize("format", GGUF_TYPES + PLAIN_TYPES)
+@pytest.mark.parametrize("format", GGUF_TYPES + WIDE_GRID_TYPES + PLAIN_TYPES)
 def test_the_decoder_equals_the_gguf_package(format):
     check_any_bits(format, "cpu")
 
 
-@pytest.mark.parametrize("format", GGUF_TYPES + PLAIN_TYPES)
+@pytest.mark.parametrize("format", GGUF_TYPES + WIDE_GRID_TYPES + PLAIN_TYPES)
 def test_the_reader_equals_the_gguf_package(device, format):
     check_any_bits(format, device)
 

@@ -1,6 +1,7 @@
 """Checkpoints as their authors publish them: quantised, multimodal, or with layers that decoding has no use for."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -10,7 +11,15 @@ import transformers
 
 import warpsmith as ws
 from tests.checkpoint.test_weights import assert_same_weights, read_all
-from tests.checkpoints import COMMON, SETTINGS, edit_json, edit_tensors, reference_logits, write_checkpoint
+from tests.checkpoints import (
+    COMMON,
+    SETTINGS,
+    edit_json,
+    edit_tensors,
+    reference_logits,
+    reference_model,
+    write_checkpoint,
+)
 from tests.emulator import EMULATOR
 from tests.ggufs import convert
 from tests.loading import load_in, planned
@@ -113,6 +122,48 @@ def test_a_multimodal_checkpoint_gives_its_language_model(family, tmp_path):
     expected = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].detach()
     torch.testing.assert_close(in_fp32(tmp_path, tokens), expected, rtol=0, atol=5e-5)
     assert open_checkpoint(tmp_path).spec.end_tokens >= {3, 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "replacement"),
+    [
+        (
+            "qwen3_5_moe_text",
+            r"^(model\.language_model|model|lm_head)",
+            lambda m: f"language_model.{m[0].split('.')[0]}",
+        ),
+        ("gemma4_text", r"\.experts\.", ".moe.experts."),
+    ],
+    ids=["language_model first", "moe.experts"],
+)
+def test_the_names_of_community_quantisations(tmp_path, family, pattern, replacement):
+    folder = write_checkpoint(tmp_path, family, tokenizer=False)
+    expected = read_all(folder)
+
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith("experts.gate_up_proj")]:
+            stem = name.removesuffix("gate_up_proj")
+            stacks = *tensors.pop(name).chunk(2, 1), tensors.pop(f"{stem}down_proj")
+            for matrix, stack in zip(("gate", "up", "down"), stacks, strict=True):
+                tensors |= {f"{stem}{at}.{matrix}_proj.weight": one.clone() for at, one in enumerate(stack)}
+        for name in list(tensors):
+            tensors[re.sub(pattern, replacement, name)] = tensors.pop(name)
+
+    edit_tensors(folder, rename)
+    torch.testing.assert_close(read_all(folder), expected, rtol=0, atol=0)
+
+
+def test_suppressed_tokens_are_never_generated(tmp_path):
+    folder, prompt = write_checkpoint(tmp_path, "gemma4_unified_text", tokenizer=False), random_tokens(5)
+    usual = reference_model(folder).generate(torch.tensor([prompt]), max_new_tokens=6)[0, 5:].tolist()
+    edit_json(folder / "generation_config.json", suppress_tokens=usual)
+    expected = reference_model(folder).generate(torch.tensor([prompt]), max_new_tokens=6)[0, 5:].tolist()
+    model = convert(folder)
+    model.metadata["tokenizer.ggml.suppress_tokens"] = [*usual, 10**6]
+    assert open_checkpoint(model.write(tmp_path / "model.gguf")).spec.suppressed_tokens == {*usual, 10**6}
+    [done] = ws.load(folder, device="cpu").generate([prompt], max_tokens=6, temperature=0)
+    assert done.token_ids == expected
+    assert not set(expected) & set(usual)
 
 
 def test_only_some_tensors_may_be_under_language_model(tmp_path):

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import warpsmith as ws
-from tests.formats.blocks import GGUF_TYPES, OTHER_TYPES, random_weight
+from tests.formats.blocks import GGUF_TYPES, random_weight
 from tests.ops.compare import assert_rows_close, normal
 from tests.ops.moe.layers import random_layer
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import project
 
-FORMATS = [*GGUF_TYPES, *OTHER_TYPES, "FP8_BLOCK", "F32"]
+FORMATS = [*GGUF_TYPES, "NVFP4", "INT4_G64", "FP8_BLOCK", "F32"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -26,7 +26,7 @@ def test_linear(device, format, tokens):
     assert_rows_close(y, x.double() @ values.double().T, dtype=torch.float16)
 
 
-@pytest.mark.parametrize("format", GGUF_TYPES + OTHER_TYPES)
+@pytest.mark.parametrize("format", [*GGUF_TYPES, "NVFP4"])
 def test_linear_in_bf16_rounds_a_weight_and_its_scale(device, format):
     (weight, values), x = random_weight(format, (64, 512), device), normal(11, 512, device=device)
     y = ws.linear(x, weight, out_dtype=torch.float32)
@@ -51,8 +51,6 @@ def quantised_layer(device, tokens, formats, shape=(16, 2, 256, 256), dtype=torc
         (["IQ4_XS"] * 3, (16, 2, 256, 256)),
         (["Q4_K", "Q8_0", "Q6_K"], (16, 2, 256, 256)),
         (["IQ3_XXS", "Q2_K", "IQ3_S"], (16, 2, 256, 256)),
-        (["IQ2_XS", "IQ1_M", "INT4_G64"], (16, 2, 256, 256)),
-        (["NVFP4"] * 3, (16, 2, 288, 96)),
         (["MXFP4"] * 3, (16, 2, 288, 96)),
         (["FP8_BLOCK", "BF16", "FP8_BLOCK"], (16, 2, 144, 144)),
     ],

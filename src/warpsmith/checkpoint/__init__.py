@@ -90,6 +90,7 @@ def _open_folder(folder: Folder, random: RandomWeights | None) -> Checkpoint:
     tokenizer = read_tokenizer(folder.path)
     ends = spec.end_tokens.union(generation.integers("eos_token_id"), tokenizer.end_tokens if tokenizer else ())
     spec = replace(spec, end_tokens=frozenset(token for token in ends if 0 <= token < spec.vocabulary))
+    spec = replace(spec, suppressed_tokens=generation.integers("suppress_tokens"))
     if random:
         return Checkpoint(spec, random, tokenizer, sampling)
 

@@ -26,10 +26,13 @@ _DRAFT_KINDS = "(mtp|eagle3|dflash|dspark)"
 _DRAFT = re.compile(rf"(^|/){_DRAFT_KINDS}[-/]", re.IGNORECASE)
 _PERHAPS_DRAFT = re.compile(rf"[-._]{_DRAFT_KINDS}[-._]", re.IGNORECASE)
 
-# The types to take where none is named: about four bits, then ever more. The kernels read all of them packed.
+# The types to take where none is named: about four bits, then ever more, then ever fewer.
 _PREFERRED = (
-    *("Q4_K_M", "Q4_K_XL", "IQ4_XS", "Q4_K_S", "Q4_K", "IQ4_NL", "MXFP4", "MXFP4_MOE", "Q4_0", "Q4_1"),
-    *("Q5_K_M", "Q5_K_XL", "Q5_K_S", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q8_0", "BF16", "F16", "F32"),
+    *("Q4_K_M", "Q4_K_XL", "IQ4_XS", "Q4_K_S", "Q4_K", "IQ4_NL", "NVFP4", "MXFP4", "MXFP4_MOE", "Q4_0", "Q4_1"),
+    *("Q5_K_M", "Q5_K_XL", "Q5_K_S", "Q5_K", "Q5_0", "Q5_1", "Q6_K", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
+    *("BF16", "F16", "F32"),
+    *("Q3_K_XL", "Q3_K_L", "Q3_K_M", "IQ3_M", "IQ3_S", "Q3_K_S", "IQ3_XS", "IQ3_XXS"),
+    *("Q2_K_XL", "Q2_K", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "Q2_0", "IQ1_M", "IQ1_S"),
 )
 
 _log = logging.getLogger(__name__)

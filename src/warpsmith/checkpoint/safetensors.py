@@ -35,7 +35,7 @@ _ANY_ROOT = re.compile(r"^model(\.language_model)*(?=\.)")
 # Encoders of images and sound, a head for multi-token prediction, a buffer that follows from the config, and the scales
 # of an FP8 cache, which are worked out from the weights.
 _SKIPPED = re.compile(
-    r"(model\.(language_model\.)*)?(visual|vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\..*"
+    r"((model|language_model)\.)*(visual|vision_tower|vision_embedder|embed_vision|audio_tower|embed_audio|mtp)\..*"
     r"|.*\.rotary_emb\.inv_freq|.*\.self_attn\.(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point|[kv]_proj\.[kv]_bias)"
 )
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head as a layer after the last
@@ -67,11 +67,11 @@ def _of_language_model(tensors: Collection[str]) -> list[str]:
 
 
 def _under_one_root(folder: Path, tensors: dict[str, torch.Tensor]) -> tuple[str, dict[str, torch.Tensor]]:
-    """Some tools save only part of a multimodal model's tensors under `language_model`, or repeat that word."""
+    """Some tools save only some tensors under `language_model`, repeat that word, or put it before `model`."""
     root = _NESTED_ROOT if any(name.startswith(_NESTED_ROOT) for name in tensors) else "model"
     stored_as: dict[str, str] = {}
     for name in tensors:
-        if (other := stored_as.setdefault(_ANY_ROOT.sub(root, name), name)) != name:
+        if (other := stored_as.setdefault(_ANY_ROOT.sub(root, name.removeprefix("language_model.")), name)) != name:
             raise FileError(f"{folder} holds both {other} and {name}, which are names of one weight")
     return root, {name: tensors[stored] for name, stored in stored_as.items()}
 

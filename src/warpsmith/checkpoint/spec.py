@@ -174,6 +174,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     window_rope: RopeSpec | None = None  # of the layers with a window, if they have their own
+    suppressed_tokens: frozenset[int] = frozenset()  # never to be generated, as Gemma 4 12B's ends of images and sound
     overflows_fp16: bool = False  # its activations outgrow FP16's range
 
     @property

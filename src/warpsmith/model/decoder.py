@@ -1,7 +1,7 @@
 """The transformer: an embedding, layers of two blocks, and a head."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -50,6 +50,7 @@ class Decoder:
     head: Weight
     dtype: torch.dtype
     cache_dtype: torch.dtype
+    suppression: Tensor | None = field(default=None, kw_only=True)  # float32 [vocabulary], added to the logits
 
     def embed(self, tokens: Tensor) -> Tensor:
         """int32 [tokens] -> float32 [tokens, hidden]."""
@@ -89,7 +90,8 @@ class Decoder:
         x, norm = self.head_input(hidden)
         logits = project(x, self.head, norm=norm, scale=scale, dtype=dtype, out_dtype=torch.float32)
         # Zero times infinity is NaN, so the cap cannot hide an overflow from the sampler.
-        return logits if cap is None else logits.tanh().mul_(cap).add_(logits, alpha=0)
+        logits = logits if cap is None else logits.tanh().mul_(cap).add_(logits, alpha=0)
+        return logits if self.suppression is None else logits.add_(self.suppression)
 
     @property
     def device(self) -> torch.device:

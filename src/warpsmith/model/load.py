@@ -25,6 +25,9 @@ from warpsmith.ops.attention import Rope
 from warpsmith.ops.linear import Stack
 from warpsmith.ops.norm import Norm
 
+# What a suppressed token's logit is lowered by. It is finite, since an infinite logit fails a request.
+SUPPRESSION = -1e9
+
 
 def plan_load(checkpoint: Checkpoint, device: torch.device, quantize: str | None = None) -> LoadPlan:
     """Find every weight in the checkpoint and choose its format. No weight is read."""
@@ -67,7 +70,7 @@ def load_decoder(
             decoder = HyperDecoder.extending(decoder, load)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # the temporaries of repacking
-    return decoder
+    return replace(decoder, suppression=_suppression(spec, device))
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,14 @@ def _load_layer(load: Loader, spec: LayerSpec, cache_dtype: torch.dtype) -> Laye
     if spec.stream_scale:
         ffn = replace(ffn, stream_scale=load.tensor("ffn.stream_scale").item())  # the kernel takes it as an argument
     return Layer(mixer, ffn)
+
+
+def _suppression(spec: ModelSpec, device: torch.device) -> Tensor | None:
+    if not (tokens := [token for token in spec.suppressed_tokens if 0 <= token < spec.vocabulary]):
+        return None
+    bias = torch.zeros(spec.vocabulary, dtype=torch.float32, device="cpu")
+    bias[tokens] = SUPPRESSION
+    return bias.to(device)
 
 
 def _check_for_kernels(spec: ModelSpec, cache_dtype: torch.dtype) -> None:

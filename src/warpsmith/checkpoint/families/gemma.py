@@ -143,7 +143,10 @@ _NAMES: Names = {
     "moe.post_norm": ["post_feedforward_layernorm_2.weight"],
     **any_of(
         fused_experts("experts.gate_up_proj", "experts.down_proj"),
-        experts(*(f"experts.{{expert}}.{matrix}_proj.weight" for matrix in ("gate", "up", "down"))),
+        *(
+            experts(*(f"{module}.{{expert}}.{matrix}_proj.weight" for matrix in ("gate", "up", "down")))
+            for module in ("experts", "moe.experts")  # the second is in some NVFP4 files
+        ),
     ),
     "shared.pre_norm": ["pre_feedforward_layernorm.weight"],
     "shared.post_norm": ["post_feedforward_layernorm_1.weight"],

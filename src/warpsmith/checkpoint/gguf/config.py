@@ -89,7 +89,8 @@ def read_spec(metadata: Settings, tensors: Mapping[str, Shape]) -> ModelSpec:
     layers = tuple(
         architecture.adjust(_with_biases(layer, f"blk.{index}", tensors)) for index, layer in enumerate(spec.layers)
     )
-    return replace(spec, dtype=None, layers=layers, rope=rope)
+    suppressed = metadata.integers("tokenizer.ggml.suppress_tokens")
+    return replace(spec, dtype=None, layers=layers, rope=rope, suppressed_tokens=suppressed)
 
 
 def skipped(metadata: Settings, spec: ModelSpec) -> tuple[str, ...]:
