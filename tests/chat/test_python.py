@@ -75,6 +75,16 @@ def test_a_bad_conversation_is_named_and_nothing_runs(folder):
     assert not engine.core.prompts
 
 
+def test_a_content_that_is_no_string_is_never_printed_as_python(folder):
+    engine = scripted(folder)
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    odd = [{"role": "assistant", "content": None}, {"role": "user", "content": parts}]
+    assert engine.tokenize(odd) == engine.tokenize([{"role": "assistant", "content": ""}, *HELLO])
+    for content in (None, [{"type": "image_url", "image_url": {"url": "cat.png"}}]):
+        with pytest.raises(ArgumentError, match=r"^messages\[0\].content is"):
+            engine.chat([{"role": "user", "content": content}])
+
+
 def test_chats_run_to_the_end_and_generate_stops_at_64(folder):
     engine = scripted(folder, script := "word " * 40)
     assert engine.chat(HELLO).text == "".join(engine.stream(HELLO)) == script

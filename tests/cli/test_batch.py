@@ -69,9 +69,13 @@ def test_rows_get_the_answers_of_python_in_their_order(folder, job):
 
 
 def test_an_answer_to_a_schema_is_parsed(job):
-    job.write(*(row | {"schema": {"enum": [[1], [2]]}} for row in ({"messages": HELLO}, {"prompt": "a"})))
+    schema = {"schema": {"const": [1]}}
+    body = {"model": "any", "messages": HELLO, "max_completion_tokens": 30}
+    body["response_format"] = {"type": "json_schema", "json_schema": {"name": "one", **schema}}
+    openai_row = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    job.write({"messages": HELLO} | schema, {"prompt": "a"} | schema, openai_row)
     assert job.run() == 0
-    assert all(record["parsed"] in ([1], [2]) for record in job.records())
+    assert [record["parsed"] for record in job.records()] == [[1]] * 3
 
 
 def test_reasoning_and_calls_have_fields_of_their_own(tmp_path, monkeypatch):
@@ -118,7 +122,7 @@ def test_a_bad_row_gets_its_own_error_and_is_tried_again(job, core, capsys):
 def test_no_value_in_any_field_ends_the_job(job, core):
     generator = random.Random(0)
     values = [True, -1, 1, 10**30, 0.5, "", "x", [], [1], ["x"], [[]], [{}], [{"role": 1}], {}, {"x": []}, {"1": "x"}]
-    fields = [*ChatOptions.__annotations__, "messages", "prompt"]
+    fields = [*ChatOptions.__annotations__, "messages", "prompt", "body", "response_format"]
     starts = [{"prompt": "a"}, {"messages": HELLO}, {"messages": HELLO, "tools": CHAT_TOOLS}]
     job.write(*(rows := [generator.choice(starts) | {field: value} for field in fields for value in values]))
     assert job.run("--max-tokens", "3") == 0

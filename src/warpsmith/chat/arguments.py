@@ -58,7 +58,7 @@ def _text_of(content: object) -> object:
         return "" if content is None else content
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
         raise ValueError("it should be a string, or a list of text parts")
-    return "\n".join(part["text"] for part in content)
+    return "".join(part["text"] for part in content)
 
 
 def _arguments_of(value: object) -> object:
@@ -146,6 +146,25 @@ def chat_of(messages: object, options: ChatOptions) -> Chat:
     tools, choice = options.get("tools"), options.get("tool_choice") or "auto"
     chat = _with_tools(messages, tools, choice) if _uses_tools(messages, tools, choice) else Chat([])
     return replace(chat, variables=dict(variables or {}), output=output_of(options), thinking_budget=budget)
+
+
+def with_plain_contents(messages: Any) -> Any:
+    """The messages, with a string for a content of None or of text parts, which many templates would print or drop."""
+    if not isinstance(messages, list | tuple):
+        return messages  # the template's own check refuses it
+    check_counts(messages, None)
+    return [_with_plain_content(message, index) for index, message in enumerate(messages)]
+
+
+def _with_plain_content(message: object, index: int) -> object:
+    if not isinstance(message, Mapping) or not isinstance(content := message.get("content", ""), list | None):
+        return message
+    if content is None and message.get("role") != "assistant":
+        raise ArgumentError(f"messages[{index}].content is None; it should be a string", "messages")
+    try:
+        return {**message, "content": _text_of(content)}
+    except ValueError as error:
+        raise ArgumentError(f"messages[{index}].content is {shown(content)}; {error}", "messages") from None
 
 
 def _uses_tools(messages: object, tools: object, tool_choice: object) -> bool:

@@ -12,6 +12,7 @@ from warpsmith.chat.formats import Json
 from warpsmith.errors import ArgumentError, NumericalError, shown
 
 _LABELS = ("id", "custom_id", "metadata")  # copied to the record
+_SYNONYMS = {"max_completion_tokens": "max_tokens"}
 _EXAMPLES = '{"messages": [{"role": "user", "content": "Hello"}]} or {"prompt": "Once upon"}'
 
 WithDefaults = Callable[[Json, bool], Any]  # completes a row's options, given whether the answer has an end
@@ -53,7 +54,11 @@ def _parse(text: bytes) -> Json:
 
 
 def _request(engine: Engine, row: Json, with_defaults: WithDefaults) -> Request:
-    row = {name: value for name, value in row.items() if value is not None}  # as tables write an empty cell
+    if isinstance(row.get("body"), dict) and row.keys() <= {"method", "url", "body"}:  # OpenAI's Batch API
+        row = row["body"]
+    row = {_SYNONYMS.get(name, name): value for name, value in row.items() if value is not None and name != "model"}
+    if "response_format" in row:
+        row |= _schema_in(row.pop("response_format"))
     if ("messages" in row) == ("prompt" in row):
         raise ArgumentError(f"the row has the fields {shown(list(row))}; it should be like {_EXAMPLES}")
     if isinstance(bias := row.get("logit_bias"), dict):  # JSON's keys are strings
@@ -61,6 +66,17 @@ def _request(engine: Engine, row: Json, with_defaults: WithDefaults) -> Request:
     if "messages" in row:
         return engine.chat_request(row.pop("messages"), with_defaults(row, True))
     return engine.prompt_request("prompt", row.pop("prompt"), with_defaults(row, "schema" in row or "regex" in row))
+
+
+def _schema_in(response_format: object) -> Json:
+    match response_format:
+        case {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"schema": {"type": "object"}}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"schema": schema}
+    raise ArgumentError(f"response_format is {shown(response_format)}; it should be as in OpenAI's chat API")
 
 
 def _outcome(request: Request) -> Json:

@@ -20,6 +20,7 @@ from warpsmith.chat.arguments import (
     check_stop,
     core_options,
     output_of,
+    with_plain_contents,
 )
 from warpsmith.chat.batch import Batch, Request
 from warpsmith.chat.completion import Completion, ThinkTags
@@ -138,7 +139,7 @@ class Engine:
         chat, salt = chat_of(text, options), options.get("cache_salt")
         if chat.turns:
             return self.chat_model.tokenize_chat(chat, salt, MAX_CHARACTERS)
-        return self.chat_model.tokenize_messages(text, chat, salt, MAX_CHARACTERS)
+        return self.chat_model.tokenize_messages(with_plain_contents(text), chat, salt, MAX_CHARACTERS)
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         """The text of these tokens. Special tokens have none."""
@@ -181,7 +182,7 @@ class Engine:
         if chat.turns:
             answer = model.prepare_chat(chat, for_the_core, stops)
         else:
-            answer = model.prepare_messages(messages, for_the_core, stops, chat)
+            answer = model.prepare_messages(with_plain_contents(messages), for_the_core, stops, chat)
         return Request(Completion(answer.sequence, schema=options.get("schema")), answer)
 
     def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
