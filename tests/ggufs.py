@@ -120,7 +120,7 @@ def _tensors(weights, architecture, config):
     [code] = (
         code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == NAMED_LIKE.get(architecture, architecture)
     )
-    names, stacks = gguf.get_tensor_name_map(code, config["num_hidden_layers"]), defaultdict(dict)
+    names, stacks = gguf.get_tensor_name_map(code, config["num_hidden_layers"] + 1), defaultdict(dict)
     for name in list(weights):
         if match := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
             stack = re.sub(r"model\.(.*)block_sparse_moe", r"\1feed_forward", match[1] + match[3])  # Mixtral's

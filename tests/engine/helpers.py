@@ -11,6 +11,7 @@ from warpsmith.engine.cache import CacheManager
 from warpsmith.engine.cache.windows import NO_PAGE
 from warpsmith.engine.config import EngineConfig
 from warpsmith.engine.loading import assemble
+from warpsmith.engine.speculate.options import check_speculation
 from warpsmith.ops.batch import PAGE_TOKENS
 
 # As on a GPU, with few buckets.
@@ -19,14 +20,37 @@ AHEAD = EngineConfig(
 )
 
 
-def load_engine(folder, device, *, ahead=True, context=None, cache_tokens=None, quantize=None, cap=None, **settings):
+def load_engine(
+    folder,
+    device,
+    *,
+    ahead=True,
+    context=None,
+    cache_tokens=None,
+    quantize=None,
+    cap=None,
+    speculate="off",
+    drafts=None,
+    draft_model=None,
+    **settings,
+):
     """With `ahead`, it pads its batches and launches each step early. `settings` are fields of `EngineConfig`."""
     device = torch.device(device)
     if "token_budget" in settings:
         settings.setdefault("streaming_budget", settings["token_budget"])
     config = replace(AHEAD if ahead else EngineConfig.for_device(device), **settings)
     checkpoint = open_checkpoint(folder)
-    core = assemble(checkpoint, device, context, cache_tokens, quantize, gpu_memory=cap, config=config)
+    core = assemble(
+        checkpoint,
+        device,
+        context,
+        cache_tokens,
+        quantize,
+        gpu_memory=cap,
+        config=config,
+        speculation=check_speculation(speculate, drafts, draft_model),
+        draft=draft_model and open_checkpoint(draft_model),
+    )
     return Engine(core, checkpoint.tokenizer)
 
 

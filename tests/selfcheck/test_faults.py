@@ -20,9 +20,11 @@ from warpsmith.ops.attention import Heads, LatentAttention, Rope, SelfAttention,
 from warpsmith.ops.attention.sparse import attend_sparse
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta, gated_delta_rule
+from warpsmith.ops.draft import Plan, RoundBuffers, accept, propose
 from warpsmith.ops.embed import embed
 from warpsmith.ops.hyper import mix_streams
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward
+from warpsmith.ops.mtp import InputNorms, mtp_inputs
 from warpsmith.ops.ngram import NgramState, add_ngrams
 from warpsmith.ops.norm import Norm, add_normed, rms_norm
 from warpsmith.ops.route import Routing
@@ -125,6 +127,19 @@ def delta_layer(tokens):
     return state.ssm_state
 
 
+def accepted_drafts():
+    rows, buffers = Rows.of([([1, 2], Sampling())], 1, 300), RoundBuffers.zeros(1, CPU).view(1, 3, 0)
+    buffers.plans[0], buffers.drawn[0] = torch.tensor(Plan(9, 0, 2, 1, [2, 3, 4]).packed()), torch.tensor([3, 9, 9])
+    propose(rows, buffers)
+    accept(rows, torch.zeros(1, 300, dtype=torch.int32), buffers)
+    return rows.positions
+
+
+def head_inputs():
+    norms = InputNorms(*[norm_of(64)] * 3)
+    return mtp_inputs(floats(6, 64), floats(6, 64, seed=1), floats(1, 64), norms, batch_of(6), torch.bfloat16)
+
+
 def quantized():
     return random_weight((40, 256), "Q8_0", torch.Generator().manual_seed(0))
 
@@ -149,7 +164,9 @@ CASES = [
     case(lambda: add_normed(floats(3, 64), floats(3, 64), norm_of(64), 0.5), "add_normed", "row, scale)", "row, 1.0f)"),
     case(lambda: embed(normal(40, 64), ZERO + 39), "embed", "kHeight - 1", "kHeight - 2", quick=True),
     case(lambda: quantized().dequantize(), "dequantize", "[owner][chunk];", "[owner ^ 1][chunk];"),
-    case(sampling, "pick_token", "if (settings.filtered())", "if (false)", quick=True),
+    case(sampling, "pick_token", "kNoToken && settings.filtered()", "kNoToken && false", quick=True),
+    case(accepted_drafts, "accept", "token == tokens[count] && ", ""),
+    case(head_inputs, "mtp_inputs", "int64{row - 1}", "int64{row}"),
     case(logprobs, "top_logprobs", "logprobs[0] = logprob(", "logprobs[0] = 2 * logprob("),
     case(partial(attention, 1), "decode_attention", "inputs, scale}", "inputs, 2 * scale}"),
     case(partial(attention, 1, 900), "merge_splits", "max_splits, splits, index", "max_splits, splits - 1, index"),

@@ -18,6 +18,7 @@ from warpsmith.chat import Engine
 from warpsmith.engine.config import MAX_SEQUENCES
 from warpsmith.engine.loading import check_kv_cache
 from warpsmith.engine.memory_plan import check_gpu_memory
+from warpsmith.engine.speculate.options import OFF, Speculation
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.formats import encodable
 from warpsmith.model import choose_dtype
@@ -39,6 +40,7 @@ def run(
     format: str | None = None,
     kv_cache: str | None = None,
     gpu_memory: str | int | None = None,
+    speculation: Speculation = OFF,
 ) -> Report:
     """`model` is one of MODELS, which gets random weights, or else whatever `warpsmith.load` takes."""
     quantize = None if quantize is None else encodable(quantize)
@@ -53,7 +55,9 @@ def run(
         seeded = torch.Generator().manual_seed(0)
         prompts = torch.randint(spec.vocabulary, (work.batch, context), generator=seeded).tolist()
 
-        report = _time_ours(model, work, quantize, kv_cache, cap, prompts, batches)
+        report = _time_ours(model, work, quantize, kv_cache, cap, speculation, prompts, batches)
+        if peers and speculation != OFF:
+            report.notes.append("Only Warpsmith speculates.")
         if peers and cap:
             report.notes.append("Only Warpsmith's GPU memory is capped.")
         whole_model.add_peers(
@@ -72,12 +76,13 @@ def _time_ours(
     quantize: str | None,
     kv_cache: str | None,
     cap: int | None,
+    speculation: Speculation,
     prompts: Prompts,
     batches: Sequence[int],
 ) -> Report:
     device, context = work.device, len(prompts[0])
     machine = Machine.of(device)  # first, since it needs memory
-    engine, generate = whole_model.load_ours(work, quantize=quantize, kv_cache=kv_cache, gpu_memory=cap)
+    engine, generate = whole_model.load_ours(work, speculation, quantize=quantize, kv_cache=kv_cache, gpu_memory=cap)
     decoder = engine.core.runner.decoder
     with_cache = " and an FP8 cache" if kv_cache else ""
     within = f" in {cap / 1e9:g} GB" if cap and decoder.pools else ""
@@ -104,11 +109,27 @@ def _time_ours(
         distinct = decode_limit.distinct_experts(decoder.spec, chosen, batch)
         step = decode_limit.step_bytes(decoder, batch, positions, distinct)
         mean = statistics.fmean(distinct.values()) if distinct else None
-        over = batch / score.value / _graph_seconds(engine, sequences[:batch]) if device.type == "cuda" else None
+        has_graph = device.type == "cuda" and speculation == OFF
+        over = batch / score.value / _graph_seconds(engine, sequences[:batch]) if has_graph else None
+        if speculation != OFF:
+            report.notes.append(_rounds(engine, prompts[:batch], score))
         cost = _cost_of_misses(engine, generate, prompts[:batch], tallies[batch], score) if tallies else None
         limit = batch * machine.bytes_a_second / step
         report.rows.append(Row(batch, mean, limit, {OURS: score}, step_over_graph=over, offloading=cost))
     return report
+
+
+def _rounds(engine: Engine, prompts: Prompts, score: Score) -> str:
+    """What speculation did for the tokens that were timed. The report's limit stays that of one token a step."""
+    engine.core.reset_cache()
+    completions = engine.generate(prompts, max_tokens=LONG, temperature=0, ignore_eos=True)
+    counts = torch.tensor([[done.sequence.drafts_among(count) for count in (SHORT, LONG)] for done in completions])
+    drafted, accepted = (counts[:, 1] - counts[:, 0]).unbind(1)
+    steps, seconds = LONG - SHORT - int(accepted.min()), len(prompts) * (LONG - SHORT) / score.value
+    return (
+        f"Batch {len(prompts)}: {int(accepted.sum()):,} of {int(drafted.sum()):,} drafts accepted, "
+        f"in {steps} steps of {1000 * seconds / steps:.3g} ms."
+    )
 
 
 def _cost_of_misses(

@@ -72,8 +72,9 @@ def _family(model_type: str, name: str, **own: object) -> dict[str, object]:
 
 
 _QWEN3 = _family("qwen3_moe", "Qwen3Moe", rope_theta=1e6, norm_topk_prob=True, tie_word_embeddings=False)
-_QWEN3_5 = _family("qwen3_5_moe_text", "Qwen3_5Moe", rope_theta=1e7, shared_expert_intermediate_size=512)
-_QWEN3_5_DENSE = _family("qwen3_5_text", "Qwen3_5", rope_theta=1e7, linear_num_value_heads=48)
+_MTP = {"mtp_num_hidden_layers": 1}
+_QWEN3_5 = _family("qwen3_5_moe_text", "Qwen3_5Moe", rope_theta=1e7, shared_expert_intermediate_size=512) | _MTP
+_QWEN3_5_DENSE = _family("qwen3_5_text", "Qwen3_5", rope_theta=1e7, linear_num_value_heads=48) | _MTP
 _QWEN4_BLOCKS = {
     "rope_theta": 1e7,
     "partial_rotary_factor": 0.25,
@@ -100,7 +101,7 @@ _QWEN4_MOE = _QWEN4_BLOCKS | _family(
 _QWEN4_DENSE = _QWEN4_BLOCKS | _family("qwen4_text", "Qwen4", linear_num_value_heads=48)
 _GPT_OSS = _family("gpt_oss", "GptOss", intermediate_size=2880, max_position_embeddings=131072)
 _DEEPSEEK = _family("deepseek_v2", "DeepseekV2", intermediate_size=10944, first_k_dense_replace=1, q_lora_rank=None)
-_GLM = _family("glm4_moe_lite", "Glm4MoeLite", intermediate_size=10240, rope_theta=1e6)
+_GLM = _family("glm4_moe_lite", "Glm4MoeLite", intermediate_size=10240, rope_theta=1e6, num_nextn_predict_layers=1)
 _OLMOE = _family("olmoe", "Olmoe", intermediate_size=1024, max_position_embeddings=4096)
 _GEMMA = _family(
     "gemma4_text",

@@ -17,6 +17,7 @@ from warpsmith.bench.report import Report, Score
 from warpsmith.bench.shapes import MODELS
 from warpsmith.chat import Engine, load
 from warpsmith.checkpoint import ModelSpec, open_checkpoint
+from warpsmith.engine.speculate.options import OFF, Speculation
 from warpsmith.model import Decoder
 from warpsmith.ops.batch import PAGE_TOKENS, pages_for
 
@@ -38,8 +39,11 @@ def pages_of(work: Workload) -> int:
     return work.batch * (pages_for(work.length) + 1)  # the scheduler keeps a page to spare for each
 
 
-def load_ours(work: Workload, **options: Any) -> tuple[Engine, Callable[[Prompts, int], Prompts]]:
+def load_ours(
+    work: Workload, speculation: Speculation = OFF, **options: Any
+) -> tuple[Engine, Callable[[Prompts, int], Prompts]]:
     sizes: dict[str, Any] = {"context": work.length, "cache_tokens": pages_of(work) * PAGE_TOKENS}
+    options |= {"speculate": speculation.mode, "drafts": speculation.drafts, "draft_model": speculation.draft_model}
     engine = load(work.model, device=work.device, random_weights=work.random_weights, **sizes, **options)
 
     def generate(prompts: Prompts, count: int) -> Prompts:

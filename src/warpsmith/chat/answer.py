@@ -68,6 +68,7 @@ class Answer:
         self.sequence = sequence
         self.prompt_tokens = sequence.prompt_length
         self.cached_tokens = self.tokens = self.reasoning_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.scores: list[TokenLogprob] | None = None if sequence.top_logprobs is None else []
         self.ending: Ending | None = None
         self.stops = StopStrings(stops)
@@ -82,6 +83,7 @@ class Answer:
         """Returns the pieces that the next token settles. Call it until there is an `ending`."""
         self.tokens += 1
         self.cached_tokens = self.sequence.cached_tokens
+        self.drafted_tokens, self.accepted_tokens = self.sequence.drafts_among(self.tokens)
         is_end = token in self.sequence.end_tokens
         if is_end and self.sequence.constraints:
             self.sequence.raise_if_failed()

@@ -16,7 +16,17 @@ Reason = FinishReason | Literal["tool_calls"]
 SchemaLike = Json | type[BaseModel]
 
 # The fields of a `Sequence` that a completion reads. The others belong to a running engine, and are not pickled.
-_PICKLED = ("tokens", "prompt_length", "limit", "end_tokens", "sampling", "top_logprobs", "logprobs", "reused")
+_PICKLED = (
+    "tokens",
+    "prompt_length",
+    "limit",
+    "end_tokens",
+    "sampling",
+    "top_logprobs",
+    "logprobs",
+    "reused",
+    "draft_counts",
+)
 
 
 class Outcome(NamedTuple):
@@ -39,6 +49,7 @@ class Completion:
         self, sequence: Sequence, decode: Callable[[list[int]], str] | None = None, schema: SchemaLike | None = None
     ) -> None:
         self.sequence = sequence
+        self.withheld = 0  # the last tokens of `sequence`, which `Engine.step` has yet to hand out
         self._decode, self._schema = decode, schema
         self._outcome: Outcome | None = None
         self._failure: WarpsmithError | None = None  # this and the next are set in a pickled copy
@@ -51,7 +62,7 @@ class Completion:
     def token_ids(self) -> list[int]:
         """The new tokens, with the end token if one came."""
         self._raise_if_failed()
-        return self.sequence.answer[: self._outcome and self._outcome.tokens]
+        return self.sequence.answer[: self._outcome.tokens if self._outcome else -self.withheld or None]
 
     @property
     def text(self) -> str:
@@ -87,7 +98,9 @@ class Completion:
     @property
     def finish_reason(self) -> Reason | None:
         """Why it ended: an end token or a stop string ("stop"), "tool_calls", "length", "abort" or "error"."""
-        return self._outcome.finish_reason if self._outcome else self.sequence.finish_reason
+        if self._outcome:
+            return self._outcome.finish_reason
+        return None if self.withheld else self.sequence.finish_reason
 
     @property
     def logprobs(self) -> list[Logprobs] | None:
@@ -109,6 +122,16 @@ class Completion:
     def cached_tokens(self) -> int:
         """How many of the prompt's tokens came from the cache, in whole pages."""
         return self.sequence.cached_tokens
+
+    @property
+    def drafted_tokens(self) -> int:
+        """How many drafts were verified for it."""
+        return self.sequence.drafts_among(len(self.token_ids))[0]
+
+    @property
+    def accepted_tokens(self) -> int:
+        """How many of those were right, and so saved a step each."""
+        return self.sequence.drafts_among(len(self.token_ids))[1]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy holds what the answer is now, and neither the tokenizer nor anything else of the engine."""

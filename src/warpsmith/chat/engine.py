@@ -27,6 +27,7 @@ from warpsmith.chat.completion import Completion, ThinkTags
 from warpsmith.chat.formats import Piece
 from warpsmith.chat.limits import MAX_CHARACTERS
 from warpsmith.chat.model import ChatModel
+from warpsmith.chat.pacer import Pacer
 from warpsmith.chat.stepper import Stepper
 from warpsmith.chat.template import Message
 from warpsmith.checkpoint import Tokenizer, open_checkpoint
@@ -34,6 +35,7 @@ from warpsmith.engine.core import EngineCore
 from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
 from warpsmith.engine.memory_plan import check_gpu_memory
 from warpsmith.engine.request import Options, Prompt, check_count, check_options, check_tokens, new_sequence
+from warpsmith.engine.speculate.options import Speculation, check_speculation
 from warpsmith.errors import ArgumentError, FileError, shown
 
 
@@ -45,7 +47,7 @@ class Engine:
     ) -> None:
         self.core, self.tokenizer = core, tokenizer
         self.checkpoint_sampling = dict(sampling or {})  # the options that the model's makers advise
-        self._stepper = Stepper(core)
+        self._stepper, self._pacer = Stepper(core), Pacer(core)
 
     @cached_property
     def chat_model(self) -> ChatModel:
@@ -113,8 +115,7 @@ class Engine:
         """Queue a prompt, as text or token ids. The result is empty until `step` fills it."""
         check_names(options, Options)
         completion = self.prompt_request("prompt", prompt, cast(GenerateOptions, options)).completion
-        completion.sequence.owner = completion
-        self.core.add(completion.sequence)
+        self._pacer.add(completion)
         return completion
 
     def step(self) -> list[Completion]:
@@ -122,13 +123,13 @@ class Engine:
 
         If it is interrupted or fails, every request stays valid and later steps go on with it.
         """
-        return [output.sequence.owner for output in self.core.step() if output.sequence.owner is not None]
+        return self._pacer.step()
 
     def abort(self, completion: Completion) -> None:
         """End a request and free its pages. One that has ended already is left as it is."""
         if not isinstance(completion, Completion):
             raise ArgumentError(f"completion is {shown(completion)}; it should come from this engine's add")
-        self.core.abort(completion.sequence)
+        self._pacer.abort(completion)
 
     # ---- Tokens
 
@@ -268,6 +269,9 @@ def load(
     kv_cache: str | None = None,
     gpu_memory: str | int | None = None,
     random_weights: bool | str = False,
+    speculate: str = "auto",
+    drafts: int | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
 ) -> Engine:
     """Load a hub id, a folder or a GGUF file, on the GPU if there is one.
 
@@ -276,9 +280,13 @@ def load(
     needs only the config, and is for benchmarks. `quantize` rounds the matrices while they load, to "Q8_0",
     "IQ4_XS", "MXFP4" or "FP8". `kv_cache="fp8"` caches keys and values in a byte each. `gpu_memory`, such as "16GB" or
     a number of bytes, caps all that the model takes on the GPU. Experts that do not fit there stay in host memory.
+
+    `speculate` is "auto", "off", "lookup", "mtp", or "model" with a `draft_model`. It changes only the speed. `drafts`
+    pins the drafts in a round, which otherwise adapt to how many are accepted.
     """
+    speculation = check_speculation(speculate, drafts, draft_model)
     return load_engine(
-        model, device, context, cache_tokens, quantize, kv_cache, gpu_memory, random_weights=random_weights
+        model, device, context, cache_tokens, quantize, kv_cache, gpu_memory, speculation, random_weights=random_weights
     )
 
 
@@ -290,6 +298,7 @@ def load_engine(
     quantize: str | None,
     kv_cache: str | None,
     gpu_memory: str | int | None,
+    speculation: Speculation,
     *,
     random_weights: bool | str = False,
     needs_tokenizer: bool = False,
@@ -298,8 +307,19 @@ def load_engine(
     device = jit.resolve_device(device)
     context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
     quantize, cache_dtype, cap = check_quantize(quantize), check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
-    checkpoint = open_checkpoint(model, random_weights=random_weights)
+    checkpoint = open_checkpoint(model, random_weights=random_weights, with_head=speculation.may_use_head)
     if needs_tokenizer and checkpoint.tokenizer is None:
         raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
-    core = assemble(checkpoint, device, context, cache_tokens, quantize, cache_dtype=cache_dtype, gpu_memory=cap)
+    draft = open_checkpoint(speculation.draft_model, random_weights=random_weights) if speculation.draft_model else None
+    core = assemble(
+        checkpoint,
+        device,
+        context,
+        cache_tokens,
+        quantize,
+        cache_dtype=cache_dtype,
+        gpu_memory=cap,
+        speculation=speculation,
+        draft=draft,
+    )
     return Engine(core, checkpoint.tokenizer, checkpoint.sampling)

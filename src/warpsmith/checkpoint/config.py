@@ -54,6 +54,17 @@ def read_spec(config: Settings) -> ModelSpec:
     return replace(usual, **family.fields(config))
 
 
+def declares_head(config: Settings) -> bool:
+    """Whether the model has a layer for multi-token prediction. Its files may still have left that out."""
+    config = _language_model(config)
+    return (
+        config.integer(
+            config.spelling("mtp_num_hidden_layers", "num_mtp_layers", "num_nextn_predict_layers"), 0, least=0
+        )
+        > 0
+    )
+
+
 def read_sampling(generation: Settings) -> dict[str, float]:
     """The sampling settings that the model's authors recommend; only those that they give."""
     sampling: dict[str, float] = {}

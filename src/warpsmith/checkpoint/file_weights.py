@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.checkpoint.codecs import Codec, GgufBlocks, Plain, Shape, SplitMxfp4, put
-from warpsmith.checkpoint.load_plan import Source, WeightDefs, WeightName
+from warpsmith.checkpoint.load_plan import Source, WeightDefs, WeightName, WeightStore
 from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.formats import Weight
@@ -216,6 +216,10 @@ class FileWeights:
         if way.keeps_fp32 and tensor.data.dtype == torch.float32:
             return GgufBlocks(tensor.data.view(torch.uint8), "F32")
         return Plain(tensor.data.mT) if transposed else tensor
+
+
+# Finds a model's multi-token prediction (MTP) head, if it has one. Only a load that wants the head calls it.
+FindHead = Callable[[], WeightStore | None]
 
 
 def _some(names: list[str], shown: int = 3) -> str:

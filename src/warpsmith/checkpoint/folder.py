@@ -31,7 +31,7 @@ class Folder:
     fetch: Callable[[Iterable[str]], None] = lambda patterns: None
 
 
-def find_model(model: str | os.PathLike[str]) -> Folder | Path:
+def find_model(model: str | os.PathLike[str], with_head: bool = False) -> Folder | Path:
     """Resolve a path, a hub id or a hub URL to a checkpoint's folder, or to a GGUF file."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ArgumentError(f"model is {model!r}, but should be {_KINDS}")
@@ -52,23 +52,26 @@ def find_model(model: str | os.PathLike[str]) -> Folder | Path:
             raise FileError(
                 f"{model} names revision {url['revision']}, but should name main; `hf download` gets others"
             )
-        return _from_hub(url["name"], url["tag"] or unquote(url["file"] or ""))
+        return _from_hub(url["name"], with_head, url["tag"] or unquote(url["file"] or ""))
     match = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
     if match is None or (named_gguf and not match["tag"]):
         raise FileError(f"{absent}; a model is {_KINDS}")
     if match["tag"]:
-        return _from_hub(match["name"], match["tag"])
+        return _from_hub(match["name"], with_head, match["tag"])
     try:
-        return _from_hub(match["name"])
+        return _from_hub(match["name"], with_head)
     except FileError as error:
         raise FileError(f"{absent}, and {error}") from error
 
 
-def _from_hub(name: str, tag: str = "") -> Folder | Path:
+def _from_hub(name: str, with_head: bool, tag: str = "") -> Folder | Path:
     from warpsmith.checkpoint.hub import Repository  # slow to import, and a local model needs none of it
 
     repository = Repository(name)
-    return repository.fetch_gguf(tag) if tag else repository.default_model()
+    found = repository.fetch_gguf(tag) if tag else repository.default_model()
+    if with_head and isinstance(found, Path):
+        repository.fetch_head(found)
+    return found
 
 
 def _folder(path: Path) -> Folder:

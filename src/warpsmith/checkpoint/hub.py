@@ -13,6 +13,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from warpsmith.checkpoint.folder import CONFIG_FILE, Folder
 from warpsmith.checkpoint.gguf import check_headers
 from warpsmith.checkpoint.gguf.header import Header, read_header
+from warpsmith.checkpoint.gguf.mtp import head_files
 from warpsmith.checkpoint.gguf.tensors import PART
 from warpsmith.errors import FileError
 
@@ -77,6 +78,13 @@ class Repository:
         if len({_stem(model) for model in named}) > 1:
             raise FileError(f"{tag} matches {' and '.join(named)}; put one's name after {self._name}:")
         return self._fetch_parts(_whole_first(named))
+
+    def fetch_head(self, model: Path) -> None:
+        """Fetch the `mtp-` file that goes with a GGUF model, if there is one. The model runs without it too."""
+        try:
+            self._fetch(map(glob.escape, head_files(model.name, self._files)[:1]))
+        except FileError as error:
+            _log.warning("The MTP head is left out: %s.", error)
 
     def _fetch_parts(self, first: str) -> Path:
         parts = [first]

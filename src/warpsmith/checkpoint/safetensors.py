@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from warpsmith.checkpoint import ngram_table
 from warpsmith.checkpoint.codecs import Codec, Plain
-from warpsmith.checkpoint.file_weights import FileWeights, TensorNames
+from warpsmith.checkpoint.file_weights import FileWeights, FindHead, TensorNames
 from warpsmith.checkpoint.find_codecs import find_codecs
 from warpsmith.checkpoint.folder import CONFIG_FILE
 from warpsmith.checkpoint.quant_config import QuantConfig
@@ -39,11 +40,13 @@ _SKIPPED = re.compile(
     r"|.*\.rotary_emb\.inv_freq|.*\.self_attn\.(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point|[kv]_proj\.[kv]_bias)"
 )
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head as a layer after the last
+_MTP_PROJECTION = re.compile(r"(?P<root>(.*\.)?mtp|model\.layers\.(?P<layer>\d+))\.(fc|eh_proj)\.weight")
+_MTP_COPIES = re.compile(r"\.(embed_tokens|shared_head\.head)\.")  # of the model's own weights
 
 
 def open_weights(
     folder: Path, spec: ModelSpec, names: TensorNames, quantization: QuantConfig
-) -> tuple[ModelSpec, FileWeights]:
+) -> tuple[ModelSpec, FileWeights, FindHead]:
     """Map a folder's tensors. They have the last word on the spec's type, and on whether the head is the embedding."""
     mapped = _map_tensors(folder)
     root, tensors = _under_one_root(folder, {name: mapped[name] for name in _of_language_model(mapped)})
@@ -58,7 +61,27 @@ def open_weights(
     if spec.tied and embedding not in codecs and _HEAD in codecs:
         names = {**names, "embedding": [_HEAD]}
     weights = FileWeights(folder, codecs, names, f"{root}.layers.{{layer}}.", CONFIG_FILE, root)
-    return replace(spec, dtype=_main_dtype(codecs.values()) or spec.dtype), weights
+    return (
+        replace(spec, dtype=_main_dtype(codecs.values()) or spec.dtype),
+        weights,
+        partial(_find_head, weights, mapped, quantization),
+    )
+
+
+def _find_head(model: FileWeights, mapped: dict[str, torch.Tensor], quantization: QuantConfig) -> FileWeights | None:
+    """The first MTP layer. Qwen's are under `mtp.layers`, and DeepSeek's follow the model's own."""
+    matches = (match for name in mapped if (match := _MTP_PROJECTION.fullmatch(name)))
+    if (match := min(matches, key=lambda match: int(match["layer"] or 0), default=None)) is None:
+        return None
+    root = match["root"]
+    layer = f"{root}." if match["layer"] else f"{root}.layers.0."
+    own = {
+        name: tensor
+        for name, tensor in mapped.items()
+        if name.startswith(layer if name.startswith(f"{root}.layers.") else f"{root}.")
+        and not (_MTP_COPIES.search(name) or _SKIPPED.fullmatch(name.removeprefix(root)))
+    }
+    return replace(model, tensors=find_codecs(model.origin, own, quantization), layer_prefix=layer, root=root)
 
 
 def _of_language_model(tensors: Collection[str]) -> list[str]:

@@ -9,7 +9,18 @@ import typer
 
 from warpsmith import progress
 from warpsmith.cli import sampling
-from warpsmith.cli.options import Context, Device, GpuMemory, KvCache, Model, Quantize, public_name
+from warpsmith.cli.options import (
+    Context,
+    Device,
+    DraftModel,
+    Drafts,
+    GpuMemory,
+    KvCache,
+    Model,
+    Quantize,
+    Speculate,
+    public_name,
+)
 from warpsmith.errors import WarpsmithError
 
 
@@ -26,6 +37,9 @@ def batch(
     quantize: Quantize = None,
     kv_cache: KvCache = None,
     gpu_memory: GpuMemory = None,
+    speculate: Speculate = "auto",
+    drafts: Drafts = None,
+    draft_model: DraftModel = None,
     temperature: sampling.Temperature = None,
     top_k: sampling.TopK = None,
     top_p: sampling.TopP = None,
@@ -37,6 +51,7 @@ def batch(
     from warpsmith.chat.batch_files import Results
     from warpsmith.chat.batch_rows import answer_rows
     from warpsmith.chat.engine import load_engine
+    from warpsmith.engine.speculate.options import check_speculation
 
     given = sampling.checked(
         max_tokens=max_tokens,
@@ -47,12 +62,15 @@ def batch(
         repetition_penalty=repetition_penalty,
         seed=seed,
     )
+    speculation = check_speculation(speculate, drafts, draft_model)
     results = Results(out, rows, public_name(model))
     with results.opened():
         if not (left := results.total - results.done):
             typer.echo(f"Every row has its answer in {out} already.", err=True)
             return
-        engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, needs_tokenizer=True)
+        engine = load_engine(
+            model, device, context, None, quantize, kv_cache, gpu_memory, speculation, needs_tokenizer=True
+        )
         tally = _Tally()
 
         def with_defaults(row: dict[str, Any], to_the_end: bool) -> Any:

@@ -12,7 +12,7 @@ import typer
 
 from warpsmith.bench import attention_shapes
 from warpsmith.bench.shapes import LAYERS, MODELS, PRODUCTS, default_shape, layer_shape, products
-from warpsmith.cli.options import Device, GpuMemory, KvCache, Quantize
+from warpsmith.cli.options import Device, DraftModel, Drafts, GpuMemory, KvCache, Quantize
 from warpsmith.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -87,6 +87,16 @@ def decode(
     format: RandomFormat = None,
     kv_cache: KvCache = None,
     gpu_memory: GpuMemory = None,
+    speculate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODE",
+            help="auto, off, lookup, mtp or model. Random weights can loop, which flatters lookup.",
+            show_default="off, or auto with the next two",
+        ),
+    ] = None,
+    drafts: Drafts = None,
+    draft_model: DraftModel = None,
     no_peers: NoPeers = False,
     device: Device = None,
     json: Json = False,
@@ -98,12 +108,16 @@ def decode(
     from warpsmith import jit
     from warpsmith.bench import decode as benchmark
     from warpsmith.bench import decode_peers
+    from warpsmith.engine.speculate.options import check_speculation
 
+    speculation = check_speculation(speculate or ("auto" if drafts or draft_model else "off"), drafts, draft_model)
     where = jit.resolve_device(device)
     peers = {} if no_peers else decode_peers.installed(where)
     model = default_shape(where.type) if model is None else model
     run = partial(benchmark.run, model, batches, context, peers, where, quantize)
-    _present([partial(run, format=format, kv_cache=kv_cache, gpu_memory=gpu_memory)], json, plot)
+    _present(
+        [partial(run, format=format, kv_cache=kv_cache, gpu_memory=gpu_memory, speculation=speculation)], json, plot
+    )
 
 
 @app.command()

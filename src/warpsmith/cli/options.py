@@ -17,6 +17,14 @@ Quantize = Annotated[
 KvCache = Annotated[
     str | None, typer.Option(metavar="TYPE", help="fp8 halves the KV cache. Default: auto, the model's type.")
 ]
+Speculate = Annotated[
+    str,
+    typer.Option(metavar="MODE", help="Where drafts come from: auto, off, lookup, mtp or model."),
+]
+Drafts = Annotated[int | None, typer.Option(metavar="N", help="Drafts in each round, 1 to 7. Default: they adapt.")]
+DraftModel = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A smaller model with the same vocabulary, to draft.")
+]
 GpuMemory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Take at most this much, such as 16GB. Default: what is free.")
 ]

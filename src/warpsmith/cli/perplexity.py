@@ -44,12 +44,13 @@ def perplexity(
 
     from warpsmith.bench.perplexity import score
     from warpsmith.chat.engine import load_engine
+    from warpsmith.engine.speculate.options import OFF
 
     window = context or _WINDOW  # a cache of just that size leaves room for the reference
-    engine = load_engine(model, device, context, window, quantize, kv_cache, gpu_memory, needs_tokenizer=True)
+    engine = load_engine(model, device, context, window, quantize, kv_cache, gpu_memory, OFF, needs_tokenizer=True)
     reference = None
     if against is not None:
-        reference = load_engine(against, device, context, window, None, None, gpu_memory, needs_tokenizer=True)
+        reference = load_engine(against, device, context, window, None, None, gpu_memory, OFF, needs_tokenizer=True)
     window = min(engine.context, (reference or engine).context)
     figures = score(engine, reference, content, window).figures()
     if as_json:

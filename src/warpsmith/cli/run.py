@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from warpsmith.cli import sampling
-from warpsmith.cli.options import Context, Device, GpuMemory, KvCache, Model, Quantize
+from warpsmith.cli.options import Context, Device, DraftModel, Drafts, GpuMemory, KvCache, Model, Quantize, Speculate
 from warpsmith.errors import ArgumentError
 
 
@@ -23,6 +23,9 @@ def run(
     quantize: Quantize = None,
     kv_cache: KvCache = None,
     gpu_memory: GpuMemory = None,
+    speculate: Speculate = "auto",
+    drafts: Drafts = None,
+    draft_model: DraftModel = None,
     temperature: sampling.Temperature = None,
     top_k: sampling.TopK = None,
     top_p: sampling.TopP = None,
@@ -40,6 +43,7 @@ def run(
 
     from warpsmith.chat.engine import load_engine
     from warpsmith.cli.session import Session
+    from warpsmith.engine.speculate.options import check_speculation
 
     given = sampling.checked(
         max_tokens=max_tokens,
@@ -50,7 +54,10 @@ def run(
         repetition_penalty=repetition_penalty,
         seed=seed,
     )
-    engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, needs_tokenizer=True)
+    speculation = check_speculation(speculate, drafts, draft_model)
+    engine = load_engine(
+        model, device, context, None, quantize, kv_cache, gpu_memory, speculation, needs_tokenizer=True
+    )
     session = Session(engine, given, system)
     try:
         if prompt is None:

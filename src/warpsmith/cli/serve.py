@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from warpsmith.cli.options import Device, GpuMemory, KvCache, Model, Quantize, public_name
+from warpsmith.cli.options import (
+    Device,
+    DraftModel,
+    Drafts,
+    GpuMemory,
+    KvCache,
+    Model,
+    Quantize,
+    Speculate,
+    public_name,
+)
 from warpsmith.errors import ArgumentError
 
 
@@ -23,6 +33,9 @@ def serve(
     quantize: Quantize = None,
     kv_cache: KvCache = None,
     gpu_memory: GpuMemory = None,
+    speculate: Speculate = "auto",
+    drafts: Drafts = None,
+    draft_model: DraftModel = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients."""
     keys = api_key or os.environ.get("WARPSMITH_API_KEY", "").splitlines()  # Typer would split a key at its spaces
@@ -30,10 +43,14 @@ def serve(
         raise ArgumentError("--api-key should be ASCII, not empty, and have no space at either end")
 
     from warpsmith.chat.engine import load_engine
+    from warpsmith.engine.speculate.options import check_speculation
     from warpsmith.server import Service, bind
 
+    speculation = check_speculation(speculate, drafts, draft_model)
     with bind(host, port) as listener:
-        engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, needs_tokenizer=True)
+        engine = load_engine(
+            model, device, context, None, quantize, kv_cache, gpu_memory, speculation, needs_tokenizer=True
+        )
         service = Service(public_name(model), engine, listener, api_keys=keys, max_requests=max_requests)
         service.configure_process()
         if not keys and not service.is_local:

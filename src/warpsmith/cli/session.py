@@ -123,7 +123,8 @@ class Session:
         tokens = answer.tokens
         speed = f", {(tokens - untimed) / seconds:.1f} tokens a second" if tokens > untimed else ""
         cut = "; cut short by --max-tokens or --context" if answer.ending == "length" else ""
-        _note(f"{tokens} token{'s' * (tokens != 1)}{speed}{cut}")
+        drafts = f", {answer.accepted_tokens} of {answer.drafted_tokens} drafts accepted" * bool(answer.drafted_tokens)
+        _note(f"{tokens} token{'s' * (tokens != 1)}{speed}{drafts}{cut}")
 
 
 def _typed_messages() -> Iterator[str]:

@@ -29,6 +29,7 @@ class EngineConfig:
     prefill_buckets: tuple[int, ...] = ()  # all rows of a pass that prefills
     mixed_buckets: tuple[int, ...] = ()  # decode rows among those
     bucket_prompts: int = 8  # the most prompts in a padded prefill
+    round_rows: int = MAX_SEQUENCES  # the most rows that a round of speculation verifies
     prefix_bytes: int | None = None  # the most that each pool of the cache keeps for prompts to come
 
     @staticmethod
@@ -46,13 +47,17 @@ class EngineConfig:
         )
         if (gpu := jit.gpu_for(device)) is not None and not gpu.has_tensor_cores:
             # The SIMT GEMM rounds a large batch's activations to int8, which decode rows must be spared.
-            return replace(config, mixed=False, prefill_buckets=_SHORT_PREFILL_BUCKETS)
+            return replace(config, mixed=False, prefill_buckets=_SHORT_PREFILL_BUCKETS, round_rows=8)
         return config
 
     def with_offloading(self) -> "EngineConfig":
         """A long prefill brings every offloaded expert over the link, so a smaller one would hardly be shorter."""
         short = tuple(size for size in self.prefill_buckets if size in _SHORT_PREFILL_BUCKETS)
         return replace(self, streaming_budget=self.token_budget, prefill_buckets=short)
+
+    def decode_rows(self, decodes: int) -> int:
+        """The rows of the table that so many sequences take in a pass that only decodes."""
+        return min(round_up(decodes, self.decode_buckets), self.max_sequences)
 
     def mixed_rows(self, decodes: int) -> int:
         """The rows that so many decoding sequences take in a pass that also prefills."""

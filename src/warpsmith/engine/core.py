@@ -14,11 +14,12 @@ from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
 from warpsmith.engine.table import PendingStep
 from warpsmith.engine.turns import Turns
 from warpsmith.errors import ArgumentError
+from warpsmith.ops.draft import Outcome
 from warpsmith.ops.sample import NO_TOKEN, Sampling
 
 
 class StepOutput(NamedTuple):
-    """What one step gave one sequence. One that failed has no tokens, and the reason "error"."""
+    """What one step gave one sequence. One that failed has the reason "error"."""
 
     sequence: Sequence
     token_ids: list[int]
@@ -153,18 +154,13 @@ class EngineCore:
 
     def _accept(self, pending: PendingStep) -> list[StepOutput]:
         outputs = []
-        for sequence, token, logprobs in pending.result():
+        for sequence, outcome, logprobs in pending.result():
             if sequence.finish_reason is not None:  # it ended after this step was launched
                 continue
-            if token == NO_TOKEN:
-                sequence.failed = True
-                outputs.append(StepOutput(sequence, [], None, "error"))
-                continue
-            sequence.append(token, logprobs)
-            outputs.append(
-                StepOutput(sequence, [token], None if logprobs is None else [logprobs], sequence.finish_reason)
-            )
-            if sequence.finish_reason:
+            if pending.round is not None:
+                self.scheduler.settle(sequence, pending.round, outcome)
+            outputs.append(_extend(sequence, outcome, logprobs))
+            if sequence.finish_reason and not sequence.failed:
                 self._retire(sequence)
         if any(output.sequence.failed for output in outputs):
             self._restart()  # a NaN spreads to earlier tokens of its tile, whose pages others may have taken
@@ -204,6 +200,22 @@ class EngineCore:
         except BaseException:
             self._restart()
             raise
+
+
+def _extend(sequence: Sequence, outcome: Outcome, logprobs: list[Logprobs] | None) -> StepOutput:
+    """Appends a step's tokens, up to where the sequence ends."""
+    kept: list[int] = []
+    for index, token in enumerate(outcome.tokens):
+        if token == NO_TOKEN:
+            sequence.failed = True
+        else:
+            is_draft = index + 1 < len(outcome.tokens)  # the last token stands for the drafts that were rejected
+            drafted = 1 if is_draft else outcome.drafted - index
+            sequence.append(token, None if logprobs is None else logprobs[index], drafted, is_draft)
+            kept.append(token)
+        if sequence.finish_reason:
+            break
+    return StepOutput(sequence, kept, logprobs and logprobs[: len(kept)], sequence.finish_reason)
 
 
 def _is_stale(pending: PendingStep) -> bool:

@@ -15,6 +15,7 @@ from warpsmith import jit
 from warpsmith.checkpoint import LoadPlan
 from warpsmith.engine.cache import max_window_pages
 from warpsmith.engine.config import EngineConfig
+from warpsmith.engine.speculate.drafter import Drafter
 from warpsmith.errors import ArgumentError, CapacityError, shown
 from warpsmith.model import CacheKind, CacheSize, CacheSpec, OffloadPlan, cache_specs, folded_bytes
 from warpsmith.model.memory import fits_on_host, rope_bytes
@@ -164,15 +165,20 @@ def plan_memory(
     cache_tokens: int | None,
     cache_dtype: torch.dtype,
     cap: int | None,
+    drafter: Drafter | None = None,
+    only_if_roomy: bool = False,
 ) -> MemoryPlan:
-    """Experts leave the GPU only if the model, with any cache that was asked for, would not fit otherwise."""
+    """Experts leave the GPU only if the model, with any cache that was asked for, would not fit otherwise.
+
+    With `only_if_roomy`, it is a CapacityError if they would have to, or if memory would limit the context.
+    """
     spec = load.spec
     if context is not None and context > spec.context:
         raise ArgumentError(f"context is {shown(context)}; it should be at most the model's own, {spec.context}")
     if context is not None and cache_tokens is not None and cache_tokens < context:
         raise ArgumentError(f"cache_tokens is {shown(cache_tokens)}; it should be at least the context, {context}")
     has_kernels, free, conditions = jit.gpu_for(device) is not None, free_bytes(device), []
-    costs = CacheCosts.of(cache_specs(spec, load.dtype, cache_dtype), config)
+    costs = CacheCosts.of(cache_specs(spec, load.dtype, cache_dtype) + (drafter.cache_specs if drafter else ()), config)
     exact_costs = replace(costs, page=costs.page + rope_bytes(spec, PAGE_TOKENS))  # where no memory is left over
     if cap is not None and not has_kernels:
         _log.warning("gpu_memory has no effect, since the model runs on the CPU.")
@@ -181,8 +187,10 @@ def plan_memory(
         if cap - driver < free:
             free = max(0, cap - driver)
             conditions.append(f"with a gpu_memory of {gigabytes(cap)}, of which the driver takes {gigabytes(driver)}, ")
-    weights = load.nbytes + (folded_bytes(load) if has_kernels else 0)
+    weights = load.nbytes + (folded_bytes(load) if has_kernels else 0) + (drafter.nbytes if drafter else 0)
     needs = Needs(context, cache_tokens, spec.context, weights, WORKING_BYTES[device.type], free, costs)
+    if only_if_roomy and needs.fit().context < (context or min(spec.context, cache_tokens or spec.context)):
+        raise CapacityError("it would shorten the context")
 
     offload = OffloadPlan.of(load) if has_kernels and not _shares_host_memory(device) else OffloadPlan({})
     can_offload = offload.device_bytes < offload.replaced_bytes

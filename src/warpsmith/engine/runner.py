@@ -1,6 +1,6 @@
 """Runs scheduled steps on the device, as CUDA graphs wherever the host would otherwise be the slower side."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -13,6 +13,9 @@ from warpsmith.engine.graphs import Graphs
 from warpsmith.engine.inputs import PassShape
 from warpsmith.engine.scheduler import Step
 from warpsmith.engine.sequence import Chunk, Sequence
+from warpsmith.engine.speculate.drafter import Drafter
+from warpsmith.engine.speculate.policy import Shape
+from warpsmith.engine.speculate.rounds import Rounds
 from warpsmith.engine.swapper import ExpertSwapper
 from warpsmith.engine.table import PendingStep, RequestTable
 from warpsmith.engine.transfer import to_device, upload
@@ -25,21 +28,34 @@ _MAX_TOKEN_PAIRS = 1 << 20
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, context: int, size: CacheSize, config: EngineConfig) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        context: int,
+        size: CacheSize,
+        config: EngineConfig,
+        drafter: Drafter | None,
+        round_shapes: Callable[[int], list[Shape]],
+    ) -> None:
         self.decoder, self.config, self.device = decoder, config, decoder.device
+        self.drafter, self._round_shapes = drafter, round_shapes
         self.cache = decoder.new_cache(size)
         self.graphs = Graphs(self.device)
         self.swapper = ExpertSwapper(decoder.pools) if decoder.pools else None
         self._context, self._size = context, size
         self._table_shape = 2 if size.window_pages else 1, pages_for(context)
         self.table = RequestTable(config.max_sequences, decoder.spec.vocabulary, *self._table_shape, self.device)
+        self.rounds = Rounds(decoder, self.cache, drafter, self.table, self.graphs)
         largest = max((shape.size for shape in self._graph_shapes()), default=0)
         self._graph_inputs = torch.zeros(largest, dtype=torch.int32, device=self.device)
-        self._needs_spans = (gpu := jit.gpu_for(self.device)) is not None and decoder.needs_spans(gpu)
+        gpu = jit.gpu_for(self.device)
+        self._needs_spans = gpu is not None and any(each and each.needs_spans(gpu) for each in (decoder, drafter))
         self._tensors = self._group_cache_tensors()
         if self.device.type == "cuda":
             for _ in range(2):  # so that the first answer waits for no compiler
                 self.decode(1)
+                for shape in round_shapes(1):
+                    self.rounds.replay(shape, 1)
 
     def run(self, step: Step) -> PendingStep:
         """Launches `step`. Nothing here waits for the device."""
@@ -48,7 +64,9 @@ class Runner:
             self._copy(copy)
         table.prepare(step.decodes)
         riders = decodes if step.prefills and self.config.mixed else 0
-        if decodes and not riders:
+        if step.round:
+            self.rounds.run(step.round, self.config.decode_rows(decodes))
+        elif decodes and not riders:
             self.decode(decodes, table.is_plain)
         if step.prefills:
             hidden = self._prefill(step.prefills, riders)
@@ -56,14 +74,14 @@ class Runner:
             table.append(ended)
             if sampled := riders + len(ended):
                 table.sample(self.decoder.logits(hidden[:sampled]), table.wants_logprobs, first_row=decodes - riders)
-        pending = table.download()
+        pending = table.download(step.round)
         if decodes and self.swapper is not None:
             self.swapper.after_step()
         return pending
 
     def decode(self, rows: int, plain: bool = True) -> None:
         """Moves the first `rows` of the table on by a token. Unless sampling is `plain`, the graph stops before it."""
-        rows = min(round_up(rows, self.config.decode_buckets), self.config.max_sequences)
+        rows = self.config.decode_rows(rows)
         hidden = self.graphs.run((rows, plain), partial(self._decode_pass, rows, plain))
         if hidden is not None:
             self.table.sample(self.decoder.logits(hidden), self.table.wants_logprobs)
@@ -87,6 +105,8 @@ class Runner:
             for plain in True, False:
                 for _ in runs:
                     self.decode(rows, plain)
+                    for round_shape in self._round_shapes(rows):
+                        self.rounds.replay(round_shape, config.decode_rows(rows), plain)
 
         # Eager passes come last, since a capture empties PyTorch's cache of the memory that they will need again.
         # Ops choose their kernels by ranges of token counts, and each range has a bucket or a power of two in it.
@@ -105,8 +125,7 @@ class Runner:
 
     def _decode_pass(self, rows: int, plain: bool) -> Tensor | None:
         table = self.table
-        batch = self._batch(table.rows.positions[:rows], table.page_tables[:, :rows], table.state_slots[:rows])
-        hidden = self.decoder.forward(table.rows.tokens[:rows], batch, self.cache)
+        hidden = self._run_model(table.rows.tokens[:rows], table.batch(table.rows.positions[:rows]))
         if not plain:
             return hidden
         table.sample(self.decoder.logits(hidden), logprobs=False)
@@ -147,20 +166,15 @@ class Runner:
             positions = torch.cat([table.rows.positions[:rows], positions])
             slots = torch.cat([table.state_slots[:rows], slots])
             page_tables = torch.cat([table.page_tables[:, :rows], page_tables], 1)
-        batch = self._batch(positions, page_tables, slots, cu_seqlens_q, spans, snapshots)
-        return self.decoder.forward(tokens, batch, self.cache), sampled_rows
-
-    def _batch(
-        self,
-        positions: Tensor,
-        page_tables: Tensor,
-        slots: Tensor,
-        cu_seqlens_q: Tensor | None = None,
-        spans: tuple[Span, ...] | None = None,
-        snapshots: Tensor | None = None,
-    ) -> ForwardBatch:
         window_page_table = page_tables[1] if self._size.window_pages else None
-        return ForwardBatch(positions, page_tables[0], cu_seqlens_q, spans, window_page_table, slots, snapshots)
+        batch = ForwardBatch(positions, page_tables[0], cu_seqlens_q, spans, window_page_table, slots, snapshots)
+        return self._run_model(tokens, batch), sampled_rows
+
+    def _run_model(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
+        hidden = self.decoder.forward(tokens, batch, self.cache)
+        if self.drafter is not None:
+            self.drafter.follow(tokens, hidden, batch)
+        return hidden
 
     def _mixed_rows(self, decodes: int) -> int:
         return min(self.config.mixed_rows(decodes), self.config.max_sequences)
@@ -189,7 +203,10 @@ class Runner:
     def _group_cache_tensors(self) -> dict[CacheKind, dict[torch.dtype, list[Tensor]]]:
         """By the pool that their pages or slots come from, and by type, since one launch copies only one type."""
         groups: dict[CacheKind, dict[torch.dtype, list[Tensor]]] = {}
-        for spec, tensors in zip(self.decoder.cache_specs, self.cache, strict=True):
+        specs, cache = self.decoder.cache_specs, self.cache
+        if self.drafter is not None:
+            specs, cache = specs + self.drafter.cache_specs, cache + self.drafter.cache
+        for spec, tensors in zip(specs, cache, strict=True):
             kind = CacheKind.PAGED if spec.kind is CacheKind.WINDOWED and not self._size.window_pages else spec.kind
             for tensor in tensors:
                 groups.setdefault(kind, {}).setdefault(tensor.dtype, []).append(tensor)

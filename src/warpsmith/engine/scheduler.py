@@ -7,12 +7,15 @@ from typing import NamedTuple
 from warpsmith.engine.cache import CacheManager, Copy
 from warpsmith.engine.config import EngineConfig
 from warpsmith.engine.sequence import Chunk, Sequence
+from warpsmith.engine.speculate.policy import Policy, Round
+from warpsmith.ops.draft import Outcome
 
 
 class Step(NamedTuple):
     decodes: list[Sequence]  # each runs its last token, which may still be on the device
     prefills: list[Chunk]  # each runs any number of tokens that the host has
     copies: list[Copy]
+    round: Round | None = None  # the drafts that follow those last tokens, if there are any; then there is no prefill
 
 
 class Scheduler:
@@ -21,9 +24,8 @@ class Scheduler:
     The cache holds any one sequence whole, so the oldest always makes progress.
     """
 
-    def __init__(self, cache: CacheManager, config: EngineConfig) -> None:
-        self.cache = cache
-        self.config = config
+    def __init__(self, cache: CacheManager, config: EngineConfig, policy: Policy) -> None:
+        self.cache, self.config, self.policy = cache, config, policy
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # a queue that anyone can leave at once
         self.running: list[Sequence] = []  # oldest first
 
@@ -51,7 +53,9 @@ class Scheduler:
             else:
                 tokens = min(room, self.cache.max_chunk(sequence, self.running, prefills))
                 prefills.append((sequence, self.cache.allocate(sequence, tokens)))
-        return Step(decodes, prefills, self.cache.take_copies()) if decodes or prefills else None
+        if not (decodes or prefills):
+            return None
+        return Step(decodes, prefills, self.cache.take_copies(), None if prefills else self._speculate(decodes))
 
     def commit(self, step: Step) -> None:
         """To be called once `step` is launched."""
@@ -59,6 +63,11 @@ class Scheduler:
             self.cache.commit(sequence, prefilled=False)
         for sequence, _ in step.prefills:
             self.cache.commit(sequence, prefilled=True)
+
+    def settle(self, sequence: Sequence, round: Round, outcome: Outcome) -> None:
+        """To be called once the host has read what `round` gave a sequence."""
+        self.cache.settle(sequence, round.plans[sequence].drafts, len(outcome.tokens) - 1)
+        self.policy.observe(sequence, outcome)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
@@ -73,6 +82,15 @@ class Scheduler:
         self.running, self.waiting = [], OrderedDict.fromkeys(sequences)
         for sequence in self.waiting:
             sequence.forget_cache()
+
+    def _speculate(self, decodes: list[Sequence]) -> Round | None:
+        """Drafts get only the pages that are free."""
+        round = self.policy.plan(decodes)
+        if round is None or not self.cache.can_decode(self.running, round.shape.depth):
+            return None
+        for sequence, plan in round.plans.items():
+            self.cache.reserve(sequence, plan.drafts)
+        return round
 
     def _room(self, decodes: list[Sequence], prefills: list[Chunk]) -> int:
         """The tokens that the budget has left for prompts. However many decode, prompts get a quarter of it."""

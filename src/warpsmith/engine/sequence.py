@@ -40,9 +40,11 @@ class Sequence:
     aborted: bool = False
     failed: bool = False  # whether its logits were NaN, infinite or all zero
     reused: int | None = None  # the tokens of the prompt that were found in the cache when it first ran
+    draft_counts: list[tuple[int, int]] = field(default_factory=list)  # for each token of the answer: `drafts_among`
 
     # The rest belongs to the cache manager.
-    cached: int = 0  # the positions that are cached once all scheduled work has run
+    cached: int = 0  # the positions that are cached once all scheduled work has run, if it accepts no more drafts
+    unsettled: int = 0  # the drafts in scheduled work, which may each add a position
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)  # of sliding-window layers, if they have a pool apart
     slot: int | None = None  # of its recurrent state, which stands after `cached` tokens
@@ -57,6 +59,11 @@ class Sequence:
     def missing(self) -> int:
         """The tokens that the host has and the cache lacks. It is under 1 while a token is on its way to the host."""
         return len(self.tokens) - self.cached
+
+    @property
+    def reach(self) -> int:
+        """The positions that scheduled work may write."""
+        return min(self.cached + self.unsettled, self.limit)
 
     @property
     def is_on_last_token(self) -> bool:
@@ -94,13 +101,21 @@ class Sequence:
             return "length"
         return "error" if self.failed else "abort" if self.aborted else None
 
-    def append(self, token: int, logprobs: Logprobs | None) -> None:
+    def drafts_among(self, count: int) -> tuple[int, int]:
+        """The drafts that had been verified, and those accepted, by the time that the answer had `count` tokens."""
+        return self.draft_counts[count - 1] if 0 < count <= len(self.draft_counts) else (0, 0)
+
+    def append(self, token: int, logprobs: Logprobs | None, drafted: int = 0, accepted: int = 0) -> None:
+        count = len(self.tokens) - self.prompt_length
+        before = self.drafts_among(count)
+        self.draft_counts[count:] = [(before[0] + drafted, before[1] + accepted)]
         if logprobs is not None:  # first, and over any that an interrupt left without its token
-            self.logprobs[len(self.tokens) - self.prompt_length :] = [logprobs]
+            self.logprobs[count:] = [logprobs]
         self.tokens.append(token)
 
     def forget_cache(self) -> None:
         self.cached, self.pages, self.window_pages, self.slot, self.snapshots = 0, [], [], None, {}
+        self.unsettled = 0
 
     def raise_if_failed(self) -> None:
         if self.failed:

@@ -13,25 +13,31 @@ from torch import Tensor
 
 from warpsmith.engine.prompt_scores import to_logprobs
 from warpsmith.engine.sequence import Logprobs, Sequence
+from warpsmith.engine.speculate.policy import Round
 from warpsmith.engine.steering import Row, steer
 from warpsmith.engine.transfer import Download, to_device, upload
-from warpsmith.ops.sample import Ranking, Rows, sample, top_logprobs
+from warpsmith.ops.batch import MAX_DRAFTS, ForwardBatch
+from warpsmith.ops.draft import Outcome, RoundBuffers, accept
+from warpsmith.ops.sample import NO_TOKEN, Drafts, Ranking, Rows, draw, sample, top_logprobs
 
 
 class PendingStep(NamedTuple):
-    """A step that has been launched, and will give each of `sequences` a token."""
+    """A step that has been launched, and will give each of `sequences` a token, or in a round up to several."""
 
     sequences: list[Sequence]
-    download: Download  # the tokens, and a `Ranking` if any sequence wants log-probabilities
+    download: Download  # the tokens or a round's outcomes, and a `Ranking` if any sequence wants log-probabilities
+    round: Round | None = None
 
-    def result(self) -> Iterator[tuple[Sequence, int, Logprobs | None]]:
+    def result(self) -> Iterator[tuple[Sequence, Outcome, list[Logprobs] | None]]:
         """Waits for the step."""
-        tokens, *ranking = self.download.read()
-        for row, sequence in enumerate(self.sequences):
-            if sequence.top_logprobs is None:
-                yield sequence, tokens[row], None
+        (results, *ranking), width = self.download.read(), _width(self.round)
+        for row, (sequence, result) in enumerate(zip(self.sequences, results, strict=True)):
+            outcome = Outcome.unpack(result) if self.round else Outcome([result])
+            if (listed := sequence.top_logprobs) is None:
+                yield sequence, outcome, None
             else:
-                yield sequence, tokens[row], to_logprobs(ranking[0][row], ranking[1][row], sequence.top_logprobs)
+                places = range(row * width, row * width + len(outcome.tokens))
+                yield sequence, outcome, [to_logprobs(ranking[0][at], ranking[1][at], listed) for at in places]
 
 
 class RequestTable:
@@ -42,8 +48,9 @@ class RequestTable:
         self.rows = Rows.of([], size, vocabulary).to(device)
         self.page_tables = torch.zeros(page_tables, size, pages, dtype=torch.int32, device=device)
         self.state_slots = torch.zeros(size, dtype=torch.int32, device=device)
+        self.round_buffers = RoundBuffers.zeros(size, device)
         self._counts = torch.empty(size, vocabulary, dtype=torch.int32, device=device)
-        self._ranking = Ranking.empty(size, vocabulary, device)
+        self._ranking = Ranking.empty(size * (1 + MAX_DRAFTS), vocabulary, device)
         self._uploaded_pages: dict[tuple[int, int], list[int]] = {}  # by table and row
         self._uploaded_slots: list[int | None] = []
         self._latest: PendingStep | None = None
@@ -97,6 +104,17 @@ class RequestTable:
             places = to_device(np.concatenate(drawn), self._counts.device)
             self._counts[rows].zero_().view(-1).index_add_(0, places, torch.ones_like(places))
 
+    def batch(self, positions: Tensor) -> ForwardBatch:
+        """The decode batch of the first rows, at `positions`. With drafts, those are [rows, width]."""
+        rows, (pages, *window_pages) = len(positions), self.page_tables
+        return ForwardBatch(
+            positions.view(-1),
+            pages[:rows],
+            window_page_table=window_pages[0][:rows] if window_pages else None,
+            state_slots=self.state_slots[:rows],
+            width=positions.numel() // rows,
+        )
+
     def sample(self, logits: Tensor, logprobs: bool, first_row: int = 0) -> None:
         rows = slice(first_row, first_row + len(logits))
         state = self.rows.view(rows)
@@ -105,18 +123,44 @@ class RequestTable:
         if logprobs:
             top_logprobs(logits, state.tokens, self._ranking.view(rows))
 
-    def download(self) -> PendingStep:
+    def draw(self, logits: Tensor, drafts: Drafts, allowed: Tensor | None = None) -> None:
+        rows = slice(len(drafts.tokens))
+        draw(logits, self.rows.view(rows), self._counts[rows], drafts, allowed)
+
+    def accept(self, logits: Tensor, buffers: RoundBuffers, drafts: Download | None) -> None:
+        """`sample` for a round. Unless sampling is plain, `drafts` has its tokens and positions."""
+        steered, allowed = steer(logits, self._with_drafts(drafts)) if drafts else (logits, None)
+        self.draw(steered, buffers.drafts, allowed)
+        if drafts and self.wants_logprobs:
+            top_logprobs(logits, buffers.drafts.drawn, self._ranking.view(slice(len(logits))))
+        rows = slice(len(buffers.tokens))
+        accept(self.rows.view(rows), self._counts[rows], buffers)
+
+    def download(self, round: Round | None = None) -> PendingStep:
         """Starts the tokens that were last drawn on their way to the host."""
-        rows = slice(len(self.sequences))
-        ranking = self._ranking.view(rows) if self.wants_logprobs else ()
-        self._latest = PendingStep(self.sequences.copy(), Download(self.rows.tokens[rows], *ranking))
+        count = len(self.sequences)
+        ranking = self._ranking.view(slice(count * _width(round))) if self.wants_logprobs else ()
+        results = self.round_buffers.outcomes if round else self.rows.tokens
+        self._latest = PendingStep(self.sequences.copy(), Download(results[:count], *ranking), round)
         return self._latest
+
+    def _with_drafts(self, drafts: Download) -> list[Row]:
+        """A row for each of a round's. It waits for the drafts only if some sequence is steered."""
+        if not any(sequence.is_steered for sequence in self.sequences):
+            return []
+        rows: list[Row] = []
+        for (sequence, unseen), tokens, positions in zip(
+            self._with_tokens_in_flight(self.sequences), *drafts.read(), strict=False
+        ):
+            drafted = [token if position >= 0 else NO_TOKEN for token, position in zip(tokens, positions, strict=True)]
+            rows += [(sequence, unseen + drafted[1:stop]) for stop in range(1, len(tokens) + 1)]
+        return rows
 
     def _with_tokens_in_flight(self, sequences: list[Sequence]) -> list[Row]:
         """Waits for the previous step if a mask depends on its token. The device is busy with this step meanwhile."""
         late = {sequence for sequence in sequences if sequence.constraints and sequence.missing < 0}
         results = self._latest.result() if late and self._latest else ()
-        unseen = {sequence: [token] for sequence, token, _ in results if sequence in late}
+        unseen = {sequence: outcome.tokens for sequence, outcome, _ in results if sequence in late}
         return [(sequence, unseen.get(sequence, [])) for sequence in sequences]
 
     def _compact(self, kept: set[Sequence]) -> None:
@@ -139,3 +183,7 @@ class RequestTable:
         """Padding rows all have one token, so together they read the experts of just one."""
         self.rows.tokens[rows].zero_()
         self.rows.positions[rows].fill_(-1)
+
+
+def _width(round: Round | None) -> int:
+    return 1 + round.shape.depth if round else 1

@@ -52,8 +52,8 @@ def load_decoder(
         raise ArgumentError(f"context is {context}, but should be at least 1")
     if has_kernels := jit.gpu_for(device) is not None:
         _check_for_kernels(spec, cache_dtype)
-    rope = _rope(spec.rope, context, device)
-    window_rope = _rope(spec.window_rope, context, device) if spec.window_rope else rope
+    rope = rope_table(spec.rope, context, device)
+    window_rope = rope_table(spec.window_rope, context, device) if spec.window_rope else rope
     folds = plan_folds(plan) if has_kernels and plan.dtype in ELEMENTS else {}
     room = plan.nbytes + sum(fold.nbytes for fold in folds.values()) - (offload.replaced_bytes if offload else 0)
     with progress.task("Loading weights", total=plan.nbytes) as advance:
@@ -61,7 +61,7 @@ def load_decoder(
         load = Loader(plan, arena, advance, rope, window_rope, Offload(offload, device) if offload else None)
         embedding, layers = load.weight("embedding"), []
         for index, layer_spec in enumerate(spec.layers):
-            layer = _load_layer(replace(load, layer=index), layer_spec, cache_dtype)
+            layer = load_layer(replace(load, layer=index), layer_spec, cache_dtype)
             layers.append(folds[index].apply(layer, arena) if index in folds else layer)
         final_norm = load.norm("final_norm")
         head = embedding if spec.tied else load.weight("head")
@@ -126,7 +126,7 @@ class Loader:
         return whole
 
 
-def _load_layer(load: Loader, spec: LayerSpec, cache_dtype: torch.dtype) -> Layer:
+def load_layer(load: Loader, spec: LayerSpec, cache_dtype: torch.dtype) -> Layer:
     def block(name: str, kind: type[BodyT], body: object) -> Block[BodyT]:
         pre_norm, loaded = load.norm(f"{name}.pre_norm"), kind.load(load, body)
         if spec.hyper:
@@ -161,7 +161,7 @@ def _check_for_kernels(spec: ModelSpec, cache_dtype: torch.dtype) -> None:
         raise FileError(f"the model's {error}{cache}, so use the CPU") from None
 
 
-def _rope(spec: RopeSpec, context: int, device: torch.device) -> Rope:
+def rope_table(spec: RopeSpec, context: int, device: torch.device) -> Rope:
     """Make the table of cosines and sines. Its angles are FP32, as in training, and every device gets the host's."""
     frequencies = torch.tensor(spec.frequencies, dtype=torch.float32, device="cpu")
     angles = torch.outer(torch.arange(context, dtype=torch.float32, device="cpu"), frequencies)

@@ -52,6 +52,7 @@ class ForwardBatch:
     state_slots: Tensor | None = None  # int32 [sequences], for recurrent layers
     snapshots: Tensor | None = None  # int32 [prefill rows]: -1, or at a page's end a slot that gets a copy of the state
     width: int = 1
+    first_key: int = 0  # with one decode row a sequence: the first position that it sees, and may stand at
 
     @classmethod
     def of_spans(cls, spans: Sequence[Span], page_table: Tensor, **fields: Any) -> "ForwardBatch":
@@ -73,7 +74,21 @@ class ForwardBatch:
         """Calls `op(*rows of inputs, batch)` on the decode rows and on the prefill rows, whose kernels differ."""
         if self.cu_seqlens_q is None or not self.num_decode:
             return op(*inputs, self)
-        return torch.cat([op(*(x[rows] for x in inputs), part) for rows, part in self._parts])
+        return torch.cat([op(*(x[rows] for x in inputs), part) for rows, part in self.parts])
+
+    @cached_property
+    def parts(self) -> list[tuple[slice, "ForwardBatch"]]:
+        """The decode rows and the prefill rows, each as a batch, if there are such."""
+        if self.cu_seqlens_q is None or not self.num_decode:
+            return [(slice(None), self)]
+
+        def part(rows: slice, **fields: Any) -> tuple[slice, ForwardBatch]:
+            names = "positions", "page_table", "window_page_table", "state_slots"
+            sliced: dict[str, Any] = {name: x[rows] for name in names if (x := getattr(self, name)) is not None}
+            return rows, replace(self, **sliced, **fields)
+
+        decode, prefill = slice(self.num_decode), slice(self.num_decode, None)
+        return [part(decode, cu_seqlens_q=None, spans=None, snapshots=None), part(prefill)]
 
     @cached_property
     def windowed(self) -> "ForwardBatch":
@@ -114,6 +129,11 @@ class ForwardBatch:
         return output.new_zeros(len(self.positions), output.shape[1]).index_copy_(0, rows, output)
 
     @cached_property
+    def kv_starts(self) -> Tensor | None:
+        """`first_key` for each decode row, unless it is 0."""
+        return torch.full_like(self.positions, self.first_key) if self.first_key else None
+
+    @cached_property
     def _as_prefill(self) -> tuple[Tensor, "ForwardBatch"]:
         each = self.positions.view(-1, self.width).tolist()
         spans = [Span(max(positions[0], 0), sum(position >= 0 for position in positions)) for positions in each]
@@ -133,13 +153,3 @@ class ForwardBatch:
         """int32 [sequences]: each sequence's length with its new tokens. It is meaningless for one that has none."""
         assert self.cu_seqlens_q is not None
         return self.positions.index_select(0, (self.cu_seqlens_q[1:] - 1).clamp_(min=0)) + 1
-
-    @cached_property
-    def _parts(self) -> list[tuple[slice, "ForwardBatch"]]:
-        def part(rows: slice, **fields: Any) -> tuple[slice, ForwardBatch]:
-            names = "positions", "page_table", "window_page_table", "state_slots"
-            sliced: dict[str, Any] = {name: x[rows] for name in names if (x := getattr(self, name)) is not None}
-            return rows, replace(self, **sliced, **fields)
-
-        decode, prefill = slice(self.num_decode), slice(self.num_decode, None)
-        return [part(decode, cu_seqlens_q=None, spans=None, snapshots=None), part(prefill)]

@@ -19,10 +19,12 @@ from warpsmith.ops.attention import Heads, LatentAttention, Rope, SelfAttention,
 from warpsmith.ops.attention.sparse import Indexer, IndexShape, SparseCache, attend_sparse
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, Span
 from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta, gated_delta_rule
+from warpsmith.ops.draft import RoundBuffers, propose
 from warpsmith.ops.embed import embed
 from warpsmith.ops.hyper import HyperConnection, Streams, mix_streams
 from warpsmith.ops.linear import linear
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward, moe
+from warpsmith.ops.mtp import InputNorms, mtp_inputs
 from warpsmith.ops.ngram import Ngrams, NgramShape, NgramState, hash_ngrams
 from warpsmith.ops.ngram.slabs import Slabs
 from warpsmith.ops.norm import Norm, add_normed
@@ -90,6 +92,7 @@ class _Calls:
         yield "hyper-connections", self.hyper_connections
         yield "n-grams", self.ngrams
         yield "sampling", self.sampling
+        yield "speculation", self.speculation
         yield "offloading", self.offloading
 
     def formats(self) -> None:
@@ -171,6 +174,11 @@ class _Calls:
         rows = rows.to(self.device)
         sample(logits, rows, logits.int())
         top_logprobs(logits, rows.tokens, Ranking.empty(1, VOCABULARY, self.device))
+
+    def speculation(self) -> None:
+        x, norms = self._ones(2, HIDDEN, dtype=torch.float32), InputNorms(*[self._norm(HIDDEN)] * 3)
+        mtp_inputs(x, x, None, norms, self._batches()[0], DTYPE)
+        propose(Rows.of([], 1, VOCABULARY).to(self.device), RoundBuffers.zeros(1, self.device).view(1, 2, 0))
 
     def offloading(self) -> None:
         gpu = jit.gpu_for(self.device)

@@ -37,6 +37,8 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Tokens in the prompts of ended requests.")
         self._cached = counter("cached_tokens", "Prompt tokens that came from the cache.")
         self._generated = counter("generated_tokens", "Tokens in the answers of ended requests.")
+        self._drafted = counter("drafted_tokens", "Drafts that were verified for those answers.")
+        self._accepted = counter("accepted_tokens", "Drafts that were right.")
         for index, name in enumerate(_GAUGES):
             gauge(index, name)
 
@@ -44,3 +46,5 @@ class Metrics:
         self._prompt.inc(answer.prompt_tokens)
         self._cached.inc(answer.cached_tokens)
         self._generated.inc(answer.tokens)
+        self._drafted.inc(answer.drafted_tokens)
+        self._accepted.inc(answer.accepted_tokens)

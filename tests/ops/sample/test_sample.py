@@ -84,7 +84,7 @@ def test_kernels_follow_the_reference_for_any_mix(device, vocabulary, steps):
     expected_counts = (logits > logits.amax(1, keepdim=True) - 1).int() * 2  # also in rows that must ignore them
     counts = expected_counts.to(device, copy=True)
     for _ in range(steps):
-        reference.sample(logits, expected, expected_counts)
+        reference.run(logits, expected, expected_counts, None, None)
         sample(logits.to(device), rows, counts)
         assert torch.equal(counts.cpu(), expected_counts)
         for name, ours, theirs in zip(Rows._fields, rows, expected, strict=True):
@@ -119,7 +119,7 @@ def test_equal_scores_pass_a_filter_together(device):
     logits = normal(1003).round().expand(2 * len(MIXES), -1)
     samplings = [Sampling(**mix, seed=seed) for seed, mix in enumerate(2 * MIXES)]
     expected = Rows.of([([0], sampling) for sampling in samplings], *logits.shape)
-    reference.sample(logits, expected, no_counts(logits))
+    reference.run(logits, expected, no_counts(logits), None, None)
     assert draw(logits, samplings, device) == expected.tokens.tolist()
 
 

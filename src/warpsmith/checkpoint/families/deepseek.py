@@ -17,7 +17,7 @@ from warpsmith.checkpoint.families.base import (
     routed,
     with_rope_scaling,
 )
-from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, SAFETENSORS_NAMES, Names, linear, mlp
+from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, SAFETENSORS_NAMES, Names, linear, mlp, mtp
 from warpsmith.checkpoint.file_weights import Computed, FileTensor
 from warpsmith.checkpoint.rope import read_rope, whole_head_sharpening
 from warpsmith.checkpoint.settings import Settings
@@ -152,6 +152,7 @@ _NAMES: Names = {
     **linear("mla.output", "self_attn.o_proj"),
     "moe.selection_bias": ["mlp.gate.e_score_correction_bias"],
     **mlp("shared", "mlp.shared_experts.{}_proj"),
+    **mtp("eh_proj", "enorm", "hnorm", "shared_head.norm"),
 }
 _GGUF_NAMES: Names = {
     **GGUF_NAMES,

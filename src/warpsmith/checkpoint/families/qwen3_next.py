@@ -7,7 +7,7 @@ from typing import Any
 from warpsmith.checkpoint.codecs import Shape
 from warpsmith.checkpoint.families import base, qwen
 from warpsmith.checkpoint.families.base import MAX_HEAD_DIM, Family, GgufArchitecture, attention, dense, dimension
-from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, Names, any_of
+from warpsmith.checkpoint.families.tensor_names import GGUF_NAMES, Names, any_of, mtp
 from warpsmith.checkpoint.file_weights import Computed, FileTensor, Rows, TransformFor, half
 from warpsmith.checkpoint.rope import read_rope
 from warpsmith.checkpoint.settings import Settings
@@ -129,6 +129,7 @@ def _negative_exp(shape: Shape, spec: GatedDeltaNetSpec) -> Computed:
     return Computed(shape, lambda logarithm: -logarithm.exp())
 
 
+_MTP = mtp("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 _NAMES: Names = {
     **qwen.NAMES,
     "final_norm": zero_centered("{root}.norm.weight"),
@@ -141,6 +142,7 @@ _NAMES: Names = {
     "delta.decay_bias": ["linear_attn.dt_bias"],
     "delta.norm": ["linear_attn.norm.weight"],
     "delta.output": ["linear_attn.out_proj.weight"],
+    **{role: names if role == "mtp.projection" else zero_centered(*names) for role, names in _MTP.items()},
 }
 _NEXT_NAMES = _NAMES | _by_key_head("linear_attn.in_proj_qkvz.weight", "linear_attn.in_proj_ba.weight")
 QWEN3_5_NAMES = _NAMES | _in_turn(*(f"linear_attn.in_proj_{part}.weight" for part in ("qkv", "z", "b", "a")))

@@ -81,6 +81,12 @@ def fused_qkv(module: str) -> Names:
     }
 
 
+def mtp(*modules: str) -> dict[str, list[str]]:
+    """The names of an MTP head's weights outside its layer. Here {root} stands for the head's own prefix."""
+    roles = "projection", "embedding_norm", "hidden_norm", "final_norm"
+    return {f"mtp.{role}": [f"{{root}}.{module}.weight"] for role, module in zip(roles, modules, strict=True)}
+
+
 def gguf_router(name: str) -> list[FileTensor]:
     """Rounding a router to 16 bits changes which experts are chosen, and it is too small to matter for speed."""
     return [FileTensor(name, keeps_fp32=True)]
@@ -126,4 +132,5 @@ GGUF_NAMES: Names = {
     ),
     **mlp("shared", "ffn_{}_shexp"),
     "shared.router": gguf_router("ffn_gate_inp_shexp.weight"),
+    **mtp("nextn.eh_proj", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"),
 }

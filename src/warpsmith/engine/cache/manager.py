@@ -62,9 +62,9 @@ class CacheManager:
         pages, length = self.match(sequence)
         return short <= sum(self.pool.ref_counts[page] > 0 for page in pages[: length // PAGE_TOKENS])
 
-    def can_decode(self, running: list[Sequence]) -> bool:
-        """Whether every one of `running` can have one more token."""
-        grows = [sequence.cached >= len(sequence.pages) * PAGE_TOKENS for sequence in running]
+    def can_decode(self, running: list[Sequence], tokens: int = 1) -> bool:
+        """Whether every one of `running` can have so many more tokens, which are fewer than fill a page."""
+        grows = [min(each.reach + tokens, each.limit) > len(each.pages) * PAGE_TOKENS for each in running]
         counts = (len(sequence.pages) + new for sequence, new in zip(running, grows, strict=True))
         return sum(grows) <= self.pool.free and not (self.windows and self.windows.spare(counts) < 0)
 
@@ -112,14 +112,24 @@ class CacheManager:
         """Makes room for the next `tokens` of `sequence`, and counts them as cached."""
         span = Span(sequence.cached, tokens)
         sequence.cached = span.stop
-        self._grow(sequence, span.stop)
-        if self.windows:
-            self.windows.grow(sequence)
+        self.reserve(sequence, 0)
         if self.states and tokens > 1:
             for length in sequence.forks:
                 if self.states.free and span.start < length <= span.stop:
                     sequence.snapshots[length] = self.states.take()
         return span
+
+    def reserve(self, sequence: Sequence, drafts: int) -> None:
+        """Makes room for drafts after the tokens that are allocated. They count as cached only once they `settle`."""
+        sequence.unsettled += drafts
+        self._grow(sequence, sequence.reach)
+        if self.windows:
+            self.windows.grow(sequence)
+
+    @staticmethod
+    def settle(sequence: Sequence, reserved: int, accepted: int) -> None:
+        sequence.unsettled -= reserved
+        sequence.cached += accepted
 
     def commit(self, sequence: Sequence, prefilled: bool) -> None:
         """Once its step is launched, lets later prompts reuse the whole pages and snapshots that a prefill made."""
@@ -133,9 +143,10 @@ class CacheManager:
 
     def free(self, sequence: Sequence) -> None:
         """Takes back all that `sequence` holds, and keeps what it has cached for later prompts."""
+        has_overrun = sequence.missing < 0  # it accepted drafts after its end, and its state is past all of its tokens
         if self.states and sequence.slot is not None:
-            self.states.release(sequence.slot, sequence.tokens[: sequence.cached], sequence.salt)
-        self._share(sequence, sequence.cached)
+            self.states.release(sequence.slot, [] if has_overrun else sequence.tokens[: sequence.cached], sequence.salt)
+        self._share(sequence, min(sequence.cached, len(sequence.tokens)))
         if self.windows:
             self.windows.release(sequence)
         for page in reversed(sequence.pages):

@@ -50,7 +50,7 @@ class WindowCache:
         return (found[-1], sequence.window_pages[-1]) if visible.stop > whole else None
 
     def grow(self, sequence: Sequence) -> None:
-        while len(sequence.window_pages) < pages_for(sequence.cached):
+        while len(sequence.window_pages) < pages_for(sequence.reach):
             page = self.pool.take()
             if page in self._owners:
                 del self._companions[self._owners.pop(page)]

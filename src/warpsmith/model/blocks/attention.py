@@ -12,7 +12,7 @@ from warpsmith.checkpoint import AttentionSpec, WeightDef
 from warpsmith.model import kv_scales
 from warpsmith.model.blocks.block import Declarations, Mixer, norm_weight, output_projection, projection
 from warpsmith.model.cache import CacheKind, CacheSpec, LayerCache
-from warpsmith.ops.attention import Heads, SelfAttention, attend, check_head_dim, needs_spans
+from warpsmith.ops.attention import Heads, SelfAttention, append_kv, attend, check_head_dim, needs_spans
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.ops.linear import project
 from warpsmith.ops.norm import Norm
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Attention(Mixer):
     OUTPUT = "attention.output"
-    VERIFIES = True
 
     qkv_bias: Tensor | None
     attention: SelfAttention
@@ -33,6 +32,10 @@ class Attention(Mixer):
         keys, values = cache
         qkv = project(x, self.qkv, self.qkv_bias, norm=norm, dtype=self.dtype)
         return attend(qkv, self.attention, keys, values, batch)
+
+    def append(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> None:
+        keys, values = cache
+        append_kv(project(x, self.qkv, self.qkv_bias, norm=norm, dtype=self.dtype), self.attention, keys, values, batch)
 
     @staticmethod
     def weights(spec: AttentionSpec, hidden: int) -> Declarations:

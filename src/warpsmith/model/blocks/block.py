@@ -68,7 +68,6 @@ class Mixer(Body):
     """A body through which tokens see earlier ones. It has a cache, and a projection on either side."""
 
     OUTPUT: ClassVar[str]  # the role of `output`
-    VERIFIES: ClassVar[bool] = False  # whether it takes a batch with drafts, and can forget those that are rejected
 
     qkv: Stack  # the first projection, which reads the stream
     output: Weight
@@ -95,6 +94,10 @@ class Mixer(Body):
         return project(
             mixed, self.output, bias, residual=residual, scale=scale, dtype=self.dtype, out_dtype=torch.float32
         )
+
+    def append(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> None:
+        """Only add the tokens to `cache`."""
+        self.mix(x, norm, batch, cache)
 
     def with_kv_scales(self, norm: Norm) -> Self:
         """Return the mixer ready for an FP8 cache. `norm` is the one before it."""

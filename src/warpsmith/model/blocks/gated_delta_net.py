@@ -25,7 +25,6 @@ class GatedDeltaNet(Mixer):
     """The rows of `qkv` are the queries, keys and values, then the output's gates, beta and the decay."""
 
     OUTPUT = "delta.output"
-    VERIFIES = True
 
     rule: GatedDelta
 

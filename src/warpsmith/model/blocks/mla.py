@@ -12,7 +12,7 @@ from warpsmith.formats import Weight
 from warpsmith.model import kv_scales
 from warpsmith.model.blocks.block import Declarations, Mixer, norm_weight, output_projection, projection
 from warpsmith.model.cache import CacheKind, CacheSpec, LayerCache
-from warpsmith.ops.attention import LatentAttention, attend_latent, check_latent_dims, needs_spans
+from warpsmith.ops.attention import LatentAttention, append_latents, attend_latent, check_latent_dims, needs_spans
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch
 from warpsmith.ops.linear import project
 from warpsmith.ops.norm import Norm
@@ -33,20 +33,25 @@ class Mla(Mixer):
     """The rows of `qkv` are the queries or their low-rank form, then the latent, then the RoPE key."""
 
     OUTPUT = "mla.output"
-    VERIFIES = True
 
     qkv_bias: Tensor | None
     query_up: QueryUp | None
     attention: LatentAttention
 
     def mix(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> Tensor:
-        attention, up, dtype = self.attention, self.query_up, self.dtype
-        out_dtype = torch.float32 if up else dtype  # which is what a norm takes
-        qkv = project(x, self.qkv, self.qkv_bias, norm=norm, dtype=dtype, out_dtype=out_dtype)
-        query, latent = qkv.tensor_split([-attention.kv_lora_rank - attention.rope.dim], dim=1)
-        if up:
-            query = project(query, up.weight, norm=up.norm, dtype=dtype)
-        return attend_latent(query, latent, attention, cache[0], batch)
+        query, latent = self._project(x, norm)
+        if up := self.query_up:
+            query = project(query, up.weight, norm=up.norm, dtype=self.dtype)
+        return attend_latent(query, latent, self.attention, cache[0], batch)
+
+    def append(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> None:
+        append_latents(self._project(x, norm)[1], self.attention, cache[0], batch)
+
+    def _project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
+        """The queries or their low-rank form, and the latents with their RoPE keys."""
+        out_dtype = torch.float32 if self.query_up else self.dtype  # which is what a norm takes
+        qkv = project(x, self.qkv, self.qkv_bias, norm=norm, dtype=self.dtype, out_dtype=out_dtype)
+        return qkv.tensor_split([-self.attention.kv_lora_rank - self.attention.rope.dim], dim=1)
 
     @staticmethod
     def weights(spec: MlaSpec, hidden: int) -> Declarations:

@@ -6,7 +6,15 @@ sparse/       the engine's layers of sparse attention
 dispatch.py   runs an `AttentionParams` on what select.py chooses: decode/, prefill/ or reference.py
 """
 
-from warpsmith.ops.attention.forward import attend, attend_latent, check_head_dim, check_latent_dims, needs_spans
+from warpsmith.ops.attention.forward import (
+    append_kv,
+    append_latents,
+    attend,
+    attend_latent,
+    check_head_dim,
+    check_latent_dims,
+    needs_spans,
+)
 from warpsmith.ops.attention.layer import Heads, LatentAttention, Rope, SelfAttention
 
 __all__ = [
@@ -14,6 +22,8 @@ __all__ = [
     "LatentAttention",
     "Rope",
     "SelfAttention",
+    "append_kv",
+    "append_latents",
     "attend",
     "attend_latent",
     "check_head_dim",

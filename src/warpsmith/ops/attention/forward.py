@@ -75,6 +75,7 @@ def attend_on(
         causal=True,
         window=attention.window and min(attention.window, MAX_ROWS),
         sinks=attention.sinks,
+        kv_starts=batch.kv_starts,
         kv_lengths=reference.token_lengths(batch, attention.rope) if decoding else batch.kv_lengths,
         page_table=batch.page_table,
         cu_seqlens_q=batch.cu_seqlens_q,
@@ -116,6 +117,22 @@ def attend_latent(
         return mla.expanded(gpu, query, latent, attention, cache, part)
 
     return (batch.map_as_prefill if gpu is None and batch.width > 1 else batch.map)(attend_rows, query, latent)
+
+
+def append_kv(qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch) -> None:
+    """The first half of `attend`, unchecked, for a layer whose output is not wanted."""
+    gpu, batch = kernels_for(qkv, qkv.dtype), batch.windowed if attention.window else batch
+    for rows, part in (batch.by_token if batch.width > 1 else batch).parts:
+        if gpu is None:
+            reference.rope_and_append(qkv[rows], attention, keys, values, part)
+        else:
+            rope_and_append(gpu, packed(qkv[rows]), attention, keys, values, part)
+
+
+def append_latents(latent: Tensor, attention: LatentAttention, cache: Tensor, batch: ForwardBatch) -> None:
+    """The same of `attend_latent`."""
+    for rows, part in (batch.by_token if batch.width > 1 else batch).parts:
+        mla.append(kernels_for(latent, attention.key_up.dtype), latent[rows], attention, cache, part)
 
 
 def needs_spans(gpu: jit.Gpu, attention: SelfAttention | LatentAttention) -> bool:

@@ -65,7 +65,7 @@ def prologue_tables(attention: SelfAttention) -> tuple[Tensor | None, ...]:
 def rope_and_append(
     gpu: jit.Gpu, qkv: Tensor, attention: SelfAttention, keys: Tensor, values: Tensor, batch: ForwardBatch
 ) -> Tensor:
-    """Adds a prefill's keys and values to the cache, and returns its queries: [tokens, heads, head_dim]."""
+    """Adds a batch's keys and values to the cache, and returns its queries: [tokens, heads, head_dim]."""
     heads = attention.heads
     queries = qkv.new_empty(len(qkv), heads.query, heads.head_dim)
     _kernel(gpu, Prologue.of(attention, qkv.dtype, keys.dtype)).launch(
@@ -74,7 +74,7 @@ def rope_and_append(
         qkv,
         prologue_tables(attention),
         batch.positions,
-        batch.sequence_of_row,
+        None if batch.cu_seqlens_q is None else batch.sequence_of_row,
         batch.page_table,
         batch.page_table.stride(0),
         keys,

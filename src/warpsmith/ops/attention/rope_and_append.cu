@@ -1,5 +1,6 @@
 // The prologue of rope.cuh as a launch by itself, for a prefill. A warp owns one head of one token: a query goes to
-// `queries`, and a key or a value to its slot in the paged cache. Padding rows are skipped.
+// `queries`, and a key or a value to its slot in the paged cache. Padding rows are skipped. With no `sequences`,
+// each token has its own row of the page table.
 #include "rope.cuh"
 
 using namespace ws;
@@ -16,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   const int position = positions[token];
   if (head >= kAllHeads || position < 0) return;
 
-  const int page = page_table[sequences[token] * page_table_stride + position / kPageSize];
+  const int page = page_table[(sequences ? sequences[token] : token) * page_table_stride + position / kPageSize];
   Prologue<kWarp> prologue(tables, head, position);
   prologue.run(qkv + token * kProjectedHeads * kHeadDim);
   const auto query = [&] { return queries + (token * kQueryHeads + head) * kHeadDim; };

@@ -188,7 +188,7 @@ def _batch(batch: ForwardBatch) -> structs.Batch:
     addresses = _address(batch.positions, torch.int32), _address(batch.cu_seqlens_q, torch.int32)
     assert all(table.dtype == torch.int32 and table[:1].is_contiguous() for table in tables)
     return structs.Batch(
-        *(len(batch.positions), batch.num_decode * batch.width, batch.width, getattr(batch, "first_key", 0)),
+        *(len(batch.positions), batch.num_decode * batch.width, batch.width, batch.first_key),
         *(*addresses, *(table.data_ptr() for table in tables)),
         len(tables[0]) - batch.num_decode,
         tables[0].shape[1],

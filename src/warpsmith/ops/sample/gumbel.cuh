@@ -34,6 +34,24 @@ constexpr int kNoToken = -1;
 WS_DEVICE uint32 magnitude(float logit) { return as_bits(logit) & 0x7fffffffu; }
 WS_DEVICE bool is_usable(uint32 largest) { return largest > 0 && largest < magnitude(infinity()); }
 
+// The sequences of a batch, each at its last token: `Rows` in settings.py, and how often each has drawn each token.
+struct Rows {
+  int *tokens, *positions;
+  const Settings* settings;
+  uint32* seen;  // a bit a token, in whole groups
+  int* counts;
+
+  // With kNoToken it becomes a padding row, which a step that is already queued skips.
+  WS_DEVICE void advance(int64 row, int token, int position, const Settings& own, int vocabulary) const {
+    tokens[row] = token;
+    positions[row] = token == kNoToken ? -1 : position;
+    if (token == kNoToken) return;
+    if (own.penalty != 1.0f)
+      seen[row * ceil_div(vocabulary, kGroupTokens) * kLaneTokens + token / 32] |= 1u << token % 32;
+    if (own.counted()) ++counts[row * vocabulary + token];
+  }
+};
+
 // Scores are kept finite, NaN counting as the lowest, so that no difference of two is NaN.
 constexpr float kLargest = 0x1.fffffep127f;
 WS_DEVICE float bounded(float score) { return fminf(fmaxf(score, -kLargest), kLargest); }

@@ -134,17 +134,18 @@ struct Row {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const uint128* keys,  // [rows, groups, lanes]
-                                                                  const Summary* all_summaries,  // [rows, groups]
-                                                                  const uint32* magnitudes,      // [rows, groups]
-                                                                  const Settings* all_settings,  // [rows]
-                                                                  int* tokens,                   // [rows]
-                                                                  int* positions,  // [rows]; negative for a padding row
-                                                                  uint32* seen,    // [rows, groups * 4]: a bit a token
-                                                                  int* counts) {   // [rows, vocabulary]
+extern "C" __global__ void __launch_bounds__(kThreads)
+    pick_token(const uint128* keys,           // [rows, groups, lanes]
+               const Summary* all_summaries,  // [rows, groups]
+               const uint32* magnitudes,      // [rows, groups]
+               int width,                     // the rows of a sequence
+               const int* positions,          // [rows]; negative for a padding row
+               Rows state,
+               int* drawn,  // [rows]; if null, the token is certain, and `state` moves on to it
+               int64 drawn_stride) {
   __shared__ uint32 tops[kGroups];
   const int64 row = blockIdx.x;
-  const Settings settings = all_settings[row];
+  const Settings settings = state.settings[blockIdx.x / width];
   const int position = positions[row];
   pdl_wait_and_launch();
   if (position < 0) return;
@@ -159,20 +160,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) pick_token(const uint128*
     largest = ws::max(largest, magnitudes[row * kGroups + group]);
     winner.challenge(summary.winner);
   }
-  if (!is_usable(block_max(largest))) {  // it becomes a padding row, which a step that is already queued skips
-    if (threadIdx.x == 0) tokens[row] = kNoToken, positions[row] = -1;
-    return;
-  }
-  int token = block_winner(winner).token;
-  if (settings.filtered()) {
+  int token = is_usable(block_max(largest)) ? block_winner(winner).token : kNoToken;
+  if (token != kNoToken && settings.filtered()) {
     const Row scores = {keys + row * kGroups * kWarp, summaries, tops, block_max(top)};
     token = scores.filter(token, settings, split_mix(settings.seed, position));
   }
 
-  if (threadIdx.x == 0) {
-    tokens[row] = token;
-    positions[row] = position + 1;
-    if (settings.penalty != 1.0f) seen[row * kGroups * kLaneTokens + token / 32] |= 1u << token % 32;
-    if (settings.counted()) ++counts[row * kVocabulary + token];
+  if (threadIdx.x != 0) return;
+  if (drawn) {
+    drawn[row * drawn_stride] = token;
+  } else {
+    state.advance(row, token, position + 1, settings, kVocabulary);
   }
 }

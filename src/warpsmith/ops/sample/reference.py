@@ -2,32 +2,53 @@
 
 import torch
 
-from warpsmith.ops.sample.settings import NO_TOKEN, Ranking, Rows, Settings
+from warpsmith.ops.sample.settings import NO_TOKEN, Drafts, Ranking, Rows, Settings
 
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def sample(logits: torch.Tensor, rows: Rows, counts: torch.Tensor, allowed: torch.Tensor | None = None) -> None:
-    for row, (position, packed) in enumerate(zip(rows.positions.tolist(), rows.settings.tolist(), strict=True)):
-        if position < 0:
-            continue
-        if not 0 < logits[row].abs().max() <= _LARGEST:
-            rows.tokens[row], rows.positions[row] = NO_TOKEN, -1
-            continue
-        settings = Settings.unpack(packed)
-        scores = score(logits[row], rows.seen[row], counts[row], settings)
-        if allowed is not None:
-            scores = scores.where(_bits(allowed[row], len(scores)), -_LARGEST)
-        if settings.temperature == 0:
-            token = int(scores.argmax())
-        else:
-            kept = survivors(scores, settings)
-            token = int(kept[(scores[kept] + gumbel_noise(settings.seed, position, kept)).argmax()])
-        rows.tokens[row], rows.positions[row] = token, position + 1
-        if settings.penalty != 1:
-            rows.seen[row, token // 8] |= 1 << token % 8
-        if settings.counted:
-            counts[row, token] += 1
+def run(
+    logits: torch.Tensor, rows: Rows, counts: torch.Tensor, allowed: torch.Tensor | None, drafts: Drafts | None
+) -> None:
+    """`draw`, or with no drafts `sample`."""
+    positions = drafts.positions if drafts else rows.positions[:, None]
+    for sequence, each in enumerate(positions.tolist()):
+        own, counted = rows.view(slice(sequence, sequence + 1)), counts[sequence : sequence + 1]
+        if len(each) > 1:  # a copy moves on through the drafts
+            own, counted = Rows(*(tensor.clone() for tensor in own)), counted.clone()
+        for index, position in enumerate(each):
+            if position < 0:
+                break
+            if drafts and index:
+                advance(own, counted, 0, int(drafts.tokens[sequence, index]), position)
+            row = sequence * len(each) + index
+            token = _choose(logits[row], own, counted[0], position, None if allowed is None else allowed[row])
+            if drafts:
+                drafts.drawn[row] = token
+            else:
+                advance(own, counted, 0, token, position + 1)
+
+
+def advance(rows: Rows, counts: torch.Tensor, row: int, token: int, position: int) -> None:
+    rows.tokens[row], rows.positions[row] = token, -1 if token == NO_TOKEN else position
+    settings = Settings.unpack(rows.settings[row].tolist())
+    if token != NO_TOKEN and settings.penalty != 1:
+        rows.seen[row, token // 8] |= 1 << token % 8
+    if token != NO_TOKEN and settings.counted:
+        counts[row, token] += 1
+
+
+def _choose(logits: torch.Tensor, row: Rows, counts: torch.Tensor, position: int, allowed: torch.Tensor | None) -> int:
+    if not 0 < logits.abs().max() <= _LARGEST:
+        return NO_TOKEN
+    settings = Settings.unpack(row.settings[0].tolist())
+    scores = score(logits, row.seen[0], counts, settings)
+    if allowed is not None:
+        scores = scores.where(_bits(allowed, len(scores)), -_LARGEST)
+    if settings.temperature == 0:
+        return int(scores.argmax())
+    kept = survivors(scores, settings)
+    return int(kept[(scores[kept] + gumbel_noise(settings.seed, position, kept)).argmax()])
 
 
 def top_logprobs(logits: torch.Tensor, drawn: torch.Tensor, ranking: Ranking) -> None:

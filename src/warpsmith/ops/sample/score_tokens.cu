@@ -11,15 +11,17 @@ constexpr int kGroups = (kVocabulary + kGroupTokens - 1) / kGroupTokens;
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     score_tokens(const float* logits,           // [rows, vocabulary]
+                 int width,                     // the rows of a sequence: its last token, then its drafts
+                 const int* tokens,             // [rows]: read only for drafts
                  const int* positions,          // [rows]
-                 const Settings* all_settings,  // [rows]
-                 const uint128* seen,           // [rows, groups]: a bit a token
-                 const int* counts,             // [rows, vocabulary]: read only in rows that are counted
+                 const Settings* all_settings,  // [sequences]
+                 const uint128* seen,           // [sequences, groups]: a bit a token
+                 const int* counts,             // [sequences, vocabulary]: read only in those that are counted
                  const uint128* allowed,        // [rows, groups]: a bit a token, or null to allow all
                  uint128* keys,                 // [rows, groups, lanes]
                  Summary* summaries,            // [rows, groups]
                  uint32* magnitudes) {          // [rows, groups]: of the largest logit
-  const int64 row = blockIdx.y;
+  const int64 row = blockIdx.y, sequence = blockIdx.y / width;
   const int group = blockIdx.x * kWarps + warp_index();
   const int64 place = row * kGroups + group;
   pdl_wait_and_launch();
@@ -30,10 +32,16 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
   for (int slot = 0; slot < kLaneTokens; ++slot) {
     logit[slot] = logits[row * kVocabulary + ws::min(token_of(group, slot), kVocabulary - 1)];
   }
-  const uint128 repeated = seen[place];
+  const uint128 repeated = seen[sequence * kGroups + group];
   const uint128 permitted = allowed ? allowed[place] : uint128{~0u, ~0u, ~0u, ~0u};
-  const Settings settings = all_settings[row];
+  const Settings settings = all_settings[sequence];
   const uint64 stream = split_mix(settings.seed, positions[row]);
+
+  int drafted[kLaneTokens] = {};  // the penalties count the drafts up to this row as drawn
+  for (int64 draft = sequence * width + 1; draft <= row; ++draft) {
+#pragma unroll
+    for (int slot = 0; slot < kLaneTokens; ++slot) drafted[slot] += tokens[draft] == token_of(group, slot);
+  }
 
   uint128 lane_keys = {};
   uint32 top = 0, largest = 0;
@@ -44,10 +52,10 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarp)
     if (token >= kVocabulary) continue;
     float score = logit[slot];
     largest = ws::max(largest, magnitude(score));
-    if (repeated.word[slot] >> lane_index() & 1) {
+    if (repeated.word[slot] >> lane_index() & 1 || drafted[slot]) {
       score = score < 0.0f ? score * settings.penalty : score / settings.penalty;
     }
-    if (const int count = settings.counted() ? counts[row * kVocabulary + token] : 0) {
+    if (const int count = settings.counted() ? counts[sequence * kVocabulary + token] + drafted[slot] : 0) {
       score -= settings.presence + settings.frequency * count;
     }
     if (!settings.greedy()) score /= settings.temperature;

@@ -125,6 +125,14 @@ class Rows(NamedTuple):
         return Rows(*(tensor[rows] for tensor in self))
 
 
+class Drafts(NamedTuple):
+    """Each sequence's last token and the drafts that follow it, and the token that is drawn after each of them."""
+
+    tokens: torch.Tensor  # int32 [sequences, width], contiguous unless the width is 1
+    positions: torch.Tensor  # int32 [sequences, width], contiguous; -1 marks padding, for which nothing is drawn
+    drawn: torch.Tensor  # int32 [sequences * width], of any stride
+
+
 class Ranking(NamedTuple):
     """What `top_logprobs` writes for each row."""
 

@@ -9,7 +9,7 @@ from warpsmith import jit
 from warpsmith.jit import selfcheck
 from warpsmith.jit.selfcheck import Inputs
 from warpsmith.ops.sample import reference
-from warpsmith.ops.sample.settings import Ranking, Rows, Sampling
+from warpsmith.ops.sample.settings import Drafts, Ranking, Rows, Sampling
 
 _SETTINGS = (
     Sampling(),
@@ -22,7 +22,7 @@ _SETTINGS = (
 )
 
 
-def checked(gpu: jit.Gpu, sample: Callable[[Tensor, Rows, Tensor, Tensor], None], logits: Tensor) -> jit.Gpu:
+def checked(gpu: jit.Gpu, launch: Callable[..., None], logits: Tensor) -> jit.Gpu:
     vocabulary = logits.shape[1]
 
     def run(gpu: jit.Gpu | None, inputs: Inputs) -> list[Tensor]:
@@ -35,8 +35,14 @@ def checked(gpu: jit.Gpu, sample: Callable[[Tensor, Rows, Tensor, Tensor], None]
         rows, counts = rows.to(inputs.device), counts.to(inputs.device)
         allowed = torch.full_like(rows.seen, 0xFF)
         allowed[3::2] = 0b10010011
-        (sample if gpu else reference.sample)(scores, rows, counts, allowed)
-        return [rows.tokens[:-1], rows.positions, rows.seen, counts]
+        op = launch if gpu else reference.run
+        op(scores, rows, counts, allowed, None)
+
+        # The same rows again, as one sequence with penalties, in which each row's draft is its own best token.
+        positions = inputs.integers([*range(count - 1), -1])[None]
+        drafts = Drafts(inputs.integers(best)[None], positions, inputs.integers([0] * count))
+        op(scores, rows.view(slice(2, 3)), counts[2:3], None, drafts)
+        return [drafts.drawn, rows.tokens[:-1], rows.positions, rows.seen, counts]
 
     key = "score_tokens and pick_token", vocabulary
     return selfcheck.passing("sampling", gpu, logits.device, lambda _: key, selfcheck.against_reference(run))

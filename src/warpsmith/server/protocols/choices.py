@@ -71,5 +71,9 @@ class ChoiceReply(Reply):
             "completion_tokens": answer.tokens,
             "total_tokens": answer.prompt_tokens + answer.tokens,
             "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": answer.reasoning_tokens,
+                "accepted_prediction_tokens": answer.accepted_tokens,
+                "rejected_prediction_tokens": answer.drafted_tokens - answer.accepted_tokens,
+            },
         }

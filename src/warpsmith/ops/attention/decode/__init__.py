@@ -98,7 +98,7 @@ def launch_with_rope(
         (keys, values, table, table.stride(0), *scales, sinks, output, partials, counters),
         context,
         window,
-        (qkv, batch.positions, prologue_tables(attention), batch.width),
+        (qkv, batch.positions, prologue_tables(attention), batch.width, batch.first_key),
         shared=traits.shared_bytes(config),
     )
     _merge_splits(gpu, config, traits, partials, counters, output, None)

@@ -71,6 +71,7 @@ struct FusedRope {
     const int* positions;  // one outside the context marks a padding row
     PrologueTables tables;
     int64 width;  // the rows of a sequence
+    int64 first_key;
   };
   static constexpr int kStagedRows = kValueRow + 1 + 2 * kMaxDrafts;
   static constexpr bool kScaled = !kSame<KvElement, Element>;
@@ -81,7 +82,7 @@ struct FusedRope {
 
   WS_DEVICE KeyRange visible_keys(int context, int window) const {
     const int last = params.positions[block::sequence()];
-    return {ws::max(last - (window - 1), 0), last, last < 0 || last >= context};
+    return {ws::max<int>(last - (window - 1), params.first_key), last, last < 0 || last >= context};
   }
 
   // The first split of a padding row stores zeros.

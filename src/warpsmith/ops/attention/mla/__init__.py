@@ -41,6 +41,7 @@ def absorbed(
         *as_kv(cache, rank),
         attention.scale,
         causal=True,
+        kv_starts=batch.kv_starts,
         kv_lengths=lengths if decoding else batch.kv_lengths,
         page_table=batch.page_table,
         cu_seqlens_q=batch.cu_seqlens_q,
@@ -76,6 +77,12 @@ def expanded(
             params = AttentionParams(q[:, some].transpose(0, 1)[None], k[None], v[None], attention.scale, causal=True)
             result[:, some] = dispatch.run(gpu, params)[0][0].transpose(0, 1)
     return output.flatten(1)
+
+
+def append(gpu: jit.Gpu | None, latent: Tensor, attention: LatentAttention, cache: Tensor, batch: ForwardBatch) -> None:
+    """Only adds the latents to the cache."""
+    no_queries = attention.key_up.new_empty(2, len(latent), attention.heads, attention.rope.dim)
+    _append_latents(gpu, no_queries[0], latent, attention, cache, batch, no_queries[1])
 
 
 def _for_each_head(x: Tensor, weights: Tensor, y: Tensor) -> None:
