@@ -15,7 +15,7 @@ from warpsmith.cli.options import Device, own_or_shipped
 from warpsmith.errors import ArgumentError, WarpsmithError
 
 if TYPE_CHECKING:
-    from warpsmith.judge import Ratio, Verdict
+    from warpsmith.judge import Profile, Ratio, Verdict
     from warpsmith.judge.problem import Size
     from warpsmith.optimizer.workers.mailbox import Answer
 
@@ -57,6 +57,10 @@ def judge(
     ] = None,
     build_only: Annotated[bool, typer.Option("--build-only", help="Compile it, and run nothing.")] = False,
     check_only: Annotated[bool, typer.Option("--check-only", help="Check its outputs, and time nothing.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show each launch, and say what binds it.")] = False,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="If it passes, run it under compute-sanitizer too.")
+    ] = False,
     rules: Annotated[
         RulesName, typer.Option(help="With sol-execbench, check only what NVIDIA's harness checks.")
     ] = RulesName.WARPSMITH,
@@ -83,10 +87,12 @@ def judge(
         baseline and own_or_shipped(baseline),
     )
     sizes = dict(map(_size, size or ()))
-    asked = [name for name, given in (("build", build_only), ("check", check_only)) if given]
+    asked = [name for name, given in (("build", build_only), ("check", check_only), ("profile", profile)) if given]
     if len(asked) > 1:
-        raise ArgumentError("--build-only and --check-only exclude each other; give one")
+        raise ArgumentError("--build-only, --check-only and --profile exclude each other; give one")
     mode = asked[0] if asked else "judge"
+    if profile and (baseline or as_json or trust):
+        raise ArgumentError("--profile prints text about one solution; leave out --baseline, --json and --trust")
     if memory is not None and not 0 < memory < 2**30:
         raise ArgumentError(f"--memory is {memory:g}; it should be a positive number of GiB")
 
@@ -106,14 +112,22 @@ def judge(
     running = Judge(device, limits, rules=rules.value, sandbox="none" if sandbox is SandboxMode.NONE else "required")
     out = sys.stdout
     with running, redirect_stdout(sys.stderr):  # a problem's own code may print
+        if sanitize and running.device.type != "cuda":
+            raise ArgumentError(f"--sanitize needs a GPU, and the device is {running.device}")
         loaded, candidate = load_problem(problem, sizes), read_solution(solution)
         rival = read_solution(baseline) if baseline else None
         try:
             if mode == "build":
                 _echo(f"{running.build(candidate, loaded).log}\n{candidate.name} builds".lstrip(), out)
                 return
-            verdicts = running.verdicts(loaded, candidate, rival, timed=mode == "judge", trusted=trust)
-            passed = _print_traces(verdicts, out) if as_json else _print_table(verdicts, mode == "judge", out)
+            if mode == "profile":
+                _echo(running.sheet(), out)
+                passed = _print_profiles(running.profiles(loaded, candidate), out)
+            else:
+                verdicts = running.verdicts(loaded, candidate, rival, timed=mode == "judge", trusted=trust)
+                passed = _print_traces(verdicts, out) if as_json else _print_table(verdicts, mode == "judge", out)
+            if passed and sanitize:
+                passed = _print_sanitized(running.sanitize(loaded, candidate), sys.stderr if as_json else out)
         except BuildError as error:  # keep the compiler's line breaks
             _echo(f"warpsmith: {error}", sys.stderr)
             raise typer.Exit(1) from None
@@ -139,6 +153,21 @@ def _print_answer(answer: "Answer", as_json: bool) -> None:
     _echo("\n".join(map(json.dumps, answer.traces)) if as_json and answer.traces else answer.text)
     if not answer.passed:
         raise typer.Exit(1)
+
+
+def _print_profiles(profiles: Iterable["Profile"], out: TextIO) -> bool:
+    passed = True
+    for profile in profiles:
+        _echo(f"\n{profile}" if profile.verdict.passed else f"\n{profile}\n{profile.verdict.log}", out)
+        passed &= profile.verdict.passed
+    return passed
+
+
+def _print_sanitized(verdict: "Verdict | None", out: TextIO) -> bool:
+    if verdict is None:
+        raise WarpsmithError("compute-sanitizer could not run here")
+    _echo("\ncompute-sanitizer found no fault" if verdict.passed else f"\n{verdict.reason}\n{verdict.log}", out)
+    return verdict.passed
 
 
 def _print_traces(verdicts: Iterable["Verdict"], out: TextIO) -> bool:
@@ -173,12 +202,14 @@ def _print_table(verdicts: Iterable["Verdict"], timed: bool, out: TextIO) -> boo
 
 
 def _cells(verdict: "Verdict") -> dict[str, str]:
+    from warpsmith.judge.verdict import readable_time
+
     axes = " ".join(f"{name}={value}" for name, value in verdict.workload["axes"].items())
     cells = {"status": str(verdict.status), "workload": axes}
     if (errors := verdict.correctness) and not (errors.has_nan or errors.has_inf):
         cells["error"] = f"{errors.max_absolute_error:.2g}"
     if measured := verdict.performance:
-        cells |= {"time": _time(measured.timing.median), "baseline": _time(measured.baseline.median)}
+        cells |= {"time": readable_time(measured.timing.median), "baseline": readable_time(measured.baseline.median)}
         cells |= _ratio_cells(measured.ratio)
         if measured.sol_seconds is not None:
             cells |= {"of limit": f"{measured.sol_fraction:.1%}", "score": f"{measured.sol_score:.2f}"}
@@ -201,10 +232,6 @@ def _print_details(verdicts: Sequence["Verdict"], out: TextIO) -> None:
     for text, numbers in rows.items():
         prefix = "" if len(numbers) == len(verdicts) else " ".join(numbers) + ": "
         _echo(f"\n{prefix}{text}".replace("\n", "\n  "), out)
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds * 1e6:.2f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"
 
 
 def _echo(text: str, out: TextIO | None = None) -> None:

@@ -9,9 +9,21 @@ docs/reference/judge.md says what is and is not defended.
 
 from warpsmith.judge.isolation import Limits
 from warpsmith.judge.problem import load_problem
+from warpsmith.judge.profile import Profile
 from warpsmith.judge.ratio import Finding, Ratio
 from warpsmith.judge.session import Judge
 from warpsmith.judge.solution import read_solution
 from warpsmith.judge.verdict import Status, Verdict, overall
 
-__all__ = ["Finding", "Judge", "Limits", "Ratio", "Status", "Verdict", "load_problem", "overall", "read_solution"]
+__all__ = [
+    "Finding",
+    "Judge",
+    "Limits",
+    "Profile",
+    "Ratio",
+    "Status",
+    "Verdict",
+    "load_problem",
+    "overall",
+    "read_solution",
+]

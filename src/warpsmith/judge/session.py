@@ -1,18 +1,20 @@
 """The `Judge` class, which builds and judges any number of solutions on one device."""
 
 import functools
+import logging
 import os
-import platform
 import sys
+import tempfile
 from collections import deque
-from collections.abc import Generator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self, get_args
 
 import torch
+from pydantic import ValidationError
 
 from warpsmith import jit, progress
 from warpsmith.errors import ArgumentError, DeviceError, WarpsmithError
@@ -21,15 +23,24 @@ from warpsmith.judge.accuracy import Rules
 from warpsmith.judge.isolation import ForkServer, Limits, SandboxPolicy, device_lock, hide_memory, linux
 from warpsmith.judge.plan import WorkloadPlan, make_plan
 from warpsmith.judge.problem import Problem, Workload
+from warpsmith.judge.profile import Profile, sanitizer
+from warpsmith.judge.profile.launches import Sm, Trace
+from warpsmith.judge.profile.program import Program
+from warpsmith.judge.profile.sheet import device_sheet, hardware_name
+from warpsmith.judge.profile.tracer import TracerMain
+from warpsmith.judge.reference import fresh_inputs, row_major
 from warpsmith.judge.solution import BuildError, Built, Solution, build, reference_solution
 from warpsmith.judge.solution.schema import Defines
-from warpsmith.judge.solution_process import TRUSTED_SECONDS, SolutionProcess
+from warpsmith.judge.solution_process import TRUSTED_SECONDS, SolutionProcess, cache_folder
 from warpsmith.judge.timing import BaselineFailure, Sides
 from warpsmith.judge.trial import Trial
 from warpsmith.judge.verdict import Rejection, Status, Verdict
 from warpsmith.version import VERSION
 
 _PLANS_KEPT = 4096
+_SANITIZED = 4  # workloads, since a kernel runs up to a hundred times as slowly there
+
+_logger = logging.getLogger(__name__)
 
 
 class Judge:
@@ -76,7 +87,7 @@ class Judge:
 
     def build(self, solution: Solution, problem: Problem, defines: Defines | None = None) -> Built:
         """Compile under the same limits as a solution runs, without the device. Raises `BuildError`."""
-        return build(solution, problem, self.device, run=self._run_compiler, defines=defines)
+        return build(solution, problem, self.device, run=self._run, defines=defines)
 
     def check(self, problem: Problem, solution: Solution | Built) -> list[Verdict]:
         """Returns a verdict for each workload, from every check but without a timing."""
@@ -119,6 +130,69 @@ class Judge:
         finally:
             for process in (candidate, *(sides.players if sides else ())):
                 process.stop()
+
+    def sheet(self) -> str:
+        """The facts about the device that the author of a kernel needs."""
+        with self._lock(True):
+            return device_sheet(self.device)
+
+    def profile(self, problem: Problem, solution: Solution | Built) -> list[Profile]:
+        """Judge a solution against the reference, and say for each workload where its time goes."""
+        return list(self.profiles(problem, solution))
+
+    def profiles(self, problem: Problem, solution: Solution | Built) -> Iterator[Profile]:
+        sm = Sm.of(self.device) if self.device.type == "cuda" else None
+        with suppress(BuildError):  # the verdicts report it
+            solution = self._built(solution, problem, trusted=False)
+        for workload, verdict in zip(problem.workloads, self.verdicts(problem, solution), strict=True):
+            if verdict.passed and isinstance(solution, Built):
+                yield Profile(verdict, self._trace(problem, solution, workload), sm)
+            else:
+                yield Profile(verdict, Trace(), sm)
+
+    def sanitize(self, problem: Problem, solution: Solution | Built) -> Verdict | None:
+        """Run the smallest workloads under compute-sanitizer. Returns None on the CPU, or where it cannot run.
+
+        Raises `BuildError` if the solution does not build.
+        """
+        if self.device.type != "cuda":
+            return None
+        built = self._built(solution, problem, trusted=False)
+        smallest = sorted(problem.workloads, key=lambda workload: sum(problem.declared_bytes(workload, self.device)))
+        try:
+            with self._saved(problem, built, smallest[:_SANITIZED]) as (folder, writable), self._lock(False):
+                log = self._run(sanitizer.command(folder), folder, writable)[1]
+            fault = sanitizer.fault_in(log)
+        except (DeviceError, Rejection) as error:
+            _logger.warning("compute-sanitizer did not check %s: %r", built.solution.name, str(error))
+            return None
+        status, reason = (Status.RUNTIME_ERROR, f"compute-sanitizer: {fault}") if fault else (Status.PASSED, "")
+        return self._verdict(problem, built.solution.name, smallest[0], status=status, reason=reason, log=log)
+
+    def _trace(self, problem: Problem, built: Built, workload: Workload) -> Trace:
+        with (
+            self._saved(problem, built, [workload]) as (folder, writable),
+            self._lock(True),
+            self._fork_server.fork(TracerMain(folder), self.limits, writable=writable) as sandbox,
+        ):
+            try:
+                return Trace.model_validate(sandbox.ask(None).fields)
+            except (Rejection, ValidationError) as error:
+                cause = sandbox.log().strip().rpartition("\n")[2] or str(error)
+                return Trace(notes=[f"The call could not be traced: {cause[:400]}"])
+
+    @contextmanager
+    def _saved(
+        self, problem: Problem, built: Built, workloads: Sequence[Workload]
+    ) -> Iterator[tuple[Path, list[Path]]]:
+        """Yields a folder that holds a `Program`, and all the folders that it may write."""
+        plans = [self._plan(problem, workload) for workload in workloads]
+        calls = [(row_major(fresh_inputs(problem, plan.workload, self.device)), plan.layout.outputs) for plan in plans]
+        with tempfile.TemporaryDirectory(prefix="warpsmith-program-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            cache = cache_folder(built) or folder
+            Program(problem, built, self.device, cache, calls).save(folder)
+            yield folder, [folder, cache]
 
     def _try(
         self,
@@ -214,9 +288,10 @@ class Judge:
             return nullcontext()
         return device_lock(f"gpu-{torch.cuda.get_device_properties(self.device).uuid}", exclusive)
 
-    def _run_compiler(self, command: Sequence[str], folder: Path) -> tuple[int, str]:
+    def _run(self, command: Sequence[str], folder: Path, writable: Sequence[Path] = ()) -> tuple[int, str]:
+        """Run a command in a sandbox, where it may write its folder and `writable`."""
         with self._fork_server.fork(
-            functools.partial(_execute, command, folder), self.limits, writable=[folder]
+            functools.partial(_execute, command, folder), self.limits, writable=writable or [folder]
         ) as sandbox:
             try:
                 return sandbox.wait(), sandbox.log()
@@ -229,12 +304,11 @@ class Judge:
                 *fields.get("notes", ()),
                 f"no sandbox, since {why}: your files and network are open to it",
             )
-        hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor()
         return Verdict(
             problem=problem.name,
             solution=solution,
             workload=workload.record,
-            hardware=hardware,
+            hardware=hardware_name(self.device),
             libraries=dict(_libraries()),
             **fields,
         )
@@ -247,12 +321,6 @@ def _execute(command: Sequence[str], folder: Path, channel: int) -> None:
 
 def _fields(rejection: Rejection) -> dict[str, Any]:
     return {"status": rejection.status, "reason": rejection.reason, "correctness": rejection.correctness}
-
-
-@functools.cache
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
 @functools.cache

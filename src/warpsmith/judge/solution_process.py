@@ -12,7 +12,7 @@ import torch
 from warpsmith.jit import cache
 from warpsmith.judge.draw import Draw
 from warpsmith.judge.harness import HarnessMain
-from warpsmith.judge.isolation import ForkServer, Limits, Sandbox
+from warpsmith.judge.isolation import ForkServer, Limits, Sandbox, linux
 from warpsmith.judge.isolation.sandbox import Reply
 from warpsmith.judge.layout import Slot, split
 from warpsmith.judge.memory import SharedMemory
@@ -81,27 +81,9 @@ class SolutionProcess:
         The process is suspended before and after, so an output can be right only if it was computed in that time.
         """
         self._prepare(draw)
-        sandbox, memory = self._running, self._memory
-        memory.await_idle()
-        idle, start = sandbox.cpu_seconds(), time.perf_counter()
-        memory.write(draw.staged)
-        before = sandbox.cpu_seconds()
-        reply = self._request(("call", None if draw.plan.capturable else draw.scalars))
-        if self._device.type == "cuda":
-            # A suspended process's kernels keep running and delay the judge's copies, so the copies are charged.
-            results = self._results(reply.fields.get("result"))
-            seconds = time.perf_counter() - start
-            sandbox.freeze()
-        else:
-            sandbox.await_stop()
-            stopped, after = time.time(), sandbox.cpu_seconds()
-            sandbox.freeze()
-            results = self._results(reply.fields.get("result"))
-            # The time ends at the reply, since a busy machine is slow to wake the judge. But a process can work on
-            # after its reply, or arrange to be woken, so it is charged for the processor time that it used then.
-            suspended = max(reply.end, stopped - _STOPPING_SECONDS)
-            seconds = min(max(reply.sent - reply.start, _used(before, after)), suspended - reply.start)
-            seconds += _used(idle, before) + _used(after, sandbox.cpu_seconds())
+        self._memory.await_idle()
+        request = ("call", None if draw.plan.capturable else draw.scalars)
+        seconds, results = (self._gpu_turn if self._device.type == "cuda" else self._cpu_turn)(draw, request)
         self._check(draw, results)
         return seconds
 
@@ -154,6 +136,35 @@ class SolutionProcess:
         sandbox, self._sandbox = self._sandbox, None
         if sandbox:
             sandbox.close()
+
+    def _gpu_turn(self, draw: Draw, request: object) -> tuple[float, list[torch.Tensor]]:
+        """A suspended process's kernels keep running and delay the judge's copies, so the copies are charged too."""
+        start = time.perf_counter()
+        self._memory.write(draw.staged)
+        results = self._results(self._request(request).fields.get("result"))
+        seconds = time.perf_counter() - start
+        self._running.freeze()
+        return seconds, results
+
+    def _cpu_turn(self, draw: Draw, request: object) -> tuple[float, list[torch.Tensor]]:
+        """The time from the request to the reply, without the wait for a core, which a busy machine adds.
+
+        A process could turn that rule to its use: work on after its reply, have a second thread keep the first one
+        waiting, or arrange to be woken. So the time is never less than the processor time that all its threads used,
+        up to the whole turn. A child that has exited leaves no such account, so then no wait is left out.
+        """
+        sandbox = self._running
+        idle = sandbox.cpu_seconds()
+        self._memory.write(draw.staged)
+        before, queued, newest = sandbox.cpu_seconds(), sandbox.queued_seconds(), linux.last_pid()
+        reply = self._request(request)
+        queued = sandbox.queued_seconds() - queued if linux.last_pid() == newest else 0.0
+        sandbox.await_stop()
+        suspended, after = max(reply.end, time.time() - _STOPPING_SECONDS), sandbox.cpu_seconds()
+        sandbox.freeze()
+        results = self._results(reply.fields.get("result"))
+        seconds = min(max(reply.sent - reply.start - queued, _used(before, after)), suspended - reply.start)
+        return seconds + _used(idle, before) + _used(after, sandbox.cpu_seconds()), results
 
     def _open(self) -> None:
         """Start the process, and do all that must be done before it runs a solution's code."""

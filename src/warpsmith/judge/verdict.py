@@ -136,6 +136,10 @@ class Verdict:
         }
 
 
+def readable_time(seconds: float) -> str:
+    return f"{seconds * 1e6:.2f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3f} ms"
+
+
 def overall(verdicts: Iterable[Verdict]) -> Ratio:
     """The speed-up over the workloads that were timed, of which there must be one."""
     return Ratio.mean([verdict.performance.ratio for verdict in verdicts if verdict.performance])

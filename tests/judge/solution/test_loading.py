@@ -164,3 +164,15 @@ def test_every_parameter_of_a_kernelbench_model_is_trained(tmp_path):
     ws.load_solution(tmp_path / "mine.py")(x, 3.0, *ours.parameters())[0].sum().backward()
     theirs(x, 3.0)[0].sum().backward()
     assert_same(*([weight.grad for weight in model.parameters()] for model in (ours, theirs)))
+
+
+def test_each_set_of_constants_is_prepared_once_and_again_when_it_changes(tmp_path, capsys):
+    source = "def prepare(w):\n global packed\n print('prepared')\n packed = w * 2\ndef run(x, w): return x * packed"
+    write_problem(tmp_path, "def run(x, weight): return x * weight * 2", weight={"constant": True})
+    run, x = ws.load_solution(files.write(tmp_path / "packed.py", source)), torch.ones(1, 1024)
+    layers = [torch.full((1024,), float(number)) for number in range(3)]
+    assert [run(x, weight)[0, 0] for weight in layers * 2] == [0, 2, 4] * 2
+    assert capsys.readouterr().out.count("prepared") == 3
+    layers[1] += 5
+    assert run(x, layers[1])[0, 0] == 12
+    assert [run(x, torch.full((1024,), float(number)))[0, 0] for number in range(7, 10)] == [14, 16, 18]

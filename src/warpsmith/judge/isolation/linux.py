@@ -65,14 +65,31 @@ def cpu_seconds(pid: int) -> float:
     return 0.0
 
 
+def queued_seconds(pid: int) -> float:
+    """How long a process's first thread has waited for a core, in all; zero where Linux does not count that."""
+    with suppress(OSError):
+        return int(_read(f"/proc/{pid}/schedstat").split()[1]) / 1e9
+    return 0.0
+
+
+def last_pid() -> int:
+    """The id of the machine's newest process or thread."""
+    return int(_read("/proc/loadavg").split()[-1])
+
+
 def running_threads(pid: int) -> int:
     """How many of a process's threads have a core, or are waiting for one."""
     count = 0
     with suppress(OSError):
         for task in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 (it runs after every timed call)
-            with suppress(OSError), open(f"/proc/{pid}/task/{task}/stat", "rb", buffering=0) as stat:  # noqa: PTH123
-                count += stat.read(512).rpartition(b") ")[2].startswith(b"R")
+            with suppress(OSError):
+                count += _read(f"/proc/{pid}/task/{task}/stat").rpartition(b") ")[2].startswith(b"R")
     return count
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.read(512)
 
 
 def syscall(number: int, *arguments: int | bytes | None) -> int:

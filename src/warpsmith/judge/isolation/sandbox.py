@@ -141,6 +141,9 @@ class Sandbox:
         """The processor time of each process that `freeze` has found."""
         return {process.pid: linux.cpu_seconds(process.pid) for process in self._members}
 
+    def queued_seconds(self) -> float:
+        return linux.queued_seconds(self._job)
+
     def wait(self) -> int:
         """Let the job run to its end, and return its exit code."""
         self._wait_for(self._lifeline)

@@ -39,11 +39,18 @@ def host_compiler() -> str:
         raise BuildError(f"C++ needs a compiler, and {error}; install it, or set CXX") from None
 
 
-def nvcc() -> str:
-    homes = [home for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
-    for name in [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]:
-        if found := shutil.which(name):
+def cuda_tool(name: str) -> str | None:
+    """A program of the CUDA toolkit, if it is installed."""
+    homes = [home for variable in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(variable))]
+    for place in [*(f"{home}/bin/{name}" for home in homes), name, f"/usr/local/cuda/bin/{name}"]:
+        if found := shutil.which(place):
             return str(Path(found).absolute())
+    return None
+
+
+def nvcc() -> str:
+    if found := cuda_tool("nvcc"):
+        return found
     raise BuildError("CUDA C++ needs nvcc, which is not on the PATH; install the CUDA toolkit, or set CUDA_HOME")
 
 
