@@ -28,9 +28,12 @@ def said(*content):
 @pytest.mark.parametrize(
     ("route", "fields", "named"),
     [
-        (CHAT, {"n": 2}, "n is 2"),
-        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"n": 129}, "n is 129"),
+        (CHAT, {"logit_bias": {"five": 1}}, "logit_bias"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (CHAT, {"structured_outputs": {"regex": "(?=a)"}, "stream": True}, "look-around"),
+        (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        (CHAT, {"mirostat": 2}, "mirostat"),
         (CHAT, {"best_guess": 1, "stream": True}, "best_guess"),
         (CHAT, {"temperature": -1, "stream": True}, "temperature"),
         (CHAT, {"temperature": "hot"}, "temperature"),
@@ -42,34 +45,35 @@ def said(*content):
         (CHAT, {"presence_penalty": 3}, "presence_penalty"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"max_tokens": True}, "max_tokens"),
-        (CHAT, {"stop": [""]}, "stop[0]"),
+        (CHAT, {"stop": [5]}, "stop[0]"),
         (CHAT, {"stop": "a" * 257}, "stop is 'aaa"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is missing"),
-        (CHAT, said({"type": "image_url"}), "messages[0].content[0].type is 'image_url'"),
+        (CHAT, said({"type": "scent"}), "messages[0].content[0] is of the type 'scent'"),
         (CHAT, {"tools": CHAT_TOOLS}, "tools is not supported for this model"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "function.strict"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "strict": 1}}]}, "function.strict"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"chat_template_kwargs": {"messages": 1}}, "chat_template_kwargs"),
-        (COMPLETIONS, {"echo": True}, "echo"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "should be one prompt"),
+        (COMPLETIONS, {"max_tokens": 0}, "echo"),
+        (COMPLETIONS, {"prompt": ["a"] * 5, "n": 128}, "at most 512"),
+        (COMPLETIONS, {"suffix": "b"}, "fill-in-the-middle"),
         (COMPLETIONS, {"prompt": [5, 10**6], "stream": True}, "prompt[1]"),
         (COMPLETIONS, {"prompt": [10**4000]}, "prompt[0]"),
         (COMPLETIONS, {"prompt": ""}, "prompt is empty"),
         (COMPLETIONS, {"prompt": [5] * 512}, "512 tokens"),
         (COMPLETIONS, {"prompt": "a" * 10**6}, "1000000 characters"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type is 'web_search'"),
+        (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         (RESPONSES, {"input": [{"type": "function_call", "call_id": "", "name": "f", "arguments": {}}]}, "arguments"),
-        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "schema is missing"),
         (RESPONSES, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id is missing"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is missing"),
-        (MESSAGES, said({"type": "image"}), "messages[0].content[0] has the type 'image'"),
-        (MESSAGES, said({"type": ["image"] * 999}), "messages[0].content[0] has the type"),
+        (MESSAGES, said({"type": "scent"}), "messages[0].content[0] is of the type 'scent'"),
+        (MESSAGES, said({"type": ["image"] * 999}), "messages[0].content[0] is of the type"),
         (MESSAGES, said({"type": "text", "text": 5}), "messages[0].content[0].text is 5"),
         (MESSAGES, said({"type": "text", "text": "a" * 600}), "prompt is too long"),
-        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "cannot be enforced"),
     ],
 )
 def test_a_400_names_what_is_wrong(server, route, fields, named):
@@ -103,8 +107,8 @@ def test_options_that_change_nothing_pass(server):
 
 def test_each_client_reads_its_errors(server):
     with pytest.raises(openai.BadRequestError) as caught:
-        server.chat(n=2)
-    assert (caught.value.param, caught.value.code) == ("n", "unsupported_parameter")
+        server.chat(audio={"voice": "ash", "format": "wav"})
+    assert (caught.value.param, caught.value.code) == ("audio", "unsupported_parameter")
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings is not a route"):
         server.openai.embeddings.create(model="any", input="a")
     with pytest.raises(anthropic.NotFoundError) as caught:

@@ -70,9 +70,10 @@ class Answer:
         self.cached_tokens = self.tokens = self.reasoning_tokens = 0
         self.drafted_tokens = self.accepted_tokens = 0
         self.scores: list[TokenLogprob] | None = None if sequence.top_logprobs is None else []
+        self.scores_end = False  # whether an end token has a score too
         self.ending: Ending | None = None
         self.stops = StopStrings(stops)
-        self._tokenizer, self._text = tokenizer, tokenizer.stream(continues=continues)
+        self.tokenizer, self._text = tokenizer, tokenizer.stream(continues=continues)
         self._start, self._controls, self._one_call = start, controls or {}, one_call
         self._calls = 0
         self._in_reasoning = False
@@ -88,9 +89,8 @@ class Answer:
         if is_end and self.sequence.constraints:
             self.sequence.raise_if_failed()
         is_cut = not is_end and self.prompt_tokens + self.tokens >= self.sequence.limit
-        if self.scores is not None and logprobs is not None and not is_end:
-            logprob, top = logprobs
-            self.scores.append(self._score(token, logprob, *(self._score(*other) for other in top)))
+        if self.scores is not None and logprobs is not None and (self.scores_end or not is_end):
+            self.scores.append(self._ranked(token, logprobs))
         pieces = self._apply_stops(self._parse(token, is_end, is_cut))
         if pieces:
             self._in_reasoning = pieces[-1].kind == "reasoning"
@@ -99,6 +99,16 @@ class Answer:
             pieces.append(Piece("text", self.stops.flush()))
             self.ending = "length" if is_cut else "calls" if self._calls else "end"
         return [piece for piece in pieces if piece.text]
+
+    def prompt_scores(self) -> list[TokenLogprob]:
+        """If they were asked for, once the first token has come. The prompt's own first token counts as certain."""
+        if (scores := self.sequence.prompt_scores) is None:
+            return []
+        return list(map(self._ranked, self.sequence.tokens, [(0.0, []), *scores.read()]))
+
+    def _ranked(self, token: int, logprobs: Logprobs) -> TokenLogprob:
+        logprob, top = logprobs
+        return self._score(token, logprob, *(self._score(*other) for other in top))
 
     def _parse(self, token: int, is_end: bool, is_cut: bool) -> list[Piece]:
         control = None if is_end else self._controls.get(token)
@@ -116,7 +126,7 @@ class Answer:
 
     def _score(self, token: int, logprob: float, *top: TokenLogprob) -> TokenLogprob:
         finite = logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
-        return TokenLogprob(self._tokenizer.token_bytes(token, True), finite, top)
+        return TokenLogprob(self.tokenizer.token_bytes(token, True), finite, top)
 
     def _apply_stops(self, pieces: list[Piece]) -> list[Piece]:
         """Stop strings apply to the text alone, so that they cannot break reasoning or a call."""

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from warpsmith.chat.answer import Answer
 from warpsmith.chat.encoder import ChatEncoder
-from warpsmith.chat.formats import Chat, Output, Start, Turn, format_of
+from warpsmith.chat.formats import Chat, Output, Turn, format_of
 from warpsmith.chat.formats.lark import Lark
 from warpsmith.chat.formats.writer import Writer
 from warpsmith.chat.grammar import Grammars
@@ -30,6 +31,11 @@ _NO_TURNS = Chat([])
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
+class _Prompt(NamedTuple):
+    text: str  # as the template wrote it
+    tokens: list[int]  # with what the client has begun of the answer
+
+
 class ChatModel:
     """A model's tokenizer, chat template and chat format. Threads may share it.
 
@@ -38,19 +44,18 @@ class ChatModel:
     """
 
     def __init__(self, tokenizer: Tokenizer, spec: ModelSpec, context: int) -> None:
-        self.tokenizer, self.context = tokenizer, context
-        self._spec = spec
+        self.tokenizer, self.spec, self.context = tokenizer, spec, context
         self._format = format_of(tokenizer.template_source)
         self._template = ChatTemplate(tokenizer.templates, tokenizer.special_tokens)
         self._writer = Writer(self._format)
         self._encoder = ChatEncoder(tokenizer)
-        self._controls = _marker_tokens(tokenizer, self._format.markers)
+        self._controls = tokenizer.single_tokens(self._format.markers)
         self._grammars = Grammars(tokenizer, spec, self._controls)
         self._effort_for = functools.cache(self._nearest_effort)
 
     def warm_up(self) -> None:
         """Indexes the vocabulary for grammars, which holds the interpreter's lock and would pause every stream."""
-        if self._spec.end_tokens:
+        if self.spec.end_tokens:
             self._grammars.vocabulary()
 
     def prepare_text(
@@ -72,23 +77,29 @@ class ChatModel:
 
     def prepare_chat(self, chat: Chat, options: Options, stops: Iterable[str] = ()) -> Answer:
         """Answers a conversation from an API, which the chat format first writes in the template's terms."""
-        check_options(options)
-        return self._prepare(self._written(chat), chat, options, stops)
+        return next(self.prepare_choices(chat, [options], stops))
+
+    def prepare_choices(self, chat: Chat, options: list[Options], stops: Iterable[str] = ()) -> Iterator[Answer]:
+        """As `prepare_chat`, with an answer for each of `options`. The conversation is rendered once."""
+        check_options(options[0])
+        prompt = self._prompt(self._written(chat), chat, options[0].get("cache_salt"), self.context)
+        return (self._answer(prompt, chat, each, stops) for each in options)
 
     def prepare_messages(
         self, messages: list[Message], options: Options, stops: Iterable[str] = (), chat: Chat = _NO_TURNS
     ) -> Answer:
         """Answers a conversation that is in the template's terms already. `chat` gives all but the turns."""
         check_options(options)
-        return self._prepare(self._as_given(messages, chat), chat, options, stops)
+        prompt = self._prompt(self._as_given(messages, chat), chat, options.get("cache_salt"), self.context)
+        return self._answer(prompt, chat, options, stops)
 
     def tokenize_chat(self, chat: Chat, salt: str | None, limit: int) -> list[int]:
         """The prompt that `prepare_chat` makes. It may pass the context, but not by much more than `limit` tokens."""
-        return self._prompt(self._written(chat, limit), chat, salt, limit)[0]
+        return self._prompt(self._written(chat, limit), chat, salt, limit).tokens
 
     def tokenize_messages(self, messages: list[Message], chat: Chat, salt: str | None, limit: int) -> list[int]:
         """The same for `prepare_messages`."""
-        return self._prompt(self._as_given(messages, chat), chat, salt, limit)[0]
+        return self._prompt(self._as_given(messages, chat), chat, salt, limit).tokens
 
     def constrain(self, sequence: Sequence, output: Output) -> None:
         """Holds all of an answer to `output`, from its first token."""
@@ -108,20 +119,18 @@ class ChatModel:
             return [_without_reasoning(message) for message in messages]
         return messages
 
-    def _prompt(
-        self, messages: list[Message], chat: Chat, salt: str | None, limit: int
-    ) -> tuple[list[int], Start, bool]:
-        """The tokens, how the answer begins, and whether it does so in reasoning. `messages` are the chat's turns."""
+    def _prompt(self, messages: list[Message], chat: Chat, salt: str | None, limit: int) -> _Prompt:
+        """`messages` are the turns of `chat`, as the template takes them."""
         variables = self._format.variables(chat)
         if chat.effort:
             variables["reasoning_effort"] = self._effort_for(variables["reasoning_effort"])
         text = self._template.render(messages, variables | chat.variables, limit)
-        start = self._format.start(text, chat)
-        tokens = self._encoder.encode(self._writer.continued(text, start.suffix, chat), limit, salt)
-        return tokens, start, self._format.opens_reasoning(text, chat)
+        continued = self._writer.continued(text, self._format.start(text, chat).suffix, chat)
+        return _Prompt(text, self._encoder.encode(continued, limit, salt))
 
-    def _prepare(self, messages: list[Message], chat: Chat, options: Options, stops: Iterable[str]) -> Answer:
-        tokens, start, in_reasoning = self._prompt(messages, chat, options.get("cache_salt"), self.context)
+    def _answer(self, prompt: _Prompt, chat: Chat, options: Options, stops: Iterable[str]) -> Answer:
+        text, tokens = prompt
+        start, in_reasoning = self._format.start(text, chat), self._format.opens_reasoning(text, chat)
         sequence, budget = self._sequence(tokens, options), chat.thinking_budget
         # A budget is no constraint if it leaves no room for the closing marker and one token of the answer.
         if budget is not None and self._format.thinks and not chat.begun and len(tokens) + budget + 1 < sequence.limit:
@@ -141,7 +150,7 @@ class ChatModel:
         )
 
     def _constrain(self, sequence: Sequence, key: object, write: Callable[[Lark], str]) -> None:
-        if not (self._spec.end_tokens and self._spec.end_tokens <= sequence.end_tokens):
+        if not (self.spec.end_tokens and self.spec.end_tokens <= sequence.end_tokens):
             message = "a constrained answer needs an end token, so the model must have one and ignore_eos must be off"
             raise ArgumentError(message, "ignore_eos")
 
@@ -163,7 +172,7 @@ class ChatModel:
     def _sequence(self, tokens: list[int], options: Options) -> Sequence:
         if len(tokens) >= self.context:
             raise PromptTooLongError(f"{len(tokens)} tokens", self.context)
-        return new_sequence("prompt", tokens, options, self._spec, self.context)
+        return new_sequence("prompt", tokens, options, self.spec, self.context)
 
     def _check(self, chat: Chat, limit: int | None = None) -> None:
         check_counts(chat.turns, chat.tools)
@@ -171,9 +180,7 @@ class ChatModel:
         tools = [[tool.description, tool.parameters] for tool in chat.tools]
         characters = check_nesting("messages", turns) + check_nesting("tools", tools) + len(chat.begun)
         check_given(characters, limit or self.context)
-        if reserved := chat.variables.keys() & _RESERVED_VARIABLES:
-            message = f"chat_template_kwargs has {min(reserved)}, which Warpsmith sets itself"
-            raise ArgumentError(message, "chat_template_kwargs")
+        check_reserved(chat.variables)
         if chat.tools and not self._format.has_tools:
             message = "tools is not supported for this model: its chat template has no known form of tool call"
             raise ArgumentError(message, "tools")
@@ -188,20 +195,16 @@ class ChatModel:
                 raise ArgumentError("a schema or regex cannot hold an answer that has begun")
 
 
+def check_reserved(variables: Mapping[str, object]) -> None:
+    if reserved := variables.keys() & _RESERVED_VARIABLES:
+        message = f"chat_template_kwargs has {min(reserved)}, which Warpsmith sets itself"
+        raise ArgumentError(message, "chat_template_kwargs")
+
+
 def _check_output(output: Output) -> None:
     if (output.schema is None) == (output.regex is None):
         raise ArgumentError("an answer should have either a schema or a regex, and not both")
     check_nesting("schema", output.schema)
-
-
-def _marker_tokens(tokenizer: Tokenizer, markers: Iterable[str]) -> dict[int, str]:
-    """The markers that the vocabulary has as tokens, by id."""
-    return {
-        token: marker
-        for marker in markers
-        for token in tokenizer.encode(marker, special=False)
-        if tokenizer.token_bytes(token, True).strip() == marker.encode()
-    }
 
 
 def split_reasoning(answer: str) -> tuple[str, str]:

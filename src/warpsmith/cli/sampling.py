@@ -1,4 +1,4 @@
-"""The sampling flags of `run` and `batch`, and the defaults under them."""
+"""The sampling flags of `run`, `serve` and `batch`, and the defaults under them."""
 
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -22,6 +22,7 @@ TopK = Annotated[int | None, _flag("Keep this many of the likeliest tokens; 0 ke
 TopP = Annotated[float | None, _flag("Keep the likeliest tokens up to this probability.")]
 MinP = Annotated[float | None, _flag("Keep tokens at least this likely relative to the top.")]
 RepetitionPenalty = Annotated[float | None, _flag("Above 1, discourages repeated tokens.")]
+PresencePenalty = Annotated[float | None, _flag("Above 0, discourages the tokens that the answer has used.")]
 Seed = Annotated[int | None, _flag("Makes sampling repeatable.")]
 
 

@@ -16,7 +16,7 @@ BODY_SECONDS = 60
 
 # Editors and desktop clients have schemes of their own. A sandboxed page says "null".
 _WEB_ORIGIN = re.compile(r"null|https?://.*")
-_LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+LOCAL_ORIGIN = re.compile(r"https?://(([\w-]+\.)*localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 # Addresses, and names that no stranger can point at this machine.
 _LOCAL_HOST = r"([\d.]*|\[.*\]|(.*\.)?localhost\.?|host\.(docker|containers)\.internal|{own_name})(:\d*)?"
 
@@ -24,8 +24,8 @@ _LOCAL_HOST = r"([\d.]*|\[.*\]|(.*\.)?localhost\.?|host\.(docker|containers)\.in
 class Guard:
     def __init__(self, api_keys: Sequence[str], *, loopback: bool) -> None:
         self._keys = [key.encode() for key in api_keys]
-        hosts = _LOCAL_HOST.format(own_name=re.escape(socket.gethostname())) if loopback else ".*"
-        self._host = re.compile(hosts, re.IGNORECASE)
+        self._local_host = re.compile(_LOCAL_HOST.format(own_name=re.escape(socket.gethostname())), re.IGNORECASE)
+        self._loopback = loopback
 
     def identify(self, http: Request) -> int:
         """The number of the caller's key, which is 0 for everyone if there are no keys."""
@@ -43,9 +43,11 @@ class Guard:
 
     def _refuse_web_pages(self, origin: str, host: str) -> None:
         """Refuses pages in the user's browser, which can reach loopback. After DNS rebinding only Host shows them."""
-        if _WEB_ORIGIN.fullmatch(origin) and not _LOCAL_ORIGIN.fullmatch(origin):
+        is_local = self._local_host.fullmatch(host) is not None
+        is_our_page = is_local and origin == f"http://{host}"
+        if _WEB_ORIGIN.fullmatch(origin) and not (LOCAL_ORIGIN.fullmatch(origin) or is_our_page):
             raise HttpError(403, "a web page may use this server only if it was started with --api-key")
-        if not self._host.fullmatch(host):
+        if self._loopback and not is_local:
             raise HttpError(403, f"Host is {host!r:.100}; use localhost, or start the server with --api-key")
 
 

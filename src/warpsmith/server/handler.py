@@ -2,23 +2,27 @@
 
 import asyncio
 import logging
+import re
 import time
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from warpsmith.chat import Engine
-from warpsmith.chat.formats import Chat, Json
-from warpsmith.engine.request import Options
+from warpsmith.chat.answer import Answer
+from warpsmith.chat.formats import Json
+from warpsmith.engine.sequence import Sequence
 from warpsmith.errors import ArgumentError, PromptTooLongError
 from warpsmith.server.guard import Guard, read_body
+from warpsmith.server.log import NOTE
 from warpsmith.server.metrics import DISCONNECTED, Metrics
+from warpsmith.server.prepare import Preparer, compiles
 from warpsmith.server.protocols.errors import anthropic_error, openai_error
-from warpsmith.server.protocols.reply import Body, Reply, to_json
+from warpsmith.server.protocols.reply import Body, Reply, to_json, total
+from warpsmith.server.protocols.tokens import Query
 from warpsmith.server.request import HttpError
 from warpsmith.server.worker import Job, Worker
 
@@ -30,7 +34,11 @@ _STREAM_HEADERS = [
 _END = {"type": "http.response.body"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 _PREPARERS = 2  # each may take 100 MB, and competes with the streams for the interpreter's lock
+_COMPILERS = 2  # apart from those, so that a slow grammar delays no request that has none
+_QUOTATION = re.compile(r"""(: |(?<!\w)['"{[]).*""", re.DOTALL)  # the part of a message that may be the client's text
 _WRITE_BYTES = 2**16  # at a time, so that a client which reads slowly is seen to read
+
+_Prepared = tuple[list[Reply], bool]  # and whether to stream them
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +48,7 @@ def json_response(content: Json, status: int = 200) -> Response:
 
 
 def error_response(http: Request, error: HttpError) -> Response:
+    http.scope[NOTE] = error.reason
     anthropic = http.scope["path"].startswith("/v1/messages") or "anthropic-version" in http.headers
     return json_response(anthropic_error(error) if anthropic else openai_error(error), error.status)
 
@@ -47,23 +56,25 @@ def error_response(http: Request, error: HttpError) -> Response:
 class AppState:
     """What all requests share."""
 
-    def __init__(self, name: str, engine: Engine, worker: Worker, guard: Guard, max_requests: int) -> None:
-        self.name, self.model = name, engine.chat_model
-        self.defaults: Json = {"max_tokens": None, "temperature": 1.0, **engine.checkpoint_sampling}
+    def __init__(self, name: str, preparer: Preparer, worker: Worker, guard: Guard, max_requests: int) -> None:
+        self.name, self.preparer, self.model = name, preparer, preparer.model
         self.worker, self.guard, self.max_requests = worker, guard, max_requests
         self.metrics = Metrics(worker)
         self.preparers = ThreadPoolExecutor(_PREPARERS, "prepare")  # which parse, render and tokenize
+        self.compilers = ThreadPoolExecutor(_COMPILERS, "compile")  # which do the last two for a constrained request
         self.open = 0  # requests under way; only the event loop counts them
 
 
 class RequestHandler(Response):
     """Answers one request. It is an ASGI response, so that it can stop as soon as the client leaves."""
 
-    def __init__(self, state: AppState, form: type[Body], http: Request) -> None:
+    def __init__(self, state: AppState, form: type[Body | Query], http: Request) -> None:
         super().__init__()
         self._state, self._form, self._http = state, form, http
         self._status = DISCONNECTED  # until it is known to be anything else
-        self._clock = time.perf_counter()  # when the request, and then its latest token, came
+        self._start = time.perf_counter()
+        self._replies: dict[Sequence, Reply] = {}  # of the choices that are still open
+        self._clocks: dict[Sequence, float] = {}  # when the latest token of each came
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -87,70 +98,100 @@ class RequestHandler(Response):
         finally:
             state.open -= 1
 
-    def _prepare(self, raw: bytes, caller: int) -> tuple[Reply, bool]:
-        """Returns the empty reply and whether to stream it. Nothing else of the body is kept."""
-        state, body = self._state, self._form.parse(raw)
-        prompt, given, stops = body.request()
-        options = cast(Options, state.defaults | given | {"cache_salt": f"{caller}:{body.cache_salt or ''}"})
-        if isinstance(prompt, Chat):
-            answer = state.model.prepare_chat(prompt, options, stops)
-        else:
-            answer = state.model.prepare_text(prompt, options, stops)
-        return body.reply(answer, state.name), body.stream
-
     async def _answer(self, raw: bytes, caller: int, send: Send) -> None:
         state = self._state
-        reply, stream = await asyncio.wrap_future(state.preparers.submit(self._prepare, raw, caller))
+        prepared = await asyncio.wrap_future(state.preparers.submit(self._parse, raw, caller))
         del raw
-        job = Job(reply.answer.sequence)
+        if callable(prepared):
+            prepared = await asyncio.wrap_future(state.compilers.submit(prepared))
+        if isinstance(prepared, dict):
+            self._status = 200
+            return await _respond(prepared, send)
+        replies, stream = prepared
+        self._replies = {reply.answer.sequence: reply for reply in replies}
+        job, answers = Job(list(self._replies)), [reply.answer for reply in replies]
         state.worker.submit(job)
         try:
-            await (self._stream if stream else self._whole)(reply, job, send)
+            await (self._stream if stream else self._whole)(replies, job, send)
         finally:
-            state.worker.cancel(job)
-            state.metrics.count(reply.answer)
+            state.worker.cancel(*job.sequences)
+            for answer in answers:
+                state.metrics.count(answer)
+            self._http.scope.setdefault(NOTE, _summary(answers))
 
-    async def _whole(self, reply: Reply, job: Job, send: Send) -> None:
-        while reply.answer.ending is None:
-            await self._advance(reply, job, stream=False)
-        response = json_response(reply.whole())
-        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-        await _write(send, bytes(response.body))
-        await send(_END)
+    def _parse(self, raw: bytes, caller: int) -> Json | _Prepared | Callable[[], _Prepared]:
+        """A query's result, or the empty replies, or the work that makes them if it is for a compiler's thread."""
+        state, body = self._state, self._form.parse(raw)
+        salt = f"{caller}:{getattr(body, 'cache_salt', None) or ''}"
+        if isinstance(body, Query):
+            return body.result(state.preparer, salt)
+        request = body.request()
 
-    async def _stream(self, reply: Reply, job: Job, send: Send) -> None:
+        def prepare() -> _Prepared:
+            return body.replies(state.preparer.answers(request, salt), state.name), body.stream
+
+        return prepare if compiles(request) else prepare()
+
+    async def _whole(self, replies: list[Reply], job: Job, send: Send) -> None:
+        while self._replies:
+            await self._advance(job, stream=False)
+        await _respond(replies[0].whole(), send)
+
+    async def _stream(self, replies: list[Reply], job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            await _write(send, "".join(reply.started()).encode())
-            while reply.answer.ending is None:
-                await _write(send, (await self._advance(reply, job, stream=True)).encode())
+            await _write(send, "".join(frame for reply in replies for frame in reply.started()).encode())
+            while self._replies:
+                await _write(send, (await self._advance(job, stream=True)).encode())
         except Exception as error:  # too late for a status
-            await _write(send, "".join(reply.failed(self._failure(error))).encode())
+            failure = self._failure(error)
+            self._http.scope[NOTE] = f"failed with {failure.status} in its stream: {failure.reason}"
+            await _write(send, "".join(replies[0].failed(failure)).encode())
         await send(_END)
 
-    async def _advance(self, reply: Reply, job: Job, *, stream: bool) -> str:
-        """Wait for tokens, add them to the reply, and return their frames."""
-        answer, metrics, frames = reply.answer, self._state.metrics, ""
-        for token, logprobs in await job.tokens():
-            before, self._clock = self._clock, time.perf_counter()
-            (metrics.between_tokens if answer.tokens else metrics.first_token).observe(self._clock - before)
-            frames += reply.add(answer.push(token, logprobs), stream=stream)
-            if answer.ending:
-                self._state.worker.cancel(job)  # after a stop string the engine is still going
-                self._status = 200
-                break
+    async def _advance(self, job: Job, *, stream: bool) -> str:
+        """Waits for tokens, adds them to their replies, and returns their frames."""
+        metrics, frames = self._state.metrics, ""
+        for sequence, token, logprobs in await job.tokens():
+            if (reply := self._replies.get(sequence)) is None:
+                continue  # after a stop string the engine goes on for a little
+            now, before = time.perf_counter(), self._clocks.get(sequence)
+            self._clocks[sequence] = now
+            (metrics.between_tokens if before else metrics.first_token).observe(now - (before or self._start))
+            if reply.reads_prompt and not before:
+                frames += await asyncio.to_thread(reply.read_prompt, stream=stream)
+            frames += reply.push(token, logprobs, stream=stream)
+            if reply.answer.ending:
+                self._state.worker.cancel(sequence)
+                del self._replies[sequence]
+        if not self._replies:
+            self._status = 200
         return frames
 
     def _failure(self, error: Exception) -> HttpError:
         if isinstance(error, PromptTooLongError):
             error = HttpError(400, str(error), code="context_length_exceeded")
         elif isinstance(error, ArgumentError):
-            error = HttpError(400, str(error), param=error.param if error.param in self._form.model_fields else None)
+            param = error.param if error.param in self._form.model_fields else None
+            error = HttpError(400, str(error), param=param, reason=_QUOTATION.sub(" ...", str(error)))
         elif not isinstance(error, HttpError):
             _log.error("A request failed.", exc_info=error)
             error = HttpError(500, "the server failed on this request; its log says why")
         self._status = error.status
         return error
+
+
+def _summary(answers: list[Answer]) -> str:
+    prompt, cached, written = (total(answers, count) for count in ("prompt_tokens", "cached_tokens", "tokens"))
+    endings = dict.fromkeys(answer.ending or "the client left" for answer in answers)
+    return f"{prompt} prompt tokens ({cached} cached), {written} generated, {', '.join(endings)}"
+
+
+async def _respond(content: Json, send: Send) -> None:
+    response = json_response(content)
+    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+    await _write(send, bytes(response.body))
+    await send(_END)
 
 
 async def _write(send: Send, data: bytes) -> None:

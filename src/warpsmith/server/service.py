@@ -18,6 +18,7 @@ from warpsmith.server.app import build_app
 from warpsmith.server.connection import KEEP_ALIVE_SECONDS, Connection, Idle
 from warpsmith.server.guard import Guard
 from warpsmith.server.handler import AppState
+from warpsmith.server.prepare import Defaults, Preparer
 from warpsmith.server.worker import Worker
 
 _DRAIN_SECONDS = 600
@@ -50,12 +51,13 @@ class Service:
         *,
         api_keys: Sequence[str],
         max_requests: int,
+        defaults: Defaults | None = None,
     ) -> None:
         """Warms the engine up and then listens. Connections wait until `run`."""
         engine.core.warm_up()
         self._listener, self._worker = listener, Worker(engine.core)
         guard = Guard(api_keys, loopback=self.is_local)
-        self._state = AppState(name, engine, self._worker, guard, max_requests)
+        self._state = AppState(name, Preparer(engine, defaults or Defaults()), self._worker, guard, max_requests)
         config = uvicorn.Config(
             build_app(self._state),
             http=partial(Connection, Idle(max_requests + _SPARE_CONNECTIONS)),  # type: ignore[arg-type]
@@ -93,7 +95,7 @@ class Service:
 
     def run(self) -> None:
         """Serve until `stop`."""
-        with self._state.preparers, ThreadPoolExecutor(1, "http") as thread:
+        with self._state.preparers, self._state.compilers, ThreadPoolExecutor(1, "http") as thread:
             serving = thread.submit(self._http.run, [self._listener])
             serving.add_done_callback(lambda _: self._worker.close())
             try:

@@ -12,9 +12,11 @@ from itertools import zip_longest
 
 from warpsmith.engine.core import EngineCore, StepOutput
 from warpsmith.engine.sequence import Logprobs, Sequence
-from warpsmith.errors import DeviceError, WarpsmithError
+from warpsmith.errors import ArgumentError, DeviceError, NumericalError
 from warpsmith.ops.sample import Sampling
 from warpsmith.server.request import HttpError
+
+Arrival = tuple[Sequence, int, Logprobs | None]
 
 _TOKENS_AT_ONCE = 64
 _SEE_THE_LOG = "the engine failed on this request; the server's log says why"
@@ -23,16 +25,16 @@ _log = logging.getLogger(__name__)
 
 
 class Job:
-    """One request's tokens, on their way to the event loop that made it."""
+    """The tokens of one request's sequences, on their way to the event loop that made it."""
 
-    def __init__(self, sequence: Sequence) -> None:
-        self.sequence = sequence
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self.sequences = sequences
         self.loop = asyncio.get_running_loop()
-        self._arrived: list[tuple[int, Logprobs | None]] = []
-        self._failure: str | None = None
+        self._arrived: list[Arrival] = []
+        self._failure: Exception | None = None
         self._ready = asyncio.Event()
 
-    async def tokens(self) -> list[tuple[int, Logprobs | None]]:
+    async def tokens(self) -> list[Arrival]:
         """Waits for the next tokens, and raises any failure after the last. A slow reader holds nobody up."""
         if self._ready.is_set():
             await asyncio.sleep(0)  # others go between the parts of a backlog
@@ -40,17 +42,17 @@ class Job:
         tokens = self._arrived[:_TOKENS_AT_ONCE]
         del self._arrived[:_TOKENS_AT_ONCE]
         if self._failure is not None and not tokens:
-            raise HttpError(500, self._failure)
+            raise self._failure
         if self._failure is None and not self._arrived:
             self._ready.clear()
         return tokens
 
     def deliver(self, output: StepOutput) -> None:
-        self._arrived += zip_longest(output.token_ids, output.logprobs or ())
+        self._arrived += ((output.sequence, *token) for token in zip_longest(output.token_ids, output.logprobs or ()))
         self._ready.set()
 
-    def fail(self, message: str) -> None:
-        self._failure = message
+    def fail(self, error: Exception) -> None:
+        self._failure = error
         self._ready.set()
 
 
@@ -67,9 +69,9 @@ class Worker:
     def submit(self, job: Job) -> None:
         self._inbox.put(lambda: self._add(job))
 
-    def cancel(self, job: Job) -> None:
-        """Frees a job's pages before the next step. A job that has ended is left as it is."""
-        self._inbox.put(lambda: self._remove(job))
+    def cancel(self, *sequences: Sequence) -> None:
+        """Frees their pages before the next step. One that has ended is left as it is."""
+        self._inbox.put(lambda: self._remove(*sequences))
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -98,12 +100,11 @@ class Worker:
         return True
 
     def _add(self, job: Job) -> None:
-        self._jobs[job.sequence] = job
-        self._core.add(job.sequence)
+        self._jobs |= dict.fromkeys(job.sequences, job)
+        self._core.add(*job.sequences)
 
-    def _remove(self, job: Job) -> None:
-        if self._jobs.pop(job.sequence, None):
-            self._core.abandon(job.sequence)
+    def _remove(self, *sequences: Sequence) -> None:
+        self._core.abandon(*(sequence for sequence in sequences if self._jobs.pop(sequence, None)))
 
     def _step(self) -> None:
         batch = []
@@ -111,9 +112,11 @@ class Worker:
             job = self._jobs.pop(output.sequence) if output.finish_reason else self._jobs[output.sequence]
             try:
                 output.sequence.raise_if_failed()
-            except WarpsmithError as error:
+            except NumericalError as error:
                 _log.error("A request failed: %s.", error)
-                job.loop.call_soon_threadsafe(job.fail, str(error))
+                job.loop.call_soon_threadsafe(job.fail, HttpError(500, str(error)))
+            except ArgumentError as error:  # its grammar can go no further
+                job.loop.call_soon_threadsafe(job.fail, ArgumentError(str(error)))
             else:
                 batch.append((job, output))
         if batch:
@@ -122,8 +125,8 @@ class Worker:
     def _recover(self) -> None:
         """Fails the youngest request, since the steps before it went well. The engine recomputes the others."""
         job = next(reversed(self._jobs.values()))
-        self._remove(job)
-        job.loop.call_soon_threadsafe(job.fail, _SEE_THE_LOG)
+        self._remove(*job.sequences)
+        job.loop.call_soon_threadsafe(job.fail, HttpError(500, _SEE_THE_LOG))
         if not self._jobs and not self._can_step():
             self._broken = True
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from warpsmith.chat.formats.arguments import Parameters
-from warpsmith.chat.formats.conversation import Chat, Json, Turn
+from warpsmith.chat.formats.conversation import Chat, Json, Tool, Turn
 from warpsmith.chat.formats.lark import SPACE, Lark, one_of
 from warpsmith.chat.formats.prose import Offered
 from warpsmith.chat.formats.reader import Reader
@@ -91,16 +91,17 @@ class ChatFormat(ABC):
         """The template's variables other than the messages."""
         variables: Json = {}
         if chat.tools:
-            functions = [
-                {key: getattr(tool, key) for key in ("name", "description", "parameters")} for tool in chat.tools
-            ]
-            described = ({key: value for key, value in each.items() if value is not None} for each in functions)
-            variables["tools"] = [{"type": "function", "function": function} for function in described]
+            variables["tools"] = [{"type": "function", "function": described(tool)} for tool in chat.listed]
         if chat.effort:
             variables |= {"enable_thinking": chat.effort != "none", "reasoning_effort": chat.effort}
         if chat.keeps_reasoning:
             variables |= {"preserve_thinking": True, "clear_thinking": False}  # Qwen's word and GLM's
         return variables
+
+
+def described(tool: Tool) -> Json:
+    description = {} if tool.description is None else {"description": tool.description}
+    return {"name": tool.name, **description, "parameters": tool.parameters}
 
 
 def offered_in(chat: Chat) -> Offered:

@@ -12,6 +12,7 @@ class Tool:
     description: str | None
     parameters: Json  # a JSON schema
     strict: bool = False  # whether every call is held to it, and not only a forced one
+    listed: bool = True  # if not, the conversation's own text describes it, and the start of the prompt stays the same
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)
     must_call: bool = False
     named_tool: str | None = None  # the one that it must call
+    allowed: frozenset[str] | None = None  # the only ones that it may call
     one_call: bool = False  # the answer ends where a second call would begin
     begun: str = ""  # the start of the answer, for the model to continue
     effort: str | None = None  # of reasoning, in OpenAI's words
@@ -56,9 +58,15 @@ class Chat:
     @property
     def offered(self) -> list[Tool]:
         """The tools that the answer may call. Of two with one name, the later counts."""
-        return list({tool.name: tool for tool in self.tools if self.named_tool in (None, tool.name)}.values())
+        tools = (tool for tool in self.tools if self.allowed is None or tool.name in self.allowed)
+        return list({tool.name: tool for tool in tools if self.named_tool in (None, tool.name)}.values())
+
+    @property
+    def listed(self) -> list[Tool]:
+        """The tools for the template. It says how to write a call only if it has some."""
+        return [tool for tool in self.tools if tool.listed] or self.tools
 
     @property
     def is_constrained(self) -> bool:
         """Whether a grammar holds the answer."""
-        return self.must_call or self.output is not None or any(tool.strict for tool in self.tools)
+        return self.must_call or self.output is not None or any(tool.strict for tool in self.offered)

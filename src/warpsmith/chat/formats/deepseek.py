@@ -62,7 +62,7 @@ class DeepSeekV31(Tagged):
         turns = without_late_system(chat.turns)
         if chat.tools and not self.lists_tools:
             system = [turns.pop(0).content] if turns and turns[0].role == "system" else []
-            turns.insert(0, Turn("system", "\n\n".join([*system, self._offer(chat.tools)])))
+            turns.insert(0, Turn("system", "\n\n".join([*system, self._offer(chat.listed)])))
         return [message(replace(turn, content=turn.content + self._write(turn.calls), calls=[])) for turn in turns]
 
     def variables(self, chat: Chat) -> Json:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -9,6 +10,7 @@ from jinja2.exceptions import SecurityError
 
 from warpsmith.chat.limits import OverBudgetError, check_counts, check_given, check_nesting
 from warpsmith.chat.template.sandbox import compile_template, render_template
+from warpsmith.checkpoint.settings import read_text
 from warpsmith.checkpoint.tokenizer.base import TemplateSource
 from warpsmith.checkpoint.tokenizer.markup import markup, with_leading_reasoning
 from warpsmith.errors import ArgumentError, FileError, PromptTooLongError, shown
@@ -39,7 +41,7 @@ class ChatTemplate:
         try:
             return _render(self._compile(source.text), list(map(_with_markup, messages)), variables, context)
         except jinja2.TemplateSyntaxError as error:
-            raise FileError(f"{subject} is not valid Jinja: line {error.lineno}: {error.message}") from error
+            raise _not_jinja(source, error) from error
         except SecurityError as error:
             raise FileError(f"{subject} does something that templates may not: {error}") from error
         except OverBudgetError as error:
@@ -56,6 +58,22 @@ class ChatTemplate:
         if name not in self._sources:
             raise ArgumentError(f"chat_template is {name!r:.60}, but should be one of {', '.join(self._sources)}")
         return self._sources[name]
+
+
+def read_template(path: Path) -> TemplateSource:
+    """A template from a file of its own, which is checked at once."""
+    source = TemplateSource(read_text(path), path.name)
+    if not source.text.strip():
+        raise FileError(f"{path} is empty; it should hold a chat template")
+    try:
+        compile_template(source.text)
+    except jinja2.TemplateSyntaxError as error:
+        raise _not_jinja(source, error) from error
+    return source
+
+
+def _not_jinja(source: TemplateSource, error: jinja2.TemplateSyntaxError) -> FileError:
+    return FileError(f"the chat template of {source.origin} is not valid Jinja: line {error.lineno}: {error.message}")
 
 
 def _render(

@@ -1,7 +1,7 @@
 """Text to token ids and back, whichever file the vocabulary came from."""
 
 import codecs
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple, Protocol
@@ -86,6 +86,21 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """The text. An id in the padding past the vocabulary has none."""
         return self.vocabulary.decode(ids)
+
+    def single_tokens(self, texts: Iterable[str]) -> dict[int, str]:
+        """Those of `texts` that the vocabulary has as tokens, by id."""
+        return {
+            token: text
+            for text in texts
+            for token in self.encode(text, special=False)
+            if self.token_bytes(token, True).strip() == text.encode()
+        }
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text, with its special tokens."""
+        spelled = b"".join(self.token_bytes(token, True) for token in ids).decode("utf-8", "replace")
+        is_prefixed = bool(ids) and self.token_bytes(ids[0], False) == b" " + self.decode(ids[:1]).encode()
+        return spelled[is_prefixed:]  # SentencePiece puts a space in front of every text
 
     def stream(self, *, continues: bool = False) -> TextStream:
         """With `continues`, the tokens go on with an earlier text, so that a space at their start is kept."""

@@ -2,24 +2,15 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Call, Chat, Json, Turn
-from warpsmith.server.protocols.choices import HARMLESS, ChoiceReply, StreamOptions
-from warpsmith.server.protocols.fields import (
-    Alternatives,
-    Arguments,
-    Content,
-    Count,
-    Effort,
-    Function,
-    Items,
-    Part,
-    Stops,
-    joined,
-)
-from warpsmith.server.protocols.reply import Block, Body, Frames, Reply, logprobs_of
+from warpsmith.server.protocols.choices import ChoiceReply, Choices, ChoicesBody
+from warpsmith.server.protocols.content import Content, joined, system_text
+from warpsmith.server.protocols.fields import Alternatives, Arguments, Effort, Items, Limit, Part, Skipped, skipping
+from warpsmith.server.protocols.reply import Block, ConversationBody, Frames, Reply, logprobs_of
+from warpsmith.server.protocols.tools import Function, Mode, with_choice
 from warpsmith.server.request import HttpError, Request
 
 
@@ -47,7 +38,8 @@ class _Message(Part):
             raise HttpError(400, f"messages[{index}].content is missing", param=f"messages[{index}].content")
         calls = [Call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         role = "system" if self.role == "developer" else self.role
-        return Turn(role, joined(self.content or []), self.reasoning, calls, self.tool_call_id, self.name)
+        text = (system_text if role == "system" else joined)(self.content or [])
+        return Turn(role, text, self.reasoning, calls, self.tool_call_id, self.name)
 
 
 class _Tool(Part):
@@ -55,47 +47,61 @@ class _Tool(Part):
     function: Function
 
 
-class ChatBody(Body):
-    harmless = (*HARMLESS, "prediction")
-    neutral: ClassVar[Json] = {
-        "n": 1,
-        "logit_bias": {},
-        "modalities": ["text"],
-        "response_format": {"type": "text"},
-        "verbosity": "medium",
-    }
+class _Allowed(Part):
+    mode: Mode
+    tools: Items[_Tool]
+
+
+class _AllowedChoice(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+_Offered = Annotated[
+    _Tool | Skipped,
+    Field(discriminator="type"),
+    BeforeValidator(skipping(lambda kind: kind not in ("function", "custom"))),
+]
+
+
+class ChatBody(ChoicesBody, ConversationBody):
+    harmless = (*ChoicesBody.harmless, "prediction", "verbosity", "web_search_options", "reasoning_format")
+    neutral: ClassVar[Json] = {**ChoicesBody.neutral, "modalities": ["text"], "add_generation_prompt": True}
+    aliases: ClassVar[dict[str, str]] = ChoicesBody.aliases | ConversationBody.aliases
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    stop: Stops = Field(default=[])
+    max_tokens: Limit = None
+    max_completion_tokens: Limit = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Items[_Tool] = Field(default=[])
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tools: Items[_Offered] = Field(default=[])
+    tool_choice: Mode | _Tool | _AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: Json = Field(default={})
-    stream_options: StreamOptions = StreamOptions()
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
-        choice = self.tool_choice
         chat = Chat(
             [message.turn(index) for index, message in enumerate(self.messages)],
-            tools=[] if choice == "none" else [tool.function.tool() for tool in self.tools],
-            must_call=choice not in ("auto", "none"),
-            named_tool=choice.function.name if isinstance(choice, _Tool) else None,
-            one_call=not self.parallel_tool_calls or isinstance(choice, _Tool),
+            [tool.function.tool() for tool in self.tools if isinstance(tool, _Tool)],
+            one_call=not self.parallel_tool_calls,
             effort=self.reasoning_effort,
-            variables=self.chat_template_kwargs,
         )
+        match self.tool_choice:
+            case _Tool(function=function):
+                chat = with_choice(chat, "required", named=function.name)
+            case _AllowedChoice(allowed_tools=some):
+                chat = with_choice(chat, some.mode, allowed=(tool.function.name for tool in some.tools))
+            case mode:
+                chat = with_choice(chat, mode)
         logprobs = self.top_logprobs if self.logprobs else None
-        return Request(chat, self.options(self.max_completion_tokens or self.max_tokens, logprobs), self.stop)
+        options = self.options(self.max_completion_tokens or self.max_tokens, logprobs)
+        return Request(self.completed(chat, self.response_format), options, self.stop, self.n)
 
-    def reply(self, answer: Answer, model_name: str) -> Reply:
-        return _ChatReply(answer, model_name, self.stream_options)
+    def replies(self, answers: list[Answer], model_name: str) -> list[Reply]:
+        choices = Choices(answers, self.n, self.stream_options.include_usage)
+        return [_ChatReply(answer, model_name, choices) for answer in answers]
 
 
 class _ChatReply(ChoiceReply):
@@ -103,14 +109,14 @@ class _ChatReply(ChoiceReply):
 
     _call_index = -1
 
-    def whole(self) -> Json:
+    def whole_choice(self) -> Json:
         calls = [_call(block) for block in self.blocks if block.kind == "call"]
         message: Json = {"role": "assistant", "content": self.text_of("text") or (None if calls else "")}
         if reasoning := self.text_of("reasoning"):
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = calls
-        return self.complete({"message": message, "logprobs": self._logprobs(self.answer.scores or [])})
+        return {"message": message, "logprobs": self._logprobs(self.answer.scores or [])}
 
     def started(self) -> Frames:
         yield self.chunk({"delta": {"role": "assistant", "content": ""}, "logprobs": None})

@@ -1,6 +1,6 @@
 """Check a JSON body, and name the field that is wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -15,8 +15,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from warpsmith.chat.formats import Json, Tool
-from warpsmith.chat.limits import MAX_STOP_LENGTH, MAX_STOPS, TOOL_NAME
+from warpsmith.chat.formats import Json
+from warpsmith.chat.limits import MAX_STOP_LENGTH, MAX_STOPS
 from warpsmith.errors import shown
 from warpsmith.server.protocols.parser import Parser
 from warpsmith.server.request import HttpError
@@ -33,6 +33,7 @@ class Part(BaseModel):
 
     harmless: ClassVar[Sequence[str]] = ()  # fields that cannot change the answer
     neutral: ClassVar[Json] = {}  # fields that we lack, each with the value at which it does nothing
+    aliases: ClassVar[Mapping[str, str]] = {}  # other servers' names for our fields
 
     @model_validator(mode="before")
     @classmethod
@@ -45,6 +46,9 @@ class Part(BaseModel):
         for key, value in cls.neutral.items():
             if kept.get(key) == value:
                 del kept[key]
+        for alias, name in cls.aliases.items():
+            if alias in kept:
+                kept.setdefault(name, kept.pop(alias))
         return cls._to_check(kept)
 
     @classmethod
@@ -74,12 +78,26 @@ class Settings(Part):
             raise _explain(error.errors(include_url=False)[0], fields) from None
 
 
-def as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+class Skipped(Part):
+    """A tool that the vendor would run, or a record of one. The model is told nothing of it."""
+
+    type: Literal["skipped"]
 
 
-def as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+def skipping(is_skipped: Callable[[str], object]) -> Callable[[object], object]:
+    """A validator for a union with `Skipped` in it, which takes the types that `is_skipped`."""
+
+    def validate(part: object) -> object:
+        kind = part.get("type") if isinstance(part, dict) else None
+        return {"type": "skipped"} if isinstance(kind, str) and is_skipped(kind) else with_short_type(part)
+
+    return validate
+
+
+def _as_stops(value: object) -> object:
+    """An empty string is how some clients say that there is none."""
+    stops = [value] if isinstance(value, str) else value
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) and len(stops) <= MAX_STOPS else stops
 
 
 def with_short_type(part: object) -> object:
@@ -96,33 +114,13 @@ def _parse_arguments(text: object, info: ValidationInfo) -> object:
     return info.context.arguments(text)
 
 
-class Text(Part):
-    type: Literal["text", "input_text", "output_text", "reasoning_text"]
-    text: str
-
-
 Arguments = Annotated[Json | str, PlainValidator(_parse_arguments)]
-Content = Annotated[Items[Text], BeforeValidator(as_parts)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(as_list)]
+Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_as_stops)]
 Count = Annotated[int, Field(ge=1)]
+Limit = Annotated[Count | None, BeforeValidator(lambda value: None if value == -1 else value)]  # llama.cpp's -1
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-ToolName = Annotated[str, Field(pattern=TOOL_NAME, max_length=256)]
-
-
-class Function(Part):
-    name: ToolName
-    description: str | None = None
-    parameters: Json = Field(default={"type": "object", "properties": {}})
-    strict: Literal[False] = False  # nothing here constrains decoding to a schema
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters)
-
-
-def joined(parts: Sequence[Text]) -> str:
-    return "\n".join(part.text for part in parts)
 
 
 def _explain(error: ErrorDetails, fields: object) -> HttpError:
@@ -130,24 +128,26 @@ def _explain(error: ErrorDetails, fields: object) -> HttpError:
     value = shown(error["input"])
     match kind:
         case "missing":
-            message = f"{name} is missing"
+            value, fault = "", "missing"
         case "extra_forbidden":
-            message = f"{name} is {value}, which this server does not support"
+            fault = ", which this server does not support"
         case "literal_error":
-            message = f"{name} is {value}; this server supports only {context['expected']}"
+            fault = f"; this server supports only {context['expected']}"
         case "union_tag_invalid":
-            message = f"{name} has the type {context['tag']!r:.60}; this server supports {context['expected_tags']}"
+            tags = context["expected_tags"].replace(", 'skipped'", "")
+            value, fault = f"of the type {context['tag']!r:.60}", f"; this server supports {tags:.200}"
         case _:
-            message = f"{name or 'the body'} is {value}; {requirement(error)}"
-    code = "unsupported_parameter" if kind == "extra_forbidden" else None
-    return HttpError(400, message, param=name or None, code=code)
+            fault = f"; {requirement(error)}"
+    subject, code = name or "the body", "unsupported_parameter" if kind == "extra_forbidden" else None
+    reason = f"{subject} is {value if kind == 'union_tag_invalid' or not value else '...'}{fault}"
+    return HttpError(400, f"{subject} is {value}{fault}", param=name or None, code=code, reason=reason)
 
 
 def _name(error: ErrorDetails, fields: Any) -> str:
     """Like messages[0].content. Pydantic's path also has the members of unions, which are not in the body."""
     name, path = "", error["loc"]
     for index, step in enumerate(path):
-        if isinstance(fields, list) and isinstance(step, int):
+        if isinstance(fields, list) and isinstance(step, int) and step < len(fields):
             name, fields = f"{name}[{step}]", fields[step]
         elif isinstance(fields, dict):
             last = all(isinstance(later, int) for later in path[index + 1 :])  # a lone value may have become a list

@@ -1,28 +1,19 @@
 """POST /v1/messages: Anthropic's API."""
 
-from typing import Annotated, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Call, Chat, Json, Tool, Turn
+from warpsmith.server.protocols.content import Content, Readable, as_parts, system_text
 from warpsmith.server.protocols.errors import anthropic_error
-from warpsmith.server.protocols.fields import (
-    Content,
-    Count,
-    Effort,
-    Items,
-    Part,
-    Settings,
-    Stops,
-    Text,
-    ToolName,
-    as_parts,
-    joined,
-    with_short_type,
-)
+from warpsmith.server.protocols.fields import Count, Effort, Items, Part, Settings, Skipped, Stops, skipping
+from warpsmith.server.protocols.output import ResponseFormat
 from warpsmith.server.protocols.parser import arguments_of
-from warpsmith.server.protocols.reply import Block, Body, Frames, Reply, frame
+from warpsmith.server.protocols.reply import Block, ConversationBody, Frames, Reply, frame
+from warpsmith.server.protocols.tools import Mode, ToolName, announcement, with_choice
 from warpsmith.server.request import HttpError, Request
 
 _REASONS = {None: None, "end": "end_turn", "stop_string": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
@@ -31,6 +22,9 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
+_MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_HOSTED_BLOCKS = ("server_tool_use", "mcp_tool_use", "mcp_tool_listing", "browser_state", "fallback")
+_REMINDER = "<system-reminder>"  # begins what Claude Code adds to a message of its own accord
 
 
 class _Thinking(Part):
@@ -45,19 +39,97 @@ class _ToolUse(Part):
     input: Json
 
 
+class _Tool(Part):
+    type: Literal["custom"] = "custom"
+    name: ToolName
+    description: str | None = None
+    input_schema: Json
+    strict: bool = False
+    defer_loading: bool = False
+
+    def tool(self, *, listed: bool) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.strict, listed)
+
+
+def _with_type(tool: object) -> object:
+    return tool | {"type": tool.get("type") or "custom"} if isinstance(tool, dict) else tool
+
+
+_Offered = Annotated[
+    _Tool | Skipped,
+    Field(discriminator="type"),
+    BeforeValidator(skipping(lambda kind: kind != "custom")),
+    BeforeValidator(_with_type),
+]
+
+
+class _ToolReference(Part):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+class _Changed(Part):
+    name: str = ""
+    definition: _Offered | None = None
+
+
+class _ToolChange(Part):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _Changed
+
+
+class _Toolbox:
+    """The tools, as a conversation loads and removes them. None of that changes the start of the prompt."""
+
+    def __init__(self, tools: list[_Tool | Skipped]) -> None:
+        self._known = {tool.name: tool for tool in tools if isinstance(tool, _Tool)}
+        # Deferred tools may be waiting for the vendor's own search, which is skipped.
+        defers = len(self._known) == len(tools)
+        self.tools = [tool.tool(listed=True) for tool in self._known.values() if not (defers and tool.defer_loading)]
+        self.allowed = {tool.name for tool in self.tools}
+
+    def text_of(self, block: "Readable | _ToolReference | _ToolChange") -> str:
+        """What the model reads in place of `block`. A tool that it refers to is loaded or removed."""
+        if isinstance(block, _ToolReference):
+            return self._load(block.tool_name)
+        if not isinstance(block, _ToolChange):
+            return block.text
+        if block.type == "tool_removal":
+            self.allowed.discard(block.tool.name)
+            return f"The tool {block.tool.name} can no longer be called."
+        if isinstance(tool := block.tool.definition, _Tool):
+            self._known[tool.name] = tool
+            self.allowed.discard(tool.name)
+        return self._load(tool.name if isinstance(tool, _Tool) else block.tool.name)
+
+    def _load(self, name: str) -> str:
+        if name not in self._known:
+            return f"The tool {name} is not available."
+        if name in self.allowed:
+            return f"The tool {name} can be called."
+        self.tools.append(self._known[name].tool(listed=False))
+        self.allowed.add(name)
+        return announcement(self.tools[-1])
+
+
+_skip_hosted = BeforeValidator(skipping(lambda kind: kind in _HOSTED_BLOCKS or kind.endswith("_tool_result")))
+_Returned = Annotated[Readable | _ToolReference | Skipped, Field(discriminator="type"), _skip_hosted]
+
+
 class _ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = Field(default=[])
+    content: Annotated[Items[_Returned], BeforeValidator(as_parts)] = Field(default=[])
     is_error: bool = False
 
-    def turn(self) -> Turn:
+    def turn(self, toolbox: _Toolbox) -> Turn:
         """The result as a turn. No template has a flag for a failure, so the text says it."""
-        return Turn("tool", "Error: " * self.is_error + joined(self.content), call_id=self.tool_use_id)
+        text = "\n".join(toolbox.text_of(block) for block in self.content if not isinstance(block, Skipped))
+        return Turn("tool", "Error: " * self.is_error + text, call_id=self.tool_use_id)
 
 
 _Block = Annotated[
-    Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type"), BeforeValidator(with_short_type)
+    Readable | _Thinking | _ToolUse | _ToolResult | _ToolChange | Skipped, Field(discriminator="type"), _skip_hosted
 ]
 
 
@@ -65,21 +137,21 @@ class _Message(Part):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[_Block], BeforeValidator(as_parts)]
 
-    def turns(self) -> list[Turn]:
+    def turns(self, toolbox: _Toolbox) -> list[Turn]:
         """The message as turns. This API has tool results inside a user's message, and templates have them apart."""
-        results = [block.turn() for block in self.content if isinstance(block, _ToolResult)]
-        texts = [block for block in self.content if isinstance(block, Text)]
+        results = [block.turn(toolbox) for block in self.content if isinstance(block, _ToolResult)]
+        texts = [toolbox.text_of(block) for block in self.content if isinstance(block, Readable | _ToolChange)]
         reasoning = "".join(block.thinking for block in self.content if isinstance(block, _Thinking))
         calls = [Call(block.id, block.name, block.input) for block in self.content if isinstance(block, _ToolUse)]
-        return results if results and not texts else [*results, Turn(self.role, joined(texts), reasoning, calls)]
-
-
-class _Tool(Part):
-    type: Literal["custom"] = "custom"
-    name: ToolName
-    description: str | None = None
-    input_schema: Json
-    strict: Literal[False] = False
+        if results and all(text.startswith(_REMINDER) for text in texts):
+            # A user's turn would make the template drop the reasoning so far, and with it the cached prefix.
+            results[-1].content = "\n\n".join([results[-1].content, *texts])
+            return results
+        return (
+            []
+            if self.role == "system" and not texts
+            else [*results, Turn(self.role, "\n".join(texts), reasoning, calls)]
+        )
 
 
 class _ToolChoice(Settings):
@@ -89,52 +161,78 @@ class _ToolChoice(Settings):
 
 
 class _ThinkingSettings(Settings):
-    harmless = ("display",)
+    harmless = ("block_binding", "display")
 
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Count | None = None  # a target, for which no template has a place
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class _OutputSettings(Settings):
+    harmless = ("task_budget",)
+
     effort: Effort | None = None
+    format: ResponseFormat | None = None
 
 
-class MessagesBody(Body):
-    harmless = ("cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed")
-    neutral: ClassVar[Json] = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
+class _Edit(Part):
+    type: str = ""
+    keep: object = None
+
+
+class _ContextManagement(Part):
+    """Edits that would save the client tokens. None is made, but one of them says to keep all reasoning."""
+
+    edits: Items[_Edit] = Field(default=[])
+
+    @property
+    def keeps_reasoning(self) -> bool:
+        return any(
+            edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"}) for edit in self.edits
+        )
+
+
+class MessagesBody(ConversationBody):
+    harmless = (
+        *ConversationBody.harmless,
+        *("billing_policy", "cache_control", "diagnostics", "fallbacks", "inference_geo", "speed"),
+        *("container", "mcp_servers"),  # for hosted tools
+        "safeguards",  # Claude Code sees that no verdict comes back, and checks the calls itself
+    )
 
     messages: Annotated[Items[_Message], Field(min_length=1)]
     max_tokens: Count
     system: Content = Field(default=[])
     stop_sequences: Stops = Field(default=[])
-    tools: Items[_Tool] = Field(default=[])
+    tools: Items[_Offered] = Field(default=[])
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _ThinkingSettings | None = None
     output_config: _OutputSettings = _OutputSettings()
-    chat_template_kwargs: Json = Field(default={})
+    output_format: ResponseFormat | None = None  # where the format stood while it was in beta
+    context_management: _ContextManagement = _ContextManagement()
 
     def request(self) -> Request:
-        choice = self.tool_choice
+        choice, toolbox = self.tool_choice, _Toolbox(self.tools)
         if choice.type == "tool" and not choice.name:
             raise HttpError(400, "tool_choice.name is missing", param="tool_choice.name")
-        turns = [Turn("system", joined(self.system))] if self.system else []
-        turns += [turn for message in self.messages for turn in message.turns()]
-        begun = turns.pop().content if turns[-1].role == "assistant" and not turns[-1].calls else ""
-        tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+        turns = [Turn("system", system)] if (system := system_text(self.system)) else []
+        turns += [turn for message in self.messages for turn in message.turns(toolbox)]
         chat = Chat(
             turns,
-            tools=[] if choice.type == "none" else tools,
-            must_call=choice.type in ("any", "tool"),
-            named_tool=choice.name if choice.type == "tool" else None,
-            one_call=choice.disable_parallel_tool_use or choice.type == "tool",
-            begun=begun,
+            toolbox.tools,
+            one_call=choice.disable_parallel_tool_use,
             effort=self._effort(),
-            variables=self.chat_template_kwargs,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            keeps_reasoning=self.context_management.keeps_reasoning,
         )
+        if turns and turns[-1].role == "assistant" and not turns[-1].calls:
+            chat = replace(chat, turns=turns[:-1], begun=turns[-1].content)
+        named = choice.name if choice.type == "tool" else None
+        chat = with_choice(chat, _MODES[choice.type], named=named, allowed=toolbox.allowed)
+        chat = self.completed(chat, self.output_config.format or self.output_format)
         return Request(chat, self.options(self.max_tokens), self.stop_sequences)
 
-    def reply(self, answer: Answer, model_name: str) -> Reply:
-        return _MessagesReply(answer, model_name)
+    def replies(self, answers: list[Answer], model_name: str) -> list[Reply]:
+        return [_MessagesReply(answer, model_name) for answer in answers]
 
     def _effort(self) -> str | None:
         if self.thinking is None:

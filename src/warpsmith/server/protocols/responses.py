@@ -1,30 +1,36 @@
 """POST /v1/responses. Nothing is stored, so each request brings its whole conversation."""
 
+import re
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Call, Chat, Json, Turn
-from warpsmith.server.protocols.choices import HARMLESS
+from warpsmith.server.protocols.content import Content, joined
 from warpsmith.server.protocols.fields import (
     Alternatives,
     Arguments,
-    Content,
-    Count,
     Effort,
-    Function,
     Items,
+    Limit,
     Part,
     Settings,
-    joined,
-    with_short_type,
+    Skipped,
+    skipping,
 )
-from warpsmith.server.protocols.reply import Block, Body, Frames, Reply, frame, logprobs_of
+from warpsmith.server.protocols.output import ResponseFormat
+from warpsmith.server.protocols.reply import Block, ConversationBody, Frames, Reply, frame, logprobs_of
+from warpsmith.server.protocols.response_tools import INPUT, Address, Offered, Toolbox, custom_input
+from warpsmith.server.protocols.tools import Mode, announcement, with_choice
 from warpsmith.server.request import HttpError, Request
 
 _ID_PREFIXES = {"text": "msg_", "reasoning": "rs_", "call": "fc_"}
 _EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_HOSTED_ITEMS = re.compile(
+    r"(web_search|file_search|code_interpreter|image_generation|tool_search|clock)_call(_output)?|mcp_\w+"
+)
 
 
 class _Message(Part):
@@ -42,13 +48,31 @@ class _Call(Part):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: Arguments
 
 
+class _CustomCall(Part):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> Json:
+        return {INPUT: self.input}
+
+
 class _Result(Part):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
+
+
+class _MoreTools(Part):
+    type: Literal["additional_tools", "tool_search_output"]
+    tools: Items[Offered]
 
 
 def _as_items(value: object) -> object:
@@ -59,96 +83,128 @@ def _as_items(value: object) -> object:
     return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
 
-class _Typed(Part):
-    type: Literal["function"]
+class _Named(Part):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
 
 
-class _Tool(Function, _Typed):
-    """A tool. Its type is checked first, so that a hosted tool is refused for its type and not for lacking a name."""
+class _Allowed(Part):
+    type: Literal["allowed_tools"]
+    mode: Mode
+    tools: Items[Json]
 
 
 class _ReasoningSettings(Settings):
-    harmless = ("summary", "generate_summary")
-    neutral: ClassVar[Json] = {"context": "auto", "mode": "standard"}
+    harmless = ("summary", "generate_summary", "mode")
 
     effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class _TextSettings(Settings):
-    neutral: ClassVar[Json] = {"format": {"type": "text"}, "verbosity": "medium"}
+    harmless = ("verbosity",)
+
+    format: ResponseFormat | None = None
 
 
 _Item = Annotated[
-    _Message | _Reasoning | _Call | _Result, Field(discriminator="type"), BeforeValidator(with_short_type)
+    _Message | _Reasoning | _Call | _CustomCall | _Result | _MoreTools | Skipped,
+    Field(discriminator="type"),
+    BeforeValidator(skipping(_HOSTED_ITEMS.fullmatch)),
 ]
 
 
-class ResponsesBody(Body):
-    harmless = (*HARMLESS, "client_metadata", "stream_options", "max_tool_calls")  # the last counts hosted tools only
-    neutral: ClassVar[Json] = {"background": False, "truncation": "disabled", "context_management": []}
+class ResponsesBody(ConversationBody):
+    harmless = (
+        *ConversationBody.harmless,
+        *("access_programs", "client_metadata", "stream_options"),
+        "max_tool_calls",  # it counts only hosted tools
+        *("context_management", "truncation"),  # a prompt that is too long is refused, and never cut
+    )
+    neutral: ClassVar[Json] = {**ConversationBody.neutral, "background": False}
 
     input: Annotated[Items[_Item], Field(min_length=1), BeforeValidator(_as_items)]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
+    max_output_tokens: Limit = None
     include: Items[str] = Field(default=[])
     top_logprobs: Alternatives = 0
-    tools: Items[_Tool] = Field(default=[])
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tools: Items[Offered] = Field(default=[])
+    tool_choice: Mode | _Named | _Allowed = "auto"
     parallel_tool_calls: bool = True
     reasoning: _ReasoningSettings = _ReasoningSettings()
     text: _TextSettings = _TextSettings()
-    chat_template_kwargs: Json = Field(default={})
 
     def request(self) -> Request:
-        choice = self.tool_choice
+        turns, toolbox = self._conversation
+        keeps = self.reasoning.context == "all_turns"
         chat = Chat(
-            self._turns(),
-            tools=[] if choice == "none" else [tool.tool() for tool in self.tools],
-            must_call=choice not in ("auto", "none"),
-            named_tool=choice.name if isinstance(choice, _Tool) else None,
-            one_call=not self.parallel_tool_calls or isinstance(choice, _Tool),
+            turns,
+            toolbox.tools,
+            one_call=not self.parallel_tool_calls,
             effort=self.reasoning.effort,
-            variables=self.chat_template_kwargs,
+            keeps_reasoning=keeps,
         )
+        match self.tool_choice:
+            case _Named(namespace=namespace, name=name):
+                chat = with_choice(chat, "required", named=toolbox.name_of(namespace, name))
+            case _Allowed(mode=mode, tools=tools):
+                names = {str(tool.get("name")) for tool in tools}  # of tools, or of whole namespaces
+                allowed = (
+                    name for name, address in toolbox.addresses.items() if {address.name, address.namespace} & names
+                )
+                chat = with_choice(chat, mode, allowed=allowed)
+            case mode:
+                chat = with_choice(chat, mode)
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return Request(chat, self.options(self.max_output_tokens, self.top_logprobs if scored else None))
+        options = self.options(self.max_output_tokens, self.top_logprobs if scored else None)
+        return Request(self.completed(chat, self.text.format), options)
 
-    def reply(self, answer: Answer, model_name: str) -> Reply:
-        choice = self.tool_choice
-        echoed = self.model_dump(
-            include={"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "tools", "top_p"}
-        )
-        echoed["tool_choice"] = {"type": "function", "name": choice.name} if isinstance(choice, _Tool) else choice
-        return _ResponsesReply(answer, model_name, echoed)
+    def replies(self, answers: list[Answer], model_name: str) -> list[Reply]:
+        fields = {"instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "tool_choice", "top_p"}
+        echoed = self.model_dump(include=fields)
+        echoed["tools"] = [tool.model_dump() for tool in self.tools if tool.type == "function"]
+        return [_ResponsesReply(answer, model_name, echoed, self._conversation[1].addresses) for answer in answers]
 
-    def _turns(self) -> list[Turn]:
+    @cached_property
+    def _conversation(self) -> tuple[list[Turn], Toolbox]:
         """The assistant's reasoning, text and calls come as separate items, and make one turn."""
-        turns = [Turn("system", self.instructions)] if self.instructions else []
+        turns, toolbox = [Turn("system", self.instructions)] if self.instructions else [], Toolbox()
+        toolbox.add(self.tools)
+        has_answered = False
 
         def assistant() -> Turn:
+            nonlocal has_answered
             if not turns or turns[-1].role != "assistant":
                 turns.append(Turn("assistant"))
+                has_answered = True
             return turns[-1]
 
         for item in self.input:
-            if isinstance(item, _Reasoning):
-                assistant().reasoning += joined(item.content)
-            elif isinstance(item, _Call):
-                assistant().calls.append(Call(item.call_id, item.name, item.arguments))
-            elif isinstance(item, _Result):
-                turns.append(Turn("tool", joined(item.output), call_id=item.call_id))
-            elif item.role == "assistant":
-                turn = assistant()
-                turn.content = "\n".join(filter(None, (turn.content, joined(item.content))))
-            else:
-                turns.append(Turn("user" if item.role == "user" else "system", joined(item.content)))
-        return turns
+            match item:
+                case _Reasoning():
+                    assistant().reasoning += joined(item.content)
+                case _Call() | _CustomCall():
+                    assistant().calls.append(
+                        Call(item.call_id, toolbox.name_of(item.namespace, item.name), item.arguments)
+                    )
+                case _Result():
+                    turns.append(Turn("tool", joined(item.output), call_id=item.call_id))
+                case _MoreTools():  # listing them after an answer would change the start of a prompt that is cached
+                    if (added := toolbox.add(item.tools, listed=not has_answered)) and has_answered:
+                        turns.append(Turn("system", "\n".join(map(announcement, added))))
+                case _Message(role="assistant"):
+                    turn = assistant()
+                    turn.content = "\n".join(filter(None, (turn.content, joined(item.content))))
+                case _Message():
+                    turns.append(Turn("user" if item.role == "user" else "system", joined(item.content)))
+        return turns, toolbox
 
 
 class _ResponsesReply(Reply):
-    def __init__(self, answer: Answer, model_name: str, echoed: Json) -> None:
+    def __init__(self, answer: Answer, model_name: str, echoed: Json, addresses: dict[str, Address]) -> None:
         super().__init__(answer, model_name)
-        self._echoed = echoed
+        self._echoed, self._addresses = echoed, addresses
         self._sequence_number = -1
 
     def whole(self) -> Json:
@@ -185,12 +241,16 @@ class _ResponsesReply(Reply):
             yield self._event("content_part.added", **_place(block), part=_part(block))
 
     def grew(self, block: Block, text: str, scores: list[TokenLogprob]) -> Frames:
-        yield self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=text, **_scored(block, scores))
+        if not self._is_custom(block):
+            yield self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=text, **_scored(block, scores))
 
     def closed(self, block: Block) -> Frames:
         done = f"{_EVENTS[block.kind]}.done"
-        if block.kind == "call":
-            yield self._event(done, **_place(block), name=block.name, arguments=block.text)
+        if self._is_custom(block):
+            yield self._event("custom_tool_call_input.delta", **_place(block), delta=custom_input(block.text))
+            yield self._event("custom_tool_call_input.done", **_place(block), input=custom_input(block.text))
+        elif block.kind == "call":
+            yield self._event(done, **_place(block), name=self._addresses[block.name].name, arguments=block.text)
         else:
             yield self._event(done, **_place(block), text=block.text, **_scored(block, block.scores))
             yield self._event("content_part.done", **_place(block), part=_part(block))
@@ -212,12 +272,18 @@ class _ResponsesReply(Reply):
         kind = f"response.{name}"
         return frame({"type": kind, "sequence_number": self._sequence_number, **fields}, kind)
 
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and self._addresses[block.name].is_custom
+
     def _item(self, block: Block) -> Json:
         cut = self.answer.ending == "length" and block is self.blocks[-1]
         item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": "incomplete" if cut else "completed"}
         if block.kind == "call":
-            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
+            namespace, name, is_custom = self._addresses[block.name]
+            item |= {"call_id": f"call_{block.id}", "name": name} | ({"namespace": namespace} if namespace else {})
+            if is_custom:
+                return {"type": "custom_tool_call", **item, "input": custom_input(block.text)}
+            return {"type": "function_call", **item, "arguments": block.text}
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
