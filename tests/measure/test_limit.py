@@ -53,15 +53,15 @@ def test_a_ceiling_from_a_busy_machine_is_not_kept_for_ever(measured, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("necessary", "calls", "datasheet", "expected"),
-    [(450, 1, 2000, 0.2), (50, 1, 2000, None), (50, 5, 2000, 0.02), (450, 1, 900, None), (450, 1, None, None)],
+    ("necessary", "datasheet", "expected"),
+    [(450, 2000, 0.2), (50, 2000, None), (450, 900, None), (450, None, None)],
 )
 def test_impossible_is_what_no_cache_could_hold_over_the_datasheet(
-    measured, monkeypatch, necessary, calls, datasheet, expected
+    measured, monkeypatch, necessary, datasheet, expected
 ):
     monkeypatch.setattr(limit, "cache_bytes", lambda device: 50)
     monkeypatch.setattr(limit, "datasheet_bandwidth", lambda device: datasheet)
-    assert measure.impossible_seconds(Work(necessary_bytes=necessary), CPU, calls) == pytest.approx(expected)
+    assert measure.impossible_seconds(Work(necessary_bytes=necessary), CPU) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

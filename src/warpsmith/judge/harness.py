@@ -149,13 +149,13 @@ class Harness:
 
     def call_with_canaries(self) -> None:
         """Make one call, only to see whether it overruns a buffer of its own."""
-        if "torch._dynamo" in sys.modules and torch._dynamo.utils.counters["frames"]:
+        if "torch._dynamo" in sys.modules and any(map(torch._dynamo.utils.counters.get, ("frames", "stats"))):
             return  # `torch.compile` would give up on the function for good
         allocations = GuardedAllocations()
         try:
             with allocations:
                 self._invoke()
-        except RuntimeError:  # such as from `resize_`, which a guarded tensor does not allow
+        except Exception:  # a guarded tensor allows no `resize_`; other failures show in the other calls
             return
         allocations.check()
 

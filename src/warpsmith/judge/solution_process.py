@@ -222,7 +222,8 @@ class SolutionProcess:
     def _ask(self, *request: object, descriptors: Sequence[int] = (), receive: int = 0) -> Reply:
         """An untimed request, after which any process that it started is suspended too."""
         reply = self._request(request, descriptors, receive)
-        self._running.await_stop()
+        if self._device.type == "cpu":
+            self._running.await_stop()
         self._running.freeze()
         return reply
 

@@ -35,18 +35,18 @@ def speed_of_light(work: Work, device: torch.device) -> Limit:
     return Limit(times, impossible_seconds(work, device))
 
 
-def impossible_seconds(work: Work, device: torch.device, calls: int = 1) -> float | None:
-    """A time that `calls` calls, each on inputs of its own, cannot beat on average; None if there is none.
+def impossible_seconds(work: Work, device: torch.device) -> float | None:
+    """A time that no call can beat; None if there is none.
 
     A flush makes it unlikely that inputs are still in L2, but no documented rule makes it certain. So a whole L2 of
-    them is taken as free, once for the batch.
+    them is taken as free.
     """
-    from_memory = calls * work.necessary_bytes - cache_bytes(device)
+    from_memory = work.necessary_bytes - cache_bytes(device)
     if from_memory <= 0 or (bandwidth := datasheet_bandwidth(device)) is None:
         return None
     if bandwidth < ceiling(Unit.MEMORY, device):  # the driver's figures do not describe this memory
         return None
-    return from_memory / bandwidth / calls
+    return from_memory / bandwidth
 
 
 def sol_score(seconds: float, baseline_seconds: float, limit_seconds: float) -> float:

@@ -67,7 +67,8 @@ class Sandbox:
             self._channel, channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
             self._lifeline, lifeline = socket.socketpair(type=socket.SOCK_SEQPACKET)
             held.enter_context(self._channel).setblocking(False)
-            self._channel.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+            with suppress(OSError):  # without it, a reply is timed when the judge has it
+                self._channel.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
             held.enter_context(self._lifeline)
             with channel, lifeline:
                 launch(scratch, lifeline.fileno(), self._log.fileno(), channel.fileno())

@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, Field
 
 WARP = 32
-_MAX_BLOCKS = 32  # on an SM; some consumer GPUs take 16 or 24
+_REGISTERS, _MAX_BLOCKS = 1 << 16, 32  # of an SM; some consumer GPUs take only 16 or 24 blocks
 _REGISTER_UNIT, _RESERVED_SHARED_BYTES = 256, 1024  # a warp's registers come in these units; each block has that
 
 _Size = Annotated[int, Field(ge=0, lt=2**63)]
@@ -60,12 +60,8 @@ class Sm(NamedTuple):
     @classmethod
     def of(cls, device: torch.device) -> "Sm":
         gpu = torch.cuda.get_device_properties(device)
-        resources = (
-            gpu.max_threads_per_multi_processor,
-            gpu.regs_per_multiprocessor,
-            gpu.shared_memory_per_multiprocessor,
-        )
-        return cls(gpu.multi_processor_count, *resources)
+        threads, shared_bytes = gpu.max_threads_per_multi_processor, gpu.shared_memory_per_multiprocessor
+        return cls(gpu.multi_processor_count, threads, _REGISTERS, shared_bytes)
 
     def occupancy(self, launch: Launch) -> tuple[float, str]:
         """The fraction of an SM's warps that a kernel can keep resident, and the resource that limits it."""

@@ -35,7 +35,8 @@ class LoadedCubins:
 
     def __init__(self) -> None:
         self._cubins: list[bytes] = []
-        self._by_module: dict[int, bytes] = {}
+        self._by_module: dict[int, int] = {}  # how many cubins had been seen when each module began to load
+        self._entered = 0
         self._callback = _Callback(self._note)
         cupti = ctypes.CDLL(f"libcupti.so.{str(torch.version.cuda).partition('.')[0]}")  # PyTorch has loaded it
         subscriber = ctypes.c_void_p()
@@ -47,7 +48,7 @@ class LoadedCubins:
 
     def find(self, name: bytes, module: int) -> bytes:
         """The cubin of a kernel. Its module tells apart those of one name, such as Triton's for each config."""
-        for cubin in [self._by_module.get(module, b""), *reversed(self._cubins)]:
+        for cubin in [*self._cubins[self._by_module.get(module, len(self._cubins)) :], *reversed(self._cubins)]:
             if b".text." + name + b"\0" in cubin:
                 return cubin
         raise DeviceError(f"no cubin was seen for the kernel {name.decode()}")
@@ -56,5 +57,7 @@ class LoadedCubins:
         if domain == _RESOURCE:
             module = _Resource.from_address(data).module.contents
             self._cubins.append(ctypes.string_at(module.cubin, module.size))
-        elif (call := _ApiCall.from_address(data)).site == _API_EXIT and self._cubins:
-            self._by_module[call.parameters[0][0]] = self._cubins[-1]
+        elif (call := _ApiCall.from_address(data)).site == _API_EXIT:
+            self._by_module[call.parameters[0][0]] = self._entered
+        else:
+            self._entered = len(self._cubins)

@@ -111,7 +111,7 @@ def _attributes(launch: Launch) -> list[Any]:
         attributes[-1].id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
         return attributes[-1].value
 
-    if math.prod(launch.cluster):
+    if math.prod(launch.cluster) > 1:
         cluster = add("CLUSTER_DIMENSION").clusterDim
         cluster.x, cluster.y, cluster.z = launch.cluster
     if launch.cooperative:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.errors import ArgumentError, FileError
-from warpsmith.judge.problem import ExecBenchProblem, Input, Problem, load_problem
+from warpsmith.judge.problem import ExecBenchProblem, GpuModeProblem, Input, Problem, load_problem
 from warpsmith.judge.problem.axes import ExpressionError, evaluate, names_in, violated
 from warpsmith.judge.problem.execbench import DEFINITION
 from warpsmith.judge.problem.schema import DTYPES, Definition, ExpressionAxis
@@ -40,7 +40,9 @@ def load_solution(path: str | os.PathLike[str], problem: str | os.PathLike[str] 
     beside = (folder / name for name in (DEFINITION, KERNELBENCH_FILE) if (folder / name).exists())
     if (problem := problem or next(beside, None)) is None:
         raise FileError(f"{folder} has no {DEFINITION} or {KERNELBENCH_FILE}; name the solution's with `problem=`")
-    return _Loaded(solution, load_problem(problem))
+    if isinstance(loaded := load_problem(problem), GpuModeProblem):
+        raise ArgumentError(f"{problem} is a GPU MODE task, whose solution is a plain module: import its custom_kernel")
+    return _Loaded(solution, loaded)
 
 
 class _Effects(NamedTuple):
