@@ -17,7 +17,7 @@ _display: ContextVar["Progress | None"] = ContextVar("display", default=None)
 @contextmanager
 def shown() -> Iterator[None]:
     """Show the tasks that start inside: as bars on a terminal, and as a line each in a log."""
-    token = _display.set(_new_display())
+    token = _display.set(_new_display(redirect_stderr=True))
     try:
         yield
     finally:
@@ -46,7 +46,7 @@ def task(description: str, total: float | None = None) -> Iterator[Callable[[flo
 @contextmanager
 def if_long(description: str, total: int, wanted: bool) -> Iterator[Callable[[float], None]]:
     """As `task`, for a library call on several items. A terminal or a notebook gets a bar if it lasts a while."""
-    display = _new_display() if wanted and total > 1 and _display.get() is None else None
+    display = _new_display(redirect_stderr=False) if wanted and total > 1 and _display.get() is None else None
     if display is None or not (display.console.is_terminal or display.console.is_jupyter):
         yield lambda amount: None
         return
@@ -60,10 +60,17 @@ def if_long(description: str, total: int, wanted: bool) -> Iterator[Callable[[fl
         display.live.stop()
 
 
-def _new_display() -> "Progress":
+def _new_display(*, redirect_stderr: bool) -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     # Drawing takes the interpreter's lock from the thread that steps the engine, so it is done seldom.
-    return Progress(*columns, console=Console(stderr=True), refresh_per_second=4, transient=True, redirect_stdout=False)
+    return Progress(
+        *columns,
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=redirect_stderr,
+    )

@@ -2,6 +2,7 @@ import fcntl
 import json
 import os
 import random
+import resource
 import subprocess
 import sys
 
@@ -152,6 +153,22 @@ def test_an_output_that_is_cut_anywhere_is_completed(job, core):
         core.prompts.clear()
         assert job.run() == 0
         assert (job.out.read_bytes(), len(core.prompts)) == (whole, sum(end > size for end in ends))
+
+
+def test_a_full_disk_is_an_error_that_loses_no_answer(job, core, capsys):
+    job.write(*prompts("a"))
+    job.run()  # so that no module is compiled and saved under the limit
+    job.write(*prompts(*"abcdefgh"))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        code = job.run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (code, f"{job.out}: File too large" in capsys.readouterr().err) == (2, True)
+    kept = job.out.read_bytes().count(b"\n")
+    core.prompts.clear()
+    assert (job.run(), len(job.records()), len(core.prompts)) == (0, 8, 8 - kept)
 
 
 @pytest.mark.parametrize("content", [b"my notes", b'{"prompt": "a"}\n', b'{"line": 1}'])

@@ -7,7 +7,7 @@ import os
 import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -80,7 +80,8 @@ class Results:
             self._file.flush()
 
     def _locked(self, path: Path) -> BinaryIO:
-        file = self._files.enter_context(path.open("a+b"))
+        file = path.open("a+b")
+        self._files.callback(_close, file)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -133,6 +134,11 @@ class Results:
         os.fsync(file.fileno())
         draft.replace(path)
         self._file, self._offsets = file, offsets
+
+
+def _close(file: BinaryIO) -> None:
+    with suppress(OSError):  # every write was flushed, so a full disk has been reported already
+        file.close()
 
 
 def _stripped(line: bytes) -> bytes:
