@@ -84,7 +84,7 @@ def serve(
         )
         if templates and engine.tokenizer:
             engine = Engine(engine.core, replace(engine.tokenizer, templates=templates), engine.checkpoint_sampling)
-        defaults = Defaults(sampling.with_defaults(engine, given, is_chat=True), variables)
+        defaults = Defaults(sampling.with_defaults(engine, given, to_the_end=True), variables)
         name = public_name(model)
         service = Service(name, engine, listener, api_keys=keys, max_requests=max_requests, defaults=defaults)
         _log_to_stderr()
