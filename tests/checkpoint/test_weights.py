@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 
 import pytest
@@ -180,3 +182,22 @@ def test_random_weights_need_only_the_config(folder, tmp_path):
         else:
             deviation = {"embedding": 1.0, "attention.output": 0.004, "moe.down": 0.004}.get(name.role, 0.02)
             assert weight.std().item() == pytest.approx(deviation, rel=0.1)
+
+
+def test_a_file_may_be_larger_than_memory(tmp_path):
+    folder = write_checkpoint(tmp_path, tokenizer=False)
+    expected, path, hole = read_all(folder), folder / "model.safetensors", 2**40
+    contents = path.read_bytes()
+    start = 8 + int.from_bytes(contents[:8], "little")
+    entries = {name: entry for name, entry in json.loads(contents[8:start]).items() if name != "__metadata__"}
+    for entry in entries.values():
+        entry["data_offsets"] = [hole + offset for offset in entry["data_offsets"]]
+    entries["model.visual.table"] = {"dtype": "U8", "shape": [hole], "data_offsets": [0, hole]}
+    header = json.dumps(entries).encode()
+    path.unlink()
+    with path.open("wb") as file:  # sparse, and with a header that leaves the tensors unaligned
+        file.write(len(header := header.ljust(len(header) | 7)).to_bytes(8, "little") + header)
+        file.seek(hole, os.SEEK_CUR)
+        file.write(contents[start:])
+    torch.testing.assert_close(read_all(folder), expected, rtol=0, atol=0)
+    path.unlink()

@@ -2,7 +2,9 @@
 
 import json
 import math
+import mmap
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
@@ -28,6 +30,12 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _LENGTH_BYTES = 8  # a file opens with its header's length, then the header in JSON, then the data
 _LONGEST_HEADER = 100_000_000  # the format's own limit
+_DTYPES = {
+    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
 
 _HEAD = "lm_head.weight"
 _NESTED_ROOT = "model.language_model"  # of a multimodal checkpoint
@@ -48,7 +56,7 @@ def open_weights(
     folder: Path, spec: ModelSpec, names: TensorNames, quantization: QuantConfig
 ) -> tuple[ModelSpec, FileWeights, FindHead]:
     """Map a folder's tensors. They have the last word on the spec's type, and on whether the head is the embedding."""
-    mapped = _map_tensors(folder)
+    mapped, mappings = _map_tensors(folder)
     root, tensors = _under_one_root(folder, {name: mapped[name] for name in _of_language_model(mapped)})
     embedding = f"{root}.embed_tokens.weight"
     spec = ngram_table.take_hash(folder, spec, tensors)
@@ -60,7 +68,7 @@ def open_weights(
             del codecs[_HEAD]
     if spec.tied and embedding not in codecs and _HEAD in codecs:
         names = {**names, "embedding": [_HEAD]}
-    weights = FileWeights(folder, codecs, names, f"{root}.layers.{{layer}}.", CONFIG_FILE, root)
+    weights = FileWeights(folder, codecs, names, f"{root}.layers.{{layer}}.", CONFIG_FILE, root, mappings)
     return (
         replace(spec, dtype=_main_dtype(codecs.values()) or spec.dtype),
         weights,
@@ -118,31 +126,51 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(places.values.values()))
 
 
-def _map_tensors(folder: Path) -> dict[str, torch.Tensor]:
+def _map_tensors(folder: Path) -> tuple[dict[str, torch.Tensor], list[mmap.mmap]]:
     """Every tensor in every shard. They are views of the files, so nothing is read until it is used."""
     names = shard_names(folder)
     if missing := [name for name in names if not (folder / name).exists()]:
         raise FileError(_explain_missing(folder, missing))
     tensors: dict[str, torch.Tensor] = {}
-    for name in names:
-        shard = _map_file(folder / name)
+    mappings = [_map_file(folder / name) for name in names]
+    for name, contents in zip(names, mappings, strict=True):
+        shard = _views(folder / name, contents)
         refuse_zero_tail(folder / name, shard)
         if repeated := shard.keys() & tensors.keys():
             raise FileError(f"{folder / name} holds {min(repeated)}, but so does an earlier shard")
         tensors |= shard
-    return tensors
+    return tensors, mappings
 
 
-def _map_file(path: Path) -> dict[str, torch.Tensor]:
+def _map_file(path: Path) -> mmap.mmap:
+    """The library only checks the header. Its own mapping is writable, which Linux refuses for a file over its RAM."""
     try:
         try:
-            with safe_open(path, framework="pt") as file:
-                return {name: file.get_tensor(name) for name in file.offset_keys()}
+            with safe_open(path, framework="numpy"), path.open("rb") as file:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (SafetensorError, RuntimeError, OSError) as error:
             _refuse_incomplete(path)
             raise FileError(f"{path} is not a readable safetensors file: {error}") from error
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _views(path: Path, contents: mmap.mmap) -> dict[str, torch.Tensor]:
+    """A sound file's tensors, in its order."""
+    start = _LENGTH_BYTES + int.from_bytes(contents[:_LENGTH_BYTES], "little")
+    entries = json.loads(contents[_LENGTH_BYTES:start])
+    entries.pop("__metadata__", None)
+    tensors = {}
+    with warnings.catch_warnings(action="ignore"):  # that the mapping is read-only
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            if (dtype := _DTYPES.get(entry["dtype"])) is None:
+                raise FileError(f"{path}: {name} is {entry['dtype']}, which Warpsmith cannot read")
+            count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
+            if count:
+                tensors[name] = torch.frombuffer(contents, dtype=dtype, count=count, offset=offset).view(entry["shape"])
+            else:
+                tensors[name] = torch.empty(0, dtype=dtype, device="cpu")
+    return tensors
 
 
 def _refuse_incomplete(path: Path) -> None:
