@@ -48,7 +48,7 @@ class Codec(ABC):
 
     def view(self, index: tuple[slice | Tensor | None, ...]) -> Self | None:
         """Index the leading dimensions without reading anything, if the encoding allows that."""
-        return replace(self, **{name: part[index] for name, part in vars(self).items() if isinstance(part, Tensor)})
+        return replace(self, **{name: part[index] for name, part in self._tensors.items()})
 
     def read_into(self, destination: Weight, first_row: int = 0) -> None:
         """Fill `destination` from `first_row` of each matrix on."""
@@ -59,6 +59,14 @@ class Codec(ABC):
         for *experts, rows in pieces(destination.shape, CACHED_VALUES if expanding else None):
             part = destination[(*experts, rows)]
             put(part, self.read((*experts, slice(first_row + rows.start, first_row + rows.stop)), part))
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: field for name, field in vars(self).items() if isinstance(field, Tensor)}
+
+    def _uploaded(self, index: Index, device: torch.device) -> list[Tensor]:
+        """A band of each of its tensors, where all have a row for each row of the weight."""
+        return [upload(part[index], device) for part in self._tensors.values()]
 
 
 @dataclass(frozen=True)
@@ -100,10 +108,7 @@ class TernaryBlocks(Codec):
     """GGUF's TQ1_0 and TQ2_0, whose weights Q2_0 holds exactly. `data` is uint8 [..., bytes a row]."""
 
     type: str
-
-    @property
-    def format(self) -> str:
-        return "Q2_0"
+    format = "Q2_0"
 
     @property
     def shape(self) -> Shape:
@@ -119,17 +124,14 @@ class GgufNvfp4(Codec):
     """GGUF's NVFP4. `data` is uint8 [..., bytes a row], and `global_scale` is [..., 1]."""
 
     global_scale: Tensor
-
-    @property
-    def format(self) -> str:
-        return "NVFP4"
+    format = "NVFP4"
 
     @property
     def shape(self) -> Shape:
         return (*self.data.shape[:-1], self.data.shape[-1] // NVFP4_GGUF_BLOCK.nbytes * NVFP4_GGUF_BLOCK.weights)
 
     def read(self, index: Index, destination: Weight) -> Weight:
-        data, scale = (upload(part[index], destination.device) for part in (self.data, self.global_scale))
+        data, scale = self._uploaded(index, destination.device)
         return Quantized(data, self.format, global_scale=scale)
 
 
@@ -138,13 +140,10 @@ class Fp8Rows(Codec):
     """E4M3 values as uint8 [..., N, K], and `scales` [..., N, 1], which may all be views of one value."""
 
     scales: Tensor
-
-    @property
-    def format(self) -> str:
-        return "FP8_BLOCK"
+    format = "FP8_BLOCK"
 
     def read(self, index: Index, destination: Weight) -> Weight:
-        data, scales = (upload(part[index], destination.device) for part in (self.data, self.scales))
+        data, scales = self._uploaded(index, destination.device)
         return Quantized(data, self.format, scales=scales)
 
 
@@ -153,10 +152,7 @@ class Fp8Tiles(Codec):
     """E4M3 values as uint8 [..., N, K], and a scale for each 128 x 128 tile."""
 
     scales: Tensor
-
-    @property
-    def format(self) -> str:
-        return "FP8_BLOCK"
+    format = "FP8_BLOCK"
 
     def view(self, index: object) -> None:
         """Rows share their scales, so they cannot be picked out."""
@@ -176,17 +172,15 @@ class SplitMxfp4(Codec):
     """MXFP4 as safetensors have it: nibbles in order [..., K/2], and exponents [..., K/32]."""
 
     scales: Tensor
-
-    @property
-    def format(self) -> str:
-        return "MXFP4"
+    format = "MXFP4"
 
     @property
     def shape(self) -> Shape:
         return (*self.data.shape[:-1], 2 * self.data.shape[-1])
 
     def read(self, index: Index, destination: Weight) -> Weight:
-        return Quantized(upload(self.data[index], destination.device), self.format, scales=self.scales[index])
+        data, scales = self._uploaded(index, destination.device)
+        return Quantized(data, self.format, scales=scales)
 
 
 @dataclass(frozen=True)
@@ -195,18 +189,14 @@ class SplitNvfp4(Codec):
 
     scales: Tensor
     global_scale: Tensor
-
-    @property
-    def format(self) -> str:
-        return "NVFP4"
+    format = "NVFP4"
 
     @property
     def shape(self) -> Shape:
         return (*self.data.shape[:-1], 2 * self.data.shape[-1])
 
     def read(self, index: Index, destination: Weight) -> Weight:
-        parts = self.data, self.scales, self.global_scale
-        data, scales, global_scale = (upload(part[index], destination.device) for part in parts)
+        data, scales, global_scale = self._uploaded(index, destination.device)
         return Quantized(data, self.format, scales=scales, global_scale=global_scale)
 
 

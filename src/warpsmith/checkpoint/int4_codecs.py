@@ -100,7 +100,7 @@ def _unpack_rows(words: Tensor, rows: slice, interleaved: bool = False) -> Tenso
     """int32 [columns, `_words(rows)`] as uint8 [rows, columns]. An interleaved word has its even rows first."""
     nibbles = spread(write(words, torch.int32), 4, 1)
     if interleaved:
-        nibbles = nibbles.unflatten(1, (-1, 2, WORD_CODES // 2)).mT.flatten(1)
+        nibbles = torch.unflatten(nibbles, 1, (-1, 2, WORD_CODES // 2)).mT.flatten(1)
     return nibbles[:, rows.start % WORD_CODES :][:, : rows.stop - rows.start].T.contiguous()
 
 

@@ -74,7 +74,7 @@ def decode_iq3_xxs(codes: Tensor, headers: Tensor) -> Tensor:
 
 
 def parse_iq2_xxs(blocks: Tensor) -> Planes:
-    indices, words = blocks[:, 2:].unflatten(1, (_RUNS, 2, 4)).unbind(2)
+    indices, words = torch.unflatten(blocks[:, 2:], 1, (_RUNS, 2, 4)).unbind(2)
     return indices.flatten(1), _header(_signs_and_factor(words.flatten(1)), blocks[:, :2])
 
 
