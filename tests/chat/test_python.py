@@ -231,7 +231,7 @@ def test_tokens_are_those_of_transformers_even_past_the_context(folder):
     assert engine.chat(HELLO).prompt_tokens == len(engine.tokenize(HELLO))
 
 
-def test_completions_pickle_small_and_whole(engine, echo_folder):
+def test_completions_pickle_whole_and_without_the_engine(engine, echo_folder):
     running = engine.add("Hi", **SHORT)
     engine.step()
     early = pickle.loads(pickle.dumps(running))
@@ -246,7 +246,7 @@ def test_completions_pickle_small_and_whole(engine, echo_folder):
         fields = ("text", "token_ids", "finish_reason", "logprobs", "prompt_tokens", "cached_tokens", "tool_calls")
         assert [getattr(copy, field) for field in fields] == [getattr(done, field) for field in fields]
         assert copy.prompt_logprobs == done.prompt_logprobs
-        assert len(data) < 2000
+        assert not re.search(rb"(?i)tokenizer|torch|EngineCore", data)
     assert (early.token_ids, early.finish_reason) == (running.token_ids[:1], None)
 
 
