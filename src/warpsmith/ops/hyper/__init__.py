@@ -64,7 +64,7 @@ def _fused(
         *(streams, tokens, layer.norm.weight, down, layer.inject, normed, sums),
     )
     _kernel(gpu, "hyper_up", traits, READER=traits.up.name, BLOCK_TOKENS=block_tokens).launch(
-        (ceil_div(traits.hidden, TILE_ROWS), token_blocks),
+        (ceil_div(traits.hidden, TILE_ROWS) + traits.injects, token_blocks),
         traits.streams * WARP,
         *(sums, normed, tokens, up, out.x, out.gates),
     )

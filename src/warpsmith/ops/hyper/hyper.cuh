@@ -50,10 +50,12 @@ class NormedStream {
     for (int step = 0; step < kSteps; ++step) weight_[step] = load(norm_weight + stream * kHidden, step);
   }
 
-  // Calls `use(token, column, quad)` with this thread's normalised columns, where `token` counts from `first_token`.
-  // Tokens past the last repeat it. A block that `stores` writes the stream's sum, and its norm to `normed`.
-  template <class Use>
-  WS_DEVICE void run(const Streams& streams, int first_token, int tokens, bool stores, Element* normed, Use use) {
+  // Calls `meanwhile()` once the loads are issued, and then `use(token, column, quad)` with this thread's normalised
+  // columns. `token` counts from `first_token`, and those past the last repeat it. A block that `stores` writes the
+  // stream's sum, and its norm to `normed`.
+  template <class Meanwhile, class Use>
+  WS_DEVICE void run(const Streams& streams, int first_token, int tokens, bool stores, Element* normed,
+                     Meanwhile meanwhile, Use use) {
     __shared__ float squares[kTokens][kWarps];
     const auto token_of = [&](int t) -> int64 { return ws::min(first_token + t, tokens - 1); };
     const auto row_of = [&](int t) { return token_of(t) * kStreams + stream_; };
@@ -61,13 +63,16 @@ class NormedStream {
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
       const float gate = streams.update ? streams.gates[row_of(t)] : 0.0f;
+      Vec value[kSteps], update[kSteps];
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const Vec value = load(streams.values + row_of(t) * kHidden, step);
-        const Vec update = streams.update ? load(streams.update + token_of(t) * kHidden, step) : Vec{};
-#pragma unroll
-        for (int i = 0; i < kVec; ++i) x[t][step][i] = fmaf(gate, update[i], value[i]);
+        value[step] = load(streams.values + row_of(t) * kHidden, step);
+        update[step] = streams.update ? load(streams.update + token_of(t) * kHidden, step) : Vec{};
       }
+      if (t == kTokens - 1) meanwhile();
+#pragma unroll
+      for (int i = 0; i < kSteps * kVec; ++i)
+        x[t][i / kVec][i % kVec] = fmaf(gate, update[i / kVec][i % kVec], value[i / kVec][i % kVec]);
     }
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {

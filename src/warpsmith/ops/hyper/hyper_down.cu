@@ -15,11 +15,12 @@ extern "C" __global__ void __launch_bounds__(Stream::kThreads)
   const int tile = blockIdx.x, stream = blockIdx.y, first_token = blockIdx.z * kTokens;
 
   float results[4] = {};
-  const auto multiply = [&](const auto& weights) {
+  const auto multiply = [&](auto weights) {
     Stream prologue(norm_weight, stream);
     pdl_wait_and_launch();
-    prologue.run(streams, first_token, tokens, tile == 0, normed,
-                 [&](int token, int column, Quad quad) { quad.store(&n.row[token][column]); });
+    prologue.run(
+        streams, first_token, tokens, tile == 0, normed, [&] { weights.unpack(); },
+        [&](int token, int column, Quad quad) { quad.store(&n.row[token][column]); });
     sync_block();
     weights.multiply(n, results);
   };

@@ -14,14 +14,16 @@ extern "C" __global__ void __launch_bounds__(Stream::kThreads)
   pdl_wait_and_launch();
 
   float dots[kStreams] = {};
-  prologue.run(streams, token, gridDim.x, true, normed, [&](int, int column, Quad n) {
+  prologue.run(
+      streams, token, gridDim.x, true, normed, [] {},
+      [&](int, int column, Quad n) {
 #pragma unroll
-    for (int row = 0; row < kInjects * kStreams; ++row) {
-      const Quad weights = Quad::load(inject + (row * kStreams + stream) * kHidden + column);
+        for (int row = 0; row < kInjects * kStreams; ++row) {
+          const Quad weights = Quad::load(inject + (row * kStreams + stream) * kHidden + column);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) dots[row] = fmaf(weights[i], n[i], dots[row]);
-    }
-  });
+          for (int i = 0; i < 4; ++i) dots[row] = fmaf(weights[i], n[i], dots[row]);
+        }
+      });
   if constexpr (kInjects) {
     const float sum = ThreadGroup<Stream::kThreads, Stream::kThreads>::sum(dots);
     if (threadIdx.x < kStreams) sums[(int64{token} * kStreams + stream) * kStreams + threadIdx.x] = sum;

@@ -39,28 +39,49 @@ class WeightTile {
     keep_loads_above();
   }
 
-  // Adds this warp's part of the product to `results`.
+  // Dequantises as many weights as registers allow. Call it while the tokens are on their way from memory.
+  WS_DEVICE void unpack() {
+    keep_loads_above();
+#pragma unroll
+    for (int step = 0; step < kUnpacked; ++step) unpacked_[step] = held_[step].unpacked();
+  }
+
+  // This warp's part of the product.
   WS_DEVICE void multiply(const StagedTokens<kK>& tokens, float (&results)[4]) const {
+    constexpr int kChains = 4;  // of MMAs that each wait for the one before
     const Element* token = tokens.row[lane_index() / 4 % kTokens];
+    float sums[kChains][4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const Vecs weights = step < kHeld ? held_[ws::min(step, kHeld - 1)] : load(step);
-      const Vec top = weights.top.template elements<Element>(), bottom = weights.bottom.template elements<Element>();
+      const auto [top, bottom] =
+          step < kUnpacked ? unpacked_[step % kUnpacked] : (step < kHeld ? held_[step % kHeld] : load(step)).unpacked();
       const Vec x = vec(step) < kVecs ? Vec::load(token + vec(step) * kVec) : Vec{};
 #pragma unroll
       for (int i = 0; i < kVec / 2; i += 2) {
-        mma<Element>(results, {top.word(i), bottom.word(i), top.word(i + 1), bottom.word(i + 1)},
-                     {x.word(i), x.word(i + 1)});
+        mma<Element>(sums[(step * kVec / 4 + i / 2) % kChains],
+                     {top.word(i), bottom.word(i), top.word(i + 1), bottom.word(i + 1)}, {x.word(i), x.word(i + 1)});
       }
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) results[i] = sums[0][i] + sums[1][i] + (sums[2][i] + sums[3][i]);
   }
 
  private:
-  static constexpr int kVec = Reader::kVec, kVecs = kK / kVec;
-  static constexpr int kSteps = ceil_div(kVecs, (4 * kWarps)), kHeld = ws::min(kSteps, 10);
+  static constexpr int kVec = Reader::kVec, kVecs = kK / kVec, kSteps = ceil_div(kVecs, (4 * kWarps));
+  static constexpr int kRegisters = kTokens * kK > 16384 ? 40 : 96;  // for weights, beside those of the tokens
+  static constexpr int kHeld = ws::min(kSteps, kRegisters / 8);
+  static constexpr int kUnpacked = ws::min(kHeld, ws::max(kRegisters / kVec, 1));
+
   using Vec = Vector<Element, kVec>;
+  struct Unpacked {
+    Vec top, bottom;
+  };
   struct Vecs {
     Reader top, bottom;
+
+    WS_DEVICE Unpacked unpacked() const {
+      return {top.template elements<Element>(), bottom.template elements<Element>()};
+    }
   };
 
   WS_DEVICE static int vec(int step) { return (step * kWarps + warp_index() % kWarps) * 4 + lane_index() % 4; }
@@ -76,6 +97,7 @@ class WeightTile {
   Matrix matrix_;
   int first_row_, last_row_, first_vec_;
   Vecs held_[kHeld];
+  Unpacked unpacked_[kUnpacked];
 };
 
 }  // namespace ws
