@@ -103,6 +103,7 @@ def qwen4(config, weights, settings, early=False):
     }
     for stem in stems(weights, "hc_norm.weight"):
         own = "output_hc" if "mixer" in stem else f"blk.{stem.split('.')[2]}.hc_{'attn' if 'attn' in stem else 'ffn'}"
+        own = stem[:-1] if "nextn" in stem else own
         theirs = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
         parts = {part: weights.pop(f"{stem}{name}.weight") for part, name in theirs.items()}
         if (inject := weights.pop(f"{stem}block_inject_weight.weight", None)) is not None:

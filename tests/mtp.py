@@ -28,6 +28,8 @@ def add_head(folder):
         values = [torch.randn(hidden, 2 * hidden, generator=generator) / (2 * hidden) ** 0.5]
         values += [(not is_qwen) + 0.3 * torch.randn(hidden, generator=generator) for _ in range(3)]
         tensors |= {f"{root}{name}.weight": x.bfloat16().to(dtype) for name, x in zip(names, values, strict=True)}
+        if "model.hyper_connection_mixer.hc_norm.weight" in tensors:
+            _as_qwen4(tensors, generator)
         if not is_qwen:
             tensors[f"{root}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
             tensors[f"{root}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
@@ -37,12 +39,28 @@ def add_head(folder):
     return folder
 
 
+def _as_qwen4(tensors, generator):
+    halves = tensors.pop("mtp.fc.weight").chunk(2, 1)
+    tensors |= {
+        f"mtp.fc_{part}.weight": x.contiguous() for part, x in zip(("embedding", "hidden"), halves, strict=True)
+    }
+    for name in [name for name in tensors if name.startswith("model.hyper_connection_mixer.")]:
+        tensors[name.replace("model", "mtp", 1)] = tensors[name].flip(0)
+    dtype, shape = tensors.pop("mtp.norm.weight").dtype, tensors["model.hyper_connection_mixer.hc_norm.weight"].shape
+    tensors["mtp.pre_fc_norm_hidden.weight"] = (0.3 * torch.randn(shape, generator=generator)).bfloat16().to(dtype)
+
+
 def convert_with_head(folder, scratch):
     """As a GGUF model, whose head is the block after its last."""
 
     def rename(tensors):
         parts = {f"mtp.{qwen}.": f"blk.2.nextn.{name}." for name, qwen in QWEN_NAMES.items()}
         parts |= {"mtp.norm.": "blk.2.nextn.shared_head_norm.", "mtp.layers.0.": "model.layers.2."}
+        parts["mtp.hyper_connection_mixer."] = "blk.2.nextn.hc_head."
+        if "mtp.fc_hidden.weight" in tensors:
+            tensors["mtp.fc.weight"] = torch.cat(
+                [tensors.pop(f"mtp.fc_{x}.weight") for x in ("embedding", "hidden")], 1
+            )
         for name in list(tensors):
             if old := next(filter(name.startswith, parts), None):
                 tensors[parts[old] + name.removeprefix(old)] = tensors.pop(name)
@@ -67,6 +85,8 @@ def declare_head(model):
     """What transformers needs to know of a head, and reads from few configs."""
     config = model.config
     config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = 1, ["full_attention"], ["sparse"]
+    if hasattr(config, "hc_count"):
+        config.mtp_layer_types = ["indexed_attention"]
     if not hasattr(config, "linear_num_key_heads"):
         model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
     return model
@@ -77,11 +97,17 @@ def reference_draft_logits(folder, tokens, drafts):
     """transformers' logits for the token after `tokens`, and then after each of `drafts`."""
     model = declare_head(reference_model(folder))
     head, ids = MtpModel.from_pretrained(model), torch.tensor([[*tokens, *drafts]])
+    streams, states = [], []  # Qwen4's head reads all the streams, as they are before the last mix
+    for owner in model.model, head.layers[0]:
+        if hasattr(owner, "hyper_connection_mixer"):
+            owner.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0]))
     hidden = model.model(ids[:, : len(tokens) - 1]).last_hidden_state
+    hidden = streams.pop() if streams else hidden
     for stop in range(len(tokens), ids.shape[1] + 1):
         state = head.forward_layer(0, hidden, torch.arange(1, stop)[None], None, input_ids=ids[:, 1:stop])
-        hidden = torch.cat([hidden, state[:, -1:]], 1)
-    return model.lm_head(hidden[0, len(tokens) - 1 :])
+        hidden = torch.cat([hidden, (streams.pop() if streams else state)[:, -1:]], 1)
+        states.append(state[0, -1])
+    return model.lm_head(torch.stack(states))
 
 
 def predictable_texts(count, length, seed=0):

@@ -7,7 +7,10 @@ import torch
 
 from tests.checkpoints import VOCABULARY, edit_json, reference_logits, write_checkpoint
 from tests.engine.helpers import assert_idle, load_engine, load_on_cpu, prompts_of, random_traffic, shrink_cache
+from tests.engine.speculate.test_exact import SAMPLINGS, assert_same
+from tests.engine.speculate.test_mtp import assert_as_transformers, draft_logits
 from tests.engine.test_on_device import assert_right
+from tests.mtp import add_head, convert_with_head
 from warpsmith.model import host_table
 
 slow = pytest.mark.slow
@@ -15,7 +18,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("qwen4"), "qwen4_moe_text", indexer_n_heads=16)
+    folder = add_head(write_checkpoint(tmp_path_factory.mktemp("qwen4"), "qwen4_moe_text", indexer_n_heads=16))
     edit_json(folder / "generation_config.json", eos_token_id=list(range(0, VOCABULARY, 20)))
     return folder
 
@@ -23,10 +26,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def smooth_folder(tmp_path_factory):
     """Every expert is routed to, and few groups are left out, so that a choice that rounding changes matters little."""
-    sizes = {"num_experts": 2, "indexer_budget": 256, "ple_layer_ids": [2], "num_hidden_layers": 3}
-    kinds = ["linear_attention", "linear_attention", "full_attention"]
+    sizes = {"num_experts": 2, "indexer_budget": 256, "ple_layer_ids": [3], "num_hidden_layers": 3}
     folder = tmp_path_factory.mktemp("smooth")
-    return write_checkpoint(folder, "qwen4_moe_text", dtype=torch.bfloat16, layer_types=kinds, **sizes)
+    return add_head(write_checkpoint(folder, "qwen4_moe_text", dtype=torch.bfloat16, **sizes))
 
 
 def assert_logprobs(folder, prompt, done):
@@ -65,6 +67,40 @@ def test_a_preempted_request_goes_on_as_if_it_had_not_been(folder):
     assert max(waiting) == 1
     for prompt, done in zip(prompts, answers, strict=True):
         assert_logprobs(folder, prompt, done)
+
+
+@pytest.mark.parametrize("drafts", [3, pytest.param(7, marks=slow)])
+def test_speculation_changes_no_answer(folder, drafts):
+    engine = load_on_cpu(folder, ahead=True, speculate="auto", drafts=drafts, context=96, cache_tokens=192)
+    requests, plain = random_traffic(engine, random.Random(drafts), 5, SAMPLINGS, (25,), 60), load_on_cpu(folder)
+    for done, (prompt, options) in requests.items():
+        assert_same(done, *plain.generate([prompt], **options))
+    assert 0 < sum(done.accepted_tokens for done in requests) < sum(done.drafted_tokens for done in requests)
+
+
+def test_the_head_drafts_as_transformers_does_within_the_indexers_budget(tmp_path, monkeypatch):
+    folder = add_head(write_checkpoint(tmp_path / "model", "qwen4_exp_text", indexer_budget=64))
+    gguf = convert_with_head(folder, tmp_path / "scratch").write(tmp_path / "model.gguf")
+    edit_json(folder / "config.json", model_type="qwen4_moe_text")  # for which alone transformers loads a head
+    for path in folder, gguf:
+        engine = load_on_cpu(path, ahead=True, speculate="mtp", drafts=3, token_budget=25)
+        tolerance = 1e-3 if engine.core.runner.decoder.dtype == torch.float32 else 0.5
+        assert_as_transformers(folder, draft_logits(engine, *prompts_of(30), monkeypatch, max_tokens=5), tolerance)
+
+
+@slow
+@pytest.mark.parametrize("pinned", [True, False], ids=["pinned", "mapped"])
+def test_rounds_on_the_kernels_stay_greedy(smooth_folder, device, monkeypatch, pinned):
+    """On a GPU their graphs are replayed too."""
+    if not (pinned or device.type == "cuda"):
+        pytest.skip("only a graph makes this case differ")
+    monkeypatch.setattr(host_table, "PINNED_SHARE", 0.5 * pinned)
+    engine = load_engine(smooth_folder, device, context=320, cache_tokens=640, speculate="mtp", drafts=3)
+    prompts, count = (prompts_of(9, 250), 40) if device.type == "cuda" else (prompts_of(5), 6)
+    answers = engine.generate(prompts, max_tokens=count, ignore_eos=True, frequency_penalty=-2)
+    for prompt, done in zip(prompts, answers, strict=True):
+        assert_right(smooth_folder, prompt, done, frequency_penalty=-2)
+    assert sum(done.accepted_tokens for done in answers) > 0
 
 
 @slow

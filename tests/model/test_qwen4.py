@@ -206,7 +206,10 @@ def test_a_bad_setting_is_named(key, value, wanted, folder):
 
 @pytest.mark.parametrize("early", [False, True])
 def test_a_gguf_file_is_the_same_model(early, original, expected, tmp_path):
-    assert_logits(convert(original, early=early).write(tmp_path / "model.gguf"), expected)
+    model = convert(original, early=early)
+    if early:  # as from a checkpoint that transformers has saved
+        model.metadata["qwen4exp.attention.compress_ratios"] = [0, 0]
+    assert_logits(model.write(tmp_path / "model.gguf"), expected)
 
 
 def test_a_gguf_file_of_many_types_has_their_values(original, tmp_path, device, monkeypatch):
@@ -225,7 +228,7 @@ def test_a_gguf_file_of_many_types_has_their_values(original, tmp_path, device, 
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("attention.compress_ratios", [0, 0], "compress_ratios is .*, but should be one of 1, 2"),
+        ("attention.compress_ratios", [2, 4], "compress_ratios is .*, but should be one of 1, 2"),
         ("ple.layers", [0, 1], "ple.layers is .*, but should be the number of one layer"),
         ("ple.head_offsets", [0, 1], "head_offsets is .*, but should be a list of 4"),
         ("ple.head_offsets", [0, 1, 2, 500], "head 3 has 109 rows from row 500"),

@@ -24,7 +24,7 @@ def random_connection(device, count, hidden, rank, dtype=BF16, format=None, inje
     matrices = down, normal(width, rank, deviation=3 * rank**-0.5, dtype=dtype, seed=1)
     down, up = ((ws.quantize(matrix, format) if format else matrix).to(device) for matrix in matrices)
     norm = Norm(1 + normal(width, deviation=0.3, dtype=F32).to(device), 0.5)
-    return HyperConnection(norm, down, up, inject.to(device) if injects else None)
+    return HyperConnection(count, norm, down, up, inject.to(device) if injects else None)
 
 
 def random_streams(device, tokens, count, hidden):

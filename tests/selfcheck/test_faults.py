@@ -166,7 +166,7 @@ CASES = [
     case(lambda: quantized().dequantize(), "dequantize", "[owner][chunk];", "[owner ^ 1][chunk];"),
     case(sampling, "pick_token", "kNoToken && settings.filtered()", "kNoToken && false", quick=True),
     case(accepted_drafts, "accept", "token == tokens[count] && ", ""),
-    case(head_inputs, "mtp_inputs", "int64{row - 1}", "int64{row}"),
+    case(head_inputs, "mtp_inputs", "offset(row - 1)", "offset(row)"),
     case(logprobs, "top_logprobs", "logprobs[0] = logprob(", "logprobs[0] = 2 * logprob("),
     case(partial(attention, 1), "decode_attention", "inputs, scale}", "inputs, 2 * scale}"),
     case(partial(attention, 1, 900), "merge_splits", "max_splits, splits, index", "max_splits, splits - 1, index"),

@@ -60,7 +60,7 @@ def _cache_bytes(mixer: object, cache: CacheSpec, length: int) -> float:
     if not isinstance(mixer, SparseAttentionSpec):
         return cache.nbytes * min(length, cache.window or length) / PAGE_TOKENS
     chosen = min(length, index_shape(mixer).most_keys)
-    kv, group_keys = (cache._replace(tensors=tensors).nbytes for tensors in (cache.tensors[:2], cache.tensors[3:]))
+    kv, group_keys = cache.part(slice(2)).nbytes, cache.part(slice(3, 4)).nbytes
     return (kv * chosen + group_keys * (length if chosen < length else 0)) / PAGE_TOKENS
 
 

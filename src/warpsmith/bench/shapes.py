@@ -81,6 +81,7 @@ _QWEN4_BLOCKS = {
     "max_position_embeddings": 262144,
     "output_gate_type": "sigmoid",
     "eos_token_id": 248044,
+    **_MTP,
 }
 _FLASH_NEXT = _QWEN4_BLOCKS | _family(
     "qwen4_exp_text",

@@ -48,7 +48,7 @@ _SKIPPED = re.compile(
     r"|.*\.rotary_emb\.inv_freq|.*\.self_attn\.(.*\.)?((q|k|v|kv|prob)_scale|[qkv]_zero_point|[kv]_proj\.[kv]_bias)"
 )
 _PREDICTOR = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")  # such a head as a layer after the last
-_MTP_PROJECTION = re.compile(r"(?P<root>(.*\.)?mtp|model\.layers\.(?P<layer>\d+))\.(fc|eh_proj)\.weight")
+_MTP_PROJECTION = re.compile(r"(?P<root>(.*\.)?mtp|model\.layers\.(?P<layer>\d+))\.(fc|fc_hidden|eh_proj)\.weight")
 _MTP_COPIES = re.compile(r"\.(embed_tokens|shared_head\.head)\.")  # of the model's own weights
 
 
@@ -89,7 +89,20 @@ def _find_head(model: FileWeights, mapped: dict[str, torch.Tensor], quantization
         if name.startswith(layer if name.startswith(f"{root}.layers.") else f"{root}.")
         and not (_MTP_COPIES.search(name) or _SKIPPED.fullmatch(name.removeprefix(root)))
     }
-    return replace(model, tensors=find_codecs(model.origin, own, quantization), layer_prefix=layer, root=root)
+    tensors = _with_one_projection(find_codecs(model.origin, own, quantization), root)
+    return replace(model, tensors=tensors, layer_prefix=layer, root=root)
+
+
+def _with_one_projection(tensors: dict[str, Codec], root: str) -> dict[str, Codec]:
+    """Qwen4's head adds up a projection of the embedding and one of the hidden state. Side by side, they are one."""
+    names = [f"{root}.fc_{part}.weight" for part in ("embedding", "hidden")]
+    shapes = [tensors[name].shape for name in names if name in tensors]
+    if len(shapes) < 2 or shapes[0] != shapes[1]:
+        return tensors
+    halves = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in shapes]
+    for name, half in zip(names, halves, strict=True):
+        tensors.pop(name).read_into(half)
+    return tensors | {f"{root}.fc.weight": Plain(torch.cat(halves, -1))}
 
 
 def _of_language_model(tensors: Collection[str]) -> list[str]:

@@ -28,6 +28,9 @@ class CacheSpec(NamedTuple):
         """The size of one page or slot."""
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors)
 
+    def part(self, tensors: slice) -> "CacheSpec":
+        return self._replace(tensors=self.tensors[tensors])
+
     def allocate(self, count: int, device: torch.device) -> LayerCache:
         """Kernels never read what they have not written, so nothing is cleared."""
         return tuple(torch.empty(count, *shape, dtype=dtype, device=device) for shape, dtype in self.tensors)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple, Self, cast
 from torch import Tensor
 
 from warpsmith.model.blocks import Body
-from warpsmith.model.blocks.hyper import HyperBlock, load_connection
+from warpsmith.model.blocks.hyper import HyperBlock, load_connection, mix_state, streams_of
 from warpsmith.model.blocks.ngrams import NgramEmbedding
 from warpsmith.model.cache import Cache, LayerCache
 from warpsmith.model.decoder import Decoder
 from warpsmith.ops.batch import ForwardBatch
-from warpsmith.ops.hyper import HyperConnection, Streams, mix_streams
+from warpsmith.ops.hyper import HyperConnection, Streams
 
 if TYPE_CHECKING:
     from warpsmith.model.load import Loader
@@ -42,11 +42,11 @@ class HyperDecoder(Decoder):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Every stream starts as the token's embedding."""
-        return super().embed(tokens).repeat(1, self.spec.state_width // self.spec.hidden)
+        return super().embed(tokens).repeat(1, self.final_connection.streams)
 
     def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Cache) -> Tensor:
         lookups = [(each, each.embedding.look_up(tokens, batch, cache[each.cache])) for each in self.ngrams]
-        streams = self._streams(self.embed(tokens))
+        streams = streams_of(self.embed(tokens), self.final_connection)
         for index, layer in enumerate(self.layers):
             for ngrams, rows in lookups:
                 if ngrams.layer == index:
@@ -58,7 +58,7 @@ class HyperDecoder(Decoder):
         return streams.summed().flatten(1)
 
     def head_input(self, hidden: Tensor) -> tuple[Tensor, None]:
-        return mix_streams(self._streams(hidden), self.final_connection, self.dtype).x, None
+        return mix_state(hidden, self.final_connection, self.dtype), None
 
     def _before_layer(
         self, index: int, x: Tensor, tokens: Tensor, batch: ForwardBatch, cache_at: Callable[[int], LayerCache]
@@ -66,8 +66,7 @@ class HyperDecoder(Decoder):
         for layer, place, embedding in self.ngrams:
             if layer == index:
                 rows = embedding.look_up(tokens, batch, cache := cache_at(place))
-                x = embedding.forward(self._streams(x).values, rows, tokens, batch, cache).flatten(1)
+                x = embedding.forward(streams_of(x, self.final_connection).values, rows, tokens, batch, cache).flatten(
+                    1
+                )
         return x
-
-    def _streams(self, x: Tensor) -> Streams:
-        return Streams(x.view(len(x), -1, self.spec.hidden))

@@ -156,7 +156,7 @@ class _Calls:
 
     def hyper_connections(self) -> None:
         down, up = self._weight("Q4_K", 256, 4 * HIDDEN), self._weight("Q4_K", 4 * HIDDEN, 256)
-        layer = HyperConnection(self._norm(4 * HIDDEN), down, up, self._ones(4, 4 * HIDDEN) / HIDDEN)
+        layer = HyperConnection(4, self._norm(4 * HIDDEN), down, up, self._ones(4, 4 * HIDDEN) / HIDDEN)
         for tokens in TOKENS:
             mix_streams(Streams(self._ones(tokens, 4, HIDDEN, dtype=torch.float32)), layer, DTYPE)
 

@@ -44,7 +44,7 @@ def batches(spans, width, device):
     for each in "cpu", device:
         if width:
             positions = [at if at < span.stop else -1 for span in spans for at in range(span.start, span.start + width)]
-            yield ForwardBatch(integers(positions, each), table.to(each), width=width)
+            yield ForwardBatch(integers(positions, each), table.to(each), width=width, first_key=int(width == 1))
         else:
             batch = ForwardBatch.of_spans(spans, table.to(each))
             yield replace(batch, positions=torch.cat([batch.positions, integers([-1, -1], each)]), spans=None)

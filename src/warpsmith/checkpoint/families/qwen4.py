@@ -187,6 +187,7 @@ _NAMES: Names = {
     **_hyper_names("mixer.pre", "attn_hyper_connection"),
     **_hyper_names("ffn.pre", "mlp_hyper_connection"),
     **_hyper_names("final", "{root}.hyper_connection_mixer"),
+    **_hyper_names("mtp.final", "{root}.hyper_connection_mixer"),
     "indexer.query": [FileTensor("self_attn.indexer.index_qk_proj.weight", _index_part(0))],
     "indexer.key": [FileTensor("self_attn.indexer.index_qk_proj.weight", _index_part(1))],
     "indexer.query_norm": zero_centered("self_attn.indexer.q_layernorm.weight"),
@@ -204,6 +205,7 @@ _GGUF_NAMES: Names = {
     **_gguf_hyper_names("mixer.pre", "hc_attn"),
     **_gguf_hyper_names("ffn.pre", "hc_ffn"),
     **_gguf_hyper_names("final", "output_hc"),
+    **_gguf_hyper_names("mtp.final", "{root}.nextn.hc_head"),
     "indexer.query": ["indexer.q_proj.weight"],
     "indexer.key": ["indexer.k_proj.weight"],
     "indexer.query_norm": ["indexer.q_norm.weight"],
@@ -230,7 +232,8 @@ _GGUF_KEYS = {
 
 
 def _from_gguf(config: Settings, metadata: Settings, tensors: Mapping[str, Shape]) -> dict[str, Any]:
-    ratios = metadata.integers(_RATIOS) - {0}  # which DeltaNet's layers have
+    # DeltaNet's layers have 0. So do all layers, if the converter was given transformers' own name for the others.
+    ratios = metadata.integers(_RATIOS) - {0} or {_INDEXER_DEFAULTS["indexer_compress_ratio"]}
     if len(ratios) != 1 or not ratios <= {*GROUP_SIZES}:
         raise metadata.error(_RATIOS, f"one of {', '.join(map(str, GROUP_SIZES))} in every layer that has an indexer")
     settings = {"indexer_compress_ratio": min(ratios), "indexer_kv_heads": 1, "output_gate_type": "sigmoid"}

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import jit
-from warpsmith.checkpoint import LoadPlan, MoeSpec, WeightName
+from warpsmith.checkpoint import LoadPlan, MoeSpec, SparseAttentionSpec, WeightName
 from warpsmith.model import CacheKind, CacheSpec, OffloadPlan
 from warpsmith.model.offload import ROLES
 from warpsmith.ops.batch import PAGE_TOKENS
 
 # Neighbouring tokens share experts: in Granite, a draft adds those of 0.6 independent tokens.
 _DRAFT_NOVELTY = 0.7
+_HYPER_LAUNCHES = 1.3  # of a layer with hyper-connections, against one with norms
 _MISS_SHARE = 0.55  # of what uniform routing would miss, since the most used experts are the resident ones
 
 
@@ -43,13 +44,15 @@ def device_costs(device: torch.device) -> DeviceCosts:
 @dataclass(frozen=True)
 class PassCosts:
     device: DeviceCosts
-    layers: int
+    layers: float
     dense: float  # reading the weights that every row takes
     multiplies: float  # for each row
     experts: float  # reading all routed experts
     unrouted: float  # the chance that a row leaves out a given expert
     state: float  # reading and writing one sequence's recurrent state
     key: float  # reading one token's keys and values
+    chosen_key: float = 0.0  # the same in layers of sparse attention, whose indexer's keys count as `key`
+    most_chosen: int = 0
 
     @staticmethod
     def of(
@@ -63,7 +66,11 @@ class PassCosts:
         costs, layers = device_costs(device), plan.spec.layers
         moes = {index: layer.ffn for index, layer in enumerate(layers) if isinstance(layer.ffn, MoeSpec)}
         routed = [(plan, WeightName(role, index)) for index in moes for role in ROLES]
-        dense = [(plan, name) for name in plan.definitions if name.layer is not None and name.role not in ROLES]
+        dense = [
+            (plan, name)
+            for name, each in plan.definitions.items()
+            if name.layer is not None and name.role not in ROLES and not each.on_host
+        ]
         head = head or plan
         dense.append((head, WeightName("head" if WeightName("head") in head.definitions else "embedding")))
 
@@ -77,15 +84,25 @@ class PassCosts:
         state, page = (
             sum(s.nbytes for s in specs if s.kind is kind) for kind in (CacheKind.RECURRENT, CacheKind.PAGED)
         )
+        sparse = [
+            (layer.mixer, spec)
+            for layer, spec in zip(layers, specs, strict=False)
+            if isinstance(layer.mixer, SparseAttentionSpec)
+        ]
+        chosen_page, unread = (
+            sum(spec.part(tensors).nbytes for _, spec in sparse) for tensors in (slice(2), slice(2, 3))
+        )
         return PassCosts(
             costs,
-            len(layers),
+            len(layers) * (_HYPER_LAUNCHES if layers[0].hyper else 1),
             dense_bytes,
             costs.multiply * (dense_values + share * routed_values),
             routed_bytes * (1 + misses * costs.link),
             1 - share,
             2 * state,
-            page / PAGE_TOKENS,
+            (page - chosen_page - unread) / PAGE_TOKENS,
+            chosen_page / PAGE_TOKENS,
+            max((mixer.top_groups * mixer.group_size for mixer, _ in sparse), default=0),
         )
 
     def __call__(self, sequences: int, keys: int, width: int = 1, drafts: float = 0.0) -> float:
@@ -98,5 +115,6 @@ class PassCosts:
             + (rows - 1) * self.multiplies
             + self.experts * (1 - self.unrouted**routed)
             + sequences * self.state
-            + keys * self.key * (1 + device.reread * drafts / sequences)
+            + (keys * self.key + min(keys, sequences * self.most_chosen) * self.chosen_key)
+            * (1 + device.reread * drafts / sequences)
         )

@@ -33,7 +33,7 @@ class Attention(Mixer):
         qkv = project(x, self.qkv, self.qkv_bias, norm=norm, dtype=self.dtype)
         return attend(qkv, self.attention, keys, values, batch)
 
-    def append(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> None:
+    def append(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> None:
         keys, values = cache
         append_kv(project(x, self.qkv, self.qkv_bias, norm=norm, dtype=self.dtype), self.attention, keys, values, batch)
 

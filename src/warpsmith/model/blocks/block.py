@@ -95,7 +95,7 @@ class Mixer(Body):
             mixed, self.output, bias, residual=residual, scale=scale, dtype=self.dtype, out_dtype=torch.float32
         )
 
-    def append(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> None:
+    def append(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> None:
         """Only add the tokens to `cache`."""
         self.mix(x, norm, batch, cache)
 

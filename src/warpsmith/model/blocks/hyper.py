@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from warpsmith.checkpoint import LayerSpec, WeightDef
@@ -28,19 +29,24 @@ class HyperBlock(Block[BodyT]):
         return Streams(values, self.body.forward(x, None, batch, cache, None, 1.0), gates)
 
     def forward(self, x: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
-        return self.advance(self._streams(x), batch, cache).summed().flatten(1)
+        return self.advance(streams_of(x, self.connection), batch, cache).summed().flatten(1)
 
     def input_of(self, x: Tensor) -> tuple[Tensor, None]:
-        return mix_streams(self._streams(x), self.connection, self.body.dtype).x, None
+        return mix_state(x, self.connection, self.body.dtype), None
 
     @property
     def bounding_norm(self) -> Norm:
         """The input is a mean of normalised streams, each times gates that are below 1."""
-        return Norm(self._streams(self.pre_norm.weight[None]).values[0].abs().amax(0), self.pre_norm.epsilon)
+        return Norm(self.pre_norm.weight.view(self.connection.streams, -1).abs().amax(0), self.pre_norm.epsilon)
 
-    def _streams(self, x: Tensor) -> Streams:
-        assert self.connection.inject is not None
-        return Streams(x.view(len(x), len(self.connection.inject), -1))
+
+def streams_of(state: Tensor, connection: HyperConnection) -> Streams:
+    return Streams(state.view(len(state), connection.streams, -1))
+
+
+def mix_state(state: Tensor, connection: HyperConnection, dtype: torch.dtype) -> Tensor:
+    """float32 [tokens, streams * hidden] -> `dtype` [tokens, hidden]."""
+    return mix_streams(streams_of(state, connection), connection, dtype).x
 
 
 def input_weights(scope: str, layer: LayerSpec, hidden: int, injects: bool = True) -> Declarations:
@@ -59,4 +65,5 @@ def input_weights(scope: str, layer: LayerSpec, hidden: int, injects: bool = Tru
 def load_connection(load: "Loader", scope: str, norm: Norm, injects: bool = True) -> HyperConnection:
     """Load what `input_weights` declares beside the norm."""
     inject = load.tensor(f"{scope}_inject") if injects else None
-    return HyperConnection(norm, load.weight(f"{scope}_down"), load.weight(f"{scope}_up"), inject)
+    streams = len(norm.weight) // load.model.hidden
+    return HyperConnection(streams, norm, load.weight(f"{scope}_down"), load.weight(f"{scope}_up"), inject)

@@ -44,7 +44,7 @@ class Mla(Mixer):
             query = project(query, up.weight, norm=up.norm, dtype=self.dtype)
         return attend_latent(query, latent, self.attention, cache[0], batch)
 
-    def append(self, x: Tensor, norm: Norm, batch: ForwardBatch, cache: LayerCache) -> None:
+    def append(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> None:
         append_latents(self._project(x, norm)[1], self.attention, cache[0], batch)
 
     def _project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:

@@ -11,7 +11,14 @@ from warpsmith.checkpoint import SparseAttentionSpec
 from warpsmith.model.blocks.attention import Attention
 from warpsmith.model.blocks.block import Declarations, norm_weight, projection
 from warpsmith.model.cache import CacheSpec, LayerCache
-from warpsmith.ops.attention.sparse import Indexer, IndexShape, SparseCache, attend_sparse, check_index_shape
+from warpsmith.ops.attention.sparse import (
+    Indexer,
+    IndexShape,
+    SparseCache,
+    append_sparse,
+    attend_sparse,
+    check_index_shape,
+)
 from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.linear import project
 from warpsmith.ops.linear.launch import MAX_PARTS
@@ -29,6 +36,9 @@ class SparseAttention(Attention):
 
     def mix(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         return attend_sparse(self._project(x, norm), self.attention, self.indexer, SparseCache(*cache), batch)
+
+    def append(self, x: Tensor, norm: Norm | None, batch: ForwardBatch, cache: LayerCache) -> None:
+        append_sparse(self._project(x, norm), self.attention, self.indexer, SparseCache(*cache), batch)
 
     def _project(self, x: Tensor, norm: Norm | None) -> Tensor:
         """A file may have these five matrices in more formats than one launch takes."""

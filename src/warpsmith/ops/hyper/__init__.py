@@ -4,6 +4,7 @@ For up to 128 tokens that is two launches, which also add the previous block's o
 """
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -112,7 +113,7 @@ def _checked(gpu: jit.Gpu, traits: HyperTraits, layer: HyperConnection, tokens: 
         norm = Norm(layer.norm.weight.cpu(), traits.epsilon)
         expected = reference.mix_streams(
             Streams(streams.summed().cpu()),
-            HyperConnection(norm, layer.down, layer.up, layer.inject),
+            replace(layer, norm=norm),
             lambda x, weight: exact_matmul(x, weight).float(),
         )
         selfcheck.require_signal(expected.x, traits.dtype)

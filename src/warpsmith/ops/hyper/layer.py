@@ -36,6 +36,7 @@ class HyperConnection:
     gates = 2 * sigmoid(inject @ n / S)
     """
 
+    streams: int
     norm: Norm  # its weight is [streams * hidden]
     down: Weight  # [rank, streams * hidden]
     up: Weight  # [streams * hidden, rank]

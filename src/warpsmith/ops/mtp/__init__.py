@@ -21,8 +21,14 @@ class InputNorms(NamedTuple):
     """All three have one epsilon."""
 
     embedding: Norm
-    final: Norm  # of whatever made the hidden state
-    hidden: Norm
+    final: Norm | None  # of whatever made the hidden state
+    hidden: Norm  # with a weight for each residual stream
+
+    @property
+    def sizes(self) -> tuple[int, int, bool]:
+        """The number of streams, the width of each, and whether there is a final norm."""
+        width = len(self.embedding.weight)
+        return len(self.hidden.weight) // width, width, self.final is not None
 
 
 def mtp_inputs(
@@ -38,21 +44,23 @@ def mtp_inputs(
     Without `carry`, `previous` is `hidden`. With it, `previous` is `hidden` moved down by a row, and a sequence's first
     row takes it from `carry`, float32 [pages, width], which has the hidden state of the last token in each page. Given
     `hidden`, this keeps `carry` so. It is zero at position 0 and for padding.
+
+    Several residual streams lie side by side in a row, and each gives a pair.
     """
     gpu, output = kernels_for(embedded, dtype), embedded.new_empty(len(embedded), 2 * embedded.shape[1], dtype=dtype)
     if gpu is not None and not gpu.verified:
-        gpu = _checked(gpu, embedded, dtype)
+        gpu = _checked(gpu, norms, dtype)
     for rows, part in batch.parts:
         arguments = packed(embedded[rows]), None if hidden is None else packed(hidden[rows]), carry
         if gpu is None:
             output[rows] = _reference(*arguments, norms, part)
             continue
-        _kernel(gpu, embedded.shape[1], dtype).launch(
-            len(part.positions),
+        _kernel(gpu, *norms.sizes, dtype).launch(
+            (len(part.positions), norms.sizes[0]),
             WARPS * WARP,
             *arguments,
-            tuple(norm.weight for norm in norms),
-            float(norms.final.epsilon),
+            tuple(norm and norm.weight for norm in norms),
+            float(norms.hidden.epsilon),
             part.rows,
             part.page_table,
             part.page_table.stride(0),
@@ -62,9 +70,11 @@ def mtp_inputs(
 
 
 @functools.cache
-def _kernel(gpu: jit.Gpu, width: int, dtype: torch.dtype) -> jit.Kernel:
+def _kernel(gpu: jit.Gpu, streams: int, width: int, final_norm: bool, dtype: torch.dtype) -> jit.Kernel:
     source = Path(__file__).with_name("mtp_inputs.cu")
-    return gpu.kernel(source, OUTPUT=dtype, WIDTH=width, PAGE_TOKENS=PAGE_TOKENS, WARPS=WARPS)
+    return gpu.kernel(
+        source, OUTPUT=dtype, STREAMS=streams, WIDTH=width, FINAL_NORM=final_norm, PAGE_TOKENS=PAGE_TOKENS, WARPS=WARPS
+    )
 
 
 # ---- The reference and the self-check
@@ -73,14 +83,19 @@ def _kernel(gpu: jit.Gpu, width: int, dtype: torch.dtype) -> jit.Kernel:
 def _reference(
     embedded: Tensor, hidden: Tensor | None, carry: Tensor | None, norms: InputNorms, batch: ForwardBatch
 ) -> Tensor:
-    def normed(x: Tensor, norm: Norm) -> Tensor:
-        return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+    def normed(x: Tensor, norm: Norm | None) -> Tensor:
+        x = x.view(len(x), *norms.sizes[:2])
+        return (
+            x if norm is None else torch.rms_norm(x, x.shape[2:], eps=norm.epsilon) * norm.weight.view(-1, x.shape[2])
+        )
 
     previous = torch.zeros_like(embedded) if hidden is None else hidden.roll(int(carry is not None), 0)
     if carry is not None:
         _exchange(previous, hidden, carry, batch)
     previous[batch.positions <= 0] = 0
-    return torch.cat([normed(embedded, norms.embedding), normed(normed(previous, norms.final), norms.hidden)], 1)
+    return torch.cat(
+        [normed(embedded, norms.embedding), normed(normed(previous, norms.final), norms.hidden)], 2
+    ).flatten(1)
 
 
 def _exchange(previous: Tensor, hidden: Tensor | None, carry: Tensor, batch: ForwardBatch) -> None:
@@ -93,14 +108,19 @@ def _exchange(previous: Tensor, hidden: Tensor | None, carry: Tensor, batch: For
             carry[pages[list(last_rows)]] = hidden[list(last_rows.values())]
 
 
-def _checked(gpu: jit.Gpu, like: Tensor, dtype: torch.dtype) -> jit.Gpu:
+def _checked(gpu: jit.Gpu, like: InputNorms, dtype: torch.dtype) -> jit.Gpu:
     def run(gpu: jit.Gpu | None, inputs: selfcheck.Inputs) -> list[Tensor]:
-        width, spans = like.shape[1], (Span(0, 3), Span(PAGE_TOKENS - 2, 6))
+        width, spans = len(like.hidden.weight), (Span(0, 3), Span(PAGE_TOKENS - 2, 6))
         batch = ForwardBatch.of_spans(spans, inputs.integers([1, 1, 2, 0]).view(2, 2))
         embedded, hidden = (inputs.normal(len(batch.positions), width, deviation=3.0) for _ in range(2))
-        carry, norms = inputs.normal(3, width), InputNorms(*(Norm(inputs.factors(width), 0.5) for _ in range(3)))
+        embedding, final, own = (
+            Norm(inputs.factors(len(norm.weight)), 0.5) for norm in (like.embedding, *[like.hidden] * 2)
+        )
+        carry, norms = inputs.normal(3, width), InputNorms(embedding, like.final and final, own)
         arguments = embedded, hidden, carry, norms, batch
         return [mtp_inputs(*arguments, dtype) if gpu else _reference(*arguments), carry]
 
-    key = "mtp_inputs", like.shape[1], dtype
-    return selfcheck.passing("mtp_inputs", gpu, like.device, lambda _: key, selfcheck.against_reference(run))
+    key = "mtp_inputs", like.sizes, dtype
+    return selfcheck.passing(
+        "mtp_inputs", gpu, like.hidden.weight.device, lambda _: key, selfcheck.against_reference(run)
+    )

@@ -1,4 +1,4 @@
-// The input of an MTP head, with its three norms. A block owns a token.
+// The input of an MTP head, with its three norms. A block owns one residual stream of a token.
 //
 // `carry` has the hidden state of the last token in each page. The block of a page's first new token updates it, since
 // no other block reads that entry.
@@ -8,7 +8,8 @@
 using namespace ws;
 
 using Out = OUTPUT;
-constexpr int kWidth = WIDTH, kPageTokens = PAGE_TOKENS;
+constexpr int kWidth = WIDTH, kPageTokens = PAGE_TOKENS, kStateWidth = STREAMS * kWidth;
+constexpr bool kFinalNorm = FINAL_NORM;
 static_assert(kPageTokens <= kWarp);
 
 constexpr int kVec = 8;
@@ -37,18 +38,22 @@ extern "C" __global__ void __launch_bounds__(Block::kLanes)
   const int row = blockIdx.x, position = batch.positions[row];
   const bool is_first = !batch.has_earlier(row, 1);
   const int* pages = page_table + batch.sequence(row) * page_table_stride;
-  const auto carried = [&](int at) { return carry + int64{pages[at / kPageTokens]} * kWidth; };
+  const auto offset = [](int64 row) { return row * kStateWidth + blockIdx.y * kWidth; };
+  const auto carried = [&](int at) { return carry + offset(pages[at / kPageTokens]); };
+  const auto final_weight = [&](int column) {
+    return kFinalNorm ? Vec::load(norms.final + column) : Vec::of({1, 1, 1, 1, 1, 1, 1, 1});
+  };
   const float* previous = position <= 0 ? nullptr
-                          : !carry      ? hidden + int64{row} * kWidth
+                          : !carry      ? hidden + offset(row)
                           : is_first    ? carried(position - 1)
-                                        : hidden + int64{row - 1} * kWidth;
-  embedded += int64{row} * kWidth;
-  output += int64{row} * 2 * kWidth;
+                                        : hidden + offset(row - 1);
+  embedded += offset(row);
+  output += 2 * offset(row);
 
   float squares[3] = {};  // of the embedding, the state, and the state times the final norm's weight
   for_each_column([&](int column) {
     const Vec e = Vec::load(embedded + column), h = previous ? Vec::load(previous + column) : Vec{};
-    const Vec final = Vec::load(norms.final + column);
+    const Vec final = final_weight(column);
 #pragma unroll
     for (int i = 0; i < kVec; ++i) {
       const float values[3] = {e[i], h[i], h[i] * final[i]};
@@ -57,15 +62,16 @@ extern "C" __global__ void __launch_bounds__(Block::kLanes)
     }
   });
   const float mean = Block::sum(squares) * (1.0f / kWidth);
-  const float e_factor = fast_rsqrt(shuffle(mean, 0) + epsilon), first = fast_rsqrt(shuffle(mean, 1) + epsilon);
+  const float e_factor = fast_rsqrt(shuffle(mean, 0) + epsilon),
+              first = kFinalNorm ? fast_rsqrt(shuffle(mean, 1) + epsilon) : 1.0f;
   const float h_factor = first * fast_rsqrt(shuffle(mean, 2) * first * first + epsilon);
 
   const bool keeps = carry && hidden && position >= 0 && (is_first || position % kPageTokens == 0);
   const int kept_row = keeps ? last_in_page(batch, row) : 0;
   for_each_column([&](int column) {
     const Vec e = Vec::load(embedded + column), h = previous ? Vec::load(previous + column) : Vec{};
-    const Vec e_weight = Vec::load(norms.embedding + column), h_weight = Vec::load(norms.hidden + column);
-    const Vec final = Vec::load(norms.final + column);
+    const Vec e_weight = Vec::load(norms.embedding + column), h_weight = Vec::load(norms.hidden + offset(0) + column);
+    const Vec final = final_weight(column);
     float left[kVec], right[kVec];
 #pragma unroll
     for (int i = 0; i < kVec; ++i) {
@@ -74,6 +80,6 @@ extern "C" __global__ void __launch_bounds__(Block::kLanes)
     }
     Vector<Out, kVec>::of(left).store(output + column);
     Vector<Out, kVec>::of(right).store(output + kWidth + column);
-    if (keeps) Vec::load(hidden + int64{kept_row} * kWidth + column).store(carried(position) + column);
+    if (keeps) Vec::load(hidden + offset(kept_row) + column).store(carried(position) + column);
   });
 }

@@ -19,7 +19,7 @@ from warpsmith.ops.attention.sparse.layer import Indexer, IndexShape, SparseCach
 from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.checks import kernels_for, packed, without_autocast
 
-__all__ = ["IndexShape", "Indexer", "SparseCache", "attend_sparse", "check_index_shape"]
+__all__ = ["IndexShape", "Indexer", "SparseCache", "append_sparse", "attend_sparse", "check_index_shape"]
 
 MAX_INDEX_DIM = 512  # a warp holds 16 keys in its registers
 MAX_TOP_GROUPS = 8192  # a block lists them in shared memory
@@ -32,8 +32,17 @@ def attend_sparse(
     projected: Tensor, layer: SelfAttention, indexer: Indexer, cache: SparseCache, batch: ForwardBatch
 ) -> Tensor:
     """As `attend`. Each row of `projected` has the indexer's columns after the usual ones."""
-    gpu = kernels_for(projected, projected.dtype)
-    return batch.map(lambda rows, part: _attend_on(gpu, packed(rows), layer, indexer, cache, part), projected)
+    return batch.map(lambda rows, part: _attend(packed(rows), layer, indexer, cache, part), projected)
+
+
+def append_sparse(
+    projected: Tensor, layer: SelfAttention, indexer: Indexer, cache: SparseCache, batch: ForwardBatch
+) -> None:
+    """Only the first stage, for a layer whose output is not wanted."""
+    for rows, part in batch.parts:
+        launch.stages(_gpu_for(projected, layer, indexer, cache, part))[0](
+            packed(projected[rows]), layer, indexer, cache, part
+        )
 
 
 def check_index_shape(shape: IndexShape) -> None:
@@ -45,18 +54,20 @@ def check_index_shape(shape: IndexShape) -> None:
         )
 
 
-def _attend_on(
-    gpu: jit.Gpu | None,
-    projected: Tensor,
-    layer: SelfAttention,
-    indexer: Indexer,
-    cache: SparseCache,
-    batch: ForwardBatch,
+def _gpu_for(
+    projected: Tensor, layer: SelfAttention, indexer: Indexer, cache: SparseCache, batch: ForwardBatch
+) -> jit.Gpu | None:
+    gpu = kernels_for(projected, projected.dtype)
+    if gpu is None or gpu.verified:
+        return gpu
+    return trial.checked(gpu, layer, indexer, projected.dtype, cache.keys.dtype, batch)
+
+
+def _attend(
+    projected: Tensor, layer: SelfAttention, indexer: Indexer, cache: SparseCache, batch: ForwardBatch
 ) -> Tensor:
     """For a batch of only decode rows or only prefill rows."""
-    shape = indexer.shape
-    if gpu is not None and not gpu.verified:
-        gpu = trial.checked(gpu, layer, indexer, projected.dtype, cache.keys.dtype, batch)
+    gpu, shape = _gpu_for(projected, layer, indexer, cache, batch), indexer.shape
     append, choose, attend = launch.stages(gpu)
     queries, index_queries = append(projected, layer, indexer, cache, batch)
     if batch.spans and all(span.stop <= shape.most_keys for span in batch.spans):

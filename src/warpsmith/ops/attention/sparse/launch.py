@@ -75,9 +75,9 @@ def choose(
             SCORE_WARPS * WARP,
             *(index_queries, cache.group_keys, _paged(batch), rows.start, rows.stop, tile_rows, scores, groups),
         )
-    chosen = Chosen(batch.positions.new_empty(len(rows), shape.top_groups + 1), batch.positions.new_empty(len(rows)))
+    chosen = Chosen(*(batch.positions.new_empty(len(rows), *more) for more in ((shape.top_groups + 1,), (), ())))
     _kernel(gpu, "top_groups", shape, dtype, THREADS=TOP_THREADS[decoding], KV_HEADS=cache.keys.shape[1]).launch(
-        len(rows), TOP_THREADS[decoding], scores, groups, _paged(batch), rows.start, *chosen
+        len(rows), TOP_THREADS[decoding], scores, groups, _paged(batch), rows.start, batch.first_key, tuple(chosen)
     )
     return chosen
 

@@ -67,6 +67,7 @@ class Chosen(NamedTuple):
 
     table: Tensor  # int32 [tokens, top_groups + 1]: where each begins in the cache of head 0, counted in groups
     lengths: Tensor  # int32 [tokens]: the keys, which are none for a padding row
+    starts: Tensor  # int32 [tokens]: how many of those lie before the batch's `first_key`, and are not seen
 
     def params(self, queries: Tensor, layer: SelfAttention, cache: SparseCache, group_size: int) -> AttentionParams:
         """Decode attention over those pages, for queries of [tokens, heads, head_dim]."""
@@ -75,5 +76,5 @@ class Chosen(NamedTuple):
         strides = group_size * head_dim, PAGE_TOKENS * head_dim, head_dim, 1
         k, v = (x.as_strided(shape, strides) for x in (cache.keys, cache.values))
         k_scale, v_scale = layer.scales_of(cache.keys)
-        options = {"kv_lengths": self.lengths, "page_table": self.table, "k_scale": k_scale, "v_scale": v_scale}
-        return AttentionParams(queries[:, :, None], k, v, layer.scale, **options)  # type: ignore[arg-type]
+        params = AttentionParams(queries[:, :, None], k, v, layer.scale, k_scale=k_scale, v_scale=v_scale)
+        return params._replace(page_table=self.table, kv_starts=self.starts, kv_lengths=self.lengths)

@@ -32,7 +32,7 @@ def choose(index_queries: Tensor, shape: IndexShape, cache: SparseCache, batch: 
     """For some `rows` of the batch."""
     size, page_groups = shape.group_size, PAGE_TOKENS // shape.group_size
     table = batch.positions.new_zeros(len(rows), shape.top_groups + 1)
-    lengths = batch.positions.new_zeros(len(rows))
+    lengths, starts = batch.positions.new_zeros(2, len(rows))
     for sequence, own, span in batch.read_spans():
         groups = torch.arange((span.stop - 1) // size + 1)
         pages = batch.page_table[sequence, groups // page_groups]
@@ -44,7 +44,8 @@ def choose(index_queries: Tensor, shape: IndexShape, cache: SparseCache, batch: 
             best = scores.argsort(descending=True, stable=True)[: shape.top_groups].sort().values
             chosen = torch.cat([best, groups[whole : whole + (rest > 0)]])
             table[row - rows.start, : len(chosen)], lengths[row - rows.start] = places[chosen], len(best) * size + rest
-    return Chosen(table, lengths)
+            starts[row - rows.start] = batch.first_key * (chosen[0] == 0)
+    return Chosen(table, lengths, starts)
 
 
 def attend_chosen(

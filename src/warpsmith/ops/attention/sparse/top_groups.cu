@@ -1,4 +1,4 @@
-// Lists the kTopGroups groups with the best scores, and then the unfinished one, as a row's `Chosen` of layer.py.
+// Lists the kTopGroups groups with the best scores, and then the unfinished one, as in `Chosen` of layer.py.
 //
 // A block owns a row. A radix select finds the lowest score that is chosen, eleven bits at a time. Each warp then lists
 // its own stretch of the groups, so the list is in order, and of equal scores the earliest are taken.
@@ -122,8 +122,13 @@ WS_DEVICE void list_groups(const Scores& scores, Threshold threshold, int (&chos
   sync_block();
 }
 
+struct Chosen {
+  int *table, *lengths, *starts;
+};
+
+// `first_key` is 0 or 1.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    top_groups(const float* all_scores, int stride, PagedRows batch, int first_row, int* table, int* lengths) {
+    top_groups(const float* all_scores, int stride, PagedRows batch, int first_row, int first_key, Chosen result) {
   __shared__ int chosen[kTopGroups];
   pdl_wait_and_launch();
   const int64 own = blockIdx.x;
@@ -138,7 +143,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int* pages = batch.pages(first_row + own);
   for (int i = threadIdx.x; i <= kTopGroups; i += kThreads) {
     const int group = i >= whole ? groups : must_choose ? chosen[i] : i;
-    table[own * (kTopGroups + 1) + i] = i < whole + (rest > 0) ? place_of(pages, group, kKvHeads) : 0;
+    result.table[own * (kTopGroups + 1) + i] = i < whole + (rest > 0) ? place_of(pages, group, kKvHeads) : 0;
   }
-  if (threadIdx.x == 0) lengths[own] = whole * kGroupSize + rest;
+  if (threadIdx.x > 0) return;
+  result.lengths[own] = whole * kGroupSize + rest;
+  result.starts[own] = length == 0 || (must_choose && chosen[0] > 0) ? 0 : first_key;
 }
