@@ -3,10 +3,14 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from tests.checkpoint.encodings import awq, compressed_tensors, gptq, modelopt_fp8, modelopt_nvfp4, write_encoded
@@ -16,6 +20,8 @@ from tests.loading import load_in, planned
 from tests.model.test_decoder import random_tokens, run
 from tests.ops.compare import row_errors
 from warpsmith.checkpoint import WeightName, codecs, open_checkpoint
+from warpsmith.checkpoint.quant_config import read_quant_config
+from warpsmith.checkpoint.settings import Settings
 from warpsmith.errors import FileError
 from warpsmith.formats import empty
 
@@ -31,6 +37,7 @@ ENCODINGS = {
     "gptq v2": (partial(gptq, group=32, version=2), GPTQ | {"checkpoint_format": "gptq_v2"}, "INT4_G32"),
     "gptq rows": (partial(gptq, group=None), GPTQ | {"group_size": -1, "desc_act": True}, "INT4_G128"),
     "awq": (partial(awq, group=64), AWQ, "INT4_G64"),
+    "auto-round": (gptq, {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}, "INT4_G128"),
 }
 
 
@@ -48,6 +55,9 @@ def check_values(packed, exact, format, tolerance=0.0):
     expected, plan = read_all(exact), planned(packed)
     torch.testing.assert_close(read_all(packed), expected, rtol=tolerance, atol=0)
     assert set(plan.quant.formats.values()) == {format}
+    up = WeightName("moe.up", 0)
+    plan.sources[up].read_into(experts := empty(expected[up].shape, format, torch.device("cpu")))
+    torch.testing.assert_close(experts.dequantize(), expected[up], rtol=tolerance, atol=0)
     key = WeightName("attention.key", 0)
     [codec], band = plan.sources[key].tensors, empty((21, 256), format, torch.device("cpu"))
     codec.read_into(band, first_row=13)
@@ -104,6 +114,14 @@ def test_a_hybrid_in_nvidias_mix_runs_through_the_kernels(tmp_path, device):
     assert row_errors(actual, reference_logits(exact, tokens)).max() < 4 * torch.finfo(torch.bfloat16).eps
 
 
+def test_the_experts_of_a_layer_may_differ_in_their_groups(plain, tmp_path):
+    def encoding_of(module):
+        return ".experts." in module and partial(awq, group=256 if module.endswith("1.up_proj") else 128)
+
+    packed, exact = write_encoded(plain, tmp_path, encoding_of, AWQ)
+    torch.testing.assert_close(read_all(packed), read_all(exact), rtol=0, atol=0)
+
+
 def test_a_quantised_head_unties_the_embedding(plain, tmp_path):
     packed, exact = write_encoded(plain, tmp_path, lambda module: module == "lm_head" and gptq, GPTQ)
     edit_json(packed / "config.json", tie_word_embeddings=True)
@@ -122,6 +140,8 @@ def group_of(**weights):
         (GPTQ | {"desc_act": True, "group_size": 128}, "desc_act is true, .*act-order"),
         (GPTQ | {"bits": 8}, "bits is 8, but should be 4"),
         (GPTQ | {"checkpoint_format": "marlin"}, 'checkpoint_format is "marlin"'),
+        ({"quant_method": "auto-round", "packing_format": "mlx"}, 'packing_format is "mlx"'),
+        ({"quant_method": "auto-round", "rotation_config": {"block_size": 32}}, "does not rotate activations"),
         (AWQ | {"version": "gemv"}, 'version is "gemv"'),
         ({"quant_algo": "NVFP4_AWQ"}, 'quant_algo is "NVFP4_AWQ"'),
         (MODELOPT | {"quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, 'lm_head.quant_algo is "MXFP8"'),
@@ -143,6 +163,26 @@ def test_an_unknown_encoding_is_refused_by_name_before_the_weights_are_needed(pl
     edit_json(tmp_path / "config.json", quantization_config=config)
     with pytest.raises(FileError, match=message):
         open_checkpoint(tmp_path)
+
+
+KEYS = ["quant_method", "config_groups", "weights", "type", "num_bits", "bits", "format", "quantized_layers"]
+KEYS += ["quant_algo", "strategy", "transform_config", "apply", "location", "packing_format", "desc_act", "actorder"]
+WORDS = st.sampled_from([*KEYS, "int", "float", "block", "gptq"])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 9) | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.sampled_from(["gptq", "awq", "fp8", "modelopt", "compressed-tensors", "auto-round"]), WORDS, JSON)
+def test_any_config_is_read_or_a_file_error(method, key, value):
+    section = {"quant_method": method, "config_groups": {"group_0": {"weights": {key: value}}}, key: value}
+    with suppress(FileError):
+        config = read_quant_config(Settings(Path("a"), {"quantization_config": section}), Settings(Path("b"), {}))
+        assert config.method
+        assert config.zero_offset in (0, 1)
 
 
 def test_modelopts_own_file_is_checked_too(plain, tmp_path):

@@ -50,6 +50,13 @@ class Codec(ABC):
         """Index the leading dimensions without reading anything, if the encoding allows that."""
         return replace(self, **{name: part[index] for name, part in self._tensors.items()})
 
+    def stacked(self, others: Sequence["Codec"]) -> Self | None:
+        """A copy of this and the others along a new first dimension, if they differ only in their values."""
+        if any(other._layout != self._layout for other in others):
+            return None
+        parts = [codec._tensors for codec in (self, *others)]
+        return replace(self, **{name: torch.stack([each[name] for each in parts]) for name in parts[0]})
+
     def read_into(self, destination: Weight, first_row: int = 0) -> None:
         """Fill `destination` from `first_row` of each matrix on."""
         if len(destination.shape) == 1:
@@ -63,6 +70,11 @@ class Codec(ABC):
     @property
     def _tensors(self) -> dict[str, Tensor]:
         return {name: field for name, field in vars(self).items() if isinstance(field, Tensor)}
+
+    @property
+    def _layout(self) -> list[object]:
+        fields = vars(self).values()
+        return [type(self), *((each.dtype, each.shape) if isinstance(each, Tensor) else each for each in fields)]
 
     def _uploaded(self, index: Index, device: torch.device) -> list[Tensor]:
         """A band of each of its tensors, where all have a row for each row of the weight."""

@@ -4,6 +4,7 @@ A family's table of `TensorNames` gives, for each role, the tensors that may hol
 a tensor to the weight.
 """
 
+import math
 import mmap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith.checkpoint.codecs import Codec, GgufBlocks, Plain, Shape, SplitMxfp4, put
+from warpsmith.checkpoint.codecs import PIECE_VALUES, Codec, GgufBlocks, Plain, Shape, SplitMxfp4, put
 from warpsmith.checkpoint.load_plan import Source, WeightDefs, WeightName, WeightStore
 from warpsmith.checkpoint.spec import ModelSpec
 from warpsmith.errors import ArgumentError, FileError
@@ -42,8 +43,15 @@ class PerExpert(NamedTuple):
     experts: int
 
     def read_into(self, tensors: Sequence[Codec], destination: Weight) -> None:
-        for expert, tensor in enumerate(tensors):
-            tensor.read_into(destination[expert])
+        """Repacking takes dozens of launches, however small the matrix, so quantised experts share them."""
+        step = max(1, PIECE_VALUES // math.prod(self.shape))
+        for first in range(0, len(tensors), step):
+            head, *others = tensors[first : first + step]
+            if others and head.format and (stack := head.stacked(others)):
+                stack.read_into(destination[first : first + step])
+                continue
+            for expert, tensor in enumerate((head, *others), first):
+                tensor.read_into(destination[expert])
 
 
 class Rows(NamedTuple):

@@ -15,16 +15,16 @@ from warpsmith.formats.quant_formats import INT4_GROUPS
 
 WORD_CODES = 8
 
-Band = tuple[Tensor, Tensor, Tensor | None]  # nibbles in order [n, K/2], and scales and zero points [n, groups]
+Band = tuple[Tensor, Tensor, Tensor | None]  # nibbles in order [..., K/2], and scales and zero points [..., groups]
 
 
 @dataclass(frozen=True)
 class Int4(Codec):
-    """One matrix. A group that is longer than any format's is held as several, each with a copy of its scale."""
+    """A group that is longer than any format's is held as several, each with a copy of its scale."""
 
     scales: Tensor
     zeros: Tensor | None  # packed along the rows; None if all are 8
-    size: Shape
+    size: Shape  # of one matrix
     group: int
 
     @property
@@ -35,31 +35,35 @@ class Int4(Codec):
 
     @property
     def shape(self) -> Shape:
-        return self.size
+        return (*self.data.shape[:-2], *self.size)
 
     def view(self, index: object) -> None:
         """Rows share words, so they cannot be picked out."""
         return
 
     def read(self, index: Index, destination: Weight) -> Weight:
-        codes, scales, zeros = self._band(index[0], destination.device)
+        *experts, rows = index
+        codes, scales, zeros = self._band(experts, rows, destination.device)
         if self.format == "Q4_0":
             return _as_q4_0(codes, scales)
         copies = self.group // INT4_GROUPS[self.format]
-        zeros = None if zeros is None else zeros.repeat_interleave(copies, 1)
-        return Quantized(codes, self.format, scales=scales.repeat_interleave(copies, 1), zeros=zeros)
+        zeros = None if zeros is None else zeros.repeat_interleave(copies, -1)
+        return Quantized(codes, self.format, scales=scales.repeat_interleave(copies, -1), zeros=zeros)
 
     @abstractmethod
-    def _band(self, rows: slice, device: torch.device) -> Band: ...
+    def _band(self, experts: list[slice], rows: slice, device: torch.device) -> Band: ...
 
 
 @dataclass(frozen=True)
 class CompressedInt4(Int4):
     """compressed-tensors: data [N, K/8], scales [N, groups] and zeros [N/8, groups]."""
 
-    def _band(self, rows: slice, device: torch.device) -> Band:
-        zeros = None if self.zeros is None else _unpack_rows(upload(self.zeros[_words(rows)], device).T, rows)
-        return upload(self.data[rows], device).view(torch.uint8), upload(self.scales[rows], device), zeros
+    def _band(self, experts: list[slice], rows: slice, device: torch.device) -> Band:
+        words, scales = (upload(part[(*experts, rows)], device) for part in (self.data, self.scales))
+        if self.zeros is None:
+            return words.view(torch.uint8), scales, None
+        zeros = upload(self.zeros[(*experts, _words(rows))], device)
+        return words.view(torch.uint8), scales, _unpack_rows(zeros.mT, rows)
 
 
 @dataclass(frozen=True)
@@ -70,12 +74,12 @@ class GptqInt4(Int4):
     groups: Tensor | None  # g_idx: the group of each column
     zero_offset: int  # the first version of the format stores each zero point less one, modulo 16
 
-    def _band(self, rows: slice, device: torch.device) -> Band:
-        if self.groups is not None and not torch.equal(self.groups, _in_order(self.groups) // self.group):
+    def _band(self, experts: list[slice], rows: slice, device: torch.device) -> Band:
+        if self.groups is not None and (self.groups != _in_order(self.groups) // self.group).any():
             raise ArgumentError("its g_idx reorders the columns (act-order), but should count the groups in order")
-        zeros = _unpack_rows(upload(self.zeros[:, _words(rows)], device), rows) + self.zero_offset & 15
-        codes = write(upload(self.data[:, rows], device).T, torch.int32)
-        return codes, upload(self.scales[:, rows], device).T, zeros
+        words, scales = (upload(part[(*experts, ..., rows)], device).mT for part in (self.data, self.scales))
+        zeros = _unpack_rows(upload(self.zeros[(*experts, ..., _words(rows))], device), rows)
+        return write(words, torch.int32), scales, zeros + self.zero_offset & 15
 
 
 @dataclass(frozen=True)
@@ -84,12 +88,12 @@ class AwqInt4(Int4):
 
     zeros: Tensor
 
-    def _band(self, rows: slice, device: torch.device) -> Band:
+    def _band(self, experts: list[slice], rows: slice, device: torch.device) -> Band:
         codes, zeros = (
-            _unpack_rows(upload(words[:, _words(rows)], device), rows, interleaved=True)
+            _unpack_rows(upload(words[(*experts, ..., _words(rows))], device), rows, interleaved=True)
             for words in (self.data, self.zeros)
         )
-        return gather(codes, 4, 1), upload(self.scales[:, rows], device).T, zeros
+        return codes[..., ::2] | codes[..., 1::2] << 4, upload(self.scales[(*experts, ..., rows)], device).mT, zeros
 
 
 def _words(rows: slice) -> slice:
@@ -97,15 +101,16 @@ def _words(rows: slice) -> slice:
 
 
 def _unpack_rows(words: Tensor, rows: slice, interleaved: bool = False) -> Tensor:
-    """int32 [columns, `_words(rows)`] as uint8 [rows, columns]. An interleaved word has its even rows first."""
-    nibbles = spread(write(words, torch.int32), 4, 1)
+    """int32 [..., columns, `_words(rows)`] as uint8 [..., rows, columns]. Interleaved words have even rows first."""
+    nibbles = spread(write(words.reshape(-1, 1), torch.int32), 4, 1)
     if interleaved:
-        nibbles = torch.unflatten(nibbles, 1, (-1, 2, WORD_CODES // 2)).mT.flatten(1)
-    return nibbles[:, rows.start % WORD_CODES :][:, : rows.stop - rows.start].T.contiguous()
+        nibbles = nibbles.view(-1, 2, WORD_CODES // 2).mT
+    first = rows.start % WORD_CODES
+    return nibbles.reshape(*words.shape[:-1], -1)[..., first : first + rows.stop - rows.start].mT.contiguous()
 
 
 def _in_order(like: Tensor) -> Tensor:
-    return torch.arange(len(like), dtype=like.dtype, device=like.device)
+    return torch.arange(like.shape[-1], dtype=like.dtype, device=like.device)
 
 
 def _as_q4_0(codes: Tensor, scales: Tensor) -> Quantized:
@@ -114,4 +119,4 @@ def _as_q4_0(codes: Tensor, scales: Tensor) -> Quantized:
         raise ArgumentError(f"it has a scale over {HALF_LARGEST:,.0f}, the largest in FP16")
     nibbles = gather(spread(codes.reshape(-1, 16), 4, 1), 4, 16)
     blocks = torch.cat([write(scales.reshape(-1, 1), torch.float16), nibbles], 1)
-    return Quantized(blocks.view(len(codes), -1), "Q4_0")
+    return Quantized(blocks.view(*codes.shape[:-1], -1), "Q4_0")

@@ -20,6 +20,7 @@ _COMPRESSED_STRATEGIES = {
     ("float", 4): ("tensor_group", "group"),
     ("int", 4): ("group", "channel"),
 }
+_NO_ROTATION = "Warpsmith does not rotate activations"
 _NO_ACT_ORDER = "Warpsmith cannot read groups whose columns are reordered (act-order)"
 
 
@@ -29,6 +30,13 @@ class QuantConfig(NamedTuple):
     method: str | None = None
     zero_offset: int = 0  # to add to GPTQ's zero points
     has_zeros: bool = False  # every INT4 weight has zero points
+
+
+_AUTO_ROUND_PACKINGS = {
+    "auto_round:auto_gptq": QuantConfig("gptq", zero_offset=1),
+    "auto_round:auto_awq": QuantConfig("awq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), QuantConfig("gptq")),
+}
 
 
 def read_quant_config(config: Settings, modelopt: Settings) -> QuantConfig:
@@ -64,7 +72,7 @@ def _compressed_tensors(section: Settings) -> QuantConfig:
     _one_of(section.section("sparsity_config"), "format", ("dense",))
     for transform in _sections(section.section("transform_config").section("config_groups")):
         if not isinstance(places := transform.get("apply", []), list) or not all(map(_is_in_weights, places)):
-            raise transform.error("apply", "only to weights: Warpsmith does not rotate activations")
+            raise transform.error("apply", f"only to weights: {_NO_ROTATION}")
     symmetric = []
     for group in _sections(section.section("config_groups")):
         _one_of(group, "format", _COMPRESSED_FORMATS)
@@ -102,6 +110,16 @@ def _awq(section: Settings) -> QuantConfig:
     return QuantConfig("awq")
 
 
+def _auto_round(section: Settings) -> QuantConfig:
+    """AutoRound chooses the values, and packs them as GPTQ or AWQ does."""
+    _four_bits(section)
+    _one_of(section, "data_type", ("int",))
+    for key in section.values:
+        if section.get(key) and any(word in key for word in ("rotation", "hadamard", "spinquant")):
+            raise section.error(key, f"absent: {_NO_ROTATION}")
+    return section.choice("packing_format", _AUTO_ROUND_PACKINGS)
+
+
 def _four_bits(section: Settings) -> None:
     if section.integer(key := section.spelling("w_bit", "bits"), 4) != 4:
         raise section.error(key, "4")
@@ -126,4 +144,5 @@ _METHODS: dict[str, Callable[[Settings], QuantConfig]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,
+    "auto-round": _auto_round,
 }
