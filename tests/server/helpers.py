@@ -95,7 +95,7 @@ def load(model, context=None, cache_tokens=4096):
 
 
 @contextmanager
-def serving(engine, *, api_keys=(), max_requests=256):
+def serving(engine, *, api_keys=(), max_requests=256, defaults=None):
     def run():
         try:
             service.run()
@@ -103,7 +103,7 @@ def serving(engine, *, api_keys=(), max_requests=256):
             client.error = error
 
     with bind("127.0.0.1", 0) as listener:
-        service = Service("tiny", engine, listener, api_keys=api_keys, max_requests=max_requests)
+        service = Service("tiny", engine, listener, api_keys=api_keys, max_requests=max_requests, defaults=defaults)
         client = Client(service.url, *api_keys[:1])
         client.service, client.engine, client.tokenizer, client.error = service, engine, engine.tokenizer, None
         client.thread = threading.Thread(target=run, daemon=True)

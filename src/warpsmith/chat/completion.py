@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from warpsmith.chat.formats import Call, Json, Piece
-from warpsmith.chat.model import THINK_CLOSE, THINK_OPEN
+from warpsmith.chat.quirks import THINK_CLOSE, THINK_OPEN
 from warpsmith.engine.sequence import FinishReason, Logprobs, Sequence
 from warpsmith.errors import WarpsmithError
 

@@ -1,10 +1,8 @@
 """From a request to its prompt's tokens, and to the `Answer` that will read the model's."""
 
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ from warpsmith.chat.formats.lark import Lark
 from warpsmith.chat.formats.writer import Writer
 from warpsmith.chat.grammar import Grammars
 from warpsmith.chat.limits import check_counts, check_given, check_nesting
+from warpsmith.chat.quirks import THINK_CLOSE, THINK_OPEN, Quirks
 from warpsmith.chat.template import ChatTemplate, Message
 from warpsmith.chat.thinking import ThinkingBudget
 from warpsmith.checkpoint import ModelSpec, Tokenizer
@@ -22,13 +21,9 @@ from warpsmith.engine.request import Options, check_options, new_sequence
 from warpsmith.engine.sequence import Sequence
 from warpsmith.errors import ArgumentError, PromptTooLongError
 
-# Python's callers get every family's reasoning between these, which are Qwen3's.
-THINK_OPEN, THINK_CLOSE = "<think>\n", "\n</think>\n\n"
-
 _REASONING = re.compile(rf"\A{THINK_OPEN}(.*?)(?:{THINK_CLOSE}|\Z)", re.DOTALL)
 _RESERVED_VARIABLES = {"self", "messages", "tools", "chat_template", "add_generation_prompt"}
 _NO_TURNS = Chat([])
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class _Prompt(NamedTuple):
@@ -51,7 +46,7 @@ class ChatModel:
         self._encoder = ChatEncoder(tokenizer)
         self._controls = tokenizer.single_tokens(self._format.markers)
         self._grammars = Grammars(tokenizer, spec, self._controls)
-        self._effort_for = functools.cache(self._nearest_effort)
+        self._quirks = Quirks(self._render_sample)
 
     def warm_up(self) -> None:
         """Indexes the vocabulary for grammars, which holds the interpreter's lock and would pause every stream."""
@@ -109,6 +104,8 @@ class ChatModel:
     def _written(self, chat: Chat, limit: int | None = None) -> list[Message]:
         self._check(chat, limit)
         turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
+        if chat.keeps_reasoning:
+            turns = self._quirks.with_old_reasoning(turns)
         return self._writer.messages(replace(chat, turns=turns))
 
     def _as_given(self, messages: list[Message], chat: Chat) -> list[Message]:
@@ -123,7 +120,7 @@ class ChatModel:
         """`messages` are the turns of `chat`, as the template takes them."""
         variables = self._format.variables(chat)
         if chat.effort:
-            variables["reasoning_effort"] = self._effort_for(variables["reasoning_effort"])
+            variables["reasoning_effort"] = self._quirks.nearest_effort(variables["reasoning_effort"])
         text = self._template.render(messages, variables | chat.variables, limit)
         continued = self._writer.continued(text, self._format.start(text, chat).suffix, chat)
         return _Prompt(text, self._encoder.encode(continued, limit, salt))
@@ -160,14 +157,8 @@ class ChatModel:
 
         sequence.constraints.insert(0, self._grammars.compile((sequence.salt, key), source))
 
-    def _nearest_effort(self, effort: str) -> str:
-        """The nearest that the template takes, and of two the lower. Qwen3.8's raises an error for "high"."""
-        wanted = _EFFORTS.index(effort)
-        for near in sorted(_EFFORTS, key=lambda other: abs(_EFFORTS.index(other) - wanted)):
-            with suppress(ArgumentError):
-                self._template.render([{"role": "user", "content": "Hello"}], {"reasoning_effort": near})
-                return near
-        return effort
+    def _render_sample(self, chat: Chat) -> str:
+        return self._template.render(self._writer.messages(chat), self._format.variables(chat) | chat.variables)
 
     def _sequence(self, tokens: list[int], options: Options) -> Sequence:
         if len(tokens) >= self.context:

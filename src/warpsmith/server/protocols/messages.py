@@ -24,7 +24,7 @@ _DELTAS = {
 }
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _HOSTED_BLOCKS = ("server_tool_use", "mcp_tool_use", "mcp_tool_listing", "browser_state", "fallback")
-_REMINDER = "<system-reminder>"  # begins what Claude Code adds to a message of its own accord
+_REMINDERS = ("<system-reminder>", "Tool loaded.")  # what Claude Code adds to tool results of its own accord
 
 
 class _Thinking(Part):
@@ -143,7 +143,7 @@ class _Message(Part):
         texts = [toolbox.text_of(block) for block in self.content if isinstance(block, Readable | _ToolChange)]
         reasoning = "".join(block.thinking for block in self.content if isinstance(block, _Thinking))
         calls = [Call(block.id, block.name, block.input) for block in self.content if isinstance(block, _ToolUse)]
-        if results and all(text.startswith(_REMINDER) for text in texts):
+        if results and all(text.startswith(_REMINDERS) for text in texts):
             # A user's turn would make the template drop the reasoning so far, and with it the cached prefix.
             results[-1].content = "\n\n".join([results[-1].content, *texts])
             return results
