@@ -13,13 +13,17 @@ if TYPE_CHECKING:
     from warpsmith.ops.linear import linear
     from warpsmith.ops.moe import moe
     from warpsmith.ops.route import route
+    from warpsmith.optimizer.capture.applying import apply
+    from warpsmith.optimizer.capture.capturing import capture
 
 __all__ = [
     "Completion",
     "Engine",
     "Quantized",
     "WarpsmithError",
+    "apply",
     "attention",
+    "capture",
     "linear",
     "load",
     "load_solution",
@@ -32,7 +36,9 @@ __all__ = [
 # Imported at first use: PyTorch takes seconds, which `warpsmith --help` should not.
 _HOMES = {
     "Quantized": "formats",
+    "apply": "optimizer.capture.applying",
     "attention": "ops.attention.api",
+    "capture": "optimizer.capture.capturing",
     "linear": "ops.linear",
     "Completion": "chat",
     "Engine": "chat",

@@ -3,11 +3,11 @@
 import json
 import time
 
-from warpsmith.judge import Status
+from warpsmith.judge import Ratio, Status
 from warpsmith.judge.solution import solution_from_source
-from warpsmith.optimizer.evaluator import EvaluatorPool
+from warpsmith.optimizer.evaluator import EvalRequest, EvaluatorPool
 from warpsmith.optimizer.job import Job
-from warpsmith.optimizer.task import Outcome, Proposal
+from warpsmith.optimizer.task import Outcome, Proposal, WorkloadResult
 
 PROBLEM = """import torch
 
@@ -49,13 +49,27 @@ def proposal(speedup=2.0, source=KERNEL, note="", tokens=0):
     return Proposal(solution_from_source("kernel.cpp", source), {"CLAIM": speedup}, note, tokens)
 
 
-def passed(speedup, fraction=0.1):
-    figures = {"seconds": 1e-3 / speedup, "speedup": speedup, "fraction": fraction, "binding_unit": "memory"}
-    return Outcome(status=Status.PASSED, spread=0.01, hardware="a script", **figures)
+def passed(speedup, fraction=0.1, workloads=None, **fields):
+    """`workloads` has the speed-up on each."""
+    finding = Ratio(speedup, *(interval := (speedup / 1.01, speedup * 1.01))).finding
+    results = tuple(
+        WorkloadResult(f"size={place}", "PASSED", 1e-3 / one, 1e-3, one, one / 1.01, one * 1.01, fraction, "memory")
+        for place, one in enumerate(workloads or [speedup])
+    )
+    figures = {"seconds": 1e-3 / speedup, "speedup": speedup, "low": interval[0], "high": interval[1]}
+    said = {"finding": finding, "fraction": fraction, "binding_unit": "memory", "spread": 0.01, "hardware": "a script"}
+    return Outcome(status=Status.PASSED, workloads=results, **figures | said | fields)
+
+
+def claims_in(request):
+    """The claim of the proposal, and in a duel that of the leader."""
+    leaders = [flag for flag in (request.baseline.options.cflags if request.baseline else ()) if "CLAIM" in flag]
+    return request.proposal.defines["CLAIM"], float(leaders[0].partition("=")[2]) if leaders else None
 
 
 def as_claimed(request):
-    return passed(request.proposal.defines["CLAIM"])
+    ours, leaders = claims_in(request)
+    return passed(ours / (leaders or 1))
 
 
 class ScriptedPool(EvaluatorPool):
@@ -73,7 +87,15 @@ class ScriptedPool(EvaluatorPool):
 
 class ScriptedHandle:
     def __init__(self, evaluate):
-        self.evaluate, self.closed = evaluate, False
+        self._script, self.closed = evaluate, False
+
+    def evaluate(self, request):
+        """The script judges what workers propose. What a task says of the device and the baseline comes from here."""
+        if isinstance(request, EvalRequest) and request.mode == "sheet":
+            return Outcome(status=Status.PASSED, log="The sheet.")
+        if isinstance(request, EvalRequest) and request.proposal.solution.name == "reference":
+            return passed(1)
+        return self._script(request)
 
     def ready(self):
         return True

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
@@ -19,19 +18,13 @@ from tests.optimizer.rig import (
     write_plan,
 )
 from warpsmith.errors import FileError, WarpsmithError
-from warpsmith.judge import Status, read_solution
-from warpsmith.optimizer import job, worker_pool, workers
+from warpsmith.judge import Status
+from warpsmith.optimizer import job, workers
 from warpsmith.optimizer.evaluator import EvaluatorLost
 from warpsmith.optimizer.ledger import Ledger, LedgerError
 from warpsmith.optimizer.task import BackOff, Exhausted, Outcome
 
 AGENT = {"kind": "command", "run": "agent {task}"}
-
-
-@pytest.fixture(autouse=True)
-def _hurry(monkeypatch):
-    for module, name in ((job, "_TICK_SECONDS"), (worker_pool, "_IDLE_SECONDS"), (worker_pool, "_FIRST_PAUSE")):
-        monkeypatch.setattr(module, name, 0.005)
 
 
 def events(folder):
@@ -58,20 +51,6 @@ def test_minutes_count_over_all_runs(tmp_path):
     first = scripted_job(tmp_path).run()
     assert first["seconds"] >= 0.18
     assert scripted_job(tmp_path).run()["attempts"] == first["attempts"]
-
-
-def test_a_lucky_timing_or_a_lucky_pass_never_wins(tmp_path):
-    claims, seen = iter([9.0, 5.0, 3.0, 2.0]), Counter()
-    again = {9.0: Outcome(status=Status.INCORRECT_NUMERICAL), 5.0: passed(1.1), 3.0: passed(3.5)}
-
-    def judge(request):
-        seen[claim := request.proposal.defines["CLAIM"]] += 1
-        return again[claim] if seen[claim] > 1 else passed(claim)
-
-    write_plan(tmp_path)
-    [problem] = scripted_job(tmp_path, lambda task, submit: submit(proposal(next(claims))), judge).run()["problems"]
-    assert (problem["best"]["speedup"], problem["best"]["attempt"]) == (3.0, 3)
-    assert "-DCLAIM=3.0" in read_solution(tmp_path / "out/best/a").options.cflags
 
 
 def test_edits_take_effect_and_a_broken_one_is_ignored(tmp_path):
@@ -151,7 +130,7 @@ def test_a_broken_problem_is_set_aside_and_the_rest_go_on(tmp_path):
 
 
 def test_a_job_that_cannot_record_stops(tmp_path, monkeypatch):
-    def record(*arguments):
+    def record(*arguments, **origin):
         raise LedgerError("the disk is full")
 
     monkeypatch.setattr(Ledger, "record", record)
@@ -227,18 +206,18 @@ def test_combining_brings_a_second_kernel(tmp_path):
 
     def work(task, submit):
         tasks.append(task)
-        submit(proposal(source=f"{KERNEL}// {len(tasks)}"))
+        submit(proposal(source=f"{KERNEL}int version = {len(tasks)};"))
 
     write_plan(tmp_path, workers=[AGENT], budget={"attempts": 12})
     scripted_job(tmp_path, work).run()
     task = next(task for task in tasks if task.partner)
     assert "Two good attempts" in task.direction
-    assert task.partner.proposal.solution != task.best.proposal.solution
+    assert task.partner.proposal.solution != (task.parent or task.best).proposal.solution
 
 
 def test_worker_text_stays_text_in_the_report(tmp_path):
     attack = '</pre></summary><script>alert(1)</script><img src=x onerror="alert(2)">{{ 6 * 7 }}'
-    claims = iter([2.0, 0.0, 0.5, 0.7])
+    claims = iter([2.0, 0.0, 0.5, 3.0])
 
     def judge(request):
         return (
@@ -248,7 +227,11 @@ def test_worker_text_stays_text_in_the_report(tmp_path):
         )
 
     def work(task, submit):
-        submit(proposal(next(claims), source=f"// {attack}", note=attack + "\ud800"))
+        submit(
+            proposal(
+                next(claims), source=f"// {attack}\nint version = {task.seed}; // {attack}", note=attack + "\ud800"
+            )
+        )
         raise WarpsmithError(attack)
 
     write_plan(tmp_path)

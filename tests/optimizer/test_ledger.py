@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.optimizer.rig import KERNEL, passed, proposal, scripted_job, wait_for, write_plan
+from tests.optimizer.rig import KERNEL, ScriptedPool, as_claimed, passed, proposal, scripted_job, wait_for, write_plan
 from warpsmith.errors import FileError
+from warpsmith.optimizer.coordinator import Coordinator
 from warpsmith.optimizer.ledger import FILE, Ledger
 from warpsmith.optimizer.plan import read_plan
+from warpsmith.optimizer.planner import Planner
 
 # Says each verdict that it hears, until it is killed.
 DOOMED = """
@@ -19,7 +21,7 @@ import itertools, pathlib, sys
 from tests.optimizer.rig import proposal, scripted_job
 
 claims = itertools.count(1)
-scripted_job(pathlib.Path(sys.argv[1]), lambda task, submit: print(submit(proposal(next(claims))).speedup)).run()
+scripted_job(pathlib.Path(sys.argv[1]), lambda task, submit: print(submit(proposal(1.1 ** next(claims))).speedup)).run()
 """
 
 
@@ -41,7 +43,7 @@ def test_an_attempt_comes_back_as_it_went_in(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
-        ("PRAGMA user_version = 2", "version 2"),
+        ("PRAGMA user_version = 3", "version 3"),
         ("PRAGMA application_id = 7", "another program"),
         (None, "cannot be read"),
     ],
@@ -79,27 +81,32 @@ def test_no_verdict_is_lost_to_kill_9(tmp_path):
     assert [speedup for _, speedup in summary["problems"][0]["progress"]][: len(heard)] == heard
 
 
-def fill(folder, attempts):
-    """Each with a source and a log of its own, of about 2 KB."""
+def fill(folder, problems, attempts):
+    """Each has a source and a log of its own, of about 2 KB. They are copies of the first, made in SQL for speed."""
     targets = read_plan(folder / "PLAN.md").targets.values()
     with Ledger(folder / "out") as ledger:
-        ledger._database.execute("PRAGMA synchronous = OFF")
-        problems = [ledger.problem(target.name, target.identity) for target in targets]
-        for number in range(attempts):
-            speedup = 1 + (number * 7919 % 1000) / 1000
-            sent = proposal(speedup, f"{KERNEL * 10}// {number}")
-            outcome = replace(passed(speedup), log="ptxas info\n" * 200)
-            ledger.record(problems[number % len(problems)], "search", "tune", sent, outcome)
+        first, *_ = [ledger.problem(target.name, target.identity) for target in targets]
+        outcome = replace(passed(1), log="ptxas info\n" * 200)
+        ledger.record(first, "search", "tune", proposal(1, KERNEL * 10), outcome)
+    with closing(sqlite3.connect(folder / "out" / FILE)) as database:
+        database.executescript(f"""
+            PRAGMA synchronous = OFF;
+            CREATE TEMP TABLE copies AS
+              WITH RECURSIVE up(n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM up WHERE n < {attempts}) SELECT n FROM up;
+            INSERT INTO solutions SELECT n, json FROM (SELECT json FROM solutions LIMIT 1), copies;
+            INSERT INTO attempts (problem, worker, direction, note, solution, defines, tokens, kernel, code)
+              SELECT 1 + n % {problems}, 'search', 'tune', '', n, '{{"CLAIM": 1}}', 0, n, n FROM copies;
+            INSERT INTO verdicts (attempt, again, status, seconds, speedup) SELECT n, 0, 'PASSED', 1, 1 FROM copies;
+            INSERT INTO remarks SELECT n, 0, '', '[]', '', log FROM (SELECT log FROM remarks LIMIT 1), copies;
+        """)
 
 
 @pytest.mark.slow
 def test_a_hundred_thousand_attempts_resume_in_ten_seconds(tmp_path):
-    write_plan(tmp_path, [f"p{index}" for index in range(235)], budget={"attempts": 100_001})
-    fill(tmp_path, 100_000)
-    waits, start = [], time.thread_time()
-
-    def watch(now):  # processor time, which a busy machine does not stretch
-        waits.append(time.thread_time() - start)
-
-    assert scripted_job(tmp_path, watch=watch).run()["attempts"] == 100_001
-    assert waits[0] < 10
+    write_plan(tmp_path, [f"p{index}" for index in range(235)])
+    fill(tmp_path, 235, 100_000)
+    start = time.thread_time()  # processor time, which a busy machine does not stretch
+    with Ledger(tmp_path / "out") as ledger:
+        coordinator = Coordinator(read_plan(tmp_path / "PLAN.md"), ledger, ScriptedPool(as_claimed), Planner())
+    assert time.thread_time() - start < 10
+    assert coordinator.spent == 100_000

@@ -1,4 +1,5 @@
 import itertools
+from collections import Counter
 
 from warpsmith.optimizer.ledger import Score
 from warpsmith.optimizer.planner import Planner
@@ -6,11 +7,16 @@ from warpsmith.optimizer.planner import Planner
 NUMBERS = itertools.count(1)
 
 
-def show(planner, problem, speedups, fraction=0.1, unit="memory", worker="w", direction="tune", note=""):
+def show(planner, problem, speedups, fraction=0.1, unit="memory", worker="w", direction="tune", duels=True, **fields):
+    """An attempt that is faster than the leader wins its duel, if `duels`. Returns the last one's number."""
     for speedup in speedups:
-        status, defines = "PASSED" if speedup else "COMPILE_ERROR", f'{{"BLOCK": {problem}}}'
-        figures = (1.0, speedup, fraction, unit) if speedup else (None,) * 4
-        planner.observe(Score(next(NUMBERS), problem, worker, direction, note, defines, 0, status, *figures, False))
+        number, leader = next(NUMBERS), planner.states[problem].best
+        figures = ("PASSED", 1.0, speedup, fraction, unit) if speedup else ("COMPILE_ERROR", *[None] * 4)
+        score = Score(number, problem, worker, direction, "", "{}", 0, *figures, False, **fields)
+        if speedup and (not leader or (duels and speedup > leader.speedup)):
+            score = score._replace(lead=number, gain=leader and speedup / leader.speedup)
+        planner.observe(score)
+    return number
 
 
 def test_an_untried_problem_comes_first_and_then_the_widest_gap():
@@ -20,19 +26,29 @@ def test_an_untried_problem_comes_first_and_then_the_widest_gap():
     assert planner.rank([1, 2, 3], "w") == [3, 2, 1]
 
 
-def test_effort_follows_recent_gains_and_leaves_what_has_stalled():
+def test_effort_follows_recent_gains_that_a_duel_confirmed():
     planner = Planner()
-    show(planner, 1, [1, 1.5, 1.5, 1.5, 1.5, 1.5], fraction=0.2)
-    show(planner, 2, [1, 1, 1, 1, 1, 1.5], fraction=0.2)
-    show(planner, 3, [1, None, 1.01, 0.9, None, 1, 1, 1, 1], fraction=0.05)
-    assert planner.rank([1, 2, 3], "w") == [2, 1, 3]
+    show(planner, 1, [1, 1, 1, 9], duels=False)
+    show(planner, 2, [1, 1.5, 1.5, 1.5])
+    show(planner, 3, [1, 1, 1, 1.5])
+    assert planner.rank([1, 2, 3], "w") == [3, 2, 1]
 
 
-def test_two_early_misses_are_no_stall():
+def test_effort_follows_the_share_of_the_time_that_is_left():
     planner = Planner()
-    show(planner, 1, [1, 1, 1], fraction=0.4)
-    show(planner, 2, [1] * 20 + [1.05], fraction=0.1)
-    assert planner.rank([1, 2], "w") == [1, 2]
+    planner.shares = {1: 0.04, 2: 0.64, 3: 0.64}
+    given = Counter()
+    for _ in range(60):
+        given[problem := planner.rank([1, 2, 3], "w")[0]] += 1
+        show(planner, problem, [4 if problem == 3 else 1])
+    assert given == {1: 8, 2: 35, 3: 17}
+
+
+def test_where_time_is_short_a_cheap_attempt_comes_before_a_dear_one():
+    planner = Planner()
+    show(planner, 1, [1, 1], fraction=0.1, cost=100)
+    show(planner, 2, [1, 1], fraction=0.2, cost=5)
+    assert (planner.rank([1, 2], "w"), planner.rank([1, 2], "w", by_time=True)) == ([1, 2], [2, 1])
 
 
 def test_one_workers_failures_do_not_deter_another():
@@ -40,6 +56,13 @@ def test_one_workers_failures_do_not_deter_another():
     show(planner, 1, [1] * 9, fraction=0.05, worker="search")
     show(planner, 2, [1], fraction=0.5, worker="search")
     assert (planner.rank([1, 2], "search"), planner.rank([1, 2], "model")) == ([2, 1], [1, 2])
+
+
+def test_more_is_expected_of_a_worker_that_has_gained_elsewhere():
+    planner = Planner()
+    show(planner, 1, [1, 2, 4], worker="strong")
+    show(planner, 2, [1, None, 1], worker="weak")
+    assert planner.worth(3, "strong") > planner.worth(3, "new") > planner.worth(3, "weak")
 
 
 def test_a_problem_is_left_once_it_is_at_the_limit_and_gains_no_more():
@@ -50,12 +73,23 @@ def test_a_problem_is_left_once_it_is_at_the_limit_and_gains_no_more():
     assert planner.rank([1], "w") == []
 
 
-def test_copies_of_a_worker_spread_out():
+def test_copies_of_a_worker_spread_over_problems_and_parents():
     planner = Planner()
-    show(planner, 1, [1], fraction=0.01)
+    show(planner, 1, [1], fraction=0.01, kernel="first")
+    show(planner, 1, [0.9], fraction=0.01, kernel="second")
     show(planner, 2, [1], fraction=0.9)
-    planner.states[1].busy["w"] += 1
-    assert planner.rank([1, 2], "w") == [2, 1]
+    planner.states[1].arms["w"].busy += 1
+    planner.parent(1).busy += 1
+    assert (planner.rank([1, 2], "w"), planner.parent(1).best.kernel) == ([2, 1], "second")
+
+
+def test_another_kernel_is_the_parent_once_work_on_the_leader_keeps_failing():
+    planner, parents = Planner(), []
+    numbers = {kernel: show(planner, 1, [speedup], kernel=kernel) for kernel, speedup in (("a", 4), ("b", 3), ("c", 1))}
+    for _ in range(30):
+        parents.append(planner.parent(1).best.kernel)
+        show(planner, 1, [None], parent=numbers[parents[-1]], kernel="broken")
+    assert (parents[:5], set(parents)) == (["a"] * 5, {"a", "b"})
 
 
 def test_directions_suit_the_unit_and_the_language_and_wear_out():
@@ -73,14 +107,8 @@ def test_directions_suit_the_unit_and_the_language_and_wear_out():
     assert set(directions("cpp", False)) == {"vectorise", "pipeline", "tile", "fuse"}
 
 
-def test_what_paid_on_one_problem_reaches_the_others():
-    planner, names = Planner(), {1: "norm", 2: "gemm", 3: "rope"}
-    show(planner, 1, [1, 2], direction="fuse", note="one pass over the row")
-    show(planner, 2, [1, 9], unit="matrix bf16", direction="ptx", note="wgmma")
-    show(planner, 3, [1])
-    alike, other = planner.lessons(3, names)
-    assert alike == "norm (bound by memory) became 2.00× as fast by 'fuse': one pass over the row"
-    assert "wgmma" in other
-    assert planner.lessons(1, names) == (other,)
-    assert planner.hints(3, names) == ({"BLOCK": 1}, {"BLOCK": 2})
-    assert planner.direct(3, "cuda", can_combine=False).name == "fuse"
+def test_a_direction_that_paid_on_one_problem_is_given_on_another():
+    planner = Planner()
+    show(planner, 1, [1, 2], direction="fuse")
+    show(planner, 2, [1])
+    assert planner.direct(2, "cuda", can_combine=False).name == "fuse"

@@ -105,7 +105,9 @@ def judge(
             raise ArgumentError(
                 "inside an optimizer's task, the plan sets the baseline, sizes and rules; leave them out"
             )
-        _print_answer(mailbox.send(problem, read_solution(solution)), as_json)
+        if sanitize:
+            raise ArgumentError("inside an optimizer's task, leave out --sanitize: the job runs it on every leader")
+        _print_answer(mailbox.send(problem, read_solution(solution), mode), as_json)
         return
 
     limits = Limits(timeout) if memory is None else Limits(timeout, int(memory * 2**30))

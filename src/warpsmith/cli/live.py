@@ -57,11 +57,18 @@ def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
     notes = Counter(note for problem in summary["problems"] if problem["best"] for note in problem["best"]["notes"])
     for note, count in notes.most_common(_NOTES):
         console.print(f"The judge, of {counted(count, 'winner')}: {printable(note)}", soft_wrap=True)
+    for problem in summary["problems"]:
+        for warning in (problem["best"] or {}).get("warnings", ()):
+            console.print(f"{problem['name']}: {printable(warning)}", soft_wrap=True)
     console.print(
         f"\nGeometric mean {summary['geometric_mean']:.2f}×; {summary['solved']} of {counted(len(rows), 'problem')} "
         f"solved in {counted(summary['attempts'], 'attempt')}. See {folder / 'report.html'}",
         soft_wrap=True,
     )
+    if expected := summary.get("model_speedup"):
+        console.print(
+            f"By their shares, the model should be {expected:.2f}× as fast; ws.apply measures it", soft_wrap=True
+        )
     if tuning := summary.get("tuning"):
         console.print(f"{tuning['table']} has tiles for {len(tuning['entries'])} of them", soft_wrap=True)
 

@@ -11,13 +11,13 @@ from warpsmith.errors import FileError, WarpsmithError
 from warpsmith.judge.solution import reference_solution
 from warpsmith.optimizer.evaluator import EvalRequest, EvaluatorPool
 from warpsmith.optimizer.job import pool_for
+from warpsmith.optimizer.knobs import NO_KNOBS, knobs_of
 from warpsmith.optimizer.plan import Plan
 from warpsmith.optimizer.report import counted
 from warpsmith.optimizer.settings import WorkerSettings
 from warpsmith.optimizer.target import Target
 from warpsmith.optimizer.task import BackOff, Proposal
 from warpsmith.optimizer.workers import ask, make_workers
-from warpsmith.optimizer.workers.knobs import NO_KNOBS, knobs_of
 
 
 class Finding(NamedTuple):

@@ -19,10 +19,10 @@ from warpsmith.errors import ArgumentError
 from warpsmith.judge import Judge, Status, Verdict, overall
 from warpsmith.judge.isolation import SandboxPolicy
 from warpsmith.judge.problem import Problem
-from warpsmith.judge.solution import BuildError, Solution
+from warpsmith.judge.solution import BuildError, Built, Solution
 from warpsmith.judge.solution.libraries import forbid_libraries
 from warpsmith.judge.verdict import Rejection
-from warpsmith.optimizer.task import Outcome, Proposal, TurnOver
+from warpsmith.optimizer.task import Mode, Outcome, Proposal, TurnOver, WorkloadResult
 
 _LOG_CHARACTERS, _REASON_CHARACTERS = 16_000, 2_000
 
@@ -39,6 +39,8 @@ class EvalRequest:
     proposal: Proposal
     baseline: Solution | None
     libraries: bool
+    mode: Mode = "judge"
+    known: frozenset[str] = frozenset()  # binaries that need no verdict: the outcome then has only `binary`
 
 
 class Evaluator:
@@ -57,10 +59,13 @@ class Evaluator:
     def evaluate(self, request: EvalRequest) -> Outcome:
         """Build and judge a proposal. A failing proposal raises nothing, but a failing problem or baseline does."""
         judge, problem, proposal = self._judge, request.problem, request.proposal
+        if request.mode == "sheet":
+            with self._device:
+                return Outcome(status=Status.PASSED, log=judge.sheet())
         # Where the device is the processor, a compiler would disturb a timing.
         with self._device if judge.device.type == "cpu" else nullcontext(), self._compilers:
             try:
-                baseline = request.baseline and judge.build(request.baseline, problem)
+                baseline = judge.build(request.baseline, problem) if request.baseline else None
             except BuildError as error:
                 raise BuildError(f"the baseline does not build: {error}") from None
             try:
@@ -70,8 +75,23 @@ class Evaluator:
                 return Outcome(status=Status.COMPILE_ERROR, reason="it does not build", log=_clipped(str(error)))
             except Rejection as rejection:
                 return Outcome(status=rejection.status, reason=rejection.reason[:_REASON_CHARACTERS])
+        if request.mode == "build" or built.digest in request.known:
+            return Outcome(status=Status.PASSED, reason="it builds", log=_clipped(built.log), binary=built.digest)
         with self._device:
-            return outcome_of(judge.judge(problem, built, baseline))
+            return replace(self._run(request.mode, problem, built, baseline), binary=built.digest)
+
+    def _run(self, mode: Mode, problem: Problem, built: Built, baseline: Built | None) -> Outcome:
+        judge = self._judge
+        if mode == "check":
+            return outcome_of(judge.check(problem, built))
+        if mode == "profile":
+            profiles = judge.profile(problem, built)
+            outcome = outcome_of([profile.verdict for profile in profiles])
+            return replace(outcome, log=_clipped("\n\n".join(map(str, profiles)))) if outcome.passed else outcome
+        outcome = outcome_of(judge.judge(problem, built, baseline))
+        if mode == "confirm" and outcome.passed and (sanitized := judge.sanitize(problem, built)):
+            return outcome if sanitized.passed else outcome_of([sanitized])
+        return outcome
 
 
 def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
@@ -84,20 +104,34 @@ def outcome_of(verdicts: Sequence[Verdict]) -> Outcome:
         log=_clipped(worst.log),
         notes=tuple(dict.fromkeys(note for verdict in verdicts for note in verdict.notes)),
         hardware=worst.hardware,
+        workloads=tuple(map(_result_of, verdicts)),
         traces=tuple(verdict.to_trace() for verdict in verdicts),
     )
-    if failures:
-        return outcome
     measured = [verdict.performance for verdict in verdicts if verdict.performance]
-    fractions = [fraction for one in measured if (fraction := one.sol_fraction)]
+    if failures or len(measured) < len(verdicts):
+        return outcome
+    fractions, ratio = [fraction for one in measured if (fraction := one.sol_fraction)], overall(verdicts)
     return replace(
         outcome,
         seconds=geometric_mean(one.timing.median for one in measured),
-        speedup=overall(verdicts).value,
+        speedup=ratio.value,
+        low=ratio.low,
+        high=ratio.high,
+        finding=ratio.finding.value,
         fraction=geometric_mean(fractions) if fractions else None,
         binding_unit=max(measured, key=lambda one: one.timing.median).binding_unit,
         spread=max(one.timing.spread for one in measured),
     )
+
+
+def _result_of(verdict: Verdict) -> WorkloadResult:
+    axes = " ".join(f"{name}={size}" for name, size in verdict.workload.get("axes", {}).items())
+    name, measured = axes or str(verdict.workload.get("uuid", "")), verdict.performance
+    if not measured:
+        return WorkloadResult(name, verdict.status.value)
+    times, ratio = (measured.timing.median, measured.baseline.median), measured.ratio
+    limit = measured.sol_fraction, measured.binding_unit
+    return WorkloadResult(name, verdict.status.value, *times, ratio.value, ratio.low, ratio.high, *limit)
 
 
 def _clipped(log: str) -> str:

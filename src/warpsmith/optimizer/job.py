@@ -21,7 +21,7 @@ from warpsmith.optimizer.plan import Plan, read_plan
 from warpsmith.optimizer.planner import Planner
 from warpsmith.optimizer.results import publish
 from warpsmith.optimizer.snapshot import Snapshot, take_snapshot
-from warpsmith.optimizer.task import TurnOver
+from warpsmith.optimizer.task import TurnOver, is_search
 from warpsmith.optimizer.worker_pool import WorkerFactory, WorkerPool
 from warpsmith.optimizer.workers import make_workers
 
@@ -47,7 +47,8 @@ class Job:
     watch: Callable[[Snapshot], None] = lambda snapshot: None  # called a few times a second
     worker_factory: WorkerFactory = make_workers
     make_pool: Callable[[Plan, Callable[[str, str], None]], EvaluatorPool] = pool_for
-    make_planner: Callable[[], Planner] = Planner
+    errand: Callable[[Coordinator], None] | None = None  # runs in place of the plan's workers
+    untrusted: bool = False  # whether the errand brings kernels that need a sandbox
 
     def run(self) -> dict[str, Any]:
         """Start or resume, and return the summary. One Ctrl-C ends it in order; a second at once."""
@@ -57,12 +58,12 @@ class Job:
         plan = read_plan(self.plan_path)
         with Ledger(self.folder) as ledger:
             while True:
-                untrusted = any(not label.startswith("search") for label in ledger.workers())
+                untrusted = self.untrusted or not all(map(is_search, ledger.workers()))
                 plan = replace(plan, inherits_untrusted=untrusted)
                 with closing(self.make_pool(plan, ledger.note_event)) as pool:
                     pool.open()
                     self._had_judge = time.monotonic()
-                    self._coordinator, self._evaluators = Coordinator(plan, ledger, pool, self.make_planner()), pool
+                    self._coordinator, self._evaluators = Coordinator(plan, ledger, pool, Planner()), pool
                     try:
                         moved = self._work()
                     finally:
@@ -75,11 +76,14 @@ class Job:
     def _work(self) -> Plan | None:
         """Run until the job ends. If an edit of the plan needs other evaluators, return that plan early."""
         coordinator = self._coordinator
-        worker_pool, halt = WorkerPool(coordinator, self.folder / "work", self.worker_factory), Event()
+        factory: WorkerFactory = (lambda *settings: []) if self.errand else self.worker_factory
+        worker_pool, halt = WorkerPool(coordinator, self.folder / "work", factory), Event()
         background = ThreadPoolExecutor(1, "results")
         interrupted, moved = False, None
         try:
             self.watch(take_snapshot(coordinator, "working", self._evaluators.size))
+            if self.errand:
+                self._await(background.submit(self.errand, coordinator), "working")
             worker_pool.adopt(coordinator.plan)
             try:
                 moved = self._supervise(worker_pool, background, halt)
@@ -106,7 +110,7 @@ class Job:
         coordinator = self._coordinator
         clock, publishing, confirming = _Every(_CLOCK_SECONDS), _Every(_PUBLISH_SECONDS), _Every(_CONFIRM_SECONDS)
         future = None
-        while coordinator.has_budget() and not worker_pool.is_idle:
+        while coordinator.has_work() and not worker_pool.is_idle:
             self._tick("working")
             if worker_pool.fatal:
                 raise worker_pool.fatal
@@ -123,7 +127,8 @@ class Job:
         if worker_pool.fatal:
             raise worker_pool.fatal
         spent = "the budget is spent; to carry on, raise it in the plan"
-        coordinator.ledger.note_event("job", "no worker has more to try" if coordinator.has_budget() else spent)
+        if not self.errand:
+            coordinator.ledger.note_event("job", "no worker has more to try" if coordinator.has_budget() else spent)
         return None
 
     def _follow_edit(self, worker_pool: WorkerPool) -> Plan | None:
@@ -143,7 +148,7 @@ class Job:
         def confirm(problem: int) -> None:
             with suppress(TurnOver):  # the coordinator has reported it
                 if not halt.is_set():
-                    self._coordinator.confirm(problem, targets[problem])
+                    self._coordinator.settle(problem, targets[problem])
 
         targets = self._coordinator.targets
         with ThreadPoolExecutor(max(1, self._evaluators.size), "confirm") as threads:

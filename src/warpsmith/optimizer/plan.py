@@ -12,13 +12,14 @@ from pydantic import ValidationError
 from warpsmith.errors import ArgumentError, FileError
 from warpsmith.jit import resolve_device
 from warpsmith.judge.isolation import SandboxPolicy
+from warpsmith.optimizer.archive import read_lessons
 from warpsmith.optimizer.autotune.cases import Model
 from warpsmith.optimizer.autotune.discover import CaseDiscovery
 from warpsmith.optimizer.autotune.models import cases_of
 from warpsmith.optimizer.front_matter import FrontMatter
 from warpsmith.optimizer.settings import Settings, WorkerSettings
 from warpsmith.optimizer.target import Target, is_problem, read_target
-from warpsmith.optimizer.task import Task, Worker
+from warpsmith.optimizer.task import Lesson, Task, Worker
 from warpsmith.validation import requirement
 
 
@@ -30,6 +31,8 @@ class Plan:
     device: str
     targets: dict[str, Target]
     docs: tuple[Path, ...]
+    lessons: tuple[Lesson, ...] = ()  # from earlier jobs
+    inputs: Path | None = None  # the example inputs of the model that the problems come from
     inherits_untrusted: bool = False  # whether its job already holds kernels that a model or an agent wrote
 
     @property
@@ -93,7 +96,22 @@ def read_plan(path: Path) -> Plan:
         if not os.path.exists(folder):  # noqa: PTH110 (never raises)
             raise matter.error(("docs", index), f"is {settings.docs[index]!r}, and {folder} does not exist")
     targets = _targets(matter, settings, device) | _tuning_targets(matter, settings, device)
-    return Plan(path.absolute(), settings, matter.body, device, targets, docs)
+    if stray := next((name for name in settings.shares if name not in targets), None):
+        raise matter.error(("shares", stray), "is not one of the plan's problems; remove its share too")
+    inputs = path.absolute().parent / _portable(settings.inputs) if settings.inputs else None
+    if inputs and not os.path.isfile(inputs):  # noqa: PTH113 (never raises)
+        raise matter.error(("inputs",), f"is {settings.inputs!r}, and {inputs} is not a file")
+    return Plan(path.absolute(), settings, matter.body, device, targets, docs, _lessons(matter, settings), inputs)
+
+
+def _lessons(matter: FrontMatter, settings: Settings) -> tuple[Lesson, ...]:
+    lessons: list[Lesson] = []
+    for index, written in enumerate(settings.lessons):
+        try:
+            lessons += read_lessons(matter.path.absolute().parent / _portable(written))
+        except FileError as error:
+            raise matter.error(("lessons", index), f"cannot be used: {error}") from None
+    return tuple(lessons)
 
 
 def _device(matter: FrontMatter, settings: Settings) -> str:

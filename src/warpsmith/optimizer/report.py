@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from warpsmith.optimizer.task import Attempt
+from warpsmith.optimizer.task import Attempt, Duel, ratio
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _SOURCE_CHARACTERS = 100_000  # of one file; best/ has the rest
@@ -24,21 +24,32 @@ class Curve:
     ticks: list[tuple[float, str]]
 
 
+@dataclass(frozen=True)
+class Step:
+    """One attempt in a winner's lineage."""
+
+    attempt: Attempt
+    duel: Duel | None
+    diff: str  # from its parent
+
+
 def render(
     summary: Mapping[str, Any],
-    winners: Mapping[str, Attempt],
+    lineages: Mapping[str, Sequence[Step]],
     failures: Mapping[str, Attempt],
     cheats: Sequence[Attempt],
     events: Sequence[tuple[str, str, str]],
 ) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"duration": duration, "clip": lambda text: text[:_SOURCE_CHARACTERS]}
+    environment.filters |= {"duration": duration, "ratio": ratio, "clip": lambda text: text[:_SOURCE_CHARACTERS]}
+    winners = {name: steps[-1].attempt for name, steps in lineages.items()}
     speedups = [winner.outcome.speedup or 1.0 for winner in winners.values()]
     low, high = math.log(min([1.0, *speedups])), math.log(max([2.0, *speedups]))
     return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
         summary=summary,
         problems=sorted(summary["problems"], key=lambda problem: -(problem["best"] or {"speedup": 0})["speedup"]),
         winners=winners,
+        lineages=lineages,
         failures=failures,
         cheats=list(zip(summary["cheats"], cheats, strict=True)),
         events=events,

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from string import Template
 
@@ -32,7 +33,7 @@ def write_plan(path: Path, reference: Path | None = None, kernel: Path | None = 
     """Returns the files written. It writes all or none, and replaces nothing."""
     if kernel and not reference:
         raise ArgumentError("--kernel needs --reference, which says what the kernel should compute")
-    folder, pattern, device = path.parent / "problems", "problems/*", "# device: cuda"
+    folder, pattern, device = path.parent / "problems", "problems/*", None
     files: dict[Path, str] = {}
     if reference:
         name = re.sub(r"[^\w-]", "_", (kernel or reference).stem, flags=re.ASCII).strip("_") or "problem"
@@ -51,11 +52,16 @@ def write_plan(path: Path, reference: Path | None = None, kernel: Path | None = 
         else:
             files[folder / f"{name}.baseline{suffix}"] = solution.files[solution.entry_file]
         if len(devices := [device for device in ("cpu", "cuda") if suits(solution, device)]) == 1:
-            device = f"device: {devices[0]}"
-    plan = Template(read_text(_TEMPLATES / "plan.md"))
-    files = {path: plan.substitute(problems=json.dumps(pattern), device=device.ljust(19))} | files
+            device = devices[0]
+    files = {path: plan_text(pattern, device)} | files
     write_all(files)
     return list(files)
+
+
+def plan_text(problems: str, device: str | None, more_settings: str = "") -> str:
+    setting = f"device: {device}" if device else "# device: cuda"
+    plan = Template(read_text(_TEMPLATES / "plan.md"))
+    return plan.substitute(problems=json.dumps(problems), device=setting.ljust(19), more_settings=more_settings)
 
 
 def _problem_source(reference: Path) -> str:
@@ -83,15 +89,15 @@ def _problem_source(reference: Path) -> str:
     return source
 
 
-def write_all(files: dict[Path, str]) -> None:
+def write_all(files: Mapping[Path, str | bytes]) -> None:
     if taken := next(filter(os.path.lexists, files), None):
         raise FileError(f"{taken} exists; move it, or name a plan in another folder")
     written = []
     try:
-        for path, text in files.items():
+        for path, content in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             written.append(path)
-            path.write_text(text, encoding="utf-8")
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
     except OSError as error:
         for path in filter(Path.exists, written):
             path.unlink()

@@ -12,6 +12,7 @@ VERSION = 1
 
 Language = Literal["cuda", "cute", "triton", "cpp"]
 _Minutes = Annotated[float, Field(gt=0, le=10**7, allow_inf_nan=False), NOT_BOOLEAN]
+_Share = Annotated[float, Field(gt=0, le=1), NOT_BOOLEAN]
 _Paths = Annotated[tuple[Words, ...], ONE_OR_MANY]
 
 
@@ -75,4 +76,8 @@ class Settings(Fields):
     libraries: Literal["allowed", "forbidden"] = "allowed"
     sandbox: Literal["auto", "none"] = "auto"
     cluster: Words | None = None
+    shares: dict[str, _Share] = Field(default_factory=dict)  # of a model's time, by problem
+    inputs: Words | None = None  # a file of the model's example inputs
+    knob_trials: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 6  # for each new kernel by a model or an agent
+    lessons: _Paths = ()  # earlier jobs' results
     seed: Annotated[int, Field(ge=0), NOT_BOOLEAN] = 0

@@ -44,7 +44,7 @@ def mean_speedup(speedups: Iterable[float | None]) -> float:
 def state_of(coordinator: Coordinator, problem: int) -> str:
     state = coordinator.planner.states[problem]
     labels = {
-        "set aside": coordinator.is_set_aside(problem),
+        "set aside": coordinator.contest.is_set_aside(problem),
         "at the limit": state.finished,
         "stalled": state.has_stalled,
     }
@@ -58,7 +58,8 @@ def take_snapshot(coordinator: Coordinator, phase: str, judges: int) -> Snapshot
             state = coordinator.planner.states[problem]
             best = state.best
             figures = (best.speedup, best.fraction, best.binding_unit) if best else (None, None, None)
-            rows.append(Row(target.name, state.attempts, *figures, tuple(+state.busy), state_of(coordinator, problem)))
+            busy = tuple(worker for worker, arm in state.arms.items() if arm.busy)
+            rows.append(Row(target.name, state.attempts, *figures, busy, state_of(coordinator, problem)))
     events = tuple(coordinator.ledger.events(_EVENTS))
     return Snapshot(
         phase, coordinator.seconds, coordinator.spent, coordinator.plan.settings.budget, judges, tuple(rows), events

@@ -65,6 +65,7 @@ def read_target(path: Path, device: str, libraries: bool) -> Target:
     else:
         name, folder, prefix = path.stem, path.parent, glob.escape(f"{path.stem}.")
         files = {KERNELBENCH_FILE: read_text(path)}
+    files |= {f"{module}.py": source for module, source in problem.modules.items()}
 
     def kernels(pattern: str) -> list[Solution]:
         paths = sorted(folder.glob(prefix + pattern))

@@ -10,11 +10,11 @@ from pathlib import Path
 from warpsmith.errors import WarpsmithError
 from warpsmith.optimizer import workers
 from warpsmith.optimizer.coordinator import Coordinator, Turn
+from warpsmith.optimizer.directions import TUNE, planner_prompt
 from warpsmith.optimizer.ledger import LedgerError
 from warpsmith.optimizer.plan import Plan
-from warpsmith.optimizer.planner import TUNE, planner_prompt
-from warpsmith.optimizer.settings import WorkerSettings
-from warpsmith.optimizer.task import BackOff, Exhausted, Outcome, Proposal, TurnOver, Worker
+from warpsmith.optimizer.settings import SearchSettings, WorkerSettings
+from warpsmith.optimizer.task import KNOB_SEARCH, BackOff, Exhausted, Outcome, Proposal, TurnOver, Worker
 
 WorkerFactory = Callable[[WorkerSettings, Path, Path], Sequence[Worker]]  # takes the workers' folder and the plan's
 
@@ -32,7 +32,7 @@ class _WorkerThread:
     worker: Worker
     stop: threading.Event = field(default_factory=threading.Event)
     left: threading.Event = field(default_factory=threading.Event)
-    idle_since: int | None = None  # the count of attempts at which it last found nothing to do
+    idle_since: int | None = None  # the coordinator's count of changes when it last found nothing to do
     failures: int = 0  # in a row
     has_submitted: bool = False
 
@@ -47,13 +47,15 @@ class WorkerPool:
 
     def adopt(self, plan: Plan) -> None:
         """Apply a new plan. Workers whose settings are unchanged carry on. If this raises, nothing has changed."""
-        wanted = plan.workers
+        wanted = plan.workers | {KNOB_SEARCH: SearchSettings()}
         kept = {t.label for t in self._threads if wanted.get(t.label) == t.settings and not t.stop.is_set()}
         added = [
             _WorkerThread(label, settings, worker)
             for label, settings in wanted.items()
             if label not in kept
-            for worker in self._worker_factory(settings, self._folder / label, plan.path.parent)
+            for worker in (workers.make_workers if label == KNOB_SEARCH else self._worker_factory)(
+                settings, self._folder / label, plan.path.parent
+            )
         ]
         self._coordinator.adopt(plan)
         for thread in self._threads:
@@ -62,15 +64,16 @@ class WorkerPool:
                 thread.stop.set()
         self._threads = [thread for thread in self._threads if not thread.left.is_set()] + added
         for thread in {thread.label: thread for thread in added}.values():
-            if not plan.targets_for(thread.settings, thread.worker):
+            if thread.label != KNOB_SEARCH and not plan.targets_for(thread.settings, thread.worker):
                 self._coordinator.ledger.note_event(thread.label, plan.why_no_targets(thread.settings))
         for thread in added:
             threading.Thread(target=self._serve, args=(thread,), name=thread.label, daemon=True).start()
 
     @property
     def is_idle(self) -> bool:
-        """Whether every worker has found nothing to do since the last attempt."""
-        return all(thread.left.is_set() or thread.idle_since == self._coordinator.spent for thread in self._threads)
+        """Whether every worker has found nothing to do since the last change."""
+        changes = self._coordinator.changes
+        return all(thread.left.is_set() or thread.idle_since == changes for thread in self._threads)
 
     def stop_all(self) -> None:
         for thread in self._threads:
@@ -94,14 +97,16 @@ class WorkerPool:
 
     def _step(self, thread: _WorkerThread) -> float:
         """Run at most one turn, and return the seconds to wait before the next."""
-        coordinator, spent = self._coordinator, self._coordinator.spent
+        coordinator, changes = self._coordinator, self._coordinator.changes
         turn, exhausted, complaint = None, False, ""
         try:
             if not (turn := coordinator.open_turn(thread.label, thread.settings, thread.worker)):
-                thread.idle_since = None if coordinator.in_flight else spent
+                thread.idle_since = None if coordinator.in_flight else changes
                 return _IDLE_SECONDS
             thread.idle_since = None
-            self._advise(turn)
+            if turn.direction is not TUNE:
+                coordinator.brief(turn)
+                self._advise(turn)
             thread.worker.work(turn.task, functools.partial(self._submit, thread, turn), thread.stop)
             complaint = "" if turn.submitted or thread.stop.is_set() else "it proposed nothing"
         except TurnOver:
@@ -141,7 +146,7 @@ class WorkerPool:
     def _advise(self, turn: Turn) -> None:
         """Ask the planner's model for the turn's direction. If it fails, the rule-based direction is kept."""
         model = self._coordinator.plan.settings.planner
-        if model is None or turn.direction is TUNE or time.monotonic() < self._planner_model_resumes:
+        if model is None or time.monotonic() < self._planner_model_resumes:
             return
         try:
             advice = workers.ask(model, planner_prompt(turn.task, turn.target.problem.source)).strip()

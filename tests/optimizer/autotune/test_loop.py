@@ -121,8 +121,9 @@ def lucky_once():
     ids=["tiny", "noisy", "lucky", "lucky twice", "wrong at last", "slower at one batch"],
 )
 def test_anything_less_than_a_sure_gain_stays_out(tmp_path, place, table, entry, seconds, options):
-    summary = run_job(write_plan(tmp_path, entry), seconds, **options)
-    assert summary["problems"][0]["progress"][-1][1] > 1, "the search should have met the gain"
+    times = []
+    run_job(write_plan(tmp_path, entry), lambda *timed: times.append(seconds(*timed)) or times[-1], **options)
+    assert min(times) < 1, "the search should have met the gain"
     assert not table.exists()
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from warpsmith.judge import Status
-from warpsmith.optimizer.task import Attempt, Outcome, Task, TurnOver
+from warpsmith.optimizer.task import Attempt, Lesson, Outcome, Task, TurnOver
 
 PROBLEMS = Path(__file__).parents[3] / "problems"
 KEY = "sk-test-4b1d9c0e7a"
@@ -13,6 +13,11 @@ KEY = "sk-test-4b1d9c0e7a"
 
 def task(**fields):
     return Task(**{"name": "rms_norm", "problem": PROBLEMS / "rms_norm", "device": "cpu"} | fields)
+
+
+def lesson(**fields):
+    said = {"problem": "norm", "reference": "def run(x): ...", "binding_unit": "memory", "speedup": 2, "knobs": {}}
+    return Lesson(**said | {"file": "won.cpp", "source": "// The winner.", "note": "Tiles paid."} | fields)
 
 
 def passing(speedup=1.5, **fields):

@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.optimizer.workers.bench import KEY, PROBLEMS, Coordinator, failing, passing
+from tests.optimizer.workers.bench import KEY, PROBLEMS, Coordinator, failing, lesson, passing
 from warpsmith.cli import main
 from warpsmith.errors import FileError, WarpsmithError
-from warpsmith.judge import read_solution
+from warpsmith.judge import Status, read_solution
 from warpsmith.judge.solution import solution_from_source
 from warpsmith.optimizer.settings import CommandSettings
-from warpsmith.optimizer.task import Attempt, BackOff, Proposal
+from warpsmith.optimizer.task import Attempt, BackOff, Outcome, Proposal
 from warpsmith.optimizer.workers import make_workers
 from warpsmith.optimizer.workers.mailbox import Mailbox
 
@@ -142,10 +142,10 @@ def test_a_link_out_of_the_folder_is_not_followed(worker_factory, tmp_path):
 
 
 @contextmanager
-def inside_task(coordinator, worker_factory, work, attempts):
+def inside_task(coordinator, worker_factory, work, **fields):
     """The test plays the agent, while a command that only waits holds the task open."""
     worker, folder = worker_factory("until [ -e done ]; do sleep 0.05; done"), work / "rms_norm-1"
-    thread = threading.Thread(target=coordinator.turn, args=(worker,), kwargs={"attempts": attempts})
+    thread = threading.Thread(target=coordinator.turn, args=(worker,), kwargs=fields)
     thread.start()
     soon(lambda: Mailbox.find(folder))
 
@@ -176,6 +176,25 @@ def test_the_judges_command_queues_to_the_job(worker_factory, work, capsys):
         assert judge("// Three.") == 1
         assert "may judge no more" in capsys.readouterr().err
     assert coordinator.sources == ["// One.", "// Two.", "// Three."]
+
+
+def test_building_checking_and_profiling_cost_no_attempt(worker_factory, work, capsys):
+    coordinator, modes = Coordinator(), []
+
+    def inspect(proposal, mode):
+        modes.append(mode)
+        return failing() if mode == "check" else Outcome(status=Status.PASSED, log=f"The {mode}'s log.")
+
+    with inside_task(coordinator, worker_factory, work, attempts=1, inspect=inspect) as judge:
+        assert [judge("// One.", option) for option in ("--build-only", "--check-only", "--profile")] == [0, 1, 0]
+        assert (modes, coordinator.history) == (["build", "check", "profile"], [])
+    assert "The profile's log." in capsys.readouterr().out
+
+
+def test_a_lesson_cannot_write_outside_the_task(worker_factory, work):
+    Coordinator().turn(worker_factory(WRITE), lessons=(lesson(problem="../../up", file="../x./../y", diff="+ More."),))
+    assert sorted(path.name for path in work.iterdir()) == ["rms_norm-1", "rms_norm-1.log"]
+    assert "+ More." in [path.read_text() for path in (work / "rms_norm-1/similar").iterdir()]
 
 
 def test_a_judged_kernel_is_not_judged_again_and_a_damaged_request_is_answered(worker_factory, work):

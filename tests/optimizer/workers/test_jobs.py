@@ -4,10 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from tests.optimizer.workers.bench import KEY, Coordinator
 from warpsmith.cli import main
-from warpsmith.judge import Judge, load_problem, read_solution
+from warpsmith.judge import Judge, Limits, load_problem, read_solution
+from warpsmith.judge.solution import bind, build
 from warpsmith.optimizer.settings import SearchSettings
 from warpsmith.optimizer.workers import make_workers
 from warpsmith.optimizer.workers.languages import EXAMPLE_PROBLEM, LANGUAGES
@@ -20,6 +22,7 @@ EXAMPLE = LANGUAGES["cpp"].example
 def winner(folder, worker, attempts):
     shutil.copytree(EXAMPLE_PROBLEM, folder / "rms_norm")
     settings = {"problems": ["rms_norm"], "device": "cpu", "budget": {"attempts": attempts}, "workers": [worker]}
+    settings["knob_trials"] = 0
     (folder / "plan.md").write_text(f"---\n{json.dumps(settings)}\n---\nBe quick.\n")
     assert main(["optimize", str(folder / "plan.md"), "--out", str(folder / "out")]) == 0
     return read_solution(folder / "out/best/rms_norm").sources[0].content
@@ -44,7 +47,7 @@ def test_an_agent_asks_the_running_job_for_a_verdict(tmp_path):
     assert winner(tmp_path, {"kind": "command", "run": run}, attempts=2) == EXAMPLE.read_text()
     [transcript] = (tmp_path / "out/work").rglob("*.log")
     assert "PASSED" in transcript.read_text()
-    assert "Judgings left" in transcript.read_text()
+    assert "Attempts left" in transcript.read_text()
 
 
 KERNELBENCH = """
@@ -66,11 +69,20 @@ def get_init_inputs():
 """
 
 
-def test_the_compiled_reference_passes_in_both_formats(tmp_path):
+def test_the_compiled_reference_is_right_in_both_formats(tmp_path):
+    """Inductor takes half a minute of a core, so only the smaller problem goes through it."""
     (tmp_path / "gain.py").write_text(KERNELBENCH)
     [worker] = make_workers(SearchSettings(), tmp_path)
-    with Judge("cpu", sandbox="preferred") as judge:
-        for path in (EXAMPLE_PROBLEM, tmp_path / "gain.py"):
-            [proposal] = Coordinator().turn(worker, problem=path).proposals
-            [verdict] = judge.judge(load_problem(path), proposal.solution.with_defines(proposal.defines))
-            assert verdict.passed, verdict.reason + verdict.log
+    small, large = (
+        Coordinator().turn(worker, problem=path).proposals[0] for path in (tmp_path / "gain.py", EXAMPLE_PROBLEM)
+    )
+    with Judge("cpu", Limits(seconds=1200), sandbox="preferred") as judge:
+        [verdict] = judge.check(load_problem(tmp_path / "gain.py"), small.solution.with_defines(small.defines))
+    assert verdict.passed, verdict.reason + verdict.log
+
+    problem, cpu = load_problem(EXAMPLE_PROBLEM), torch.device("cpu")
+    [workload] = problem.workloads
+    kernel = bind(build(large.solution, problem, cpu, defines=large.defines), problem, workload, cpu)
+    inputs = problem.draw(workload, cpu, seed=0)
+    with torch.compiler.set_stance(force_backend="eager"):
+        torch.testing.assert_close(kernel(inputs, []), problem.reference(workload, cpu)(*inputs))

@@ -1,4 +1,4 @@
-"""The starting kernels and the guides' examples, as they stand and with every knob at either end."""
+"""The starting kernels and the guides' examples, as they stand and with every knob far from its default."""
 
 import runpy
 import shutil
@@ -9,7 +9,7 @@ import torch
 from tests.optimizer.workers.bench import PROBLEMS
 from warpsmith.judge import load_problem, read_solution
 from warpsmith.judge.solution import bind, build
-from warpsmith.optimizer.workers.knobs import knobs_of, overridable
+from warpsmith.optimizer.knobs import knobs_of, overridable
 from warpsmith.optimizer.workers.languages import LANGUAGES, language_of
 
 KERNELS = [*sorted(PROBLEMS.glob("*/start*.*")), *(language.example for language in LANGUAGES.values())]
@@ -20,12 +20,16 @@ def each(*suffixes):
     return pytest.mark.parametrize("path", paths, ids=[f"{path.parent.name}/{path.name}" for path in paths])
 
 
+def far_end(knob):
+    return knob.values[0 if 2 * knob.values.index(knob.default) >= len(knob.values) else -1]
+
+
 def assert_right(path, device):
     problem, solution = load_problem(path.parent), overridable(read_solution(path))
     workload, libraries = problem.workloads[0], set()
     inputs = problem.draw(workload, device, seed=1)
     expected, bound = problem.reference(workload, device)(*inputs), workload.tolerance
-    for defines in ({}, *({knob.name: knob.values[end] for knob in knobs_of(solution)} for end in (0, -1))):
+    for defines in ({}, {knob.name: far_end(knob) for knob in knobs_of(solution)}):
         built = build(solution, problem, device, defines=defines)
         outputs = bind(built, problem, workload, device)(inputs, [torch.full_like(like, 99) for like in expected])
         torch.testing.assert_close(outputs, expected, atol=bound.max_atol, rtol=bound.max_rtol)

@@ -3,7 +3,7 @@ import traceback
 
 import pytest
 
-from tests.optimizer.workers.bench import KEY, Coordinator, failing, passing, task
+from tests.optimizer.workers.bench import KEY, Coordinator, failing, lesson, passing, task
 from warpsmith.errors import ArgumentError, WarpsmithError
 from warpsmith.judge.solution import solution_from_source
 from warpsmith.optimizer.settings import Endpoint, ModelSettings
@@ -28,14 +28,14 @@ def worker_factory(server, tmp_path):
 
 @both_apis
 def test_the_model_sees_each_verdict_and_the_best_so_far(worker_factory, server, api):
-    won = passing(2, log="Used 40 registers", fraction=0.5, binding_unit="memory")
+    won = passing(2, log="Used 40 registers", fraction=0.5, binding_unit="memory", leads=True)
     outcomes = iter([failing("error: first is not declared"), won, passing(1)])
     coordinator = Coordinator(lambda proposal: next(outcomes))
     worker = worker_factory(kernel("first"), kernel("second"), kernel("third"), api=api)
-    coordinator.turn(worker, attempts=3, body="Rule  one.", direction="Fuse it.", lessons=("Tiles paid.",))
+    coordinator.turn(worker, attempts=3, body="Rule  one.", direction="Fuse it.", lessons=(lesson(),))
     assert [(proposal.note, proposal.tokens) for proposal in coordinator.proposals][1] == ("Try second.", 100)
     first, second, third = server.prompts
-    for words in ("Rule  one.", "Fuse it.", "Tiles paid.", "def run(x, norm_weight, eps)", "tokens=1024", "omp simd"):
+    for words in ("Rule  one.", "Fuse it.", "The winner.", "def run(x, norm_weight, eps)", "tokens=1024", "omp simd"):
         assert words in first
     assert "first();" in second
     assert "error: first is not declared" in second
@@ -102,6 +102,14 @@ def test_the_key_follows_no_redirect(worker_factory, server, api):
     with pytest.raises(WarpsmithError, match="final address"):
         worker_factory((307, "moved", {"location": "/elsewhere"}), "ready", api=api).check()
     assert len(server.requests) == 1
+
+
+def test_reasoning_that_takes_the_whole_reply_is_no_fault_of_the_context(worker_factory, server):
+    spent = 400, "Could not finish the message because max_tokens or model output limit was reached."
+    assert "answers" in worker_factory(spent).check()
+    assert Coordinator().turn(worker_factory(spent, kernel("short"))).sources == ["void run() { short(); }\n"]
+    assert "was cut off" in server.prompts[1]
+    assert server.requests[0]["max_tokens"] == server.requests[1]["max_tokens"]
 
 
 def test_a_key_in_a_reply_never_reaches_a_solution(worker_factory):

@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.optimizer.workers.bench import Coordinator, failing, passing, task
+from tests.optimizer.workers.bench import Coordinator, failing, lesson, passing, task
 from warpsmith.errors import FileError
 from warpsmith.judge.solution import solution_from_source
+from warpsmith.optimizer.knobs import Knob, knobs_of, overridable, with_defaults
 from warpsmith.optimizer.settings import SearchSettings
 from warpsmith.optimizer.task import Attempt, Exhausted, Proposal
 from warpsmith.optimizer.workers import make_workers
-from warpsmith.optimizer.workers.knobs import Knob, knobs_of, overridable, with_defaults
 
 
 def cpp(source, name="start.cpp"):
@@ -82,9 +82,11 @@ def test_results_steer_the_search(worker):
     assert sum(map(distance, coordinator.proposals[20:])) / 20 < 7  # a random setting is 10 away
 
 
-def test_a_hint_from_another_problem_comes_after_the_default(worker):
-    coordinator = Coordinator().turn(worker, starts=(SMALL,), attempts=2, hints=({"A": 4, "B": 7, "OTHER": 1},))
-    assert coordinator.proposals[1].defines == {"A": 4, "B": 0}
+def test_knobs_are_turned_by_the_factors_that_won_on_other_problems(worker):
+    turns = [{"A": (64, 32), "OTHER": (1, 2)}, {"A": (8, 16), "B": (0, 1)}, {"A": (16, 32), "B": (0, 7)}]
+    coordinator = Coordinator().turn(worker, starts=(SMALL,), attempts=3, lessons=[lesson(knobs=one) for one in turns])
+    default, median, nearest = (proposal.defines for proposal in coordinator.proposals)
+    assert (default, median, nearest) == ({"A": 2, "B": 0}, {"A": 4, "B": 1}, {"A": 1, "B": 0})
 
 
 def test_a_kernel_that_never_passes_is_given_up(worker):

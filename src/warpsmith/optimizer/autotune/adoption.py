@@ -22,13 +22,13 @@ _MIN_NOISE = 0.01  # a kernel judged against itself has come within 0.6%
 def update_table(coordinator: Coordinator, pool: EvaluatorPool) -> None:
     path = tables.users_path()
     for number, target in coordinator.targets.items():
-        problem, leaders = target.problem, coordinator.ledger.leaders(number, 1, confirmed=True)
-        if not (isinstance(problem, ConfigProblem) and leaders):
+        problem, winner = target.problem, coordinator.ledger.winner(number)
+        if not (isinstance(problem, ConfigProblem) and winner):
             continue
-        entry, index = coordinator.ledger.attempt(leaders[0].number).proposal.defines, (problem.kernel, problem.key)
+        entry, index = coordinator.ledger.attempt(winner.number).proposal.defines, (problem.kernel, problem.key)
         table, shipped = tables.read(path).get(problem.chip, {}), target.choices[0]
         present = (shipped.given(table.get(index, {})) or shipped).entry
-        if entry == present or (present == shipped.entry and (leaders[0].speedup or 0) <= 1 + _MIN_NOISE):
+        if entry == present or (present == shipped.entry and (winner.speedup or 0) <= 1 + _MIN_NOISE):
             continue
         challenger, holder = problem.solution("winner", entry, {}, table), problem.solution("present", {}, {}, table)
         try:

@@ -26,7 +26,7 @@ _GRACE_SECONDS = 2
 # The job holds the other end of standard input, so even `kill -9` of the job ends the agent's process group.
 _EXIT_WITH_JOB = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec sh -c "$1" 3<&-'
 _PIECE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^\s'"\\;&|<>()])+""", re.DOTALL)
-_TASK_FILE = re.compile(r"(\./)?(TASK|problem|best|partner|solution)[./]")
+_TASK_FILE = re.compile(r"(\./)?(TASK|NOTES|problem|best|parent|partner|archive|similar|solution)[./]")
 
 _LIMIT = re.compile(
     r"(usage|rate|session|weekly|daily|hour)[ _-]?limit|(hit|reached) your\b.{0,20}\blimit|too many requests"

@@ -24,6 +24,8 @@ _TIMEOUT_SECONDS = 1800.0  # a long reply from a local model
 _LIMITED = (402, 429, 529)  # out of credit, too many requests, overloaded
 _BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 60.0, 6 * 3600.0
 _TOO_LONG = re.compile(r"context.{0,3}(length|size|window|limit)|too long|max_(completion_)?tokens", re.IGNORECASE)
+# OpenAI's answer when a model's reasoning takes all the room for its reply.
+_OUTPUT_SPENT = re.compile(r"output limit was reached|try again with higher max_", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Chat:
                         raise TurnOver
             if (error := answer.exception()) is None:
                 return answer.result()
+            if getattr(error, "status_code", None) == 400 and _OUTPUT_SPENT.search(str(error)):
+                return Reply("", len(prompt) // CHARACTERS_PER_TOKEN + reply_tokens, cut_off=True)
             if stop.wait(self._pause_after(error, next(pauses, None))):
                 raise TurnOver
 

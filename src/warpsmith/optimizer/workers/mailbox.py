@@ -1,7 +1,7 @@
 """The channel from `warpsmith judge` inside a task to the running job. It uses only files, for sandboxed agents.
 
     TASK/.judge/open        holds the problem's path, and is touched for as long as the job listens
-    TASK/.judge/ID.json     a solution.json to judge
+    TASK/.judge/ID.json     a solution.json to judge; ID ends in .build, .check or .profile to do only that
     TASK/.judge/ID.answer   the verdict
 
 Every file appears by a rename, so that none is ever read half written.
@@ -48,8 +48,8 @@ class Mailbox:
         places += [Path(named)] if (named := os.environ.get(TASK_VARIABLE)) else []
         return next((mailbox for mailbox in map(cls, places) if mailbox._listening()), None)
 
-    def send(self, problem: Path, solution: Solution) -> Answer:
-        name = f"{time.time_ns()}-{os.getpid()}"
+    def send(self, problem: Path, solution: Solution, mode: str = "judge") -> Answer:
+        name = f"{time.time_ns()}-{os.getpid()}.{mode}"
         answer = self._folder / f"{name}.answer"
         try:
             expected = self._open.read_text(encoding="utf-8")

@@ -25,6 +25,7 @@ from warpsmith.optimizer.workers.prompt import Priority, Section
 _MIN_REPLY, _MAX_REPLY = 256, 32_000  # tokens
 _TRIES = 3  # for a reply with a whole kernel in it
 _PASSAGES = 6
+_EXAMPLES = 2  # the lessons whose code is shown
 _SHRINKING = 0.7  # of the context, each time that the server finds it too large
 
 _FORMAT = """\
@@ -89,11 +90,12 @@ class ModelWorker:
         self._budget.catch_up(task.tokens_spent)
         for _ in range(task.attempts):
             proposal = self._propose(task, problem, stop)
-            attempt = Attempt(0, "model", "", proposal, submit(proposal))
+            outcome = submit(proposal)
+            attempt = Attempt(outcome.attempt, "model", "", proposal, outcome)
             self._unreported = 0
-            to_beat = (task.best and task.best.outcome.speedup) or 0
-            wins = attempt.outcome.passed and (attempt.outcome.speedup or 0) > to_beat
-            task = replace(task, history=(*task.history, attempt), best=attempt if wins else task.best)
+            task = replace(task, history=(*task.history, attempt))
+            if outcome.leads:
+                task = replace(task, best=attempt, parent=None)
 
     def _propose(self, task: Task, problem: Problem, stop: threading.Event) -> Proposal:
         """Ask for a kernel.
@@ -137,13 +139,19 @@ class ModelWorker:
 
 
 def _sections(task: Task, problem: Problem) -> list[Section]:
-    sections, attempts = prompt.sections(task, problem), prompt.attempts(task)
-    for role, solution in prompt.kernels(task).items():
-        title, priority = (
-            ("The best so far", Priority.KERNEL) if role == "best" else ("A kernel to combine with it", Priority.GUIDE)
-        )
-        said = prompt.verdict(attempts[role].outcome) if role in attempts else "It has not been judged yet."
-        sections.append(Section(title, f"{prompt.listing(solution)}\n{said}", priority))
+    sections, start = prompt.sections(task, problem), "parent" if task.parent else "best"
+    for role, (solution, said) in prompt.kernels(task).items():
+        priority = Priority.KERNEL if role == start else Priority.GUIDE
+        sections.append(Section(prompt.TITLES[role], f"{prompt.listing(solution)}\n{said}", priority))
+    sections.append(
+        Section("What won on similar problems", "\n".join(f"- {one}" for one in task.lessons), Priority.HELPFUL)
+    )
+    for lesson in task.lessons[:_EXAMPLES]:
+        sections.append(Section(f"The winner of {lesson.problem}", prompt.fenced(lesson.source), Priority.HELPFUL))
+        if lesson.diff:
+            sections.append(
+                Section(f"The largest gain on {lesson.problem}", prompt.fenced(lesson.diff), Priority.HELPFUL)
+            )
     written = [
         attempt
         for attempt in task.history

@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 
-from warpsmith.errors import FileError
 from warpsmith.judge.problem import ExecBenchProblem, Problem
 from warpsmith.judge.solution import Solution
-from warpsmith.optimizer.task import Attempt, Outcome, Proposal, Task
-from warpsmith.optimizer.workers.knobs import with_defaults
+from warpsmith.optimizer.archive import as_judged
+from warpsmith.optimizer.task import Attempt, Outcome, Task, is_search
 from warpsmith.optimizer.workers.languages import language_for, language_of
 
 _LOG_CHARACTERS = 3000
@@ -19,8 +17,16 @@ _WORKLOADS_LISTED = 16
 
 _JUDGING = """\
 A judge builds your kernel, checks every call against the reference on new inputs, and times it. It must pass every \
-workload. The score is the geometric mean of its speed-ups. Remembered results, changed inputs and tricks with the \
-clock are caught, and score nothing."""
+workload. It is also checked on much larger values, and on sizes that no workload lists, which it may refuse by \
+throwing an exception. The score is the geometric mean of its speed-ups, and it takes the lead only by beating the \
+leader when the two are timed side by side. Remembered results, changed inputs, writes outside a buffer and tricks \
+with the clock are caught, and score nothing."""
+
+_CONSTANTS = """\
+These inputs are the same from call to call: {names}. To repack them once, define `prepare` beside `run`. It takes \
+just these inputs, keeps its results in globals, is not timed, and runs again whenever they change."""
+
+TITLES = {"best": "The best so far", "parent": "The kernel to start from", "partner": "A kernel to combine with it"}
 
 
 class Priority(IntEnum):
@@ -61,35 +67,30 @@ def sections(task: Task, problem: Problem) -> list[Section]:
     goal = f"Write the fastest correct kernel for `{task.name}`, in {language.title}, on {hardware}. {_JUDGING}"
     if task.forbid_libraries:
         goal += " Library calls are forbidden: no cuBLAS, cuDNN, BLAS or PyTorch operator may do the work."
+    if task.share:
+        goal += f" This problem takes {task.share:.0%} of a model's time."
     example = language.example.read_text(encoding="utf-8")
-    has_model = any(language_of(solution) is language for solution in kernels(task).values())
+    has_model = any(language_of(solution) is language for solution, _ in kernels(task).values())
     return [
         Section("Goal", goal, Priority.ESSENTIAL),
         Section("The plan's rules", task.body, Priority.ESSENTIAL),
         Section(f"Writing {language.title}", language.guide, Priority.GUIDE),
         Section("An example: RMS norm", fenced(example), Priority.BACKGROUND if has_model else Priority.KERNEL),
         Section("The problem", _describe(problem), Priority.ESSENTIAL),
-        Section("Lessons from other problems", "\n".join(f"- {lesson}" for lesson in task.lessons), Priority.HELPFUL),
-        Section("Earlier attempts", "\n".join(map(_line, task.history[-_ATTEMPTS_LISTED:])), Priority.HELPFUL),
+        Section("The device", task.sheet and fenced(task.sheet), Priority.GUIDE),
+        Section("The baseline's time", _baseline(task), Priority.FEEDBACK),
+        Section("Notes from earlier turns", "\n\n".join(map(fenced, task.notes)), Priority.GUIDE),
+        Section("Earlier attempts", "\n".join(map(_entry, _worth_listing(task.history))), Priority.HELPFUL),
         Section("Direction", task.direction, Priority.ESSENTIAL),
     ]
 
 
-def kernels(task: Task) -> dict[str, Solution]:
-    """The kernels to build on: "best", which is a starting kernel until one passes, and perhaps a "partner"."""
-    found = {role: judged(attempt.proposal) for role, attempt in attempts(task).items()}
+def kernels(task: Task) -> dict[str, tuple[Solution, str]]:
+    """The kernels to build on and their verdicts, by role. Until one passes, the "best" is a starting kernel."""
+    attempts = {"best": task.best, "parent": task.parent, "partner": task.partner}
+    found = {role: (as_judged(one.proposal), verdict(one.outcome)) for role, one in attempts.items() if one}
     starts = sorted(task.starts, key=lambda start: language_of(start) is not language_for(task))
-    return ({"best": starts[0]} if starts else {}) | found
-
-
-def attempts(task: Task) -> dict[str, Attempt]:
-    return {role: attempt for role, attempt in (("best", task.best), ("partner", task.partner)) if attempt}
-
-
-def judged(proposal: Proposal) -> Solution:
-    with suppress(FileError):  # a knob that is wrongly declared was never turned
-        return with_defaults(proposal.solution, proposal.defines)
-    return proposal.solution
+    return ({"best": (starts[0], "It has not been judged yet.")} if starts else {}) | found
 
 
 def verdict(outcome: Outcome) -> str:
@@ -97,7 +98,8 @@ def verdict(outcome: Outcome) -> str:
     log = outcome.log.strip()
     if len(log) > _LOG_CHARACTERS:  # a compiler says most at the start, and a traceback at the end
         log = f"{log[: _LOG_CHARACTERS * 2 // 3]}\n[...]\n{log[-_LOG_CHARACTERS // 3 :]}"
-    lines = [str(outcome)[:_LOG_CHARACTERS], *map(_workload_line, outcome.traces[:_WORKLOADS_LISTED]), *outcome.notes]
+    workloads = (f"- {result}" for result in outcome.workloads[:_WORKLOADS_LISTED])
+    lines = list(filter(None, [str(outcome)[:_LOG_CHARACTERS], outcome.standing, *workloads, *outcome.notes]))
     return "\n".join([*lines, fenced(log)] if log else lines)
 
 
@@ -112,20 +114,27 @@ def fenced(text: str) -> str:
     return f"{fence}\n{text.rstrip()}\n{fence}"
 
 
-def _line(attempt: Attempt) -> str:
-    return f"- {attempt.proposal.note or attempt.direction}: {' '.join(str(attempt.outcome).split())[:200]}"
+def _baseline(task: Task) -> str:
+    timed = [result for result in task.baseline if result.baseline_seconds][:_WORKLOADS_LISTED]
+    lines = []
+    for result in timed:
+        lines.append(f"- {result.name}: {(result.baseline_seconds or 0) * 1e6:.2f} µs")
+        if result.fraction and result.seconds:
+            lines[-1] += f"; the limit set by {result.binding_unit} is {result.fraction * result.seconds * 1e6:.2f} µs"
+    return "\n".join(lines)
 
 
-def _workload_line(trace: dict[str, object]) -> str:
-    match trace:
-        case {"workload": {"axes": dict(axes)}, "evaluation": dict(evaluation)}:
-            result = str(evaluation["status"])
-            if measured := evaluation["performance"]:
-                result = f"{measured['latency_ms'] * 1e3:.2f} µs, {measured['speedup_factor']:.2f}× the baseline"
-                if fraction := evaluation["warpsmith"]["sol_fraction"]:
-                    result += f", {fraction:.1%} of the limit set by {evaluation['warpsmith']['sol_bound']}"
-            return f"- {_settings(axes)}: {result}"
-    return ""
+def _worth_listing(history: Sequence[Attempt]) -> list[Attempt]:
+    """The latest attempts. Those that somebody wrote come before a search's, which would crowd them out."""
+    chosen = sorted(history, key=lambda attempt: not is_search(attempt.worker))[-_ATTEMPTS_LISTED:]
+    return sorted(chosen, key=lambda attempt: attempt.number)
+
+
+def _entry(attempt: Attempt) -> str:
+    outcome, origin = attempt.outcome, f", from {attempt.parent}" if attempt.parent else ""
+    said = f"{attempt.proposal.note or attempt.direction}: {' '.join(str(outcome).split())[:200]}"
+    workloads = outcome.workloads[:_WORKLOADS_LISTED] if len(outcome.workloads) > 1 else ()
+    return "\n".join([f"- Attempt {attempt.number}{origin}. {said}", *(f"  - {result}" for result in workloads)])
 
 
 def _describe(problem: Problem) -> str:
@@ -137,6 +146,8 @@ def _describe(problem: Problem) -> str:
                 lines.append(f"- {role} `{name}`: {spec.dtype} {shape}")
     else:
         lines.append(f"The inputs are {', '.join(problem.input_names)}: the arguments of `forward`, then the weights.")
+    if constants := [f"`{problem.input_names[place]}`" for place in problem.constant_inputs]:
+        lines += ["", _CONSTANTS.format(names=", ".join(constants))]
     lines.append(f"\nWorkloads ({len(problem.workloads)}):")
     for workload in problem.workloads[:_WORKLOADS_LISTED]:
         axes = problem.resolved[workload.uuid].axes if isinstance(problem, ExecBenchProblem) else workload.axes

@@ -7,19 +7,21 @@ import functools
 import itertools
 import math
 import random
+import statistics
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warpsmith.errors import FileError
 from warpsmith.judge import load_problem
 from warpsmith.judge.problem import KernelBenchProblem, Problem
 from warpsmith.judge.solution import Solution, reference_solution
-from warpsmith.optimizer.task import Attempt, Exhausted, Outcome, Proposal, Submit, Task
-from warpsmith.optimizer.workers.knobs import NO_KNOBS, Value, knobs_of, overridable
+from warpsmith.optimizer.identity import kernel_key, valid_knobs
+from warpsmith.optimizer.knobs import NO_KNOBS, Knob, Value, knobs_of, overridable
+from warpsmith.optimizer.task import Attempt, Exhausted, Hint, Outcome, Proposal, Submit, Task
 from warpsmith.optimizer.workers.languages import language_of
 
 _OPTIONS = ("max_autotune", "aggressive_fusion")
@@ -46,7 +48,7 @@ Point = tuple[int, ...]  # an index into each knob's values
 _RANDOM_TRIALS = 4  # before Optuna fits a model. Its default of ten would be most of a short job.
 _SUGGESTIONS = 8  # if this many are all repeats, the nearest new point is taken
 _MAX_LISTED = 4096
-_HINTS = 2
+_HINTS = 3  # the attempts after the default that may follow other problems' winners
 _FAILURES = 4  # a kernel is abandoned if this many points fail and none passes
 
 _COMPILE_SECONDS = 300  # torch.compile takes half a minute to start, and minutes to autotune
@@ -66,6 +68,18 @@ def compiled_reference(problem: Problem, device: str) -> Solution:
     return reference_solution(problem).with_entry_source(source).model_copy(update={"name": "torch.compile"})
 
 
+def _followed(knob: Knob, turn: tuple[Value, Value]) -> int | None:
+    """The place among a knob's values that repeats another kernel's turn of it.
+
+    Kernels count in different units, so what carries over is a factor, such as twice the default, and not the value.
+    """
+    numbers: list[Any] = [*turn, knob.default, *knob.values]
+    if not all(isinstance(number, int | float) and number > 0 for number in numbers):
+        return knob.values.index(turn[1]) if turn[1] in knob.values else None
+    before, after, default, *values = map(math.log, numbers)
+    return min(range(len(values)), key=lambda place: abs(values[place] - (default + after - before)))
+
+
 class Space:
     """The search space of one kernel, with the speed-up of each point that has been judged."""
 
@@ -74,9 +88,11 @@ class Space:
         self.default = tuple(knob.values.index(knob.default) for knob in self.knobs)
         self.size = math.prod(len(knob.values) for knob in self.knobs)
         self.speedups: dict[Point, float] = {}  # zero for a failure
+        key = kernel_key(solution)
         for attempt in history:
-            if attempt.proposal.solution.sources in (self.solution.sources, solution.sources):
-                self.record(self._moved(self.default, attempt.proposal.defines), attempt.outcome)
+            if kernel_key(tried := attempt.proposal.solution) == key:
+                values = {knob.name: knob.default for knob in valid_knobs(tried)} | attempt.proposal.defines
+                self.record(self._moved(self.default, values), attempt.outcome)
 
     @property
     def best(self) -> Point:
@@ -94,7 +110,7 @@ class Space:
 
     def choose(
         self,
-        hints: Iterable[Mapping[str, Value]],
+        hints: Sequence[Hint],
         claim: Callable[[Point], bool],
         rng: random.Random,
         *,
@@ -105,11 +121,20 @@ class Space:
             return None
         candidates = itertools.chain(
             [self.default],
-            (self._moved(self.default, hint) for hint in itertools.islice(hints, _HINTS)),
+            self._hinted(hints) if len(self.speedups) <= _HINTS else (),
             () if near else self._suggestions(rng),
             self._nearest_first(rng),
         )
         return next((point for point in candidates if point not in self.speedups and claim(point)), None)
+
+    def _hinted(self, hints: Sequence[Hint]) -> Iterator[Point]:
+        """Turn the knobs as other problems' winners did: first each to their median, then as each winner in turn."""
+        places = [
+            [_followed(knob, hint[knob.name]) if knob.name in hint else None for knob in self.knobs] for hint in hints
+        ]
+        votes = ([place for place in column if place is not None] for column in zip(*places, strict=True))
+        for point in [[statistics.median_high(vote) if vote else None for vote in votes], *places] if hints else []:
+            yield tuple(default if place is None else place for place, default in zip(point, self.default, strict=True))
 
     def _moved(self, point: Point, values: Mapping[str, Value]) -> Point:
         return tuple(
@@ -234,11 +259,11 @@ def _spaces(task: Task) -> list[Space]:
     if not kernels and _may_compile(task):
         kernels = [compiled_reference(load_problem(task.problem), task.device)]
     spaces = [Space(kernel, task.history) for kernel in kernels]
-    if task.best and _suits(task.best.proposal.solution, task):
-        with suppress(FileError):  # another worker wrote it, and may have got the knobs wrong
-            winner = Space(task.best.proposal.solution, (task.best, *task.history))
-            if all(winner.solution.sources != space.solution.sources for space in spaces):
-                spaces.append(winner)
+    for attempt in filter(None, (task.best, *task.archive)):
+        solution = attempt.proposal.solution
+        if _suits(solution, task) and all(kernel_key(solution) != kernel_key(space.solution) for space in spaces):
+            with suppress(FileError):  # another worker wrote it, and may have got the knobs wrong
+                spaces.append(Space(solution, (attempt, *task.history)))
     return spaces
 
 
