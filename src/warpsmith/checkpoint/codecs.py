@@ -54,7 +54,7 @@ class Codec(ABC):
         """A copy of this and the others along a new first dimension, if they differ only in their values."""
         if any(other._layout != self._layout for other in others):
             return None
-        parts = [codec._tensors for codec in (self, *others)]
+        parts = [self._tensors, *(other._tensors for other in others)]
         return replace(self, **{name: torch.stack([each[name] for each in parts]) for name in parts[0]})
 
     def read_into(self, destination: Weight, first_row: int = 0) -> None:

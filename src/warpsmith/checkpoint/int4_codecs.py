@@ -77,8 +77,8 @@ class GptqInt4(Int4):
     def _band(self, experts: list[slice], rows: slice, device: torch.device) -> Band:
         if self.groups is not None and (self.groups != _in_order(self.groups) // self.group).any():
             raise ArgumentError("its g_idx reorders the columns (act-order), but should count the groups in order")
-        words, scales = (upload(part[(*experts, ..., rows)], device).mT for part in (self.data, self.scales))
-        zeros = _unpack_rows(upload(self.zeros[(*experts, ..., _words(rows))], device), rows)
+        words, scales = (_columns(part, experts, rows, device).mT for part in (self.data, self.scales))
+        zeros = _unpack_rows(_columns(self.zeros, experts, _words(rows), device), rows)
         return write(words, torch.int32), scales, zeros + self.zero_offset & 15
 
 
@@ -90,10 +90,15 @@ class AwqInt4(Int4):
 
     def _band(self, experts: list[slice], rows: slice, device: torch.device) -> Band:
         codes, zeros = (
-            _unpack_rows(upload(words[(*experts, ..., _words(rows))], device), rows, interleaved=True)
+            _unpack_rows(_columns(words, experts, _words(rows), device), rows, interleaved=True)
             for words in (self.data, self.zeros)
         )
-        return codes[..., ::2] | codes[..., 1::2] << 4, upload(self.scales[(*experts, ..., rows)], device).mT, zeros
+        return codes[..., ::2] | codes[..., 1::2] << 4, _columns(self.scales, experts, rows, device).mT, zeros
+
+
+def _columns(stored: Tensor, experts: list[slice], columns: slice, device: torch.device) -> Tensor:
+    """A band of a tensor that has a weight's rows as its columns. It is quicker to transpose on the device."""
+    return upload(stored[(*experts, slice(None), columns)], device)
 
 
 def _words(rows: slice) -> slice:
