@@ -32,7 +32,20 @@ HI = [Turn("user", "Hi")]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = Tool("get_weather", None, CITY, strict=True)
 # Tokens of several bytes, which cross the grammar's terminals and tempt the model to write tags in a value.
-WORDS = ["</parameter>", "\n</", "<function=", "<parameter=", "</function>", '"}', '":', ">\n", "null", "12", "```"]
+WORDS = [
+    "</parameter>",
+    "\n</",
+    "<function=",
+    "<parameter=",
+    "</function>",
+    '"}',
+    '":',
+    '",',
+    ">\n",
+    "null",
+    "12",
+    "```",
+]
 SIZE = 304
 
 
@@ -192,6 +205,24 @@ def test_a_grammar_that_leads_nowhere_fails_only_its_own_request(tmp_path):
     assert (bad.sequence.finish_reason, engine.tokenizer.decode(good.sequence.answer)) == ("error", "12")
     with pytest.raises(ArgumentError, match="cannot be enforced further"):
         list(map(bad.push, bad.sequence.answer))
+
+
+def test_a_rejected_draft_leaves_no_trace_in_the_mask(tmp_path):
+    model = model_of(tmp_path, FAMILIES["qwen3"])
+    members = {"a": {"type": "string"}, "b": {"type": "string"}}
+    schema = {"properties": members, "type": "object", "additionalProperties": False}
+    used, fresh = (model.prepare_text("A", {}, output=Output(schema)).sequence for _ in range(2))
+    draft, real = (model.tokenizer.encode(f'{{"{key}":"x', special=False) for key in "ba")
+    allowed_after(used, draft)
+    assert (allowed_after(used, real) == allowed_after(fresh, real)).all()
+
+
+def test_a_bare_string_may_have_a_great_length_limit(tmp_path):
+    schema = {"properties": {"city": {"type": "string", "minLength": 1, "maxLength": 100_000}}}
+    family, text = FAMILIES["qwen3.5"], "<b>Tromsø</b>\n</par"
+    script = family.reasoning + family.call.replace("Tromsø", text) + "<|stop|>"
+    pieces = write(model_of(tmp_path, family), Chat(HI, [Tool("get_weather", None, schema, strict=True)]), script)
+    assert calls_in(pieces) == [("get_weather", {"city": text})]
 
 
 def test_a_tool_that_is_not_strict_is_held_to_as_much_as_can_be(model):

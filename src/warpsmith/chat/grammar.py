@@ -15,6 +15,8 @@ from warpsmith.engine.constraint import Constraint
 from warpsmith.errors import ArgumentError
 
 _CACHED_GRAMMARS = 32
+# Sets of tokens that a mask can allow at once: llguidance's own for JSON, less the character that begins a tag.
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^<"\\\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,30}", "+"))]
 
 
 class Grammar(Constraint):
@@ -40,6 +42,8 @@ class Grammar(Constraint):
             kept -= 1
         if kept < len(consumed):
             matcher.rollback(len(consumed) - kept) if kept else matcher.reset()
+            # llguidance keeps its latest mask through a rollback, and may give it again on another path. This drops it.
+            matcher.compute_bitmask()
         kept += matcher.try_consume_tokens(answer[kept:])
         self._consumed = answer[:kept]
         return kept == len(answer) or matcher.is_error()
@@ -59,7 +63,7 @@ class Grammars:
         with self._lock:
             if self._vocabulary is None:
                 wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer, self._spec, self._controls))
-                self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._spec.end_tokens))
+                self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._spec.end_tokens), slices=_SLICES)
             return self._vocabulary
 
     def compile(self, key: object, source: Callable[[], str]) -> Grammar:

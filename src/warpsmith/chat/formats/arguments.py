@@ -11,7 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from warpsmith.chat.formats.conversation import Json, Tool
-from warpsmith.chat.formats.lark import ANY_TEXT, Lark, one_of, quoted
+from warpsmith.chat.formats.lark import ANY_TEXT, CHARACTER, Lark, one_of, quoted
 from warpsmith.chat.formats.literals import QUOTE
 from warpsmith.chat.formats.schema import ANY, WRITTEN_AS_JSON, Schema, Types, type_of
 
@@ -188,7 +188,7 @@ def _string(part: Json) -> str | None:
     if _keywords(part) == {"const"} and isinstance(text := part["const"], str) and text and "<" not in text:
         return quoted(text)
     counts = _counts(part, "string", "Length")
-    return counts and f"/(?s:.{{{counts[0]},{counts[1] or ''}}})/"
+    return counts and f"/{CHARACTER}{{{counts[0]},{counts[1] or ''}}}/"
 
 
 def _counts(part: Json, kind: str, unit: str, *others: str) -> tuple[int, int | None] | None:

@@ -7,18 +7,22 @@ from collections.abc import Iterable, Mapping
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from warpsmith.chat.formats.conversation import Json, Output
+from warpsmith.chat.formats.reader import TAG
 from warpsmith.errors import ArgumentError
 
-ANY_TEXT = "/(?s:.*)/"
+CHARACTER = "\0"  # stands for any one in the pattern of a text
+ANY_TEXT = f"/{CHARACTER}*/"
 SPACE = r"/[ \n]{0,4}/"
 LIMITS = LLParserLimits(verbose_errors=False)
 
 MAX_GRAMMAR_CHARACTERS = 2**21
 
+# The lexer sees at once that the complement of this is empty. For any text, it would search until it gave up.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 # Forcing would allow only the tokenizer's own spelling of a fixed text, and call back into Python to find it.
 _HEADER = '%llguidance {"no_forcing": true}'
 _JSON_SPACE = r"[ \t]|\n[ \t]{0,40}"  # bounded, since a model that is at a loss writes white space without end
-_PLACE = re.compile(r"\Aat \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*", re.DOTALL)
+_PLACE = re.compile(r"\Aat \d+\(\d+\): (failed to compile JSON schema: )?|\n( +\d+ \| |<non-verbose/>).*", re.DOTALL)
 
 
 def reason_in(error: str) -> str:
@@ -58,11 +62,13 @@ class Lark:
 
         The lexer never backs up, so an ending in ordinary tokens has to be in the same terminal as the text.
         """
+        spelled, patterns = self._split(ending)[0], [pattern.replace(CHARACTER, "(?s:.)")]
         if banned := [tag for tag in (*self._spelled, *without) if tag not in self._tokens]:
-            pattern = f"({pattern}) & ~({ANY_TEXT} {one_of(map(quoted, banned))} {ANY_TEXT})"
-        spelled = self._split(ending)[0]
-        terminal = self.rule(f"({pattern}) {quoted(spelled) if spelled else ''}", prefix="T")
-        return f"{terminal} {self.literal(ending.removeprefix(spelled))}"
+            tagged = f"/(?s:.*)/ {one_of(map(quoted, banned))} {_ANY_BYTES}"
+            # The second adds no text. While it matches, llguidance allows whole slices of the vocabulary unexamined.
+            patterns = [f"({patterns[0]}) & ~({tagged})", pattern.replace(CHARACTER, f"[^{TAG}]")]
+        terminals = (self.rule(f"({each}) {quoted(spelled) if spelled else ''}", prefix="T") for each in patterns)
+        return f"{one_of(terminals)} {self.literal(ending.removeprefix(spelled))}"
 
     def output(self, output: Output) -> str:
         if output.schema is not None:
