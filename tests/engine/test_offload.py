@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -104,16 +106,17 @@ def test_loading_allocates_what_was_planned(tmp_path, monkeypatch, family, quant
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    """For Qwen3-30B in IQ4_XS on a GPU, with the bytes that the result takes there."""
-    (tmp_path / "config.json").write_text(json.dumps(MODELS["qwen3-30b"]))
-    checkpoint = open_checkpoint(tmp_path, random_weights=True)
+    """By default for Qwen3-30B in IQ4_XS on a GPU, with the bytes that the result takes there."""
     monkeypatch.setattr(memory_plan, "fits_on_host", lambda size: size < 15e9)
     for table in memory_plan.WORKING_BYTES, memory_plan.DRIVER_BYTES:
         monkeypatch.setitem(table, "cpu", table["cuda"])
 
-    def plan(cap=None, context=None, cache_tokens=None, free=80e9):
+    def plan(cap=None, context=None, cache_tokens=None, free=80e9, model="qwen3-30b", quantize="IQ4_XS"):
+        longest = {} if model == "qwen3-30b" else {"max_position_embeddings": 262144}
+        (tmp_path / "config.json").write_text(json.dumps(MODELS[model] | longest))
+        checkpoint = open_checkpoint(tmp_path, random_weights=True)
         monkeypatch.setattr(memory_plan, "free_bytes", lambda device: int(free))
-        spec, load = checkpoint.spec, plan_load(checkpoint, CPU, "IQ4_XS")
+        spec, load = checkpoint.spec, plan_load(checkpoint, CPU, quantize)
         made = memory_plan.plan_memory(
             load,
             CPU,
@@ -148,7 +151,7 @@ def test_a_small_card_needs_no_cap_and_is_told_what_went_where(plan, caplog):
     assert 10.99e9 < taken <= 11e9
     absent = 48 * 128 - made.offload.resident.total()
     assert f"{absent:,} of its 6,144 experts ({made.offload.host_bytes / 1e9:.2f} GB) are in host memory" in caplog.text
-    assert "a cache of 16,384 tokens" in caplog.text
+    assert f"a cache of {made.context:,} tokens" in caplog.text
 
 
 def test_a_model_that_fits_keeps_its_experts(plan, caplog):
@@ -157,10 +160,54 @@ def test_a_model_that_fits_keeps_its_experts(plan, caplog):
     assert not caplog.text
 
 
-def test_experts_make_room_for_a_context_that_was_asked_for(plan, caplog):
-    assert plan(free=18e9)[0].offload is None
+def test_experts_make_room_for_a_context_that_was_asked_for(plan):
+    assert plan(free=21e9)[0].offload is None
+    assert plan(context=40_000, free=21e9)[0].offload is not None
+
+
+@pytest.mark.parametrize(("model", "quantize"), [("qwen3.5-35b", "IQ4_XS"), ("gemma4-26b", "MXFP4")])
+@pytest.mark.parametrize("cap", [16e9, 16 * 2**30 - 0.5e9])
+def test_the_default_context_on_a_16_gb_card_suits_an_agent(plan, model, quantize, cap):
+    made, taken = plan(cap, model=model, quantize=quantize)
+    assert made.context == 65536
+    assert taken + memory_plan.DRIVER_BYTES["cuda"] <= cap
+
+
+def test_a_model_that_barely_fits_keeps_its_experts_if_the_host_cannot_take_them(plan, monkeypatch, caplog):
+    assert plan(free=18e9)[0].context > 30_000
+    short = int(re.search(r"With a context of (\d+), all would be on the GPU", caplog.text)[1])
+    assert plan(context=short, free=18e9)[0].offload is None
+    monkeypatch.setattr(memory_plan, "fits_on_host", lambda size: False)
+    made, _ = plan(free=18e9)
+    assert (made.context, made.offload) == (short, None)
     assert "Ask for a longer context" in caplog.text
-    assert plan(context=40_000, free=18e9)[0].offload is not None
+
+
+def test_a_gpu_with_the_hosts_memory_leaves_most_of_it(plan, monkeypatch):
+    monkeypatch.setattr(memory_plan, "_shares_host_memory", lambda device: True)
+    made, taken = plan(free=120e9, model="qwen3.5-35b")
+    assert (made.context, made.offload) == (262144, None)
+    assert taken < 46e9
+    assert plan(free=24e9, model="qwen3.5-35b")[0].context >= 65536
+    assert plan(cache_tokens=4_000_000, free=120e9, model="qwen3.5-35b")[0].cache.pages == 125_000
+
+
+@pytest.mark.parametrize(("integrated", "free"), [(True, 100e9), (False, 2e9)])
+def test_cached_files_count_as_free_on_such_a_gpu(monkeypatch, integrated, free):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(is_integrated=integrated))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2e9, 128e9))
+    monkeypatch.setattr(memory_plan.psutil, "virtual_memory", lambda: SimpleNamespace(available=100e9))
+    assert memory_plan.free_bytes(torch.device("cuda", 0)) == free
+
+
+@pytest.mark.parametrize(("cap", "fraction"), [(12.7e9, 13 / 80), (200e9, 1)])
+def test_a_commands_cap_limits_pytorchs_allocator(monkeypatch, cap, fraction):
+    fractions = []
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1e9)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (70e9, 80e9))
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda value, device: fractions.append(value))
+    memory_plan.hold_gpu_memory(torch.device("cuda", 0), int(cap))
+    assert fractions == [pytest.approx(fraction)]
 
 
 def test_a_default_cache_leaves_most_of_the_room_to_experts(plan, monkeypatch):
@@ -168,7 +215,7 @@ def test_a_default_cache_leaves_most_of_the_room_to_experts(plan, monkeypatch):
     made, taken = plan(free=3e9)
     cache = made.cache.pages * 32 * 96 * 1024
     assert 2.9 < (made.offload.device_bytes - 2 * made.offload.layer_bytes) / cache < 3.3
-    assert 0 < made.context < memory_plan.OFFLOADED_TOKENS
+    assert 0 < made.context < memory_plan.AGENT_TOKENS
     assert taken <= 3e9
 
 

@@ -27,11 +27,12 @@ class Driver:
     def __init__(self, major=9, minor=0):
         self.facts = {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
         self.contexts, self.mode = [PRIMARY], GLOBAL
-        self.shared_allowed, self.launch_status = 48 << 10, OK
+        self.shared_allowed, self.launch_status, self.version = 48 << 10, OK, 13000
 
     def __getattr__(self, name):
         results = {
             "cuInit": (),
+            "cuDriverGetVersion": (self.version,),
             "cuDeviceGet": (driver.CUdevice(0),),
             "cuDeviceGetName": (b"Pretended\0   ",),
             "cuDevicePrimaryCtxRetain": (driver.CUcontext(PRIMARY),),
@@ -42,6 +43,10 @@ class Driver:
 
     def cuDeviceGetAttribute(self, which, device):
         return OK, self.facts.get(which.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 200 << 10)
+
+    def cuPointerGetAttribute(self, which, address):
+        assert which is driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        return OK, address + (1 << 40)
 
     def cuCtxGetCurrent(self):
         return OK, driver.CUcontext(self.contexts[-1])
@@ -173,3 +178,15 @@ def test_a_tensor_map_is_made_at_an_aligned_address(pretend):
 def test_without_a_driver():
     with pytest.raises(DeviceError):
         nvidia.NvidiaGpu(99)
+
+
+def test_a_driver_that_is_older_than_nvrtc_is_told_the_remedy(pretend):
+    pretend().version = 12080
+    with pytest.raises(DeviceError, match=r"CUDA 12.8, too old for NVRTC 13.*cuda-bindings\[all\]==12"):
+        nvidia.NvidiaGpu(0).kernel(INCREMENT)
+
+
+def test_the_driver_says_where_pinned_memory_is(pretend):
+    pretend()
+    host = torch.empty(8)
+    assert nvidia.NvidiaGpu(0).address_of(host[2:]) == host.data_ptr() + 8 + (1 << 40)

@@ -59,8 +59,12 @@ def test_an_error_carries_the_compilers_log(source, cache_folder):
 
 
 def test_a_gpu_that_nvrtc_does_not_know(source):
-    with pytest.raises(DeviceError, match=r"(?s)sm_999.*gpu-architecture"):
+    with pytest.raises(DeviceError, match=r"cannot compile for sm_999; install a PyTorch"):
         cubin(source, arch="sm_999")
+
+
+def test_a_later_chip_gets_the_code_of_an_earlier_one_of_its_generation(source):
+    assert cubin(source, arch="sm_129") == cubin(source, arch="sm_121")
 
 
 def test_a_missing_source(source):

@@ -33,7 +33,7 @@ from warpsmith.chat.template import Message
 from warpsmith.checkpoint import Tokenizer, open_checkpoint
 from warpsmith.engine.core import EngineCore
 from warpsmith.engine.loading import assemble, check_kv_cache, check_quantize
-from warpsmith.engine.memory_plan import check_gpu_memory
+from warpsmith.engine.memory_plan import check_gpu_memory, hold_gpu_memory
 from warpsmith.engine.request import Options, Prompt, check_count, check_options, check_tokens, new_sequence
 from warpsmith.engine.speculate.options import Speculation, check_speculation
 from warpsmith.errors import ArgumentError, FileError, shown
@@ -301,15 +301,17 @@ def load_engine(
     speculation: Speculation,
     *,
     random_weights: bool | str = False,
-    needs_tokenizer: bool = False,
+    in_command: bool = False,
 ) -> Engine:
-    """`load`, for the commands too. With `needs_tokenizer`, a model that has none is refused before it is loaded."""
+    """`load`, for the commands too. Those need a tokenizer, and hold their whole process to `gpu_memory`."""
     device = jit.resolve_device(device)
     context, cache_tokens = check_count("context", context), check_count("cache_tokens", cache_tokens)
     quantize, cache_dtype, cap = check_quantize(quantize), check_kv_cache(kv_cache), check_gpu_memory(gpu_memory)
     checkpoint = open_checkpoint(model, random_weights=random_weights, with_head=speculation.may_use_head)
-    if needs_tokenizer and checkpoint.tokenizer is None:
+    if in_command and checkpoint.tokenizer is None:
         raise FileError(f"{model} has no tokenizer.json or GGUF vocabulary, which it needs to work on text")
+    if in_command and cap is not None:
+        hold_gpu_memory(device, cap)
     draft = open_checkpoint(speculation.draft_model, random_weights=random_weights) if speculation.draft_model else None
     core = assemble(
         checkpoint,

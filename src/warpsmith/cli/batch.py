@@ -68,9 +68,7 @@ def batch(
         if not (left := results.total - results.done):
             typer.echo(f"Every row has its answer in {out} already.", err=True)
             return
-        engine = load_engine(
-            model, device, context, None, quantize, kv_cache, gpu_memory, speculation, needs_tokenizer=True
-        )
+        engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, speculation, in_command=True)
         tally = _Tally()
 
         def with_defaults(row: dict[str, Any], to_the_end: bool) -> Any:

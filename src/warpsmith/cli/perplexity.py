@@ -47,10 +47,10 @@ def perplexity(
     from warpsmith.engine.speculate.options import OFF
 
     window = context or _WINDOW  # a cache of just that size leaves room for the reference
-    engine = load_engine(model, device, context, window, quantize, kv_cache, gpu_memory, OFF, needs_tokenizer=True)
+    engine = load_engine(model, device, context, window, quantize, kv_cache, gpu_memory, OFF, in_command=True)
     reference = None
     if against is not None:
-        reference = load_engine(against, device, context, window, None, None, gpu_memory, OFF, needs_tokenizer=True)
+        reference = load_engine(against, device, context, window, None, None, gpu_memory, OFF, in_command=True)
     window = min(engine.context, (reference or engine).context)
     figures = score(engine, reference, content, window).figures()
     if as_json:

@@ -55,9 +55,7 @@ def run(
         seed=seed,
     )
     speculation = check_speculation(speculate, drafts, draft_model)
-    engine = load_engine(
-        model, device, context, None, quantize, kv_cache, gpu_memory, speculation, needs_tokenizer=True
-    )
+    engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, speculation, in_command=True)
     session = Session(engine, given, system)
     try:
         if prompt is None:

@@ -79,9 +79,7 @@ def serve(
 
     speculation = check_speculation(speculate, drafts, draft_model)
     with bind(host, port) as listener:
-        engine = load_engine(
-            model, device, context, None, quantize, kv_cache, gpu_memory, speculation, needs_tokenizer=True
-        )
+        engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, speculation, in_command=True)
         if templates and engine.tokenizer:
             engine = Engine(engine.core, replace(engine.tokenizer, templates=templates), engine.checkpoint_sampling)
         defaults = Defaults(sampling.with_defaults(engine, given, to_the_end=True), variables)

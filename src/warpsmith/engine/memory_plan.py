@@ -33,9 +33,14 @@ _STATE_SHARE = 0.25  # of the memory beyond a cache of the stated size, for recu
 MIN_SLOTS = 4  # an answer, and the snapshots that the next turn of its chat may start from
 _MAX_SNAPSHOTS = 32  # slots beyond those of a full batch
 
-# Where the cache keeps experts off the GPU, one of no stated size has at most these tokens, and this share of the room.
-OFFLOADED_TOKENS = 16384
+# A coding agent's first prompt alone is 12,000 tokens. Where the cache keeps experts off the GPU, one of no stated size
+# has at most these tokens, and this share of the room. Experts leave the GPU for it only if that doubles the context.
+AGENT_TOKENS = 65536
 _OFFLOADED_SHARE = 0.25
+_WORTH_OFFLOADING = 2
+
+# Where the GPU has the host's memory, a cache takes this share of what the weights leave, unless a context needs more.
+_UNIFIED_SHARE = 0.25
 
 _MIN_GPU_MEMORY = 1_000_000  # a bare number below it was surely meant in another unit
 
@@ -139,6 +144,13 @@ class Needs:
         context = context or costs.most_tokens(room, self.longest) or min(PAGE_TOKENS, self.longest)
         return MemoryPlan(context, costs.filling(room, context)._replace(slots=slots))
 
+    def sparing_the_host(self) -> "Needs":
+        """The same, with most of the memory left to the rest of the system."""
+        fixed = self.weights + self.working
+        wanted = replace(self, context=self.context or min(self.longest, self.cache_tokens or AGENT_TOKENS))
+        cache = (self.free - fixed - wanted.spare) / _CACHE_SHARE / (1 - _STATE_SHARE)
+        return replace(self, free=min(self.free, fixed + int(max(cache, _UNIFIED_SHARE * (self.free - fixed)))))
+
     @property
     def _sequence_tokens(self) -> int:
         return self.context or self.longest
@@ -168,7 +180,7 @@ def plan_memory(
     drafter: Drafter | None = None,
     only_if_roomy: bool = False,
 ) -> MemoryPlan:
-    """Experts leave the GPU only if the model, with any cache that was asked for, would not fit otherwise.
+    """Experts leave the GPU if the model and any cache that was asked for would not fit, or for a default context.
 
     With `only_if_roomy`, it is a CapacityError if they would have to, or if memory would limit the context.
     """
@@ -189,28 +201,35 @@ def plan_memory(
             conditions.append(f"with a gpu_memory of {gigabytes(cap)}, of which the driver takes {gigabytes(driver)}, ")
     weights = load.nbytes + (folded_bytes(load) if has_kernels else 0) + (drafter.nbytes if drafter else 0)
     needs = Needs(context, cache_tokens, spec.context, weights, WORKING_BYTES[device.type], free, costs)
+    if _shares_host_memory(device):
+        needs = needs.sparing_the_host()
     if only_if_roomy and needs.fit().context < (context or min(spec.context, cache_tokens or spec.context)):
         raise CapacityError("it would shorten the context")
 
     offload = OffloadPlan.of(load) if has_kernels and not _shares_host_memory(device) else OffloadPlan({})
     can_offload = offload.device_bytes < offload.replaced_bytes
-    try:
-        if not can_offload or needs.spare >= 0:
-            plan = needs.fit()
-            if can_offload and not (context or cache_tokens) and plan.context < min(spec.context, OFFLOADED_TOKENS):
-                _log.warning(
-                    "Only %d tokens fit beside the weights. Ask for a longer context, and experts will make room.",
-                    plan.context,
-                )
-            return plan
+    exact_needs, resident = replace(needs, costs=exact_costs), not can_offload or needs.spare >= 0
+    if not resident:
         conditions.append("even with its experts in host memory, ")
-        plan = _offloaded(replace(needs, costs=exact_costs), offload)
+    try:
+        plan = needs.fit() if resident else _offloaded(exact_needs, offload)
     except CapacityError as error:
         raise CapacityError(f"{'and '.join(conditions)}{error}") from None
-    assert plan.offload is not None
-    _check_host(plan.offload, device)
-    _log.warning("%s", _describe(plan, plan.offload, weights))
+    if plan.offload:
+        _check_host(plan.offload, device)
+    elif can_offload and not (context or cache_tokens):
+        plan = _for_an_agent(plan, exact_needs, offload, device)
+    if plan.offload:
+        _log.warning("%s", _describe(plan, plan.offload, weights))
     return plan
+
+
+def hold_gpu_memory(device: torch.device, cap: int) -> None:
+    """Let PyTorch take no more than `cap` beyond what it has. That limits the whole process, so only commands do it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        limit = torch.cuda.memory_reserved(device) + max(0, cap - DRIVER_BYTES["cuda"])
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info(device)[1]), device)
 
 
 def check_gpu_memory(value: object) -> int | None:
@@ -231,10 +250,11 @@ def check_gpu_memory(value: object) -> int | None:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        if not _shares_host_memory(device):  # there, CUDA's figure leaves out the files that the system has cached
+            return torch.cuda.mem_get_info(device)[0]
+    return int(psutil.virtual_memory().available)
 
 
 def gigabytes(count: int) -> str:
@@ -244,13 +264,28 @@ def gigabytes(count: int) -> str:
 def _offloaded(needs: Needs, offload: OffloadPlan) -> MemoryPlan:
     """The cache gets what was asked for, or a modest default, and experts get all the rest."""
     rest, costs = replace(needs, weights=needs.weights - offload.replaced_bytes), needs.costs
-    modest = costs.most_tokens(int(_OFFLOADED_SHARE * (rest.spare - offload.device_bytes)), OFFLOADED_TOKENS)
+    modest = costs.most_tokens(int(_OFFLOADED_SHARE * (rest.spare - offload.device_bytes)), AGENT_TOKENS)
     tokens = needs.cache_tokens or needs.context or min(needs.longest, max(modest, PAGE_TOKENS))
     sequences = min(costs.config.max_sequences, max(1, tokens // (needs.context or tokens)))
     wanted = replace(rest, cache_tokens=tokens, min_slots=needs.min_slots + sequences - 1)
     if wanted.spare >= offload.device_bytes:
         rest, offload = wanted, offload.filling(wanted.spare)
     return replace(rest, weights=rest.weights + offload.device_bytes).fit()._replace(offload=offload)
+
+
+def _for_an_agent(resident: MemoryPlan, needs: Needs, offload: OffloadPlan, device: torch.device) -> MemoryPlan:
+    """The model fits. If its context is too short for an agent, experts make room, where that gains enough."""
+    short = resident.context
+    if _WORTH_OFFLOADING * short > min(needs.longest, AGENT_TOKENS):
+        return resident
+    with suppress(CapacityError):
+        plan = _offloaded(needs, offload)
+        if plan.offload and plan.context >= _WORTH_OFFLOADING * short:
+            _check_host(plan.offload, device)
+            _log.warning("Experts make room for a long context. With a context of %d, all would be on the GPU.", short)
+            return plan
+    _log.warning("Only %d tokens fit beside the weights. Ask for a longer context, and experts will make room.", short)
+    return resident
 
 
 def _shares_host_memory(device: torch.device) -> bool:
@@ -265,12 +300,14 @@ def _check_host(offload: OffloadPlan, device: torch.device) -> None:
             f"the model needs {gigabytes(offload.host_bytes)} of host memory for the experts that do not fit on the "
             f"GPU, and {gigabytes(free_bytes(torch.device('cpu')))} is free, of which a quarter is left to the rest"
         )
+    if device.type == "cuda":
+        offload.check_pinning(device)
 
 
 def _describe(plan: MemoryPlan, offload: OffloadPlan, weights: int) -> str:
     experts, resident, buffers = offload.experts.total(), offload.resident.total(), 2 * offload.layer_bytes
     return (
-        f"The model does not fit on the GPU, so {experts - resident:,} of its {experts:,} experts "
+        f"The model and its cache do not fit on the GPU, so {experts - resident:,} of its {experts:,} experts "
         f"({gigabytes(offload.host_bytes)}) are in host memory, and the most used ones will be moved in. The GPU holds "
         f"{resident:,} experts ({gigabytes(offload.device_bytes - buffers)}), all other weights "
         f"({gigabytes(weights - offload.replaced_bytes)}), buffers for prefill ({gigabytes(buffers)}) "

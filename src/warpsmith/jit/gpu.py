@@ -61,6 +61,10 @@ class Gpu(ABC):
         variant = Variant.of(source, constants)
         return self._kernels.get(variant) or self._kernels.setdefault(variant, self._load(variant))
 
+    def address_of(self, tensor: Tensor) -> int:
+        """Where kernels find a tensor. For pinned host memory, that may not be the host's address, as under WSL2."""
+        return tensor.data_ptr()
+
     def tensor_map(self, tensor: Tensor, *lines: int) -> Fields:
         """A kernel's `TensorMap`. A box has so many `lines` in each outer dimension, and 128 bytes of the last."""
         return _tensor_map(self, TensorMapDesc.of(tensor, lines))

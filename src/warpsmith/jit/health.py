@@ -105,13 +105,13 @@ def _check_hiprtc(gpu: Gpu | None) -> Finding:
 
 
 def _check_driver() -> Finding:
-    from warpsmith.jit.nvidia import driver_version
+    from warpsmith.jit import nvidia
 
-    major, minor = driver_version()
-    needed = nvrtc.version()[0]
-    if major < needed:  # a cubin loads on any driver of its compiler's major version, or a later one
-        remedy = f"update it, or `pip install 'cuda-bindings[all]=={major}.*'`"
-        return Finding("Driver", "fault", f"CUDA {major}.{minor}, too old for NVRTC {needed}; {remedy}")
+    try:
+        nvidia.check_driver()
+    except DeviceError as error:
+        return Finding("Driver", "fault", str(error))
+    major, minor = nvidia.driver_version()
     return Finding("Driver", "ok", f"CUDA {major}.{minor}")
 
 

@@ -29,6 +29,16 @@ def driver_version() -> tuple[int, int]:
     return number // 1000, number % 1000 // 10
 
 
+def check_driver() -> None:
+    """A cubin loads on any driver of its compiler's major version, or a later one."""
+    (major, minor), needed = driver_version(), nvrtc.version()[0]
+    if major < needed:
+        raise DeviceError(
+            f"the driver has CUDA {major}.{minor}, too old for NVRTC {needed}; "
+            f"update it, or `pip install 'cuda-bindings[all]=={major}.*'`"
+        )
+
+
 class NvidiaGpu(Gpu):
     def __init__(self, index: int) -> None:
         call_driver(driver.cuInit, 0)
@@ -75,7 +85,15 @@ class NvidiaGpu(Gpu):
         finally:
             driver.cuCtxPopCurrent()
 
+    def address_of(self, tensor: torch.Tensor) -> int:
+        if tensor.is_cuda or not tensor.numel():
+            return tensor.data_ptr()
+        attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        with self.current():
+            return int(call_driver(driver.cuPointerGetAttribute, attribute, tensor.data_ptr()))
+
     def _load(self, variant: Variant) -> Kernel:
+        check_driver()
         return NvidiaKernel(self, variant, nvrtc.cubin(variant, self.arch))
 
     def _encode(self, boxes: TensorMapDesc) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from typing import Any
 
 from warpsmith import progress
@@ -20,10 +21,24 @@ def version() -> tuple[int, int]:
 
 def cubin(variant: Variant, arch: str) -> bytes:
     """The machine code for `arch`, from the cache if it is there."""
-    options = [*_OPTIONS, f"--gpu-architecture={arch}", *variant.definitions]
+    options = [*_OPTIONS, f"--gpu-architecture={_known_target(arch)}", *variant.definitions]
     texts = read_with_headers([variant.source, signature.HEADER], variant.include_path)
     inputs: list[str | bytes] = [f"NVRTC {version()}", *options, *texts]
     return cache.fetch(f"{variant.name}-{arch}", inputs, lambda: _compile(variant, arch, options))
+
+
+def _known_target(arch: str) -> str:
+    """A cubin also runs on later chips of its major version, so NVRTC 12.8 can serve sm_121 with code for sm_120."""
+    if not (plain := re.fullmatch(r"sm_([0-9]+)", arch)):
+        return arch
+    wanted, (_, known) = int(plain[1]), _library().nvrtcGetSupportedArchs()
+    if usable := [each for each in known if wanted // 10 * 10 <= each <= wanted]:
+        return f"sm_{max(usable)}"
+    major, minor = version()
+    raise DeviceError(
+        f"NVRTC {major}.{minor} cannot compile for {arch}; install a PyTorch that is built for this GPU, "
+        "or `pip install --upgrade 'cuda-bindings[all]'`"
+    )
 
 
 def _compile(variant: Variant, arch: str, options: list[str]) -> bytes:

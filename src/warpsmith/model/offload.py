@@ -12,7 +12,7 @@ from warpsmith import formats, jit
 from warpsmith.checkpoint import LoadPlan, MoeSpec, WeightName
 from warpsmith.formats import Weight
 from warpsmith.model.arena import Arena
-from warpsmith.offload import ExpertPool, ExpertPrefetcher, ExpertTable, blob_bytes, trial
+from warpsmith.offload import ExpertPool, ExpertPrefetcher, ExpertTable, blob_bytes, host_slabs, trial
 
 ROLES = "moe.gate", "moe.up", "moe.down"
 
@@ -52,6 +52,10 @@ class OffloadPlan:
         """The plan with as many resident experts as keep `device_bytes` within `room`, or else the fewest."""
         blobs = sum(layer.experts * layer.blob_bytes for layer in self.layers.values())
         return replace(self, share=min(1.0, max(0.0, room - replace(self, share=0.0).device_bytes) / blobs))
+
+    def check_pinning(self, device: torch.device) -> None:
+        """Pins what the pools will, or raises CapacityError. PyTorch keeps the memory, and hands it to them later."""
+        _ = [host_slabs(count, size, device) for size, count in (self.experts - self.resident).items()]
 
     @property
     def experts(self) -> Counter[int]:

@@ -6,8 +6,8 @@ host, as a `PlacementPolicy` decides. Each layer's `ExpertTable` tells its kerne
 """
 
 from warpsmith.offload.policy import PlacementPolicy
-from warpsmith.offload.pool import ExpertPool
+from warpsmith.offload.pool import ExpertPool, host_slabs
 from warpsmith.offload.prefetcher import ExpertPrefetcher
 from warpsmith.offload.table import ExpertTable, blob_bytes
 
-__all__ = ["ExpertPool", "ExpertPrefetcher", "ExpertTable", "PlacementPolicy", "blob_bytes"]
+__all__ = ["ExpertPool", "ExpertPrefetcher", "ExpertTable", "PlacementPolicy", "blob_bytes", "host_slabs"]

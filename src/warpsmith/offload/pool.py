@@ -1,6 +1,7 @@
 """A pool of experts whose blobs have one size, so that any two can swap between the GPU and pinned host memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +27,12 @@ class ExpertPool:
             Path(__file__).with_name("swap_experts.cu"), THREADS=THREADS, LOADS_IN_FLIGHT=LOADS_IN_FLIGHT
         )
         self.on_device = torch.empty(experts - offloaded, blob_bytes, dtype=torch.uint8, device=device)
-        self._slabs = [_slab(count, blob_bytes, device) for count in slabs(offloaded, blob_bytes)]
-        # The device reaches pinned memory at the host's own addresses.
-        first = self.on_device.data_ptr()
+        self._slabs = host_slabs(offloaded, blob_bytes, device)
+        starts = [0, *(gpu.address_of(slab) - self.on_device.data_ptr() for slab in self._slabs)]
         self._blobs: dict[int, Tensor] = {
-            blob.data_ptr() - first: blob for slab in (self.on_device, *self._slabs) for blob in slab
+            start + index * blob_bytes: blob
+            for start, slab in zip(starts, (self.on_device, *self._slabs), strict=True)
+            for index, blob in enumerate(slab)
         }
         is_offloaded = np.diff(np.arange(experts + 1) * offloaded // experts)
         offsets = np.empty(experts, np.int64)
@@ -83,11 +85,12 @@ def slabs(blobs: int, blob_bytes: int) -> Iterator[int]:
         blobs -= count
 
 
-def _slab(blobs: int, blob_bytes: int, device: torch.device) -> Tensor:
+def host_slabs(blobs: int, blob_bytes: int, device: torch.device) -> list[Tensor]:
+    empty = partial(torch.empty, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
     try:
-        return torch.empty(blobs, blob_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        return [empty(count, blob_bytes) for count in slabs(blobs, blob_bytes)]
     except RuntimeError as error:
         raise CapacityError(
-            f"the system would not pin {blobs * blob_bytes / 1e9:.2f} GB more of host memory, "
-            "for the experts that do not fit on the GPU"
+            f"the system would not pin {blobs * blob_bytes / 1e9:.2f} GB of host memory for the experts that do not "
+            "fit on the GPU. WSL2 may allow 1 GB or less: there, take a smaller file or a shorter context"
         ) from error

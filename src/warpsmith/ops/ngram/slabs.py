@@ -18,10 +18,16 @@ THREADS = 128
 
 class Slabs:
     def __init__(self, slabs: Sequence[Weight], device: torch.device) -> None:
-        """All but the last have as many rows. The device reaches them at the host's own addresses."""
+        """All but the last have as many rows."""
         readers, matrices = zip(*map(formats.describe, slabs), strict=True)
         self._slabs, self._reader, (self._rows, self._width) = slabs, readers[0], slabs[0].shape
-        self._matrices = torch.tensor([jit.Fields.of(matrix) for matrix in matrices], device=device)
+        gpu = jit.gpu_for(device)
+        assert gpu is not None
+        fields = [
+            [gpu.address_of(codes), 0 if headers is None else gpu.address_of(headers), *strides]
+            for codes, headers, *strides in matrices
+        ]
+        self._matrices = torch.tensor(fields, device=device)
         self._argument = jit.Fields.of(self._matrices, self._rows)
         self._argument.extents += extents_of(matrices)
 
