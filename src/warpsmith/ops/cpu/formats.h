@@ -137,10 +137,7 @@ void quantize(const float* x, int64_t width, void* out) {
         integers[i] = integers[i] + kHalf >> kRadixBits;
       }
       for (int step = 0; step < kSteps; ++step) {
-        using Unit = std::conditional_t<kAlternating, Bytes, Words>;
-        const Unit a = load<Unit>(digits + step * kStep), b = load<Unit>(digits + step * kStep + kVectorBytes);
-        planes->digits[step][plane][0] = Words(shuffle<every_other<0>>(a, b));
-        planes->digits[step][plane][1] = Words(shuffle<every_other<1>>(a, b));
+        store(planes->digits[step][plane], octets_of<kAlternating>(digits + step * kStep));
       }
     }
     const Words zeros = Words{} + kZero * 0x01010101u;

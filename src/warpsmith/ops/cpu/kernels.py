@@ -162,7 +162,7 @@ class Cpu:
 
     def _from_device_reader(self, name: str) -> int:
         options = *self._options, f"-DREADER={formats.reader_of(name).name}"
-        return addressof(c_void_p.in_dll(load_library(_FOLDER / "device_reader" / "decode.cpp", options), "format"))
+        return addressof(c_void_p.in_dll(load_library(_FOLDER / "device_reader" / "format.cpp", options), "format"))
 
 
 def describe_norm(norm: Norm | None) -> structs.Norm:

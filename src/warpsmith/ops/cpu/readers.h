@@ -28,6 +28,14 @@ struct Octets {
   Words half[2];
 };
 
+// From a step's bytes in order.
+template <bool kAlternating = false>
+WS_INLINE Octets octets_of(const void* bytes) {
+  using Unit = std::conditional_t<kAlternating, Bytes, Words>;
+  const Unit a = load<Unit>(bytes), b = load<Unit>(static_cast<const Unit*>(bytes) + 1);
+  return {Words(shuffle<every_other<0>>(a, b)), Words(shuffle<every_other<1>>(a, b))};
+}
+
 struct Affine {
   Float8 scale, offset = {};
 };
@@ -134,10 +142,7 @@ struct Q8_0 {
   static constexpr int kBlock = 32, kCodeBytes = kChunk, kHeaderBytes = 16, kBits = 8, kZero = 128, kSpan = 32;
   static constexpr bool kOffset = false, kAlternating = false;
 
-  WS_INLINE static Octets octets(Plane codes, Plane, int step) {
-    const Words a = load<Words>(codes + step * kStep), b = load<Words>(codes + step * kStep + kVectorBytes);
-    return {shuffle<every_other<0>>(a, b), shuffle<every_other<1>>(a, b)};
-  }
+  WS_INLINE static Octets octets(Plane codes, Plane, int step) { return octets_of(codes + step * kStep); }
   WS_INLINE static Affine affine(Plane headers, int) { return {load_halves<8>(headers)}; }
 };
 

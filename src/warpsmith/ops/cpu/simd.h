@@ -54,6 +54,7 @@ using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;  // also four bytes to a lane
 using Bytes = Vector<uint8_t, kVectorBytes>;
+using Byte16 = Vector<uint8_t, 16>;
 using Float4 = Vector<float, 4>;
 using Float8 = Vector<float, 8>;
 using Int8 = Vector<int32_t, 8>;
@@ -178,6 +179,8 @@ constexpr int every_other(int i) {
   return 2 * i + kFirst;
 }
 
+constexpr int zipped(int i) { return i / 2 + i % 2 * 16; }  // of two `Byte16`
+
 template <int... kIndex>
 constexpr Words lane_indices(std::integer_sequence<int, kIndex...>) {
   return Words{kIndex...};
@@ -198,17 +201,24 @@ WS_INLINE Floats repeat(Float8 values, int first) {
 }
 
 // Each byte is an index under 16, and is replaced by that entry of the table.
+WS_INLINE Byte16 look_up16(Byte16 table, Byte16 indices) {
+#if defined(WS_AVX512) || defined(WS_AVX2)
+  return Byte16(_mm_shuffle_epi8(__m128i(table), __m128i(indices)));
+#elif defined(WS_NEON)
+  return Byte16(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+#else
+  for (int i = 0; i < 16; ++i) indices[i] = table[indices[i]];
+  return indices;
+#endif
+}
+
 WS_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
 #if defined(WS_AVX512)
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 #elif defined(WS_AVX2)
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
-#elif defined(WS_NEON)
-  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 #else
-  Bytes bytes = Bytes(indices);
-  for (int i = 0; i < kVectorBytes; ++i) bytes[i] = table[bytes[i]];
-  return Words(bytes);
+  return Words(look_up16(load<Byte16>(table), Byte16(indices)));
 #endif
 }
 
