@@ -58,7 +58,7 @@ void products(const Layout& layout) {
   const int rows = 21, width = 1280 + max(layout.block, 8);
   const Linear layer = layout.linear(rows, width);
   const Norm none = {};
-  for (const int tokens : {1, 3, 5}) {
+  for (const int tokens : {1, 3, 11}) {
     float* y = floats(tokens * rows, 0);
     run_project(&kThreads, &layer, &none, floats(tokens * width, 1), tokens, nullptr, 1, y);
     print(y, tokens * rows);

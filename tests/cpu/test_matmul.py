@@ -37,7 +37,7 @@ def test_every_format_at_every_size(cpu, format):
         values = exact_values(weight)
         ids = torch.arange(rows, dtype=torch.int32)
         torch.testing.assert_close(embed(weight, ids), values, rtol=2e-7, atol=1e-7 * float(values.abs().max()))
-        for tokens in 1, 3, 4, 5, 150:
+        for tokens in 1, 2, 8, 10, 11, 150:
             x = torch.randn(tokens, width, generator=generator)
             exact = x.double() @ values.double().T
             worst = (project(x, weight, dtype=FP32) - exact).abs().max()
@@ -45,7 +45,7 @@ def test_every_format_at_every_size(cpu, format):
 
 
 @pytest.mark.parametrize("format", ["Q4_0", "Q4_K", "Q6_K", "Q8_0", "MXFP4", "Q3_K"])
-@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("tokens", [1, 9])
 def test_outliers_with_weights_of_zero_cost_less_than_bf16_does(cpu, format, tokens):
     """Every span of 16 activations has one that is 3,000 times the rest, and adds nothing to the result."""
     generator, quant = seeded(1), QUANT_FORMATS[format]
@@ -82,7 +82,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(cpu, fo
 
 
 @pytest.mark.parametrize("format", ["Q4_K", "Q8_0", "BF16"])
-@pytest.mark.parametrize("tokens", [2, 7])
+@pytest.mark.parametrize("tokens", [2, 10])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_an_undefined_activation_spoils_its_own_token_alone(cpu, format, tokens, bad):
     weight, x = random_weight((20, 512), format, seeded()), torch.randn(tokens, 512, generator=seeded())
@@ -90,6 +90,12 @@ def test_an_undefined_activation_spoils_its_own_token_alone(cpu, format, tokens,
     finite = project(x, weight, dtype=FP32).isfinite()
     assert not finite[1].any()
     assert finite.sum() == 20 * (tokens - 1)
+
+
+@pytest.mark.parametrize("width", [512, 12288])
+def test_a_draft_gets_the_bits_of_a_lone_token(cpu, width):
+    weight, x = random_weight((20, width), "Q4_K", seeded()), torch.randn(8, width, generator=seeded())
+    assert torch.equal(project(x, weight, dtype=FP32), torch.cat([project(row[None], weight, dtype=FP32) for row in x]))
 
 
 def test_every_fp8_and_fp16_number_is_read_exactly(cpu):

@@ -18,16 +18,9 @@ from warpsmith.jit.variant import INCLUDE_PATH, read_with_headers
 
 NATIVE = ("-march=native" if platform.machine() == "x86_64" else "-mcpu=native",)
 
-# No -ffast-math: a NaN has to reach the sampler.
-OPTIONS = (
-    "-std=c++17",
-    "-O2",
-    "-ftree-vectorize",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fno-strict-aliasing",
-    "-w",
-)
+# No -ffast-math: a NaN has to reach the sampler. Only loops are vectorised, or GCC would do so to pairs of pointers.
+_OPTIMISATIONS = "-O2", "-ftree-vectorize", "-fno-tree-slp-vectorize", "-ffp-contract=fast", "-fno-math-errno"
+OPTIONS = ("-std=c++17", *_OPTIMISATIONS, "-fno-strict-aliasing", "-w")
 _LIBRARY = ("-shared", "-fPIC", "-fvisibility=hidden")
 
 

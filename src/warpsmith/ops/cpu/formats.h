@@ -18,13 +18,25 @@ WS_INLINE Row advance(Row row, RowStride stride, int64_t count = 1) {
   return {row.codes + count * stride.codes, row.headers + count * stride.headers};
 }
 
+constexpr int kGemvRows = 16, kMaxGemvTokens = 8;
+
+// y[t * y_stride + r] = row r times x[t]. Each x is zero from `width` to the end of its chunk.
+struct Gemv {
+  Row first;
+  RowStride stride;
+  int64_t rows, width, tokens;
+  const void* const* x;
+  float* y;
+  int64_t y_stride;
+};
+
 struct Format {
   // Weights `first` to `first + count - 1` of a row in FP32, then finite numbers up to a multiple of kLanes. It may
   // write on to the end of the chunk. Unless the format is dense, `first` is the start of one.
   void (*decode)(Row row, int64_t first, int64_t count, float* values);
 
-  // y[i] = row i times x, or null if `decode` is as quick. x is zero from `width` to the end of its chunk.
-  void (*gemv)(Row row, RowStride stride, int64_t rows, int64_t width, const void* x, float* y);
+  void (*gemv)(const Gemv& gemv);
+  int64_t gemv_tokens;  // up to which it is quicker than `decode` and a GEMM
 
   // Makes the x that `gemv` takes, of kPlaneBytes a chunk, if that is not the floats themselves.
   void (*quantize)(const float* x, int64_t width, void* planes);
@@ -76,6 +88,13 @@ class Chunks {
 template <class Reader>
 WS_INLINE Row from_weight(Row row, int64_t first) {
   return {row.codes + first * Reader::kCodeBytes / kChunk, row.headers + first * Reader::kHeaderBytes / kChunk};
+}
+
+__attribute__((noinline)) inline void store_sums(const Floats (&totals)[kGemvRows], int64_t rows, float* y) {
+  float all[kGemvRows];
+  WS_UNROLL for (int r = 0; r < kGemvRows; r += 4)
+      store(all + r, sums(totals[r], totals[r + 1], totals[r + 2], totals[r + 3]));
+  rows == kGemvRows ? memcpy(y, all, sizeof all) : memcpy(y, all, rows * sizeof(float));
 }
 
 // ---- Integer formats
@@ -145,31 +164,49 @@ void quantize(const float* x, int64_t width, void* out) {
   }
 }
 
+// A chunk is unpacked once for all tokens. Each token's arithmetic is that of a call of its own, bit for bit.
 template <class Reader>
-void integer_gemv(Row row, RowStride stride, int64_t rows, int64_t width, const void* input, float* y) {
+void integer_gemv(const Gemv& gemv) {
   using Input = Planes<Reader::kSpan>;
   constexpr int kSpanLanes = Reader::kSpan / 8, kStepsPerEight = kSteps / Input::kEights;
+  const auto [first, stride, rows, width, tokens, inputs, y, y_stride] = gemv;
   Chunks<Reader> chunks(width);
-  for (int64_t r = 0; r < rows; ++r, row = advance(row, stride)) {
-    Floats total[2] = {};
-    Float8 offsets = {};
+  Floats totals[kMaxGemvTokens][kGemvRows];
+  for (int64_t t = 0; t < tokens; ++t) {
+    WS_UNROLL for (Floats& total : totals[t]) total = Floats{};
+  }
+
+  for (int64_t r = 0; r < rows; ++r) {
+    const Row row = advance(first, stride, r);
     for (int64_t index = 0; index < chunks.count(); ++index) {
       const auto [codes, headers] = chunks.at(row, index);
-      const Input& x = static_cast<const Input*>(input)[index];
-      WS_UNROLL for (int eight = 0; eight < Input::kEights; ++eight) {
-        const Affine affine = Reader::affine(headers, eight);
-        const Float8 scale = affine.scale * x.scale[eight];
-        if constexpr (Reader::kOffset) offsets += affine.offset * x.sum[eight];
-        WS_UNROLL for (int i = 0; i < kStepsPerEight; ++i) {
-          const int step = eight * kStepsPerEight + i;
-          Words sums = dot<Reader::kBits>(Reader::octets(codes, headers, step), x.digits[step]);
-          if constexpr (Reader::kZero != 0) sums -= x.zero[step];
-          total[step % 2] += to_floats(sums) * repeat<kSpanLanes>(scale, i * kLanes / kSpanLanes);
+      Affine affine[Input::kEights];
+      Octets octets[kSteps];
+      WS_UNROLL for (int i = 0; i < Input::kEights; ++i) affine[i] = Reader::affine(headers, i);
+      WS_UNROLL for (int step = 0; step < kSteps; ++step) octets[step] = Reader::octets(codes, headers, step);
+
+      int64_t t = 0;
+      do {  // y += scale * x.scale * (code - zero) . x.digits + offset * x.sum
+        const Input& x = static_cast<const Input*>(inputs[t])[index];
+        Floats total = {};
+        WS_UNROLL for (int eight = 0; eight < Input::kEights; ++eight) {
+          if constexpr (Reader::kOffset) {
+            const Floats offsets = in_lanes(affine[eight].offset * x.sum[eight]);
+            total = eight ? total + offsets : offsets;
+          }
+          const Float8 scale = affine[eight].scale * x.scale[eight];
+          WS_UNROLL for (int i = 0; i < kStepsPerEight; ++i) {
+            const int step = eight * kStepsPerEight + i;
+            Words sums = dot<Reader::kBits>(octets[step], x.digits[step]);
+            if constexpr (Reader::kZero != 0) sums -= x.zero[step];
+            total += to_floats(sums) * repeat<kSpanLanes>(scale, i * kLanes / kSpanLanes);
+          }
         }
-      }
+        totals[t][r] += total;
+      } while (++t < tokens);
     }
-    y[r] = sum(fold<4, float>(total[0] + total[1], kAdd) + fold<4, float>(offsets, kAdd));
   }
+  for (int64_t t = 0; t < tokens; ++t) store_sums(totals[t], rows, y + t * y_stride);
 }
 
 // Byte i of the first or the second 16 weights of each 32, from the halves of their octets.
@@ -208,26 +245,31 @@ void integer_decode(Row row, int64_t first, int64_t count, float* values) {
 }
 
 template <class R>
-constexpr Format kIntegerFormat = {integer_decode<R>, integer_gemv<R>,
+constexpr Format kIntegerFormat = {integer_decode<R>, integer_gemv<R>, kMaxGemvTokens,
                                    quantize<max(R::kBits, 6), R::kZero, R::kSpan, R::kAlternating>};
 
 // ---- Formats of floats
 
 template <class Reader>
-void float_gemv(Row row, RowStride stride, int64_t rows, int64_t width, const void* input, float* y) {
+void float_gemv(const Gemv& gemv) {
+  const auto [first, stride, rows, width, tokens, inputs, y, y_stride] = gemv;
   Chunks<Reader> chunks(width);
-  for (int64_t r = 0; r < rows; ++r, row = advance(row, stride)) {
-    Floats total[4] = {};
-    for (int64_t index = 0; index < chunks.count(); ++index) {
-      const auto [codes, headers] = chunks.at(row, index);
-      const float* x = static_cast<const float*>(input) + index * kChunk;
-      for (int first = 0; first < kChunk; first += 4 * kLanes) {
-        WS_UNROLL for (int j = 0, i = first; j < 4; ++j, i += kLanes) {
-          total[j] += Reader::floats(codes, headers, i) * load<Floats>(x + i);
+  for (int64_t t = 0; t < tokens; ++t) {
+    Floats totals[kGemvRows] = {};
+    for (int64_t r = 0; r < rows; ++r) {
+      Floats total[4] = {};
+      for (int64_t index = 0; index < chunks.count(); ++index) {
+        const auto [codes, headers] = chunks.at(advance(first, stride, r), index);
+        const float* x = static_cast<const float*>(inputs[t]) + index * kChunk;
+        for (int column = 0; column < kChunk; column += 4 * kLanes) {
+          WS_UNROLL for (int j = 0, i = column; j < 4; ++j, i += kLanes) {
+            total[j] += Reader::floats(codes, headers, i) * load<Floats>(x + i);
+          }
         }
       }
+      totals[r] = total[0] + total[1] + (total[2] + total[3]);
     }
-    y[r] = sum(total[0] + total[1] + (total[2] + total[3]));
+    store_sums(totals, rows, y + t * y_stride);
   }
 }
 
@@ -248,6 +290,6 @@ void float_decode(Row row, int64_t first, int64_t count, float* values) {
 }
 
 template <class Reader>
-constexpr Format kFloatFormat = {float_decode<Reader>, float_gemv<Reader>, nullptr};
+constexpr Format kFloatFormat = {float_decode<Reader>, float_gemv<Reader>, 2, nullptr};
 
 }  // namespace ws::cpu

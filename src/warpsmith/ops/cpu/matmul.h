@@ -52,8 +52,7 @@ struct Product {
   int64_t y_stride;
 };
 
-constexpr int kMaxGemvTokens = 3;                            // a fourth would cost more than decoding the weights does
-constexpr int kGemvRows = 16;                                // of a task; they stay in the cache for the next token
+constexpr int kGemvInputBytes = 36 << 10;                    // the planes of one call stay in L1
 constexpr int kPanelRows = kRegisters / 4, kTileTokens = 3;  // with their sums, these fill the registers
 constexpr int kPanelWidth = 1024;                            // a panel stays in L1,
 constexpr int kBlockTokens = kLanes == 16 ? 144 : 72;        // and a block of tokens in L2
@@ -106,10 +105,11 @@ class TiledProduct {
       : first_task(first_task),
         product_(product),
         weight_(&product.projection->weight),
-        is_gemv_(product.tokens <= kMaxGemvTokens && weight_->format->gemv),
+        is_gemv_(product.tokens <= weight_->format->gemv_tokens),
         band_(is_gemv_ ? kGemvRows : kGemmRows),
         bands_(ceil_div(weight_->rows, band_)),
-        block_(round_up(ceil_div(product.tokens, ceil_div(product.tokens, kBlockTokens)), kTileTokens)) {}
+        block_(round_up(ceil_div(product.tokens, ceil_div(product.tokens, kBlockTokens)), kTileTokens)),
+        pass_(max<int64_t>(1, kGemvInputBytes / token_bytes())) {}
 
   int64_t tasks() const { return bands_ * ceil_div(product_.tokens, block_); }
   int64_t token_bytes() const { return ceil_div(weight_->width, kChunk) * kPlaneBytes; }
@@ -147,10 +147,15 @@ class TiledProduct {
   float* y(int64_t token) const { return product_.y + token * product_.y_stride; }
 
   void gemv(int64_t row, int64_t rows) const {
-    const Row first = weight_->row(product_.expert, row);
+    const void* x[kMaxGemvTokens];
     for (int64_t t = 0; t < product_.tokens; ++t) {
-      const void* x = planes ? static_cast<const void*>(planes + t * token_bytes()) : product_.x[t];
-      weight_->format->gemv(first, weight_->row_stride, rows, weight_->width, x, y(t) + row);
+      x[t] = planes ? static_cast<const void*>(planes + t * token_bytes()) : product_.x[t];
+    }
+    const Row first = weight_->row(product_.expert, row);
+    for (int64_t t = 0; t < product_.tokens; t += pass_) {
+      const int64_t tokens = min(pass_, product_.tokens - t);
+      weight_->format->gemv(
+          {first, weight_->row_stride, rows, weight_->width, tokens, x + t, y(t) + row, product_.y_stride});
     }
   }
 
@@ -171,7 +176,7 @@ class TiledProduct {
   Product product_;
   const Matrix* weight_;
   bool is_gemv_;
-  int64_t band_, bands_, block_;
+  int64_t band_, bands_, block_, pass_;
 };
 
 // Every product must have a token.

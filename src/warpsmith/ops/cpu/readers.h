@@ -192,7 +192,8 @@ using INT4_G128 = INT4<128>;
 template <int kFactorBits>
 WS_INLINE Affine scales_and_minima(Plane scales, Int8 pairs) {
   const Float8 factors = to_float8(pairs & (1 << kFactorBits) - 1), minima = to_float8(pairs >> kFactorBits);
-  return {half_at(scales) * factors, -half_at(scales + 2) * minima};
+  const auto [scale, minimum] = broadcast_halves(scales);
+  return {scale * factors, -(minimum * minima)};
 }
 
 struct Q4_K : Nibbles<256, 20, 4, 0> {

@@ -157,6 +157,16 @@ WS_INLINE Vector<float, kCount> load_halves(const void* address) {
   return values;
 }
 
+// Two successive FP16 numbers, each in every lane.
+WS_INLINE std::pair<Float8, Float8> broadcast_halves(const uint8_t* address) {
+#if defined(WS_AVX512) || defined(WS_AVX2)
+  const __m256 both = _mm256_cvtph_ps(_mm_set1_epi32(load<int32_t>(address)));
+  return {_mm256_moveldup_ps(both), _mm256_movehdup_ps(both)};
+#else
+  return {half_to_float(load<uint16_t>(address)) - Float8{}, half_to_float(load<uint16_t>(address + 2)) - Float8{}};
+#endif
+}
+
 // ---- Shuffles
 
 template <int (*kSource)(int), class V, int... kIndex>
@@ -269,6 +279,15 @@ WS_INLINE Vector<T, kLeft> fold(V values, Combine combine) {
 
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) { return a < b ? b : a; };
+
+// A vector with the same sum.
+WS_INLINE Floats in_lanes(Float8 values) {
+#if defined(WS_AVX512)
+  return _mm512_zextps256_ps512(values);
+#else
+  return fold<kLanes, float>(values, kAdd);
+#endif
+}
 
 template <class V, class Combine>
 WS_INLINE auto reduce(V values, Combine combine) {
