@@ -112,8 +112,8 @@ class EmulatedKernel(Kernel):
             self._tensors = [Range(extent.start, extent.stop) for extent in extents_of(arguments)]
             super().launch(grid, threads, *arguments, **options)
 
-    def prepare(self, grid, threads, *arguments):
-        prepared, fixed = super().prepare(grid, threads, *arguments), list(extents_of(arguments))
+    def prepare(self, grid, threads, *arguments, shared=0):
+        prepared, fixed = super().prepare(grid, threads, *arguments, shared=shared), list(extents_of(arguments))
 
         def launch(tensors):
             with self._one_at_a_time:

@@ -97,6 +97,11 @@ WS_DEVICE void mma(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2])
   for (int i = 0; i < 4; ++i) sums[i] = result.sums[i];
 }
 
+WS_DEVICE void imma(int (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+  const auto result = host::imma({{sums[0], sums[1], sums[2], sums[3]}, {a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+  for (int i = 0; i < 4; ++i) sums[i] = result.sums[i];
+}
+
 // ---- Blocks
 
 // The line tells one barrier from another; a return address would not, since compilers duplicate calls.
@@ -119,6 +124,8 @@ WS_DEVICE uint128 load_streaming(const uint128* address) {
   emulator::check_global_read(address, sizeof(uint128), sizeof(uint128));
   return *address;
 }
+
+WS_DEVICE uint128 load_through_l1(const uint128* address) { return load_streaming(address); }
 
 WS_DEVICE void prefetch(const void* address, uint32 bytes) {
   if (bytes % 16) emulator::fail("prefetch of %u bytes, which is no multiple of 16", bytes);

@@ -91,6 +91,27 @@ WS_UNCHECKED Fragments mma(Fragments mine) {
   return mine;
 }
 
+struct IntegerFragments {
+  int sums[4];
+  uint32 a[4], b[2];
+};
+
+WS_UNCHECKED IntegerFragments imma(IntegerFragments mine) {
+  const auto lanes = meet("imma", mine);
+  if (!lanes) return mine;
+  for (int column = 0; column < 8; ++column) {
+    for (int k = 0; k < 32; k += 4) {
+      const uint32 b = lanes[4 * column + k / 4 % 4]->b[k / 16];
+      for (int row = 0; b && row < 16; ++row) {
+        const uint32 a = lanes[row % 8 * 4 + k / 4 % 4]->a[row / 8 + k / 16 * 2];
+        int& sum = lanes[row % 8 * 4 + column / 2]->sums[row / 8 * 2 + column % 2];
+        for (int shift = 0; shift < 32; shift += 8) sum += uint8(a >> shift) * int8(b >> shift);
+      }
+    }
+  }
+  return mine;
+}
+
 template <class Integer>
 WS_UNCHECKED Integer fetch_add(Integer* address, Integer value) {
   return (*address += value) - value;

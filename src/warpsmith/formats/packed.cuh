@@ -36,7 +36,8 @@ struct Affine {
 //   affine(span)           a span's scale and offset
 template <class Format, class Codes = uint128>
 struct Packed {
-  static constexpr int kVec = Format::kVec, kSpan = Format::kSpan, kBlock = kVec * Format::kBlockVecs;
+  static constexpr int kVec = Format::kVec, kSpan = Format::kSpan, kZero = Format::kZero;
+  static constexpr int kBlock = kVec * Format::kBlockVecs;
   static constexpr bool kOffset = Format::kOffset;
   static constexpr Footprint kFootprint = {kBlock, Format::kBlockVecs * sizeof(Codes), sizeof(typename Format::Header)};
   Codes codes;
@@ -45,6 +46,22 @@ struct Packed {
   WS_DEVICE static Packed load(const Matrix& matrix, int expert, int row, int vec) {
     const BlockAddress<typename Format::Header, Format::kBlockVecs, Codes> place(matrix, expert, row, vec);
     return {load_streaming(place.codes), Format::of(*place.header, place.vec)};
+  }
+
+  // An even vector and the next, for half the address arithmetic of two loads.
+  WS_DEVICE static void load_pair(Packed (&pair)[2], const Matrix& matrix, int expert, int row, int vec) {
+    constexpr int kVecs = Format::kBlockVecs;
+    static_assert(kVecs == 1 || kVecs % 2 == 0);
+    const BlockAddress<typename Format::Header, kVecs, Codes> place(matrix, expert, row, vec);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      pair[i] = {load_through_l1(place.codes + i), Format::of(place.header[i / kVecs], place.vec + i % kVecs)};
+  }
+
+  // One vector, whose neighbour another load will want.
+  WS_DEVICE static Packed load_half(const Matrix& matrix, int expert, int row, int vec) {
+    const BlockAddress<typename Format::Header, Format::kBlockVecs, Codes> place(matrix, expert, row, vec);
+    return {load_through_l1(place.codes), Format::of(*place.header, place.vec)};
   }
 
   WS_DEVICE void decode(float* values) const {

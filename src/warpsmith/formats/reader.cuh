@@ -7,7 +7,8 @@
 //   dot(x)                           its dot product with a vector of `Activations`, for the GEMV
 //   elements<Element>()              the vector as 16-bit floats, for the GEMMs
 //
-// `Packed` also has `scaled_down()`, a quicker `elements` for the skinny GEMM, and `integers(i)`, for DP4A.
+// `Packed` also has `scaled_down()`, a quicker `elements` for the skinny GEMM, and `integers(i)`, for DP4A. IMMA
+// takes its codes and scales as they are.
 #pragma once
 
 #include "device.cuh"

@@ -25,7 +25,7 @@ class Reader(NamedTuple):
     vec: int  # the weights in one vector: kVec
     bits: int  # of a weight, about
     is_quantized: bool = False  # whether its vectors are long and take arithmetic to decode
-    supports_dp4a: bool = False  # whether it can give its codes as integers
+    integer_codes: bool = False  # whether its weights are small integers under a scale, as IMMA and DP4A need
 
     @property
     def title(self) -> str:

@@ -53,17 +53,17 @@ class Kernel(ABC):
             self._arguments.write(arguments)
             self._submit(self._arguments.address, x, y, z, threads, shared, pdl)
 
-    def prepare(self, grid: tuple[int, int, int], threads: int, *arguments: Argument) -> Prepared:
+    def prepare(self, grid: tuple[int, int, int], threads: int, *arguments: Argument, shared: int = 0) -> Prepared:
         """A launch to repeat, at half the host's cost. It takes the tensors for which `Later` arguments stand."""
         self._check_grid(grid)
-        self._check_block(threads, 0)
+        self._check_block(threads, shared)
         block, gaps = self._arguments.prepare(arguments)
 
         def launch(tensors: Sequence[Tensor]) -> None:
             with self._lock:
                 for word, index in gaps:
                     block.words[word] = tensors[index].data_ptr()
-                self._submit(block.address, *grid, threads, 0, True)
+                self._submit(block.address, *grid, threads, shared, True)
 
         return launch
 

@@ -123,6 +123,12 @@ WS_DEVICE void mma(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2])
   }
 }
 #undef WS_MMA
+
+WS_DEVICE void imma(int (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
 #endif
 
 WS_DEVICE void sync_block() { __syncthreads(); }
@@ -142,13 +148,17 @@ WS_DEVICE uint64 evict_first() {
 }
 
 // Not ld.global.nc, which ptxas moves below griddepcontrol.wait.
-WS_DEVICE uint128 load_streaming(const uint128* address) {
-  uint128 words;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(words.word[0]), "=r"(words.word[1]), "=r"(words.word[2]), "=r"(words.word[3])
-               : "l"(address), "l"(evict_first()));
-  return words;
-}
+#define WS_STREAMING_LOAD(name, l1_policy)                                                            \
+  WS_DEVICE uint128 name(const uint128* address) {                                                    \
+    uint128 words;                                                                                    \
+    asm volatile("ld.global.L1::" l1_policy ".L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"      \
+                 : "=r"(words.word[0]), "=r"(words.word[1]), "=r"(words.word[2]), "=r"(words.word[3]) \
+                 : "l"(address), "l"(evict_first()));                                                 \
+    return words;                                                                                     \
+  }
+WS_STREAMING_LOAD(load_streaming, "no_allocate")
+WS_STREAMING_LOAD(load_through_l1, "evict_first")
+#undef WS_STREAMING_LOAD
 
 WS_DEVICE void prefetch(const void* address, uint32 bytes) {
 #if __CUDA_ARCH__ >= 900 && !defined(WS_RESTRICTED)

@@ -116,6 +116,10 @@ WS_DEVICE void sync_warp();
 template <class Element>
 WS_DEVICE void mma(float (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]);
 
+// sums[16 x 8] += a[16 x 32] * b[32 x 8], exactly, for unsigned bytes in a and signed ones in b. Where a register of
+// `mma` has two neighbours in K, this one has four. Only GPUs with tensor cores have it.
+WS_DEVICE void imma(int (&sums)[4], const uint32 (&a)[4], const uint32 (&b)[2]);
+
 // ---- Blocks
 
 WS_DEVICE void sync_block();
@@ -132,6 +136,10 @@ WS_DEVICE void store_shared(uint128* address, const uint128& words);
 // Data that is read once: it bypasses L1 and is the first to leave L2. The load is issued where it is
 // written, so one that stands before `pdl_wait_and_launch` overlaps the previous kernel.
 WS_DEVICE uint128 load_streaming(const uint128* address);
+
+// The same for data of which a warp's next load reads the rest of each sector. It stays in L1 until the room is needed.
+// Only GPUs with tensor cores have it.
+WS_DEVICE uint128 load_through_l1(const uint128* address);
 
 // Starts to bring `bytes` into L2, from one lane. Both arguments are multiples of 16.
 WS_DEVICE void prefetch(const void* address, uint32 bytes);

@@ -24,38 +24,43 @@ struct ProblemDefaults {
   WS_DEVICE Nothing load(int, const AccFragment&) const { return {}; }
 };
 
-// A tile scheduler gives a block its next tile. `prepare` is called one K tile before `after`.
+// A tile scheduler gives a block its next tile. `prepare` is called some K tiles before `after`.
 struct StaticScheduler {
   WS_DEVICE void prepare(int) {}
   WS_DEVICE int after(int index) { return index + gridDim.x; }
 };
 
-// Walks over the K tiles of all this block's tiles. It fetches each when the one before it is taken.
+// Walks over the K tiles of all this block's tiles, and stops at every kProducerGroups-th from the `first` on. It
+// fetches each of those when the one before it is taken.
 template <class Problem, class Scheduler = StaticScheduler>
 class TileIterator {
   const Problem& problem_;
   Scheduler scheduler_;
   const int tiles_;
-  int index_ = blockIdx.x, k_tile_ = 0;
-  Tile tile_;
+  int index_ = blockIdx.x, k_tile_ = 0, tiles_passed_ = 0;
+  Tile tile_ = {};
 
  public:
   using LoadFragment = Concatenated<decltype(problem_.a(tile_, 0)), decltype(problem_.b(tile_, 0))>;
   static_assert(LoadFragment::kChunks * sizeof(uint128) == sizeof(Stage));
 
-  WS_DEVICE explicit TileIterator(const Problem& problem, Scheduler scheduler = {})
+  WS_DEVICE explicit TileIterator(const Problem& problem, Scheduler scheduler = {}, int first = 0)
       : problem_(problem), scheduler_(scheduler), tiles_(problem.tiles()) {
+    enter();
+    for (int i = 0; i < first; ++i) step();
     fetch();
   }
   WS_DEVICE bool more() const { return index_ < tiles_; }
 
-  // These describe the K tile that comes next.
+  // These describe the K tile that comes next. One of the groups stops at the start of the tile after the last.
   WS_DEVICE const Tile& tile() const { return tile_; }
   WS_DEVICE bool starts_tile() const { return k_tile_ == 0; }
+  WS_DEVICE uint32 tiles_passed() const { return tiles_passed_; }
 
   WS_DEVICE LoadFragment take() {
     const LoadFragment taken = next_;
-    if (++k_tile_ == tile_.k_tiles) k_tile_ = 0, index_ = scheduler_.after(index_);
+#pragma unroll 1
+    for (int i = 0; i < kProducerGroups; ++i) step();
     fetch();
     return taken;
   }
@@ -63,19 +68,27 @@ class TileIterator {
  private:
   LoadFragment next_;
 
-  WS_DEVICE void fetch() {
+  WS_DEVICE void step() {
+    if (++k_tile_ == tile_.k_tiles && more()) k_tile_ = 0, ++tiles_passed_, index_ = scheduler_.after(index_);
+    enter();
+  }
+
+  WS_DEVICE void enter() {
     if (!more()) return;
     if (k_tile_ == 0) tile_ = problem_.tile(index_);
-    if (k_tile_ + 1 == tile_.k_tiles) scheduler_.prepare(tiles_);
-    next_ = {problem_.a(tile_, k_tile_), problem_.b(tile_, k_tile_)};
+    if (k_tile_ == ws::max(tile_.k_tiles - kProducerGroups, 0)) scheduler_.prepare(tiles_);
+  }
+
+  WS_DEVICE void fetch() {
+    if (more()) next_ = {problem_.a(tile_, k_tile_), problem_.b(tile_, k_tile_)};
   }
 };
 
 struct PipelineState {
   int stage = 0, phase = 0;
 
-  WS_DEVICE void advance() {
-    if (++stage == kStages) stage = 0, ++phase;
+  WS_DEVICE void advance(int stages = 1) {
+    if ((stage += stages) >= kStages) stage -= kStages, ++phase;
   }
 };
 

@@ -17,6 +17,7 @@ _SPARE_BYTES = 2048  # the sm90 mainloop aligns its stages, and keeps its barrie
 _MAX_STAGES = 8
 _MAX_DEQUANT_STAGES = 4  # the rest stays L1, through which a quantised weight's headers come
 _SM80_STAGES = 3
+_MAX_WARPGROUPS = 4  # which leaves each 128 registers
 _LARGEST_BUCKET = 4096  # tokens, by which the largest tile has won
 
 # What a Hopper SM does in one cycle. Only their ratio counts, which is not far off on other cards.
@@ -70,10 +71,13 @@ class GemmConfig(NamedTuple):
     block_m: int
     block_n: int
     stages: int
+    producer_groups: int = 1  # warpgroups, on sm90
 
     @property
     def threads(self) -> int:
-        return 4 * WARP * (1 + self.block_m // 64) if self.hopper else WARP * self.block_m // 32 * self.block_n // 64
+        if self.hopper:
+            return 4 * WARP * (self.producer_groups + self.block_m // 64)
+        return WARP * self.block_m // 32 * self.block_n // 64
 
     @property
     def shared_bytes(self) -> int:
@@ -136,4 +140,7 @@ def tuned_gemm(
     rule = min((deepest(m, n) for m in heights for n in widths), key=cycles)
     knobs = {"block_m": heights, "block_n": widths, "stages": (2, 3, 4, 6)}
     key = f"{key} {'x'.join(map(str, shape[:3]))} {'wgmma' if hopper else 'mma'}"
-    return jit.tuned(gpu, kernel, key, rule, knobs, lambda config: config.shared_bytes <= gpu.shared_bytes)
+    config = jit.tuned(gpu, kernel, key, rule, knobs, lambda config: config.shared_bytes <= gpu.shared_bytes)
+    if hopper and quantized:
+        return config._replace(producer_groups=min(_MAX_WARPGROUPS - config.block_m // 64, config.stages))
+    return config

@@ -19,13 +19,17 @@ constexpr int kChunkElements = sizeof(uint128) / sizeof(Element);
 constexpr int kBlockK = kLineChunks * kChunkElements;  // a K tile: one 128-byte line of an atom
 constexpr int kMmaK = 16;                              // K elements of one instruction
 
-// The first kProducers threads of a block fill the stages.
+// A group of kProducers threads fills a stage. On sm90 there may be several groups, which take turns.
 #if HOPPER
-constexpr int kProducers = kWarpgroup, kThreads = kProducers + kBlockM / 64 * kWarpgroup;
+constexpr int kProducers = kWarpgroup, kProducerGroups = PRODUCER_GROUPS, kConsumerGroups = kBlockM / 64;
+constexpr int kThreads = (kProducerGroups + kConsumerGroups) * kWarpgroup;
 #else
 constexpr int kWarpRows = 32, kWarpColumns = 64;
-constexpr int kThreads = kBlockM / kWarpRows * kBlockN / kWarpColumns * kWarp, kProducers = kThreads;
+constexpr int kThreads = kBlockM / kWarpRows * kBlockN / kWarpColumns * kWarp;
+constexpr int kProducers = kThreads, kProducerGroups = 1;
 #endif
+
+WS_DEVICE uint32 producer_index() { return kProducerGroups > 1 ? threadIdx.x % kProducers : threadIdx.x; }
 
 // One K tile of each operand. In a K-major operand a line is one row of M or N. In an MN-major one a line is one
 // K element, and each 64 rows of M or N make an atom of 64 lines.

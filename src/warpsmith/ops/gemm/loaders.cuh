@@ -38,12 +38,12 @@ struct CpAsyncLoader {
 #pragma unroll
       for (int pass = 0; pass < kLines / kPassLines; ++pass) {
         const Element* row = first + uint32(ws::max(rows[pass], 0)) / ws::max(kTopK, 1) * row_stride;
-        const int line = pass * kPassLines + threadIdx.x / kLineChunks;
+        const int line = pass * kPassLines + producer_index() / kLineChunks;
 #pragma unroll
         for (int atom = 0; atom < kAtoms; ++atom) {
           const int start = column + atom * kBlockK;
           const bool inside = start < kWidth;
-          cp_async(reinterpret_cast<SwizzledAtom<kLines>*>(atoms)[atom].chunk(line, threadIdx.x % kLineChunks),
+          cp_async(reinterpret_cast<SwizzledAtom<kLines>*>(atoms)[atom].chunk(line, producer_index() % kLineChunks),
                    row + (inside ? start : 0), inside && rows[pass] >= 0);
         }
       }
@@ -55,10 +55,10 @@ struct CpAsyncLoader {
     LoadFragment<kLines, kAtoms> fragment;
     fragment.first = static_cast<const Element*>(matrix.codes) + region.expert * matrix.expert_stride;
     fragment.row_stride = matrix.row_stride;
-    fragment.column = region.first_column + threadIdx.x % kLineChunks * kChunkElements;
+    fragment.column = region.first_column + producer_index() % kLineChunks * kChunkElements;
 #pragma unroll
     for (int pass = 0; pass < kLines / kPassLines; ++pass) {
-      const int line = region.first_line + pass * kPassLines + threadIdx.x / kLineChunks;
+      const int line = region.first_line + pass * kPassLines + producer_index() / kLineChunks;
       fragment.rows[pass] = line >= region.end_line ? -1 : kTopK ? assignments[line] : line;
     }
     return fragment;
@@ -83,7 +83,7 @@ struct DequantLoader {
     WS_DEVICE static void each(auto use) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const uint32 vec = pass * kProducers + threadIdx.x;
+        const uint32 vec = pass * kProducers + producer_index();
         if (kVecs % kProducers && vec >= kVecs) break;
         use(pass, kAtoms > 1 ? vec / kLineVecs / kLines : 0, vec / kLineVecs % kLines, vec % kLineVecs);
       }
@@ -127,7 +127,7 @@ struct TmaLoader {
     Region region;
 
     WS_DEVICE void store(uint128* atoms, Barrier& full) const {
-      if (threadIdx.x) return;
+      if (producer_index()) return;
       full.expect(kChunks * sizeof(uint128));
 #pragma unroll
       for (int atom = 0; atom < kAtoms; ++atom) {

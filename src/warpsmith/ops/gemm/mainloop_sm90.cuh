@@ -1,13 +1,20 @@
-// The GEMM's warp-specialised mainloop on wgmma. The first warpgroup is the producer, and each of the others is a
+// The GEMM's warp-specialised mainloop on wgmma. The first warpgroups are the producers, and each of the others is a
 // consumer that owns 64 rows of the tile. Each stage has a full and an empty barrier.
+//
+// One producer has a single warp for each of the SM's schedulers, too few to hide the latency of dequantising. So
+// quantised weights get several, which fill the stages in turn.
 #pragma once
 
 namespace ws::gemm {
 
-constexpr int kConsumerGroups = kBlockM / 64;
+static_assert(kProducerGroups <= kStages);  // or one could wait for a phase that is two ahead
+
+// The warpgroups start with equal shares of the registers, and ptxas wants each instruction to fit in one share.
+constexpr int kGroups = kProducerGroups + kConsumerGroups, kShare = 512 / kGroups / 8 * 8;
+constexpr int kMmaN = kGroups > 3 ? ws::min(kBlockN, 128) : kBlockN;
 
 constexpr int kTileQueue = 16;
-static_assert(kTileQueue > kStages);  // the producers are at most a tile a stage ahead
+static_assert(kTileQueue > kStages + kProducerGroups);  // the producers are at most that many tiles ahead
 
 struct SharedStorage {
   Stage stages[kStages];
@@ -49,21 +56,23 @@ struct DynamicScheduler {
 };
 
 template <class Problem>
-WS_DEVICE auto tile_iterator(const Problem& problem, SharedStorage& shared) {
+WS_DEVICE auto tile_iterator(const Problem& problem, SharedStorage& shared, int group) {
   if constexpr (Problem::kDynamic) {
-    return TileIterator(problem, DynamicScheduler<kActiveProducers<Problem>>{problem.tile_counter(), shared});
+    using Scheduler = DynamicScheduler<kProducerGroups * kActiveProducers<Problem>>;
+    return TileIterator(problem, Scheduler{problem.tile_counter(), shared}, group);
   } else {
-    return TileIterator(problem);
+    return TileIterator(problem, StaticScheduler{}, group);
   }
 }
 
 template <class Problem>
-WS_DEVICE void produce(const Problem& problem, SharedStorage& shared) {
-  PipelineState state;
-  uint32 count = 0;
+WS_DEVICE void produce(const Problem& problem, SharedStorage& shared, int group) {
+  PipelineState state = {group};
+  auto iterator = tile_iterator(problem, shared, group);
+  const auto queued = [&]() -> Tile& { return shared.tiles[iterator.tiles_passed() % kTileQueue]; };
 #pragma unroll 1
-  for (auto iterator = tile_iterator(problem, shared); iterator.more(); state.advance()) {
-    if (iterator.starts_tile() && threadIdx.x == 0) shared.tiles[count++ % kTileQueue] = iterator.tile();
+  for (; iterator.more(); state.advance(kProducerGroups)) {
+    if (iterator.starts_tile() && producer_index() == 0) queued() = iterator.tile();
     const auto fragment = iterator.take();
     Barrier& full = shared.full[state.stage];
     shared.empty[state.stage].wait(state.phase - 1);
@@ -72,8 +81,9 @@ WS_DEVICE void produce(const Problem& problem, SharedStorage& shared) {
     if constexpr (kLoadKindsOf<Problem> & kByStores) fence_proxy_async();
     full.arrive();
   }
+  if (!iterator.starts_tile()) return;
   shared.empty[state.stage].wait(state.phase - 1);
-  if (threadIdx.x == 0) shared.tiles[count % kTileQueue].k_tiles = 0;
+  if (producer_index() == 0) queued().k_tiles = 0;
   shared.full[state.stage].arrive();
 }
 
@@ -116,8 +126,12 @@ WS_DEVICE void consume(const Problem& problem, SharedStorage& shared, int row) {
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kBlockK / kMmaK; ++step) {
-        wgmma<Element>(acc, smem_descriptor<Problem::kMnMajorA>(stage.a.chunk(row, 0), step),
-                       smem_descriptor<Problem::kMnMajorB>(stage.b.chunks, step), true);
+#pragma unroll
+        for (int n = 0; n < kBlockN; n += kMmaN) {
+          wgmma<Element>(reinterpret_cast<float (&)[kMmaN / 2]>(acc[n / 2]),
+                         smem_descriptor<Problem::kMnMajorA>(stage.a.chunk(row, 0), step),
+                         smem_descriptor<Problem::kMnMajorB>(stage.b.chunk(n, 0), step), true);
+        }
       }
       wgmma_commit();
       wgmma_wait<1>();  // this K tile stays in flight while the one before it is released
@@ -133,11 +147,14 @@ WS_DEVICE void consume(const Problem& problem, SharedStorage& shared, int row) {
 
 template <class Problem>
 WS_DEVICE void run_gemm(const Problem& problem) {
-  // Three warpgroups start with 168 registers a thread, which is too few for 128 accumulators and an epilogue.
-  constexpr bool kReallocate = kConsumerGroups == 2 && kBlockN > 128;
+  // A share is too small for 128 accumulators and an epilogue.
+  constexpr bool kReallocate = kGroups > 2 && kBlockN > 128;
+  constexpr int kDequantRegisters = kGroups == 3 ? 120 : kConsumerGroups == 1 ? 104 : 88;
   constexpr int kProducerRegisters = kLoadKindsOf<Problem> == kByTma     ? 40
-                                     : kLoadKindsOf<Problem> & kByStores ? 120
+                                     : kLoadKindsOf<Problem> & kByStores ? kDequantRegisters
                                                                          : 88;
+  constexpr int kLeft = kGroups * kShare - kProducerGroups * kProducerRegisters;
+  static_assert(kProducerGroups == 1 || kActiveProducers<Problem> == kProducers);
 
   SharedStorage& shared = aligned_shared<SharedStorage>();
   if (threadIdx.x < kStages) {
@@ -148,14 +165,14 @@ WS_DEVICE void run_gemm(const Problem& problem) {
   pdl_wait_and_launch();
 
   const int group = uniform(warp_index() / 4);
-  if (group == 0) {
+  if (group < kProducerGroups) {
     if constexpr (kReallocate) reg_dealloc<kProducerRegisters>();
-    if (threadIdx.x < kActiveProducers<Problem>) produce(problem, shared);
+    if (producer_index() < kActiveProducers<Problem>) produce(problem, shared, kProducerGroups > 1 ? group : 0);
     if constexpr (kLoadKindsOf<Problem> & kByCpAsync)
       cp_async_commit(), cp_async_wait<0>();  // no copy outlives its thread
   } else {
-    if constexpr (kReallocate) reg_alloc<(3 * 168 - kProducerRegisters) / 2>();
-    consume(problem, shared, (group - 1) * 64);
+    if constexpr (kReallocate) reg_alloc<ws::min(kLeft / kConsumerGroups / 8 * 8, 232)>();
+    consume(problem, shared, (group - kProducerGroups) * 64);
   }
 }
 

@@ -23,7 +23,7 @@ Activations = tuple[Tensor, Tensor | None]  # the values, and their scales if th
 
 def takes_dp4a(readers: Sequence[Reader], tokens: int) -> bool:
     """Whether a SIMT GEMM with these weights quantises its activations, which only a prefill may."""
-    return tokens > MAX_DECODE_TOKENS and all(reader.supports_dp4a for reader in readers)
+    return tokens > MAX_DECODE_TOKENS and all(reader.integer_codes for reader in readers)
 
 
 class Math(NamedTuple):

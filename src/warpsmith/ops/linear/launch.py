@@ -18,7 +18,6 @@ from warpsmith.ops.gemm.config import (
     MMA_ROWS,
     MMA_TOKENS,
     PASS_TOKENS,
-    GemvConfig,
     SkinnyConfig,
     even_batch,
     gemv_heuristic,
@@ -30,6 +29,7 @@ from warpsmith.ops.gemm.config import (
 )
 from warpsmith.ops.gemm.epilogue import bias_argument
 from warpsmith.ops.gemm.gemm import GemmConfig, GemmShape, gemm_kernel, loader_of, tuned_gemm
+from warpsmith.ops.gemm.imma import imma_heuristic, tuned_imma
 from warpsmith.ops.linear.folded_router import BLOCK_EXPERTS
 from warpsmith.ops.linear.select import Kind, LinearTraits, Plan
 from warpsmith.ops.norm import Norm, input_arguments
@@ -40,6 +40,7 @@ NO_ROUTER: jit.Argument = None, None, None
 _HERE = Path(__file__).parent
 _GEMM_SOURCE = _HERE / "gemm_linear.cu"
 _PREFETCH_SHARE = 0.15  # of L2, filled with weights while the previous kernel runs. More would slow that one down.
+_PLAIN_ROWS = 8  # of a block of `imma_linear` that multiplies plain floats
 _NO_MATRICES = ((None, None, 0, 0),) * MAX_PARTS
 
 
@@ -57,17 +58,26 @@ class Operands(NamedTuple):
     router: jit.Argument  # a `FoldedRouter` of folded_router.cuh
 
 
+class _Part(NamedTuple):
+    """The `Part` of stack.cuh."""
+
+    reader: Reader
+    n: int
+    blocks: int
+
+
 class _StackKernel(NamedTuple):
-    """A GEMV or a skinny GEMM, which takes all the parts in one launch."""
+    """A kernel that takes all the parts in one launch."""
 
     kernel: jit.Kernel
     blocks: int
     threads: int
+    shared_bytes: int = 0
 
 
 def _gemv(gpu: jit.Gpu, layer: LinearTraits, plan: Plan, operands: Operands) -> None:
     x, _, matrices, bias, y, norm, residual, scale, router = operands
-    kernel, blocks, threads = _gemv_kernel(gpu, layer, plan.fuses_norm)
+    kernel, blocks, threads, _ = _gemv_kernel(gpu, layer, plan.fuses_norm)
     stack, epilogue = (matrices + _NO_MATRICES)[:MAX_PARTS], (bias_argument(bias), (y, residual), scale)
     kernel.launch((blocks, x.shape[0]), threads, *input_arguments(x, norm), stack, *epilogue, router)
 
@@ -80,17 +90,45 @@ def _gemv_kernel(gpu: jit.Gpu, layer: LinearTraits, normed: bool) -> _StackKerne
         gemv_heuristic(gpu, n, k, reader, normed=normed),
     )
     config = tuned_gemv(gpu, "gemv_linear", key, rule, k, reader, normed=normed)
+    constants = macros(config) | _input_macros(layer, normed)
+    return _stack_kernel(gpu, "gemv_linear", layer, _in_step(layer, config.block_rows), config.threads, **constants)
+
+
+def _input_macros(layer: LinearTraits, normed: bool) -> dict[str, jit.Constant]:
+    """The macros of gemv.cuh."""
     router = {"EXPERTS": layer.router_experts, "BLOCK_EXPERTS": BLOCK_EXPERTS}
-    return _stack_kernel(
-        gpu, "gemv_linear", layer, config, INPUT="float" if normed else layer.dtype, NORMED=normed, **router
-    )
+    return {"INPUT": "float" if normed else layer.dtype, "NORMED": normed, **router}
+
+
+def _imma(gpu: jit.Gpu, layer: LinearTraits, plan: Plan, operands: Operands) -> None:
+    x, _, matrices, bias, y, norm, residual, scale, router = operands
+    kernel, blocks, threads, shared = _imma_kernel(gpu, layer, plan.bucket)
+    stack, epilogue = (matrices + _NO_MATRICES)[:MAX_PARTS], (bias_argument(bias), (y, residual), scale)
+    kernel.launch(blocks, threads, *input_arguments(x, norm), x.shape[0], stack, *epilogue, router, shared=shared)
+
+
+@functools.cache
+def _imma_kernel(gpu: jit.Gpu, layer: LinearTraits, tokens: int) -> _StackKernel:
+    n, k = sum(layer.ns) - layer.float_rows, layer.k
+    reader = max((reader for reader in layer.readers if reader.integer_codes), key=lambda reader: reader.bits)
+    key = tuning_key(reader, (n, k), f"{'normed' if layer.normed else 'plain'} of {tokens}")
+    config = tuned_imma(gpu, "imma_linear", key, imma_heuristic(gpu, n, k, reader), tokens, k, layer.float_input_bytes)
+    parts = [
+        _Part(reader, n, ceil_div(n, config.block_rows) if reader.integer_codes else tokens * ceil_div(n, _PLAIN_ROWS))
+        for reader, n in zip(layer.readers, layer.ns, strict=True)
+    ]
+    constants = _input_macros(layer, layer.normed) | config.macros(tokens, k)
+    constants |= {"TOKENS": tokens, "PLAIN_ROWS": _PLAIN_ROWS}
+    kernel = _stack_kernel(gpu, "imma_linear", layer, parts, config.threads, **constants)
+    return kernel._replace(shared_bytes=config.shared_bytes(tokens, k))
 
 
 def _skinny_gemm(gpu: jit.Gpu, layer: LinearTraits, plan: Plan, operands: Operands) -> None:
     x, _, matrices, bias, y, _, residual, scale, _ = operands
-    kernel, blocks, threads = _skinny_kernel(gpu, layer, plan.bucket)
+    kernel, blocks, threads, _ = _skinny_kernel(gpu, layer, plan.bucket)
     stack = (matrices + _NO_MATRICES)[:MAX_PARTS]
-    kernel.launch(blocks, threads, x, x.shape[0], stack, bias_argument(bias), (y, residual), scale)
+    grid = blocks, ceil_div(x.shape[0], plan.bucket)
+    kernel.launch(grid, threads, x, x.shape[0], stack, bias_argument(bias), (y, residual), scale)
 
 
 @functools.cache
@@ -98,8 +136,9 @@ def _skinny_kernel(gpu: jit.Gpu, layer: LinearTraits, tokens: int) -> _StackKern
     n, k, reader = sum(layer.ns), layer.k, _widest_reader(layer)
     lines, max_loads = lines_of(k, reader), 32 // reader.vec
     splits = power_of_two(lines / max_loads, 8)
+    max_tiles = 8 if tokens == PASS_TOKENS and max_loads == 1 else 4  # the more rows, the fewer reads of x
     rule = SkinnyConfig(
-        rows=MMA_ROWS * power_of_two(n * 1.1 * splits / 8 / MMA_ROWS / gpu.num_sms, 4),
+        rows=MMA_ROWS * power_of_two(n * 1.1 * splits / 8 / MMA_ROWS / gpu.num_sms, max_tiles),
         warps_per_row=splits,
         warps=8,
         loads_in_flight=even_batch(ceil_div(lines, splits), max_loads),
@@ -113,33 +152,39 @@ def _skinny_kernel(gpu: jit.Gpu, layer: LinearTraits, tokens: int) -> _StackKern
         return config.warps % config.warps_per_row == 0 and one_pass and partial_sums <= MAX_SMEM_FLOATS
 
     key = tuning_key(reader, (n, k), "plain" if tokens == PASS_TOKENS else f"plain of {tokens}")
-    return _stack_kernel(gpu, "skinny_linear", layer, tuned_skinny(gpu, "skinny_linear", key, rule, k, reader, suits))
+    config = tuned_skinny(gpu, "skinny_linear", key, rule, k, reader, suits)
+    parts = _in_step(layer, config.block_rows)
+    return _stack_kernel(gpu, "skinny_linear", layer, parts, config.threads, **macros(config))
 
 
 def _widest_reader(layer: LinearTraits) -> Reader:
     return max(formats.in_step(layer.readers), key=lambda reader: reader.bits)
 
 
+def _in_step(layer: LinearTraits, block_rows: int) -> list[_Part]:
+    """The parts, for a kernel that treats them all alike."""
+    readers = formats.in_step(layer.readers)
+    return [_Part(reader, n, ceil_div(n, block_rows)) for reader, n in zip(readers, layer.ns, strict=True)]
+
+
 def _stack_kernel(
-    gpu: jit.Gpu, name: str, layer: LinearTraits, config: GemvConfig | SkinnyConfig, **constants: jit.Constant
+    gpu: jit.Gpu, name: str, layer: LinearTraits, parts: list[_Part], threads: int, **constants: jit.Constant
 ) -> _StackKernel:
     """Compiles a kernel with the macros of stack.cuh."""
-    blocks = sum(ceil_div(n, config.block_rows) for n in layer.ns) + ceil_div(layer.router_experts, BLOCK_EXPERTS)
-    parts = zip(formats.in_step(layer.readers), layer.ns, strict=True)
+    blocks = sum(part.blocks for part in parts) + ceil_div(layer.router_experts, BLOCK_EXPERTS)
     prefetch_rows = int(_PREFETCH_SHARE * gpu.l2_bytes * 8 / (layer.k * _widest_reader(layer).bits))
     kernel = gpu.kernel(
         _HERE / f"{name}.cu",
-        PARTS=", ".join(f"Part<{reader.name}, {n}>" for reader, n in parts),
+        PARTS=", ".join(f"Part<{reader.name}, {n}, {count}>" for reader, n, count in parts),
         K=layer.k,
         ELEMENT=layer.dtype,
         OUTPUT=layer.out_dtype,
         STATIC_WEIGHTS=layer.in_engine,
         PREFETCH_BLOCKS=min(blocks, gpu.num_sms),
         PREFETCH_ROWS=min(sum(layer.ns), prefetch_rows),
-        **macros(config),
         **constants,
     )
-    return _StackKernel(kernel, blocks, config.threads)
+    return _StackKernel(kernel, blocks, threads)
 
 
 def _gemm(gpu: jit.Gpu, layer: LinearTraits, plan: Plan, operands: Operands) -> None:
@@ -206,6 +251,7 @@ def _simt_kernels(gpu: jit.Gpu, layer: LinearTraits, dp4a: tuple[bool, ...]) -> 
 
 LAUNCHES: dict[Kind, Callable[[jit.Gpu, LinearTraits, Plan, Operands], None]] = {
     Kind.GEMV: _gemv,
+    Kind.IMMA: _imma,
     Kind.SKINNY_GEMM: _skinny_gemm,
     Kind.GEMM: _gemm,
     Kind.SIMT_GEMM: _simt_gemm,

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "formats/prefetch.cuh"
+#include "ops/gemm/epilogue.cuh"
 #include "ops/gemm/weight_rows.cuh"
 
 using namespace ws;
 
-template <class Reader_, int kN_>
+template <class Reader_, int kN_, int kBlocks_>
 struct Part {
   using Reader = Reader_;
-  static constexpr int kN = kN_;
+  static constexpr int kN = kN_, kBlocks = kBlocks_;
 };
 
 struct Stack {
@@ -18,19 +19,16 @@ struct Stack {
 
 template <class First, class... Rest>
 struct Parts {
-  static constexpr int kVec = First::Reader::kVec;
   static constexpr int kN = (First::kN + ... + Rest::kN);
 
-  // Each block lies in one part. Calls `body(part, its matrix, the block's first row in it, rows above the part)`.
-  template <int kBlockRows, class Body>
+  // Each block lies in one part. Calls `body(part, its matrix, the block's index in it, rows above the part)`.
+  template <class Body>
   WS_DEVICE static void visit(const Matrix* matrices, int block, Body body, int rows_above = 0) {
-    constexpr int kBlocks = ceil_div(First::kN, kBlockRows);
     if constexpr (sizeof...(Rest) > 0) {
-      if (block >= kBlocks) {
-        return Parts<Rest...>::template visit<kBlockRows>(matrices + 1, block - kBlocks, body, rows_above + First::kN);
-      }
+      if (block >= First::kBlocks)
+        return Parts<Rest...>::visit(matrices + 1, block - First::kBlocks, body, rows_above + First::kN);
     }
-    body(First{}, *matrices, block * kBlockRows, rows_above);
+    body(First{}, *matrices, block, rows_above);
   }
 
   WS_DEVICE static void prefetch_l2(const Matrix& first, L2Prefetcher prefetcher, int rows) {
@@ -38,8 +36,17 @@ struct Parts {
   }
 };
 
-using Weight = Parts<PARTS>;  // each is Part<reader, rows>
+using Weight = Parts<PARTS>;  // each is Part<reader, rows, blocks>
 constexpr int kK = K;         // of every row
+
+using Element = ELEMENT;  // the model's type, which the bias has
+using Out = OUTPUT;
+
+struct Epilogue {
+  Bias<Element> bias;
+  Output<Out> y;
+  float scale;
+};
 
 constexpr bool kStaticWeights = STATIC_WEIGHTS;  // whether the previous kernel cannot have written the weights
 constexpr int kPrefetchBlocks = PREFETCH_BLOCKS, kPrefetchRows = PREFETCH_ROWS;

@@ -13,6 +13,7 @@ from warpsmith.ops import checks
 from warpsmith.ops.moe import trial
 from warpsmith.ops.moe.backward.autograd import define_op
 from warpsmith.ops.moe.decode import GemvLauncher, SkinnyLauncher
+from warpsmith.ops.moe.imma import ImmaLauncher
 from warpsmith.ops.moe.launcher import KernelSpec, Launcher, Prepared
 from warpsmith.ops.moe.layer import ACTIVATIONS, Activation, Experts, Halves, Routes, WeightHalves, halves
 from warpsmith.ops.moe.prefill import GroupedGemmLauncher, SimtGemmLauncher
@@ -23,6 +24,7 @@ from warpsmith.ops.tracing import needs_custom_op
 
 LAUNCHERS: dict[Kind, type[Launcher]] = {
     Kind.GEMV: GemvLauncher,
+    Kind.IMMA: ImmaLauncher,
     Kind.SKINNY_GEMM: SkinnyLauncher,
     Kind.GROUPED_GEMM: GroupedGemmLauncher,
     Kind.SIMT_GEMM: SimtGemmLauncher,

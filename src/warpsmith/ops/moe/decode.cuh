@@ -35,6 +35,9 @@ WS_DEVICE auto load_gate_up(const Projection& gate, const Projection& up, int ex
 
 // ---- Routing
 
+// The fused top-k never gives kNoExpert.
+WS_DEVICE bool routed(int expert) { return FUSED_TOP_K || expert != kNoExpert; }
+
 // A token's routing, in shared memory. `DecodeRoutes::find` writes the experts, or that of one slot, and then `weigh`
 // the weights. A barrier must follow each.
 template <int kWarps>
@@ -42,6 +45,18 @@ struct TokenSlots {
   int expert[kTopK];
   float weight[kTopK];
   float squares[kWarps];  // of the residual stream, if the logits still lack its norm
+
+  // The experts' biases of one output, by their weights.
+  WS_DEVICE float weighted(const Bias<Element>& bias, int row) const {
+    float sum = 0.0f;
+    if (!bias.values) return sum;
+#pragma unroll
+    for (int slot = 0; slot < kTopK; ++slot) {
+      const float expert_bias = bias.at(ws::max(expert[slot], 0), row);
+      sum += routed(expert[slot]) ? weight[slot] * expert_bias : 0.0f;
+    }
+    return sum;
+  }
 };
 
 #if FUSED_TOP_K
@@ -127,15 +142,16 @@ struct DecodeRoutes : GivenRoutes {
 };
 #endif
 
-// The fused top-k never gives kNoExpert.
-WS_DEVICE bool routed(int expert) { return FUSED_TOP_K || expert != kNoExpert; }
-
 // ---- A shared expert, which every token takes
 //
 // It is kSharedSlots times as wide as the routed experts, and the GEMVs give it so many more slots. Its formats may
 // differ from theirs, and it has no biases.
 
 constexpr int kSharedSlots = SHARED_SLOTS, kSlots = kTopK + kSharedSlots;
+
+struct SharedExpert {
+  Projection gate, up;  // each slot's rows are an expert of these
+};
 
 // Its gate, if it has one, is a last row of the router.
 WS_DEVICE float shared_weight(const auto& routes, int token) {

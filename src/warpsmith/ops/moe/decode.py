@@ -29,22 +29,23 @@ from warpsmith.ops.gemm.config import (
 from warpsmith.ops.gemm.epilogue import bias_argument
 from warpsmith.ops.moe.launcher import KernelSpec, Launcher, Prepared, Tensors, kernel_of, projections
 from warpsmith.ops.moe.layer import Experts
-from warpsmith.ops.moe.select import MAX_SKINNY_ASSIGNMENTS, Bucket, Shape, SharedTraits
+from warpsmith.ops.moe.select import Bucket, SharedTraits, skinny_assignments
 from warpsmith.ops.norm import Norm, input_arguments
 
-_EXPERT_OUT_BYTES = 64 * 1024  # skinny_down's shared memory for the experts' outputs, which any GPU has to spare
+_OUT_BYTES = 64  # of skinny_down's shared memory, for each assignment that a launch can take
 _NO_MATRIX, _NO_BIAS = (None, None, 0, 0), bias_argument(None)
 _NO_SHARED = jit.Fields.of(*(_NO_MATRIX, _NO_BIAS) * 2), jit.Fields.of(_NO_MATRIX)
 
 Arguments = tuple[jit.Argument, ...]
 
 
-class _Half(NamedTuple):
+class Half(NamedTuple):
     """One of a layer's two launches."""
 
     kernel: jit.Kernel
     threads: int
     row_blocks: int
+    shared_bytes: int = 0
 
 
 def _widest(gate: Reader, up: Reader) -> Reader:
@@ -61,17 +62,24 @@ class GemvLauncher(Launcher):
         self, spec: KernelSpec, experts: Experts, table: ExpertTable | None = None, shared: Experts | None = None
     ) -> None:
         super().__init__(spec, experts)
-        self._halves, self._intermediate = _gemv_halves(spec), spec.layer.shape.intermediate
-        self._slots = spec.layer.shape.top_k + _shared_traits(spec).slots
+        self._halves, self._intermediate = self._compile(spec), spec.layer.shape.intermediate
+        self._slots = spec.layer.shape.top_k + fused_shared(spec).slots
         self._gate_up, self._down = projections(experts, table)
         self._table = table.argument if table else NO_TABLE
         self._shared = _shared_arguments(shared, self._intermediate) if shared else _NO_SHARED
+
+    @staticmethod
+    def _compile(spec: KernelSpec) -> tuple[Half, Half]:
+        return _gemv_halves(spec)
 
     def prepare(self, tokens: int, device: torch.device) -> Prepared:
         """The host may take longer than these kernels, so each call writes only the addresses that change."""
         x, ids, weights, y, intermediate = map(jit.Later, range(5))
         launches = self._launches(tokens, (x, None, 0.0), intermediate, (ids, weights), (y, None), 1.0)
-        first, second = (half.kernel.prepare(grid, half.threads, *arguments) for half, grid, arguments in launches)
+        first, second = (
+            half.kernel.prepare(grid, half.threads, *arguments, shared=half.shared_bytes)
+            for half, grid, arguments in launches
+        )
         new_floats = torch.empty(0, dtype=torch.float32, device=device).new_empty  # quicker than naming the type
         values = tokens * self._slots * self._intermediate
 
@@ -87,11 +95,11 @@ class GemvLauncher(Launcher):
         intermediate = x.new_empty(tokens * self._slots * self._intermediate, dtype=torch.float32)
         launches = self._launches(tokens, input_arguments(x, norm), intermediate, routes, output, scale)
         for half, grid, arguments in launches:
-            half.kernel.launch(grid, half.threads, *arguments)
+            half.kernel.launch(grid, half.threads, *arguments, shared=half.shared_bytes)
 
     def _launches(
         self, tokens: int, x: Arguments, intermediate: jit.Argument, routes: Arguments, output: Arguments, scale: float
-    ) -> Iterator[tuple[_Half, tuple[int, int, int], Arguments]]:
+    ) -> Iterator[tuple[Half, tuple[int, int, int], Arguments]]:
         """Each launch's kernel, grid and arguments."""
         (gate_up, down), table, shared = self._halves, self._table, self._shared
         grid = tokens * self._slots, gate_up.row_blocks, 1
@@ -99,7 +107,7 @@ class GemvLauncher(Launcher):
         yield down, (tokens, down.row_blocks, 1), (intermediate, routes, self._down, output, scale, table, shared[1])
 
 
-def _shared_traits(spec: KernelSpec) -> SharedTraits:
+def fused_shared(spec: KernelSpec) -> SharedTraits:
     """The fused shared expert, which has no slots if there is none."""
     layer = spec.layer
     return layer.shared if layer.shared and spec.plan.fuses_shared else SharedTraits(0, layer.readers)
@@ -113,8 +121,8 @@ def _shared_arguments(shared: Experts, intermediate: int) -> tuple[jit.Fields, j
 
 
 @functools.cache
-def _gemv_halves(spec: KernelSpec) -> tuple[_Half, _Half]:
-    layer, normed, (slots, shared) = spec.layer, spec.plan.fuses_norm, _shared_traits(spec)
+def _gemv_halves(spec: KernelSpec) -> tuple[Half, Half]:
+    layer, normed, (slots, shared) = spec.layer, spec.plan.fuses_norm, fused_shared(spec)
     (gate, up), (shared_gate, shared_up) = formats.in_step(layer.readers[:2]), formats.in_step(shared[:2])
     down = layer.readers[2]
     first, second = _gemv_configs(spec, _widest(gate, up), down, slots)
@@ -135,8 +143,8 @@ def _gemv_halves(spec: KernelSpec) -> tuple[_Half, _Half]:
     readers = {"READER": down.name, "SHARED_READER": shared[2].widened(down.vec).name}
     down_kernel = kernel_of(spec, "gemv_down", OUTPUT=spec.out_dtype, **readers, **common, **macros(second))
     return (
-        _Half(gate_up_kernel, first.threads, ceil_div(layer.shape.intermediate, first.block_rows)),
-        _Half(down_kernel, second.threads, ceil_div(layer.shape.hidden, second.block_rows)),
+        Half(gate_up_kernel, first.threads, ceil_div(layer.shape.intermediate, first.block_rows)),
+        Half(down_kernel, second.threads, ceil_div(layer.shape.hidden, second.block_rows)),
     )
 
 
@@ -174,7 +182,7 @@ class SkinnyLauncher(Launcher):
     ) -> None:
         super().__init__(spec, experts)
         self._halves, down_config = _skinny_halves(spec)
-        self.max_tokens, self._assignment_bytes = _max_tokens(spec.layer.shape, down_config), _out_bytes(down_config)
+        self.max_tokens, self._assignment_bytes = _max_tokens(spec, down_config), _out_bytes(down_config)
         self._gate_up, self._down = projections(experts, table)
         self._table = table.argument if table else NO_TABLE
 
@@ -189,18 +197,18 @@ class SkinnyLauncher(Launcher):
 
 
 @functools.cache
-def _skinny_halves(spec: KernelSpec) -> tuple[tuple[_Half, _Half], SkinnyConfig]:
+def _skinny_halves(spec: KernelSpec) -> tuple[tuple[Half, Half], SkinnyConfig]:
     """The two launches, and the config of the second."""
     layer, (gate, up), down = spec.layer, formats.in_step(spec.layer.readers[:2]), spec.layer.readers[2]
     first, second = _skinny_gate_up_config(spec, _widest(gate, up)), _skinny_down_config(spec, down)
     in_place = layer.offloaded and not spec.plan.gathers
-    common = {"OFFLOADED": in_place, "SHARED_SLOTS": 0, "MAX_ASSIGNMENTS": MAX_SKINNY_ASSIGNMENTS}
+    common = {"OFFLOADED": in_place, "SHARED_SLOTS": 0, "MAX_ASSIGNMENTS": skinny_assignments(spec.gpu, layer)}
     readers = {"GATE_READER": gate.name, "UP_READER": up.name}
     gate_up_kernel = kernel_of(spec, "skinny_gate_up", ACTIVATION=spec.activation, **readers, **common, **macros(first))
     down_kernel = kernel_of(spec, "skinny_down", READER=down.name, OUTPUT=spec.out_dtype, **common, **macros(second))
     return (
-        _Half(gate_up_kernel, first.threads, spec.gpu.num_sms),  # its grid is persistent
-        _Half(down_kernel, second.threads, ceil_div(layer.shape.hidden, second.rows)),
+        Half(gate_up_kernel, first.threads, spec.gpu.num_sms),  # its grid is persistent
+        Half(down_kernel, second.threads, ceil_div(layer.shape.hidden, second.rows)),
     ), second
 
 
@@ -226,7 +234,7 @@ def _skinny_down_config(spec: KernelSpec, reader: Reader) -> SkinnyConfig:
     rule = _for_bucket(SkinnyConfig(row_tiles * MMA_ROWS, splits, warps, loads), spec, reader)
 
     def suits(config: SkinnyConfig) -> bool:
-        return _max_tokens(shape, config) > 0
+        return _max_tokens(spec, config) > 0
 
     key = tuning_key(reader, shape, str(spec.plan.bucket))
     return tuned_skinny(gpu, "skinny_down", key, rule, shape.intermediate, reader, suits)
@@ -244,5 +252,6 @@ def _out_bytes(down: SkinnyConfig) -> int:
     return torch.float32.itemsize * down.warps_per_row * down.rows
 
 
-def _max_tokens(shape: Shape, down: SkinnyConfig) -> int:
-    return min(MAX_SKINNY_ASSIGNMENTS, _EXPERT_OUT_BYTES // _out_bytes(down)) // shape.top_k
+def _max_tokens(spec: KernelSpec, down: SkinnyConfig) -> int:
+    most = skinny_assignments(spec.gpu, spec.layer)
+    return min(most, most * _OUT_BYTES // _out_bytes(down)) // spec.layer.shape.top_k

@@ -43,13 +43,7 @@ extern "C" __global__ void __launch_bounds__(Config::kThreads, MIN_BLOCKS_PER_SM
         [&] {
           routes.weigh(slots, token);
           if (down.bias.values) sync_block();
-          if (down.bias.values && stores) {
-#pragma unroll
-            for (int slot = 0; slot < kTopK; ++slot) {
-              const float expert_bias = down.bias.at(ws::max(slots.expert[slot], 0), row);
-              bias += routed(slots.expert[slot]) ? slots.weight[slot] * expert_bias : 0.0f;
-            }
-          }
+          if (stores) bias = slots.weighted(down.bias, row);
           pdl_wait_and_launch();
           x.fetch();
           if (stores) base = y.base(token * kHidden + row);

@@ -20,10 +20,6 @@ constexpr Activation kActivation = Activation::ACTIVATION;
 
 constexpr int kVec = GateReader::kVec;
 
-struct SharedExpert {
-  Projection gate, up;  // each slot's rows are an expert of these
-};
-
 extern "C" __global__ void __launch_bounds__(Config::kThreads, MIN_BLOCKS_PER_SM)
     gemv_gate_up(const In* values, const float* norm_weight, float epsilon, Routes routes, Projection gate,
                  Projection up, float alpha, float limit, float* intermediate, ExpertTable table, SharedExpert shared) {

@@ -1,4 +1,4 @@
-"""What the four families of MoE kernels have in common on the host."""
+"""What the families of MoE kernels have in common on the host."""
 
 import functools
 from abc import ABC, abstractmethod

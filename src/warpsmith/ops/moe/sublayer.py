@@ -4,17 +4,20 @@ import torch
 from torch import Tensor
 
 from warpsmith import formats, jit
+from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops import checks
 from warpsmith.ops.cpu import cpu_for
-from warpsmith.ops.gemm.epilogue import finish
+from warpsmith.ops.gemm.epilogue import bias_argument, finish
 from warpsmith.ops.linear import Stack, project
 from warpsmith.ops.moe import trial
 from warpsmith.ops.moe.api import BY_PYTORCH, LAUNCHERS
-from warpsmith.ops.moe.launcher import KernelSpec, Launcher
+from warpsmith.ops.moe.launcher import KernelSpec, Launcher, kernel_of
 from warpsmith.ops.moe.layer import DENSE_ROUTES, SHARED_GATE, Experts, MoeLayer, Routes
 from warpsmith.ops.moe.select import Caller, Kind, MoeTraits, Plan, SharedTraits, select
 from warpsmith.ops.norm import Norm, rms_norm
 from warpsmith.ops.route import choose
+
+_THREADS = 256  # of `activate_rows`
 
 
 def feed_forward(
@@ -45,6 +48,9 @@ def feed_forward(
         routed = feed_forward(x, layer, norm=norm, dtype=dtype, residual=residual, scale=scale)
         return feed_forward(x, shared, norm=norm, dtype=dtype, residual=routed, scale=scale)
 
+    if plan.kind is Kind.STACKED:
+        assert gpu is not None
+        return _as_stack(gpu, x, layer, traits, norm, residual, scale)
     fused_norm = norm if plan.fuses_norm else None
     rows = x if fused_norm or norm is None else rms_norm(x, norm, dtype)
     if plan.kind is Kind.LINEAR:
@@ -103,6 +109,28 @@ def _as_linear_layers(x: Tensor, experts: Experts, residual: Tensor | None, scal
     )
 
 
+def _as_stack(
+    gpu: jit.Gpu,
+    x: Tensor,
+    layer: MoeLayer,
+    traits: MoeTraits,
+    norm: Norm | None,
+    residual: Tensor | None,
+    scale: float,
+) -> Tensor:
+    (gate, up, down, activation, *biases, down_bias), dtype = layer.experts, traits.dtype
+    stack = gate[0], up[0], *(() if layer.router is None else (layer.router,))
+    sums = project(x, stack, norm=norm, dtype=dtype, out_dtype=torch.float32)
+    (tokens, width), n = sums.shape, traits.shape.intermediate
+    spec = KernelSpec(gpu, traits, Plan(Kind.STACKED), DENSE_ROUTES.constants, activation.name, dtype)
+    kernel = kernel_of(spec, "activate_rows", ACTIVATION=activation.name, WIDTH=width, THREADS=_THREADS)
+    intermediate = x.new_empty((tokens, n), dtype=dtype)
+    constants = *map(bias_argument, biases), float(activation.alpha), float(activation.limit)
+    kernel.launch((ceil_div(n, _THREADS), tokens), _THREADS, sums, *constants, intermediate)
+    bias = None if down_bias is None else down_bias[0]
+    return project(intermediate, down[0], bias, residual=residual, scale=scale, dtype=dtype, out_dtype=torch.float32)
+
+
 def _traits(layer: MoeLayer, dtype: torch.dtype, shared: MoeLayer | None, normed: bool = True) -> MoeTraits:
     traits: MoeTraits | None = layer.memo.get((dtype, shared, normed))
     if traits is None:
@@ -111,9 +139,16 @@ def _traits(layer: MoeLayer, dtype: torch.dtype, shared: MoeLayer | None, normed
             routing.top_k if routing else 1, dtype, Caller.ROUTED if routing else Caller.DENSE
         )
         slots = _as_slots(shared, layer) if shared and routing else None
-        traits = traits._replace(offloaded=layer.table is not None, shared=slots, normed=normed)
+        traits = traits._replace(offloaded=layer.table is not None, shared=slots, lone=_is_lone(layer), normed=normed)
         layer.memo[dtype, shared, normed] = traits
     return traits
+
+
+def _is_lone(layer: MoeLayer) -> bool:
+    if layer.router is None or layer.routing is None:
+        return layer.router is None and layer.table is None
+    extras = layer.experts.down_bias, layer.router_bias, layer.router_norm, layer.table
+    return layer.routing is SHARED_GATE and all(extra is None for extra in extras)
 
 
 def _as_slots(shared: MoeLayer, routed: MoeLayer) -> SharedTraits | None:

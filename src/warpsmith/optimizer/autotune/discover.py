@@ -25,7 +25,7 @@ class _DryRunKernel:
     def launch(self, *arguments: object, **options: object) -> None:
         pass
 
-    def prepare(self, *arguments: object) -> Prepared:
+    def prepare(self, *arguments: object, **options: object) -> Prepared:
         return self.launch
 
     def resident_blocks(self, threads: int, shared: int = 0) -> int:
