@@ -72,10 +72,11 @@ def sublayer(layer, tokens, shared=None):
     ("gpu", "format", "tokens", "kind", "launches"),
     [
         ("CPU", "BF16", [1, 500], "reference", None),
-        ("H100", "IQ4_XS", [1], "gemv", "gemv_linear"),
-        ("H100", "IQ4_XS", [2, 32], "skinny_gemm", "rms_norm skinny_linear"),
-        ("H100", "IQ4_XS", [33, 512, 20_000], "gemm", "rms_norm gemm_linear"),
-        ("4090", "BF16", [33, 64], "gemm", "rms_norm gemm_linear"),
+        ("H100", "IQ4_XS", [1, 4], "imma", "imma_linear"),
+        ("H100", "Q8_0", [1], "gemv", "gemv_linear"),
+        ("H100", "BF16", [2], "skinny_gemm", "rms_norm skinny_linear"),
+        ("H100", "IQ4_XS", [5, 32, 64], "skinny_gemm", "rms_norm skinny_linear"),
+        ("H100", "IQ4_XS", [65, 512, 20_000], "gemm", "rms_norm gemm_linear"),
         ("4090", "BF16", [65, 512], "cublas", "rms_norm"),
         ("4090", "IQ4_XS", [65, 512], "cublas", "rms_norm dequantize"),
         ("Radeon", "IQ4_XS", [1], "gemv", "gemv_linear"),
@@ -87,8 +88,8 @@ def sublayer(layer, tokens, shared=None):
     ],
 )
 def test_linear(gpu, format, tokens, kind, launches):
-    matrix, norm = weight(format, 512, HIDDEN), Norm(floats(HIDDEN), 1e-6)
-    traits = linear.LinearTraits((formats.describe(matrix)[0],), (512,), HIDDEN, BF16, BF16, True, in_engine=True)
+    matrix, norm = weight(format, 4096, HIDDEN), Norm(floats(HIDDEN), 1e-6)
+    traits = linear.LinearTraits((formats.describe(matrix)[0],), (4096,), HIDDEN, BF16, BF16, True, in_engine=True)
     for count in tokens:
         assert linear.select(GPUS[gpu], traits, count).kind == kind
         call = functools.partial(project, floats(count, HIDDEN), matrix, norm=norm, dtype=BF16)
@@ -100,6 +101,7 @@ def test_only_the_engine_hands_a_linear_layer_to_cublas():
 
 
 GEMV, SKINNY = "gemv_gate_up gemv_down", "skinny_gate_up skinny_down"
+IMMA = "imma_gate_up imma_down"
 GROUPED = "moe_sort grouped_gemm_gate_up grouped_gemm_down moe_combine"
 SIMT = "simt_gate_up simt_down moe_combine"
 
@@ -109,9 +111,10 @@ SIMT = "simt_gate_up simt_down moe_combine"
     [
         ("CPU", "BF16", [1, 500], "reference", False, None),
         ("H100", "IQ4_XS", [1], "gemv", False, f"gemv_linear {GEMV}"),
-        ("H100", "IQ4_XS", [2, 8], "gemv", False, f"rms_norm skinny_linear {GEMV}"),
-        ("H100", "IQ4_XS", [9, 32], "skinny_gemm", False, f"rms_norm skinny_linear route {SKINNY}"),
-        ("H100", "IQ4_XS", [33, 128], "skinny_gemm", False, f"rms_norm gemm_linear route {SKINNY}"),
+        ("H100", "IQ4_XS", [2, 4], "imma", False, f"gemv_linear {IMMA}"),
+        ("H100", "IQ4_XS", [5, 19], "imma", False, f"rms_norm skinny_linear {IMMA}"),
+        ("H100", "BF16", [2, 8], "gemv", False, f"rms_norm skinny_linear {GEMV}"),
+        ("H100", "IQ4_XS", [20, 128], "skinny_gemm", False, f"rms_norm skinny_linear route {SKINNY}"),
         ("H100", "IQ4_XS", [129, 512], "grouped_gemm", True, f"rms_norm gemm_linear route {GROUPED}"),
         ("4090", "BF16", [129, 512], "grouped_gemm", True, f"rms_norm route {GROUPED}"),
         ("B200", "BF16", [256], "grouped_gemm", True, f"rms_norm route {GROUPED}"),
@@ -138,7 +141,7 @@ def test_moe(gpu, format, tokens, kind, gathers, launches):
         assert launches is None or launches_of(gpu, sublayer(layer, count)) == launches
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, GEMV), (64, SKINNY), (512, GROUPED)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, GEMV), (4, IMMA), (64, SKINNY), (512, GROUPED)])
 def test_the_public_layer_launches_the_same_kernels(tokens, launches):
     (gate, up, down, *_), ids = layer_of("IQ4_XS").experts, floats(tokens, 8).int()
     x = weight("BF16", tokens, HIDDEN)
@@ -149,9 +152,9 @@ def test_the_public_layer_launches_the_same_kernels(tokens, launches):
     ("gpu", "tokens", "launches"),
     [
         ("H100", 1, GEMV),
-        ("H100", 32, f"rms_norm {SKINNY}"),
+        ("H100", 32, "rms_norm skinny_linear activate_rows skinny_linear"),
         ("H100", 512, f"rms_norm {GROUPED}"),
-        ("4090", 65, "rms_norm"),
+        ("4090", 129, "rms_norm"),
     ],
 )
 def test_a_dense_mlp(gpu, tokens, launches):
@@ -168,13 +171,14 @@ def test_a_dense_mlp(gpu, tokens, launches):
         ("H100", 3, "IQ4_XS", 3 * 768, False),  # each token would read it again
         ("H100", 1, "IQ4_XS", 1024, False),  # it is no whole number of slots
         ("H100", 1, "BF16", 768, False),  # its vectors are too short
+        ("H100", 16, "Q8_0", 768, True),
         ("H100", 32, "IQ4_XS", 768, False),
     ],
 )
 def test_a_shared_expert(gpu, tokens, format, width, fused):
     layer, shared = layer_of("IQ4_XS"), layer_of(format, 1, width, SHARED_GATE)
     assert plan_of(GPUS[gpu], layer, tokens, BF16, shared).fuses_shared == fused
-    assert launches_of(gpu, sublayer(layer, tokens, shared)).count("_down") == (1 if fused else 2)
+    assert (launches_of(gpu, sublayer(layer, tokens, shared)) == launches_of(gpu, sublayer(layer, tokens))) == fused
 
 
 def test_a_norm_that_is_too_wide_is_not_fused():

@@ -13,6 +13,7 @@ from tests.ops.compare import normal
 from tests.ops.moe.layers import random_layer
 from tests.ops.test_hyper import random_connection, random_streams
 from tests.selfcheck.cards import CPU, Fault
+from warpsmith import jit
 from warpsmith.errors import DeviceError
 from warpsmith.formats.samples import random_weight
 from warpsmith.offload import trial as offload_trial
@@ -23,6 +24,7 @@ from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta, gated_delta_
 from warpsmith.ops.draft import Plan, RoundBuffers, accept, propose
 from warpsmith.ops.embed import embed
 from warpsmith.ops.hyper import mix_streams
+from warpsmith.ops.linear.heads import project_heads
 from warpsmith.ops.moe import Experts, MoeLayer, feed_forward
 from warpsmith.ops.mtp import InputNorms, mtp_inputs
 from warpsmith.ops.ngram import NgramState, add_ngrams
@@ -119,6 +121,11 @@ def latent_layer():
     return attend_latent(normal(1, 2 * 48, deviation=4), normal(1, 80), layer, normal(1, PAGE_TOKENS, 80), batch_of(1))
 
 
+def each_head():
+    project_heads(jit.gpu_for(CPU), normal(2, 3, 64), normal(3, 24, 64), y := normal(2, 3, 24))
+    return y
+
+
 def delta_layer(tokens):
     heads = DeltaHeads(2, 4, 32, 32)
     layer = GatedDelta(heads, floats(heads.channels, 4), torch.full((4,), -0.1), floats(4), norm_of(32))
@@ -140,8 +147,8 @@ def head_inputs():
     return mtp_inputs(floats(6, 64), floats(6, 64, seed=1), floats(1, 64), norms, batch_of(6), torch.bfloat16)
 
 
-def quantized():
-    return random_weight((40, 256), "Q8_0", torch.Generator().manual_seed(0))
+def quantized(format="Q8_0"):
+    return random_weight((40, 256), format, torch.Generator().manual_seed(0))
 
 
 def case(call, *fault, quick=False, **kind):
@@ -150,6 +157,8 @@ def case(call, *fault, quick=False, **kind):
 
 CASES = [
     case(partial(linear, 1), "gemv_linear", "total + offset", "row == 5 ? 0.0f : total + offset", quick=True),
+    case(lambda: ws.linear(normal(2, 256), quantized("MXFP4")), "imma_linear", "total + offset", "0.8f * total"),
+    case(each_head, "gemv_heads", "<Element>(total)", "<Element>(0.8f * total)"),
     case(partial(linear, 7), "skinny_linear", "scale, total)", "scale, token == 6 ? 0.0f : total)"),
     case(partial(linear, 40), "gemm_linear", "weight, tokens, outputs,", "weight, tokens, 0 * outputs,", hopper=True),
     case(sublayer, "gemv_down", "total + bias)", "0.8f * total + bias)"),

@@ -17,6 +17,7 @@ from warpsmith.ops.attention import dispatch, reference, trial
 from warpsmith.ops.attention.layer import LatentAttention
 from warpsmith.ops.attention.params import AttentionParams
 from warpsmith.ops.batch import PAGE_TOKENS, ForwardBatch, pages_for
+from warpsmith.ops.linear.heads import project_heads
 
 WARPS = 4  # in a block of append_latents.cu
 MAX_EXPANDED = 1 << 26  # elements of keys in memory at once: a long context is expanded for a few heads at a time
@@ -34,7 +35,7 @@ def absorbed(
     heads, rank = torch.unflatten(query, 1, (attention.heads, -1)), attention.kv_lora_rank
     queries = query.new_empty(len(query), attention.heads, cache.shape[2])
     lengths = _append_latents(gpu, heads, latent, attention, cache, batch, queries[..., rank:])
-    _for_each_head(heads[..., : -attention.rope.dim], attention.key_up, queries[..., :rank])
+    project_heads(gpu, heads[..., : -attention.rope.dim], attention.key_up, queries[..., :rank])
     decoding = batch.cu_seqlens_q is None
     params = AttentionParams(
         queries[:, :, None] if decoding else queries.transpose(0, 1)[None],
@@ -49,7 +50,7 @@ def absorbed(
     )
     mixed = dispatch.run(gpu, params, spans=batch.spans)[0]
     output = query.new_empty(len(query), *attention.value_up.shape[:2])
-    _for_each_head(mixed.transpose(1, 2).flatten(0, 1), attention.value_up, output)
+    project_heads(gpu, mixed.transpose(1, 2).flatten(0, 1), attention.value_up, output)
     return output.flatten(1)
 
 
@@ -83,11 +84,6 @@ def append(gpu: jit.Gpu | None, latent: Tensor, attention: LatentAttention, cach
     """Only adds the latents to the cache."""
     no_queries = attention.key_up.new_empty(2, len(latent), attention.heads, attention.rope.dim)
     _append_latents(gpu, no_queries[0], latent, attention, cache, batch, no_queries[1])
-
-
-def _for_each_head(x: Tensor, weights: Tensor, y: Tensor) -> None:
-    """y[token, head] = weights[head] @ x[token, head]. cuBLAS takes these views as they are."""
-    torch.bmm(x.transpose(0, 1), weights.mT, out=y.transpose(0, 1))
 
 
 def _append_latents(
