@@ -10,6 +10,7 @@ from tests.ops.compare import row_errors
 from tests.ops.mainloops import both_mainloops
 from warpsmith import jit
 from warpsmith.chat import load
+from warpsmith.ops.linear.select import cublas_is_faster
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +26,8 @@ def test_a_long_prompt_is_as_close_to_fp32_as_transformers_in_bf16(tmp_path, dev
     theirs = reference_logits(folder, tokens, torch.bfloat16)
     # Medians, since among so many tokens some have a near tie in a router.
     assert row_errors(logits, exact).median() <= row_errors(theirs, exact).median()
-    assert {"gemm_linear", "grouped_gemm_gate_up", "grouped_gemm_down"} <= set(launches)
+    assert {"grouped_gemm_gate_up", "grouped_gemm_down"} <= set(launches)
+    assert ("gemm_linear" in launches) != cublas_is_faster(jit.gpu_for(device), len(tokens))
 
 
 @pytest.mark.hopper

@@ -144,7 +144,7 @@ def test_mixed_formats_run_through_the_kernels(mixed, device, launches):
     plan, tokens = planned(mixed[0], device=device), random_tokens(7)
     assert (plan.dtype, plan.quant.expanded) == (torch.bfloat16, False)
     actual = run(load_decoder(plan, device), tokens, prefill=5)
-    assert {"embed", "gemv_linear", "gemv_gate_up", "gemv_down"} <= set(launches)
+    assert {"embed", "imma_linear", "gemv_gate_up", "gemv_down"} <= set(launches)
     assert row_errors(actual, in_fp32(mixed[1], tokens)).max() < 2 * torch.finfo(torch.bfloat16).eps
 
 
@@ -169,7 +169,8 @@ def test_loading_leaves_only_the_weights_on_the_gpu(mixed):
     before = torch.cuda.memory_stats().get("allocation.all.current", 0)
     decoder = load_in(torch.bfloat16, planned(mixed[0]), torch.device("cuda"))
     assert decoder.device.type == "cuda"
-    assert torch.cuda.memory_stats()["allocation.all.current"] - before == 2  # the arena and RoPE's table
+    # The arena, RoPE's table, and each attention layer's split counters.
+    assert torch.cuda.memory_stats()["allocation.all.current"] - before == 2 + len(decoder.layers)
 
 
 def test_run_answers_from_a_gguf_file_as_from_its_checkpoint(tmp_path, capsys):

@@ -156,7 +156,7 @@ def case(call, *fault, quick=False, **kind):
 
 
 CASES = [
-    case(partial(linear, 1), "gemv_linear", "total + offset", "row == 5 ? 0.0f : total + offset", quick=True),
+    case(partial(linear, 1), "gemv_linear", "y, scale}", "y, blockIdx.x ? scale : 0.0f}", quick=True),
     case(lambda: ws.linear(normal(2, 256), quantized("MXFP4")), "imma_linear", "total + offset", "0.8f * total"),
     case(each_head, "gemv_heads", "<Element>(total)", "<Element>(0.8f * total)"),
     case(partial(linear, 7), "skinny_linear", "scale, total)", "scale, token == 6 ? 0.0f : total)"),

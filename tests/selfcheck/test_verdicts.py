@@ -18,7 +18,7 @@ from warpsmith.jit.gpu import SELF_CHECK_SWITCH
 from warpsmith.jit.variant import PACKAGE
 
 X, WEIGHT = normal(1, 64), normal(48, 64)
-FAULT = Fault("gemv_linear", "total + offset", "row == 5 ? 0.0f : total + offset")
+FAULT = Fault("gemv_linear", "y, scale}", "y, blockIdx.x ? scale : 0.0f}")
 
 
 def launches_of(launches, weight=WEIGHT):

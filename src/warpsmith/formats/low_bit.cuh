@@ -18,8 +18,9 @@ struct Narrowest {
 
 // Through L1, like the headers, which in most of these formats are a quarter to a half of the bytes.
 WS_DEVICE Narrow load_streaming(const Narrow* address) { return *address; }
-WS_DEVICE Narrow load_through_l1(const Narrow* address) { return *address; }
 WS_DEVICE Narrowest load_streaming(const Narrowest* address) { return *address; }
+WS_DEVICE Narrow load_through_l1(const Narrow* address) { return *address; }
+WS_DEVICE Narrowest load_through_l1(const Narrowest* address) { return *address; }
 
 // ---- One bit a code: bit f of each byte belongs to the f-th four of the vector's weights
 

@@ -45,11 +45,9 @@ def test_every_shipped_entry_is_a_case_that_takes_it_and_the_search_starts_there
         Moe(experts=128, top_k=8, hidden=2048, inner=768, format="FP8", tokens=(1, 32)),
         Moe(experts=128, top_k=8, hidden=2048, inner=768, format="Q4_K", tokens=(1, 32)),
         Moe(experts=8, top_k=2, hidden=4096, inner=14336, tokens=(1, 8, 64)),
-        Moe(experts=32, top_k=4, hidden=2880, inner=2880, format="MXFP4"),
+        Moe(experts=256, top_k=8, hidden=2048, inner=512, shared=512, format="IQ4_XS", tokens=(8,)),
         Linear(rows=5120, width=2048, tokens=(16, 64)),
         Linear(rows=(256, 1), width=2048, norm=True),
-        Linear(rows=9216, width=2048, format="IQ4_XS", norm=True),
-        Linear(rows=(12288, 64), width=2048, format=("IQ4_XS", "BF16"), norm=True),
     ]
     targets = [*read_plan(SHIPPED_PLAN).targets.values(), *targets_of(others, CPU)]
     choices = {(choice.kernel, choice.key): choice for target in targets for choice in target.choices}
@@ -63,7 +61,9 @@ def test_every_shipped_entry_is_a_case_that_takes_it_and_the_search_starts_there
 def test_the_shipped_plan_tunes_only_the_kernels_that_ops_launch(hopper):
     with standing_in(h100(hopper=hopper), CPU):
         kernels = {kernel for kernel, _ in keys(read_plan(SHIPPED_PLAN).targets.values())}
-    decoding = {f"{schedule}_{half}" for schedule in ("gemv", "skinny") for half in ("linear", "gate_up", "down")}
+    decoding = {
+        f"{schedule}_{half}" for schedule in ("gemv", "imma", "skinny") for half in ("linear", "gate_up", "down")
+    }
     prompts = {"gemm_linear", "hopper_attention"} if hopper else {"prefill_attention"}
     assert kernels == {*decoding, "decode_attention", "grouped_gemm_gate_up", "grouped_gemm_down", *prompts}
 

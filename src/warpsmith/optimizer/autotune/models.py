@@ -18,6 +18,7 @@ from warpsmith.model.decoder import Layer
 from warpsmith.model.fusion import FoldedLayer
 from warpsmith.ops.linear import Stack
 from warpsmith.ops.moe import MoeLayer, plan_of
+from warpsmith.ops.moe.select import Kind
 from warpsmith.optimizer.autotune import cases
 from warpsmith.optimizer.autotune.cases import Linear, Model, Moe, TuningCase
 from warpsmith.optimizer.autotune.cases.base import META
@@ -67,21 +68,27 @@ def _attention(mixer: blocks.Mixer, tokens: int, subject: Model) -> Iterator[Tun
 
 def _feed_forward(layer: Layer, tokens: int, gpu: jit.Gpu, norm: bool) -> Iterator[TuningCase]:
     ffn = layer.ffn.body
-    if isinstance(ffn, blocks.Mlp):
-        yield _moe(ffn.layer, tokens, norm=norm)
-        return
-    assert isinstance(ffn, blocks.Moe)
-    routed, shared = ffn.routed, ffn.shared
-    if shared and not ffn.branch_norms and plan_of(gpu, routed, tokens, ffn.dtype, shared).fuses_shared:
-        yield _linear(ffn.router if shared.router is None else (ffn.router, shared.router), tokens, norm=norm)
-        yield _moe(
-            routed, tokens, norm=norm, shared=shared.experts.down.shape[2], shared_format=_formats(*shared.experts[:3])
-        )
+    assert isinstance(ffn, blocks.Mlp | blocks.Moe)
+    routed, shared = (ffn.layer, None) if isinstance(ffn, blocks.Mlp) else (ffn.routed, ffn.shared)
+    joinable = shared if isinstance(ffn, blocks.Moe) and not ffn.branch_norms else None
+    if joinable and (plan := plan_of(gpu, routed, tokens, ffn.dtype, joinable)).fuses_shared:
+        yield _linear(_routers(routed, joinable), tokens, norm=norm and plan.fuses_norm)
+        width, formats = joinable.experts.down.shape[2], _formats(*joinable.experts[:3])
+        yield _moe(routed, tokens, norm=norm, shared=width, shared_format=formats)
         return
     for branch in (routed, shared) if shared else (routed,):
+        plan, (gate, up, down, *_) = plan_of(gpu, branch, tokens, ffn.dtype), branch.experts
+        if plan.kind is Kind.STACKED:
+            yield _linear((gate[0], up[0], *_routers(branch)), tokens, norm=norm)
+            yield _linear(down[0], tokens, norm=False)
+            continue
         if branch.router is not None and (tokens > 1 or not isinstance(layer, FoldedLayer)):
-            yield _linear(branch.router, tokens, norm=norm)
+            yield _linear(branch.router, tokens, norm=(norm and plan.fuses_norm) or branch.router_norm is not None)
         yield _moe(branch, tokens, norm=norm)
+
+
+def _routers(*branches: MoeLayer) -> tuple[Weight, ...]:
+    return tuple(branch.router for branch in branches if branch.router is not None)
 
 
 def _moe(branch: MoeLayer, tokens: int, **fields: Any) -> Moe:

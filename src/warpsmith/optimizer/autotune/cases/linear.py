@@ -11,6 +11,7 @@ from warpsmith.measure import Work
 from warpsmith.ops.linear import project
 from warpsmith.ops.linear.launch import MAX_PARTS
 from warpsmith.ops.linear.reference import reference
+from warpsmith.ops.linear.select import MAX_IMMA_TOKENS
 from warpsmith.ops.norm import Norm
 from warpsmith.optimizer.autotune.cases import base
 from warpsmith.optimizer.autotune.cases.base import Formats, RandomInputs, Size, TuningCase
@@ -24,7 +25,7 @@ class Linear(TuningCase):
     rows: Annotated[tuple[Size, ...], ONE_OR_MANY, Field(min_length=1, max_length=MAX_PARTS)]
     width: Size
     format: Formats = ("BF16",)
-    norm: bool = False  # whether one token is normalised on the way in
+    norm: bool = False  # whether a few tokens are normalised on the way in
 
     @model_validator(mode="after")
     def _is_whole_blocks(self) -> Self:
@@ -35,7 +36,7 @@ class Linear(TuningCase):
     def draw(self, source: RandomInputs, tokens: int) -> list[Any]:
         steps, norm_weight = (
             base.steps_of(self._bytes),
-            source.near_one(self.width) if self.norm and tokens == 1 else None,
+            source.near_one(self.width) if self.norm and tokens <= MAX_IMMA_TOKENS else None,
         )
         x = source.normal(steps, tokens, self.width, dtype=self._dtype if norm_weight is None else torch.float32)
         parts = (source.weight((steps, rows, self.width), format) for rows, format in self._parts)

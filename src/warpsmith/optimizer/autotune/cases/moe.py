@@ -27,7 +27,13 @@ _WIDTH_A_TOKEN = 8  # with fewer, a router made for those tokens would magnify i
 class Moe(TuningCase):
     """Steps share one stack of experts, and no two read the same one."""
 
-    ignored_kernels: ClassVar[tuple[str, ...]] = ("gemv_linear", "skinny_linear", "gemm_linear")  # the router
+    # Those of the router.
+    ignored_kernels: ClassVar[tuple[str, ...]] = ("gemv_linear", "imma_linear", "skinny_linear", "gemm_linear")
+        "gemv_linear",
+        "imma_linear",
+        "skinny_linear",
+        "gemm_linear",
+    )  # the router
     kind: Literal["moe"] = "moe"
     experts: Annotated[Count, Field(le=routing.MAX_EXPERTS)]
     top_k: Annotated[Count, Field(le=routing.MAX_SLOTS)]
