@@ -7,6 +7,7 @@ import torch
 
 from tests.ops.attention.latents import LatentScene, latent_layer
 from tests.ops.attention.scenes import LATER_LAYERS, LAYERS, Scene, layer
+from tests.ops.attention.test_decode import tiled
 from warpsmith.ops.batch import ForwardBatch
 
 SPANS = [(0, 8), (13, 5), (0, 0), (30, 1), (59, 8)]  # they cross a tile and a page
@@ -34,12 +35,12 @@ def test_layers(device, launches, name):
 
 @pytest.mark.parametrize("window", [None, 3])
 def test_a_draft_has_the_bits_of_a_step_of_its_own(device, window):
-    """The context starts to be split in the middle of the drafts."""
-    scene = Scene.verify(layer(device, (4, 2, 64), norm="head", window=window), [(765, 6)], 6)
+    """Given the same config. The context starts to be split in the middle of the drafts."""
+    scene, op = Scene.verify(layer(device, (4, 2, 64), norm="head", window=window), [(61, 6)], 6), tiled(device)
     alone = replace(scene, keys=scene.keys.clone(), values=scene.values.clone())
-    for row, output in enumerate(scene.check()):
+    for row, output in enumerate(scene.check(op)):
         batch = ForwardBatch(scene.batch.positions[row : row + 1], scene.batch.page_table)
-        assert torch.equal(replace(alone, qkv=scene.qkv[row : row + 1], batch=batch).run()[0], output)
+        assert torch.equal(replace(alone, qkv=scene.qkv[row : row + 1], batch=batch).run(op)[0], output)
 
 
 def test_latents(device):

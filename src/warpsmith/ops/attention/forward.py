@@ -57,8 +57,7 @@ def attend_on(
     if gpu is None:
         queries = reference.rope_and_append(qkv, attention, keys, values, batch)
     elif batch.cu_seqlens_q is None:
-        # By sequences and not by rows, so that a draft's context is split as it would be in a step of its own.
-        config = select(gpu, attention.decode_shape(qkv.dtype, keys.dtype), batch.num_decode)
+        config = select(gpu, attention.decode_shape(qkv.dtype, keys.dtype), len(qkv))
         assert isinstance(config, DecodeConfig)
         return decode.launch_with_rope(gpu, config, packed(qkv), attention, keys, values, batch)
     else:

@@ -65,8 +65,8 @@ def checked_layer(
 ) -> jit.Gpu:
     """The check of an engine's layer, from its RoPE and its write to the cache to its output."""
     heads, dtype, shape = layer.heads, qkv.dtype, layer.decode_shape(qkv.dtype, kv_dtype)
-    rows, width = batch.num_decode if batch.cu_seqlens_q is None else None, 1 if batch.width == 1 else 3
-    options = *(x is not None for x in (layer.window, layer.sinks, layer.cache_scales, batch.spans)), width
+    rows, width = len(qkv) if batch.cu_seqlens_q is None else None, batch.width
+    options = *(x is not None for x in (layer.window, layer.sinks, layer.cache_scales, batch.spans)), width > 1
 
     def key(gpu: jit.Gpu) -> selfcheck.Key:
         kernel = "rope_and_append with its attention" if rows is None else "decode_attention with RoPE"
@@ -77,7 +77,8 @@ def checked_layer(
         if rows is not None:  # one sequence is long, and the others are short
             config = select(gpu, shape, rows)
             assert isinstance(config, DecodeConfig)
-            others = (Span(7 * row % PAGE_TOKENS, width) for row in range(1, _sequences(gpu, shape, rows)))
+            sequences = ceil_div(_sequences(gpu, shape, rows), width)
+            others = (Span(7 * row % PAGE_TOKENS, width) for row in range(1, sequences))
             spans = Span(_keys_to_split(shape, config) - 1, width), *others
         return selfcheck.against_reference(lambda gpu, inputs: call(gpu, inputs, spans), _ROUNDING)(gpu, inputs)
 
