@@ -10,10 +10,11 @@ from tests.ggufs import Model, convert
 
 # transformers' name for each part outside the head's layer, and that in Qwen's files.
 QWEN_NAMES = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "post_norm": "norm"}
+DEEPSEEK_NAMES = "eh_proj", "enorm", "hnorm", "shared_head.norm", "embed_tokens", "shared_head.head"
 
 
 def add_head(folder):
-    """Gives a checkpoint of two layers a random head, in the layout of its family's published files."""
+    """Gives a checkpoint a random head, in the layout of its family's published files. It is like layer 1."""
     generator = torch.Generator().manual_seed(1)
 
     def edit(tensors):
@@ -24,7 +25,7 @@ def add_head(folder):
                 order = torch.randperm(tensor.numel(), generator=generator)
                 tensors[layer + name.split(".layers.1.")[1]] = tensor.flatten()[order].view_as(tensor)
         hidden, dtype = tensors["lm_head.weight"].shape[1], tensors["lm_head.weight"].dtype
-        names = QWEN_NAMES.values() if is_qwen else ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+        names = QWEN_NAMES.values() if is_qwen else DEEPSEEK_NAMES[:4]
         values = [torch.randn(hidden, 2 * hidden, generator=generator) / (2 * hidden) ** 0.5]
         values += [(not is_qwen) + 0.3 * torch.randn(hidden, generator=generator) for _ in range(3)]
         tensors |= {f"{root}{name}.weight": x.bfloat16().to(dtype) for name, x in zip(names, values, strict=True)}
@@ -56,6 +57,7 @@ def convert_with_head(folder, scratch):
     def rename(tensors):
         parts = {f"mtp.{qwen}.": f"blk.2.nextn.{name}." for name, qwen in QWEN_NAMES.items()}
         parts |= {"mtp.norm.": "blk.2.nextn.shared_head_norm.", "mtp.layers.0.": "model.layers.2."}
+        parts |= {f"model.layers.2.{name}.": f"blk.2.nextn.{name.replace('.', '_')}." for name in DEEPSEEK_NAMES}
         parts["mtp.hyper_connection_mixer."] = "blk.2.nextn.hc_head."
         if "mtp.fc_hidden.weight" in tensors:
             tensors["mtp.fc.weight"] = torch.cat(

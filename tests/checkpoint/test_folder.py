@@ -11,6 +11,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.ggufs import convert
+from tests.mtp import add_head, convert_with_head, split_off_head
 from warpsmith.checkpoint import hub, open_checkpoint
 from warpsmith.checkpoint.folder import find_model
 from warpsmith.checkpoint.gguf import header
@@ -167,6 +168,19 @@ def test_a_split_gguf_is_fetched_whole_and_opens_offline(gguf_hub):
     with pytest.raises(FileError, match=r"owner/name:F16: no model of that name is cached .*: no route"):
         open_checkpoint("owner/name:F16")
     assert gguf_hub.downloads == []
+
+
+def test_a_head_beside_a_gguf_is_fetched_only_if_it_is_wanted(fake_hub, tmp_path):
+    folder = add_head(write_checkpoint(tmp_path / "hybrid", "qwen3_5_moe_text"))
+    model, head = split_off_head(convert_with_head(folder, tmp_path / "scratch"))
+    fake_hub.source = tmp_path / "published"
+    files = {"Q8_0/Model-Q8_0.gguf": model, "MTP/mtp-Model-Q8_0.gguf": head, "MTP/mtp-Model-BF16.gguf": head}
+    for name, contents in files.items():
+        (fake_hub.source / name).parent.mkdir(parents=True, exist_ok=True)
+        contents.write(fake_hub.source / name)
+    assert open_checkpoint("owner/name:Q8_0").find_head() is None
+    assert open_checkpoint("owner/name:Q8_0", with_head=True).find_head().origin.name == "mtp-Model-Q8_0.gguf"
+    assert set(fake_hub.downloads) == set(list(files)[:2])
 
 
 @pytest.mark.parametrize(

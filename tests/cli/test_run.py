@@ -42,6 +42,14 @@ def type_in(monkeypatch):
         yield lambda *lines: keys.send_text("".join(f"{line}\r" for line in lines) + "\x04")
 
 
+def test_the_last_line_counts_the_drafts(folder, capsys):
+    assert run(folder, "Hello", "--speculate", "model", "--draft-model", str(folder), "--drafts", "3") == 0
+    out, err = capsys.readouterr()
+    assert out == answer(folder, user("Hello")) + "\n"
+    assert "tokens a second, 8 of 8 drafts accepted; cut short" in err
+    assert run(folder, "Hello", "--drafts", "9") == 2
+
+
 def test_the_answer_alone_goes_to_stdout(folder, capsys):
     assert run(folder, "Hello") == 0
     out, err = capsys.readouterr()

@@ -117,7 +117,7 @@ def _if_roomy(head: Drafter, plan_with: Callable[..., MemoryPlan]) -> tuple[Draf
         return head, plan_with(drafter=head, only_if_roomy=True)
     if (plan := plan_with()).offload is None:
         _log.warning(
-            "The MTP head is left out, since its %s would cost context. To decode faster, ask for a shorter context.",
+            "The MTP head is left out, since its %s would cost context. With a shorter context it may fit.",
             gigabytes(head.nbytes),
         )
     return None, plan

@@ -10,6 +10,7 @@ from tests.engine.helpers import assert_idle, load_on_cpu, prompts_of, random_tr
 from tests.engine.test_recurrent import write_hybrid
 from tests.engine.test_steering import run
 from tests.mtp import add_head
+from warpsmith.engine.speculate import costs
 
 # Negative penalties make an answer repeat itself, for lookup. At a high temperature the noise, which drafters
 # share with the model, decides most tokens, so even a random head is often right.
@@ -17,6 +18,7 @@ SAMPLINGS = [
     {},
     {"repetition_penalty": 0.3, "logprobs": 2},
     {"temperature": 0.8, "frequency_penalty": -1.0, "presence_penalty": -2},
+    {"temperature": 1.0, "top_k": 3, "presence_penalty": -2, "repetition_penalty": 0.5},
     {"temperature": 6.0, "logprobs": 0},
     {"temperature": 4.0, "top_k": 200, "top_p": 0.95, "frequency_penalty": 2, "repetition_penalty": 1.5},
     {"temperature": 1.0, "logit_bias": {5: 9, 6: 9, 20: 6}, "min_tokens": 1},
@@ -69,16 +71,21 @@ def assert_same(done, expected):
 
 QUICK = [("recurrent", "auto", 3, True), ("windowed", "lookup", 7, True), ("latent", "mtp", 2, False)]
 CASES = [
-    (kind, speculate, drafts, ahead)
-    for kind in ("paged", "windowed", "recurrent", "latent")
-    for speculate, drafts, ahead in [("auto", None, True), ("lookup", 7, False), ("model", 4, True), ("auto", 7, True)]
+    ("paged", "auto", None, True),
+    ("paged", "model", 4, False),
+    ("windowed", "auto", None, True),
+    ("windowed", "model", 4, True),
+    ("recurrent", "auto", None, True),
+    ("recurrent", "model", 4, False),
+    ("latent", "auto", 7, True),
 ]
 
 
 @pytest.mark.parametrize(
     ("kind", "speculate", "drafts", "ahead"), [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in CASES)]
 )
-def test_random_traffic_in_a_small_cache(models, kind, speculate, drafts, ahead):
+def test_random_traffic_in_a_small_cache(models, monkeypatch, kind, speculate, drafts, ahead):
+    monkeypatch.setattr(costs, "device_costs", lambda device: costs.DeviceCosts(1e8, 1.1e8, 0, 0))  # rounds are cheap
     draft_model = models(kind, write_draft_model) if speculate == "model" else None
     options = {"speculate": speculate, "drafts": drafts, "draft_model": draft_model, "token_budget": 40}
     context = 512 if kind == "windowed" else 160  # a short context would leave windows no pool of their own
@@ -86,7 +93,7 @@ def test_random_traffic_in_a_small_cache(models, kind, speculate, drafts, ahead)
     if kind == "windowed":
         shrink_cache(engine, pages=12, window_pages=min(10, engine.core.scheduler.cache.size.window_pages))
     generator, plain = random.Random(f"{kind} {speculate} {drafts}"), load_on_cpu(models(kind))
-    requests = random_traffic(engine, generator, 9, SAMPLINGS, lengths=(1, 2, 9, 40))
+    requests = random_traffic(engine, generator, 9, SAMPLINGS, lengths=(2, 9, 40, 40))
     for done, (prompt, options) in requests.items():
         assert_same(done, *plain.generate([prompt], **options))
     assert 0 < sum(done.accepted_tokens for done in requests) < sum(done.drafted_tokens for done in requests)

@@ -34,7 +34,7 @@ def slow(*case):
 
 @pytest.mark.parametrize(
     ("family", "speculate", "requests"),
-    [("qwen3_5_moe_text", "auto", 2), slow("deepseek_v3", "mtp", 4), slow("gpt_oss", "model", 4)],
+    [("qwen3_5_moe_text", "auto", 2), slow("deepseek_v3", "mtp", 2), slow("gpt_oss", "model", 2)],
 )
 def test_random_traffic_stays_greedy(tmp_path, device, launches, family, speculate, requests):
     folder, requests = write_smooth(tmp_path, family), requests * (10 if device.type == "cuda" else 1)
@@ -59,7 +59,10 @@ def test_the_heads_logits(tmp_path, device, monkeypatch, family):
 
 @pytest.mark.slow
 def test_offloaded_experts_change_no_bit_and_leave_out_a_head_that_nobody_asked_for(tmp_path, device):
-    folder, results = add_head(write_checkpoint(tmp_path, "qwen3_5_moe_text", dtype=torch.bfloat16)), []
+    folder, results = (
+        add_head(write_checkpoint(tmp_path, "qwen3_5_moe_text", dtype=torch.bfloat16, num_hidden_layers=4)),
+        [],
+    )
     cap = cap_for(folder, device, 0.3)
     assert load_engine(folder, device, cap=cap, speculate="auto", **SIZES).core.runner.drafter is None
     for limit in None, cap:

@@ -111,7 +111,7 @@ def test_lookup_finds_the_longest_suffix_and_of_equals_the_latest():
     for _ in range(40):
         text = generator.choices(range(3), k=40)
         lookup = Lookup(text[:1])
-        for stop in sorted(generator.sample(range(2, 41), 12)):
+        for stop in sorted(generator.sample(range(2, 41), generator.choice([2, 12]))):
             lookup.update(tokens := text[:stop])
             matches = [
                 (n, end) for end in range(1, stop) for n in range(1, end + 1) if tokens[end - n : end] == tokens[-n:]

@@ -38,8 +38,8 @@ def head_files(model: str, files: Iterable[str]) -> list[str]:
 
 
 def _file_beside(path: Path, metadata: Settings, wanted: str) -> File | None:
-    """A folder may hold several models. A split one often has a folder of its own, below that of the head."""
-    folders = [path.parent, path.parent.parent] if PART.search(path.name) else [path.parent]
+    """A folder may hold several models. One may lie in a folder that is named for its type, below the head's."""
+    folders = [path.parent, path.parent.parent] if path.parent.name and path.parent.name in path.name else [path.parent]
     files = (file for folder in folders for pattern in ("*", "[Mm][Tt][Pp]/*") for file in folder.glob(pattern))
     architecture = metadata.text("general.architecture")
     keys = "general.architecture", f"{architecture}.embedding_length", f"{architecture}.expert_count"

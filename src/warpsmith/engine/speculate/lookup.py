@@ -7,6 +7,7 @@ import numpy as np
 from warpsmith.engine.speculate.acceptance import Acceptance
 
 _LONGEST = 32  # matches of at least this length count as equally good
+_MAX_LEARNED = 16  # tokens in one update, which is long overdue if the batch has been too large for rounds
 # The least length of each class of matches, and how often the token after such a match is taken to be right at first.
 _LENGTHS = (1, 2, 3, 4, 6, 10, 16, _LONGEST)
 _PRIORS = (0.15, 0.3, 0.4, 0.5, 0.6, 0.75, 0.85, 0.95)
@@ -27,6 +28,9 @@ class Lookup:
         """Takes in the tokens that the sequence has gained."""
         if len(tokens) > len(self._tokens):
             self._tokens = np.resize(self._tokens, 2 * len(tokens))
+        if (known := len(tokens) - _MAX_LEARNED) > self._count:
+            self._tokens[self._count : known], self._count = tokens[self._count : known], known
+            self.length, self._next = self._search()
         for token in tokens[self._count :]:
             is_right = self.length > 0 and token == self._tokens[self._next]
             if self.length:

@@ -42,9 +42,7 @@ class Odds(NamedTuple):
 
     model: list[float]
     guess: list[float]
-    on_track: (
-        float  # the chance that the lookup's guess also has the tokens in flight right, without which it is unused
-    )
+    on_track: float  # the chance that the guess has the tokens in flight right too; if not, it goes unused
 
     def choose(self, shape: Shape, threshold: float) -> tuple[int, int]:
         """How many drafts of the model, and how many of the lookup, have a chance above `threshold`."""
@@ -120,9 +118,8 @@ class Policy:
 
     def _history(self, sequence: Sequence) -> _History:
         if (history := self._histories.get(sequence)) is None:
-            history = self._histories[sequence] = _History(
-                Lookup(sequence.tokens) if self._options.uses_lookup else None
-            )
+            lookup = Lookup(sequence.tokens) if self._options.uses_lookup else None
+            history = self._histories[sequence] = _History(lookup)
         elif history.lookup:
             history.lookup.update(sequence.tokens)
         return history
@@ -139,16 +136,17 @@ class Policy:
 
     def _best(self, shapes: list[Shape], odds: list[Odds], keys: int) -> tuple[Shape, list[tuple[int, int]]] | None:
         count, best = len(odds), None
-        if sum(each.expected(len(each.model), len(each.guess))[1] + sum(each.model) for each in odds) < 0.05 * count:
-            return None
-        best_rate = _MIN_GAIN * (plain_rate := count / self.cost(Shape(0, 0), count, keys, 0))
+        plain_rate = count / self.cost(Shape(0, 0), count, keys, 0)
+        best_rate = _MIN_GAIN * plain_rate
+        most_tokens = count + sum(sum(each.model) + each.on_track * sum(each.guess) for each in odds)
         for shape in shapes:
-            most = count * shape.depth
-            draft_cost = (self.cost(shape, count, keys, most) - self.cost(shape, count, keys, 0)) / most
+            empty, full = self.cost(shape, count, keys, 0), count * shape.depth
+            if most_tokens / empty <= best_rate:  # the usual case where nothing is accepted, and it saves the host time
+                continue
+            draft_cost = (self.cost(shape, count, keys, full) - empty) / full
             counts = [each.choose(shape, draft_cost * plain_rate) for each in odds]
-            drafts, accepted = map(
-                sum, zip(*(each.expected(*n) for each, n in zip(odds, counts, strict=True)), strict=True)
-            )
+            expected = [each.expected(*chosen) for each, chosen in zip(odds, counts, strict=True)]
+            drafts, accepted = map(sum, zip(*expected, strict=True))
             if (rate := (count + accepted) / self.cost(shape, count, keys, drafts)) > best_rate:
                 best, best_rate = (shape, counts), rate
         return best

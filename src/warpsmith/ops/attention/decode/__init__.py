@@ -89,7 +89,7 @@ def launch_with_rope(
     grid = head_blocks, sequences, traits.splits(config, window) if has_counters else 1
     partials, counters = _split_scratch(qkv, traits, config, grid, attention.split_counters)
     output = qkv.new_empty(sequences, heads.query * heads.head_dim)
-    prologue, sinks, table = Prologue.of(attention, qkv.dtype, keys.dtype), attention.sinks, batch.by_token.page_table
+    prologue, sinks, table = Prologue.of(attention, qkv.dtype, keys.dtype), attention.sinks, batch.page_table
     scales = map(scales_argument, (None, *attention.scales_of(keys)))
     options = float(attention.scale), sinks is not None, batch.width > 1
     compiled_with_rope(gpu, config, traits.shape, prologue, *options).launch(

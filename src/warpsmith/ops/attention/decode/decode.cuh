@@ -71,6 +71,7 @@ WS_DEVICE void report_splits(const DecodeParams& params, int splits) {
 // `Inputs` is the policy that says where the queries come from: `FusedRope` or `StridedInputs`. It does the PDL wait.
 //
 //   visible_keys     the keys of the block's sequence
+//   table_row        its row of the page table
 //   leave            what a block with no keys to read does
 //   load_tables      starts the loads that `stage_queries` needs
 //   start_pipeline   starts to load every `stride`-th KV tile from the `index`-th
@@ -89,7 +90,7 @@ WS_DEVICE void decode(const DecodeParams& params, const Inputs& inputs, int cont
   if (range.padding || split >= splits) return inputs.leave(output);
 
   __shared__ StagedRow staged[Inputs::kStagedRows];
-  const int* pages = params.page_table + block::sequence() * params.page_table_stride;
+  const int* pages = params.page_table + inputs.table_row() * params.page_table_stride;
   auto tables = inputs.load_tables(pages, range);
   auto pipeline = inputs.start_pipeline(pages, range, staged, split * kPipelines + uniform(warp_index() / kWarpsPerRow),
                                         splits * kPipelines);

@@ -85,6 +85,8 @@ struct FusedRope {
     return {ws::max<int>(last - (window - 1), params.first_key), last, last < 0 || last >= context};
   }
 
+  WS_DEVICE int64 table_row() const { return kMaxDrafts ? blockIdx.y / uint32(params.width) : blockIdx.y; }
+
   // The first split of a padding row stores zeros.
   WS_DEVICE void leave(Element* output) const {
     pdl_wait_and_launch();

@@ -83,6 +83,7 @@ struct StridedInputs {
     return {start < stop ? start : 0, start < stop ? stop - 1 : -1, false};
   }
 
+  WS_DEVICE int64 table_row() const { return block::sequence(); }
   WS_DEVICE void leave(Element*) const {}
 
   struct Tables {};
