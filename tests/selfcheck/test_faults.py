@@ -174,7 +174,7 @@ CASES = [
     case(lambda: embed(normal(40, 64), ZERO + 39), "embed", "kHeight - 1", "kHeight - 2", quick=True),
     case(lambda: quantized().dequantize(), "dequantize", "[owner][chunk];", "[owner ^ 1][chunk];"),
     case(sampling, "pick_token", "kNoToken && settings.filtered()", "kNoToken && false", quick=True),
-    case(accepted_drafts, "accept", "token == tokens[count] && ", ""),
+    case(accepted_drafts, "accept_drafts", "token == tokens[count] && ", ""),
     case(head_inputs, "mtp_inputs", "offset(row - 1)", "offset(row)"),
     case(logprobs, "top_logprobs", "logprobs[0] = logprob(", "logprobs[0] = 2 * logprob("),
     case(partial(attention, 1), "decode_attention", "inputs, scale}", "inputs, 2 * scale}"),

@@ -45,7 +45,7 @@ def test_random_traffic_stays_greedy(tmp_path, device, launches, family, specula
         if done.token_ids:
             assert_right(folder, prompt, done, **options)
     assert sum(done.accepted_tokens for done in answers) > 0
-    assert {"propose", "accept"} <= set(launches)
+    assert {"propose_drafts", "accept_drafts"} <= set(launches)
 
 
 @pytest.mark.slow
@@ -98,4 +98,4 @@ def test_after_a_warm_up_rounds_replay_graphs_and_repeat_their_bits(tmp_path, de
     assert answers[:2] == answers[2:]
     assert set(variants) <= warm[0]
     assert set(engine.core.runner.graphs.seen) == warm[1]
-    assert not [variant for variant in variants if variant.name in ("propose", "decode_attention", "delta_step")]
+    assert not [variant for variant in variants if variant.name in ("propose_drafts", "decode_attention", "delta_step")]

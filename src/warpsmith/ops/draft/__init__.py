@@ -24,7 +24,7 @@ def propose(rows: Rows, buffers: RoundBuffers) -> None:
         return reference.propose(rows, buffers)
     count, width = buffers.tokens.shape
     arguments = rows.tokens, rows.positions, _argument(buffers), count, width, len(buffers.model_positions)
-    return _kernel(gpu, "propose.cu").launch(ceil_div(count, WARP), WARP, *arguments)
+    return _kernel(gpu, "propose_drafts.cu").launch(ceil_div(count, WARP), WARP, *arguments)
 
 
 def accept(rows: Rows, counts: Tensor, buffers: RoundBuffers) -> None:
@@ -36,7 +36,7 @@ def accept(rows: Rows, counts: Tensor, buffers: RoundBuffers) -> None:
         return reference.accept(rows, counts, buffers)
     count, width = buffers.tokens.shape
     arguments = (*rows, counts), _argument(buffers), count, width, counts.shape[1]
-    return _kernel(gpu, "accept.cu").launch(ceil_div(count, WARP), WARP, *arguments)
+    return _kernel(gpu, "accept_drafts.cu").launch(ceil_div(count, WARP), WARP, *arguments)
 
 
 def _gpu_for(rows: Rows) -> jit.Gpu | None:

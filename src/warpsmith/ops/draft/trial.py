@@ -35,4 +35,6 @@ def checked(gpu: jit.Gpu, propose: Callable[..., None], accept: Callable[..., No
         (accept if gpu else reference.accept)(rows, counts, buffers)
         return [*buffers, *rows, counts]
 
-    return selfcheck.passing("drafts", gpu, device, lambda _: ("propose and accept",), selfcheck.against_reference(run))
+    return selfcheck.passing(
+        "drafts", gpu, device, lambda _: ("propose_drafts and accept_drafts",), selfcheck.against_reference(run)
+    )

@@ -5,7 +5,7 @@
 using namespace ws;
 
 extern "C" __global__ void __launch_bounds__(kWarp)
-    accept(Rows rows, RoundBuffers round, int sequences, int width, int vocabulary) {
+    accept_drafts(Rows rows, RoundBuffers round, int sequences, int width, int vocabulary) {
   pdl_wait_and_launch();
   const int row = blockIdx.x * kWarp + threadIdx.x;
   if (row >= sequences) return;

@@ -5,8 +5,8 @@
 using namespace ws;
 
 extern "C" __global__ void __launch_bounds__(kWarp)
-    propose(const int* last_tokens, const int* last_positions, RoundBuffers round, int sequences, int width,
-            int model_steps) {
+    propose_drafts(const int* last_tokens, const int* last_positions, RoundBuffers round, int sequences, int width,
+                   int model_steps) {
   pdl_wait_and_launch();
   const int row = blockIdx.x * kWarp + threadIdx.x;
   if (row >= sequences) return;
