@@ -29,11 +29,6 @@ class Moe(TuningCase):
 
     # Those of the router.
     ignored_kernels: ClassVar[tuple[str, ...]] = ("gemv_linear", "imma_linear", "skinny_linear", "gemm_linear")
-        "gemv_linear",
-        "imma_linear",
-        "skinny_linear",
-        "gemm_linear",
-    )  # the router
     kind: Literal["moe"] = "moe"
     experts: Annotated[Count, Field(le=routing.MAX_EXPERTS)]
     top_k: Annotated[Count, Field(le=routing.MAX_SLOTS)]
