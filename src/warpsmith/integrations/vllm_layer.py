@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 
 from warpsmith.errors import WarpsmithError
 from warpsmith.ops.moe import moe
-from warpsmith.ops.moe.select import MAX_SKINNY_ASSIGNMENTS
+from warpsmith.ops.moe.select import SKINNY_ASSIGNMENTS
 from warpsmith.ops.route.routing import MAX_EXPERTS, MAX_SLOTS
 
 _logger = init_logger("vllm.warpsmith")  # vLLM prints only what is logged under its own name
@@ -52,7 +52,7 @@ class WarpsmithExperts(TritonExperts):  # type: ignore[misc]
         x, ids, weights = call["hidden_states"], call["topk_ids"], call["topk_weights"]
         activation = _ACTIVATIONS.get(call["activation"].value)
         if (
-            ids.numel() > MAX_SKINNY_ASSIGNMENTS  # beyond one launch of ours, sorting the tokens first is faster
+            ids.numel() > SKINNY_ASSIGNMENTS  # beyond one launch of ours, sorting the tokens first is faster
             or ids.dtype not in (torch.int32, torch.int64)
             or activation is None
             or self.activation_config.clamp_limit is not None

@@ -118,14 +118,14 @@ def _as_stack(
     residual: Tensor | None,
     scale: float,
 ) -> Tensor:
-    (gate, up, down, activation, *biases, down_bias), dtype = layer.experts, traits.dtype
+    (gate, up, down, activation, gate_bias, up_bias, down_bias), dtype = layer.experts, traits.dtype
     stack = gate[0], up[0], *(() if layer.router is None else (layer.router,))
     sums = project(x, stack, norm=norm, dtype=dtype, out_dtype=torch.float32)
     (tokens, width), n = sums.shape, traits.shape.intermediate
     spec = KernelSpec(gpu, traits, Plan(Kind.STACKED), DENSE_ROUTES.constants, activation.name, dtype)
     kernel = kernel_of(spec, "activate_rows", ACTIVATION=activation.name, WIDTH=width, THREADS=_THREADS)
     intermediate = x.new_empty((tokens, n), dtype=dtype)
-    constants = *map(bias_argument, biases), float(activation.alpha), float(activation.limit)
+    constants = bias_argument(gate_bias), bias_argument(up_bias), float(activation.alpha), float(activation.limit)
     kernel.launch((ceil_div(n, _THREADS), tokens), _THREADS, sums, *constants, intermediate)
     bias = None if down_bias is None else down_bias[0]
     return project(intermediate, down[0], bias, residual=residual, scale=scale, dtype=dtype, out_dtype=torch.float32)
