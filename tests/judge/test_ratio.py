@@ -49,3 +49,9 @@ def test_a_control_that_misses_leaves_only_a_far_larger_gain():
 def test_one_failed_control_makes_the_mean_inconclusive():
     assert Ratio.mean([Ratio(2, 1.5, 3), Ratio(8, 6, 12)]).low == pytest.approx(3)
     assert Ratio.mean([Ratio(2, 1.5, 3), Ratio(2, 1.5, 3, control_held=False)]).finding is Finding.INCONCLUSIVE
+
+
+def test_a_workload_that_is_too_quick_for_the_clock_hides_no_gain_on_another():
+    quick = Ratio.of([1.5 * OVERHEAD] * 12, [1.9 * OVERHEAD] * 12, OVERHEAD, BIAS)
+    assert (quick.value, quick.finding, Ratio.mean([quick]).finding) == (1, "inconclusive", "inconclusive")
+    assert Ratio.mean([quick, Ratio(1.21, 1.1, 1.3)]).finding is Finding.FASTER

@@ -30,10 +30,11 @@ class Ratio:
     low: float
     high: float
     control_held: bool = True  # whether the baseline timed the same as itself
+    resolved: bool = True  # false if both sides are too quick for the clock to tell apart
 
     @property
     def finding(self) -> Finding:
-        if not self.control_held:
+        if not (self.control_held and self.resolved):
             return Finding.INCONCLUSIVE
         if self.low > 1:
             return Finding.FASTER
@@ -51,12 +52,14 @@ class Ratio:
         """
         pairs = list(zip(solution, baseline, strict=True))
         value = statistics.median(net(theirs, overhead) / net(ours, overhead) for ours, theirs in pairs)
-        if abs(statistics.median(theirs - ours for ours, theirs in pairs)) <= overhead:
+        resolved = max(map(statistics.median, (solution, baseline))) > 2 * overhead
+        if not resolved or abs(statistics.median(theirs - ours for ours, theirs in pairs)) <= overhead:
             value = 1.0
-        lows = sorted(net(theirs, overhead) / max(ours, 2 * overhead) for ours, theirs in pairs)
-        highs = sorted(max(theirs, 2 * overhead) / net(ours, overhead) for ours, theirs in pairs)
+        lows = sorted(net(theirs, overhead) / max(ours, overhead) for ours, theirs in pairs)
+        highs = sorted(max(theirs, overhead) / net(ours, overhead) for ours, theirs in pairs)
         outside = _outside(len(pairs))
-        return cls(value, min(value, lows[outside]) / (1 + bias), max(value, highs[-1 - outside]) * (1 + bias))
+        low, high = min(value, lows[outside]) / (1 + bias), max(value, highs[-1 - outside]) * (1 + bias)
+        return cls(value, low, high, resolved=resolved)
 
     def controlled_by(self, control: "Ratio") -> "Ratio":
         """This ratio, given that of the baseline against itself.
@@ -71,9 +74,10 @@ class Ratio:
 
     @classmethod
     def mean(cls, ratios: Sequence["Ratio"]) -> "Ratio":
-        """The geometric mean. Its interval supposes that all the errors lean one way."""
-        value, low, high = map(statistics.geometric_mean, zip(*((r.value, r.low, r.high) for r in ratios), strict=True))
-        return cls(value, low, high, all(ratio.control_held for ratio in ratios))
+        """The geometric mean. Its interval lets all errors lean one way, and takes an unresolved ratio as a tie."""
+        figures = ((r.value, r.low, r.high) if r.resolved else (1, 1, 1) for r in ratios)
+        value, low, high = map(statistics.geometric_mean, zip(*figures, strict=True))
+        return cls(value, low, high, all(r.control_held for r in ratios), any(r.resolved for r in ratios))
 
 
 def net(seconds: float, overhead: float) -> float:

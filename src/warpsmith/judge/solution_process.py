@@ -54,6 +54,7 @@ class SolutionProcess:
         self.built, self.errors = built, Correctness()
         self.records = device.type == "cuda" and built is not None and not built.trusted  # until that fails
         self.problem, self._device, self._fork_server, self._limits = problem, device, fork_server, limits
+        self.copy_seconds = 0.0  # the part of the last call's time that the judge spent copying
         self._sandbox: Sandbox | None = None
         self._log = ""
 
@@ -141,8 +142,10 @@ class SolutionProcess:
         """A suspended process's kernels keep running and delay the judge's copies, so the copies are charged too."""
         start = time.perf_counter()
         self._memory.write(draw.staged)
-        results = self._results(self._request(request).fields.get("result"))
+        reply = self._request(request)
+        results = self._results(reply.fields.get("result"))
         seconds = time.perf_counter() - start
+        self.copy_seconds = seconds - (reply.end - reply.start)
         self._running.freeze()
         return seconds, results
 

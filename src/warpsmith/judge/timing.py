@@ -20,6 +20,7 @@ from warpsmith.measure import Timing
 
 _ROUNDS, _SLOW_SECONDS = 12, 4.0  # after this long, `MIN_ROUNDS` are enough
 _MAX_DRAWS, _ROUND_SECONDS = 8, 0.03  # in a round
+_COPY_TIMINGS, _SHORTEST_SECONDS = 8, 1e-6
 
 # How much two processes with the same code may differ throughout, since their memory is placed differently.
 _BIAS = {"cpu": 0.03, "cuda": 0.01}
@@ -62,13 +63,19 @@ class Measurement:
 def by_judges_clock(sides: Sides, memories: Sequence[SharedMemory], draw: Draw) -> Measurement:
     """Time each call from outside its process. The candidate has been loaded into the first of `memories`."""
     turns: list[Turn] = [saying("in a timed call, ")(sides.candidate.call)]
-    for process in (sides.baseline, sides.control, sides.null):
-        with _blaming_the_baseline():
+    with _blaming_the_baseline():
+        for process in (sides.baseline, sides.control, sides.null):
             process.load(draw.plan, memories[1])
             process.call(draw)
-        turns.append(_blaming_the_baseline()(process.call))
+            turns.append(_blaming_the_baseline()(process.call))
+        # On a GPU, a turn includes the judge's copies. No solution can shorten those, so they are no part of the
+        # resolution.
+        copies = [sides.null.copy_seconds]
+        for _ in range(_COPY_TIMINGS if draw.plan.device.type == "cuda" else 0):
+            sides.null.call(draw)
+            copies.append(sides.null.copy_seconds)
     # Other programs only ever slow a call down, so the fastest of a round is the truest.
-    return _measure(turns, draw, min)
+    return _measure(turns, draw, lambda seconds: max(min(seconds) - min(copies), _SHORTEST_SECONDS))
 
 
 def by_gpu_clock(sides: Sides, memories: Sequence[SharedMemory], draw: Draw) -> Measurement:
@@ -170,4 +177,6 @@ def _giving_up(name: str, process: SolutionProcess) -> Iterator[None]:
         process.stop()  # PyTorch is unreliable after a failed capture
         process.take_log()
         cause = rejection.reason.partition("\n")[0][:300]
+        if rejection.status is Status.INCORRECT_NUMERICAL:
+            cause = "its recorded launches give other outputs, as when a kernel is launched on the default stream"
         raise NoReplay(f"the {name} cannot be replayed ({cause})") from rejection
