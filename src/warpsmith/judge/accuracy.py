@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from warpsmith.judge.problem import Tolerance
+from warpsmith.judge.problem.randomness import ORDINARY_FLOATS
 from warpsmith.judge.verdict import Correctness
 
 # "sol-execbench" is the tolerance and nothing else, as NVIDIA's harness applies it.
@@ -148,6 +149,12 @@ class AccuracyCheck:
 
     def admits(self, expected: torch.Tensor, limit: float = math.inf) -> bool:
         """Whether `expected` is finite and under `limit`. SOL-ExecBench accepts no NaN, even from the reference."""
+        if (
+            expected.dtype in ORDINARY_FLOATS
+            and expected.numel()
+            and all(abs(float(x)) < limit for x in expected.aminmax())
+        ):
+            return True  # in one pass, as is usual
         return all(bool(true.abs().amax() < limit) for _, true in self._chunks(expected, expected) if len(true))
 
     def errors(self, got: torch.Tensor, expected: torch.Tensor) -> Errors:

@@ -32,11 +32,7 @@ class Stress(NamedTuple):
 
 def stressable(problem: Problem, first: Sequence[Any], second: Sequence[Any]) -> tuple[int, ...]:
     """The places of the inputs to stress, given two draws: the plain random ones, and activations before weights."""
-    places = [
-        place
-        for place, pair in enumerate(zip(first, second, strict=True))
-        if _is_plain_random(*pair) and place not in problem.scratch_inputs
-    ]
+    places = [place for place, pair in enumerate(zip(first, second, strict=True)) if _is_plain_random(*pair)]
     activations = [p for p in places if p not in problem.constant_inputs and not _WEIGHT.search(problem.input_name(p))]
     return tuple((activations or places)[:_MAX_STRESSED])
 

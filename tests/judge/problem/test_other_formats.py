@@ -76,9 +76,9 @@ def test_a_gpu_mode_task_is_judged(judge, few_rounds, task):
     problem = load_problem(task.parent)
     assert [(w.axes, w.tolerance.max_rtol) for w in problem.workloads] == [({"size": 5}, 1e-3), ({"size": 64}, 1e-3)]
     assert not draw(problem, 0)[1].equal(draw(problem, 1)[1])
-    source = "from task import input_t\ndef custom_kernel(data: input_t): return data[1]['bias'] + data[0] * 2"
+    source = "from task import input_t\ndef custom_kernel(data: input_t): return data[1]['bias'] + data[0].mul_(2)"
     assert [verdict.status for verdict in judge.judge(problem, solution_from_source("s.py", source))] == ["PASSED"] * 2
-    wrong = solution_from_source("s.py", source.replace("* 2", "* 3"))
+    wrong = solution_from_source("s.py", source.replace("(2)", "(3)"))
     assert_status(judge.check(problem, wrong)[0], "INCORRECT_NUMERICAL")
 
 

@@ -57,7 +57,7 @@ class Problem(ABC):
     _: KW_ONLY
     modules: dict[str, str] = field(default_factory=dict)  # the sources that it imports from beside it, by name
     constant_inputs: tuple[int, ...] = ()  # the places of the inputs that a solution may prepare once, such as weights
-    scratch_inputs: tuple[int, ...] = ()  # those that a solution may leave in any state
+    scratch_inputs: Sequence[int] = ()  # those that a solution may leave in any state
 
     takes_stress: ClassVar[bool] = True
     trusts_solutions: ClassVar[bool] = False  # whether they are our own code, which may time itself on a GPU

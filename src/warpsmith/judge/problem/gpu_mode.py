@@ -24,6 +24,7 @@ TASK = "task.yml"
 
 _REFERENCE = "reference.py"
 _NOT_MODULES = ("submission.py", "eval.py", _REFERENCE)
+_EVERY_INPUT = range(1 << 31)  # its harness lets a kernel write any, and often passes the output's buffer as one
 _DEFAULT_BOUNDS = {"atol": 1e-8, "rtol": 1e-5}  # of `match_reference`, in its utils.py
 
 
@@ -65,7 +66,9 @@ class GpuModeProblem(Problem):
                 axes = {name: value for name, value in arguments[uuid].items() if type(value) is int and name != "seed"}
                 record = {"uuid": uuid, "axes": axes, "inputs": {}, "tolerance": tolerance.model_dump()}
                 workloads.append(Workload(uuid, axes, tolerance, record))
-        return cls(path.parent.name, path, source, tuple(workloads), arguments, modules=modules)
+        return cls(
+            path.parent.name, path, source, tuple(workloads), arguments, modules=modules, scratch_inputs=_EVERY_INPUT
+        )
 
     @property
     def input_names(self) -> tuple[str, ...]:
