@@ -12,9 +12,16 @@ import pytest
 
 from tests.judge.cases import assert_status, python
 from warpsmith.errors import ArgumentError, DeviceError
-from warpsmith.judge import Judge
+from warpsmith.judge import Judge, isolation
 from warpsmith.judge.isolation.fork_server import ForkServer
 from warpsmith.judge.solution import solution_from_source
+
+# Lets a program import `linux` and `seccomp` without their package, which would import PyTorch.
+_WITHOUT_TORCH = f"""
+import sys, types
+sys.modules["warpsmith.judge.isolation"] = package = types.ModuleType("warpsmith.judge.isolation")
+package.__path__ = {isolation.__path__}
+"""
 
 
 def allowed(verdict_on, *statements):
@@ -96,7 +103,8 @@ def test_other_processes_cannot_be_slowed(sandbox, verdict_on):
 
     # Without root's capabilities, as a baseline's process is: the kernel itself guards a process that has more.
     program = "from warpsmith.judge.isolation import linux; linux.drop_privileges(keep_file_access=True); input('!')"
-    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+    command = [sys.executable, "-c", _WITHOUT_TORCH + program]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         assert other.stdout.read(1) == b"!"
         before = scheduling(other.pid)
         allowed(
@@ -133,7 +141,8 @@ def test_the_filter_for_older_kernels_keeps_signals_inside():
         print("own", flush=True)
         os.kill(os.getppid(), 0)
     """
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, check=False)
+    command = [sys.executable, "-c", _WITHOUT_TORCH + textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.stdout == "own\n"
     assert f"[Errno {errno.EPERM}]" in done.stderr
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, Self
 
@@ -34,7 +35,7 @@ class Draw:
             raise Rejection(Status.INVALID_REFERENCE, SHAPES_VARY)
         self.staged = plan.layout.stage(tensors, plan.device)
         kept = plan.protected.values()
-        with blaming_the_reference():
+        with blaming_the_reference(), precision.without_gpu_assertions() if stress else nullcontext():
             self.expected = self._run([_own(x, copy=place not in kept) for place, x in enumerate(arguments)])
         if TensorMeta.all_of(self.expected[: len(plan.checks)]) != plan.layout.outputs:
             raise Rejection(Status.INVALID_REFERENCE, SHAPES_VARY)

@@ -63,8 +63,6 @@ class Judge:
         self.limits, self.rules = limits or Limits(), rules
         hide_memory()
         gpu = self.device.type == "cuda"
-        if not gpu:
-            linux.keep_freed_memory()
         modules = [harness.__name__, *(["warpsmith.jit.nvidia"] if gpu else [])]
         self._fork_server = ForkServer(modules, sandbox, gpu=gpu)
         self._plans: deque[WorkloadPlan] = deque(maxlen=_PLANS_KEPT)
@@ -124,7 +122,7 @@ class Judge:
         sides = self._sides(candidate, problem, baseline, trusted) if timed else None
         try:
             for workload in problem.workloads:
-                with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+                with torch.cuda.device(self.device) if self.device.type == "cuda" else linux.keeping_freed_memory():
                     fields = self._try(problem, workload, candidate, sides, against_reference=baseline is None)
                 yield self._verdict(problem, name, workload, **fields)
         finally:

@@ -73,7 +73,7 @@ def _is_plain_random(first: object, second: object) -> bool:
     if low < 0 < high:
         return abs(mean) < noise
     sums_to_one = first.shape[-1] > 1 and bool(((first.detach().float().sum(-1) - 1).abs() < 0.01).all())
-    return 0 <= low < high <= 1 and abs(mean - 0.5) < noise and len(values.unique()) > 2 and not sums_to_one
+    return 0 <= low < high <= 1 and abs(mean - 0.5) < noise and len(torch.unique(values)) > 2 and not sums_to_one
 
 
 def _offsets(x: torch.Tensor) -> tuple[float, float]:

@@ -5,10 +5,11 @@ import fcntl
 import os
 import struct
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _NS_GET_USERNS = 0xB701
 _CAPABILITY_VERSION = 0x20080522
 _CAP_DAC_OVERRIDE = 1 << 1
@@ -28,10 +29,17 @@ def open_own_memory() -> int:
         hide_memory()
 
 
-def keep_freed_memory() -> None:
-    """Have malloc reuse large blocks. To unmap each and fault it in again takes longer than most references do."""
-    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-        libc("mallopt", option, value)
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Inside, malloc reuses large blocks. To unmap each and fault it in again takes longer than most references do."""
+    libc("mallopt", _M_MMAP_MAX, 0)
+    libc("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # glibc's own values, once it has seen large blocks. Any call of `mallopt` stops it from adapting them.
+        for option, value in ((_M_MMAP_MAX, 1 << 16), (_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)):
+            libc("mallopt", option, value)
 
 
 def adopt_orphans() -> None:

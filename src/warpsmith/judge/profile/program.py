@@ -56,7 +56,7 @@ def main() -> None:
     for number in range(len(program.calls)):
         call = program.warmed_up(number)
         torch.cuda.synchronize()
-        with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
+        with torch.cuda.profiler.profile():
             call()
             torch.cuda.synchronize()
     print(DONE)

@@ -90,7 +90,7 @@ def add_sass(kernels: Sequence[Launch], dumps: Iterable[str]) -> None:
 
 
 def _on_cpu(call: Callable[[], object]) -> Trace:
-    with torch.autograd.profiler.profile() as profiler:  # type: ignore[no-untyped-call]
+    with torch.autograd.profiler.profile() as profiler:
         call()
     operators = profiler.key_averages()
     return Trace(launches=[Launch(name=op.key, seconds=max(0, op.self_cpu_time_total) / 1e6) for op in operators])

@@ -40,7 +40,8 @@ class Player:
 
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Any]:
         """Launch every node, and make the current stream wait for all of them."""
-        streams, ended = [torch.cuda.current_stream(), *self._side_streams], []
+        streams = [torch.cuda.current_stream(), *self._side_streams]
+        ended: list[torch.cuda.Event] = []
         for side in self._side_streams:
             side.wait_stream(streams[0])
         for node, step, number in zip(self._nodes, self._steps, self._streams, strict=True):
@@ -48,7 +49,8 @@ class Player:
                 if self._streams[earlier] != number:
                     streams[number].wait_event(ended[earlier])
             step(streams[number].cuda_stream)
-            ended.append(streams[number].record_event() if self._side_streams else None)
+            if self._side_streams:
+                ended.append(streams[number].record_event())
         for side in self._side_streams:
             streams[0].wait_stream(side)
         pairs = zip(self._outputs, outputs, strict=True)

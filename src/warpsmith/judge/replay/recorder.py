@@ -116,7 +116,7 @@ class _GraphReader:
 
 def _arguments(launch: Any, function: Any) -> list[bytes]:
     """A launch has either a pointer to each argument, or one buffer with all of them."""
-    places = []
+    places: list[tuple[int, int]] = []  # each one's offset and size
     while not (info := driver.cuFuncGetParamInfo(function, len(places)))[0]:
         places.append(info[1:])
     pointers = ctypes.cast(int(launch.kernelParams) or int(launch.extra), ctypes.POINTER(ctypes.c_uint64))
@@ -140,4 +140,4 @@ def _results(function: Any, *arguments: object) -> list[Any]:
     status, *results = function(*arguments)
     if status:
         raise DeviceError(f"{function.__name__} failed: {status.name}")
-    return results
+    return list(results)
