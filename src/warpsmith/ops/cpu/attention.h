@@ -5,11 +5,12 @@
 // sequence. It widens a page at a time to FP32, and keeps an online softmax. Tiles of few tokens split their keys too.
 #pragma once
 
+#include "batch.h"
 #include "linear.h"
 
 namespace ws::cpu {
 
-constexpr int kPageTokens = 32, kMaxHeadDim = 512, kTileQueries = 64;
+constexpr int kMaxHeadDim = 512, kTileQueries = 64;
 constexpr int kMaxSplitTokens = 8, kSplitPages = 8, kMaxSplits = 16;
 
 struct Attention {
@@ -32,20 +33,6 @@ struct KvCache {
   uint8_t *keys, *values;
 };
 
-// A `ForwardBatch`.
-struct Batch {
-  int64_t tokens, decode_rows, width, first_key;
-  const int32_t *positions, *cu_seqlens_q, *page_table, *window_page_table;
-  int64_t prefills, pages, page_table_stride, window_page_table_stride;
-
-  int64_t sequence_of(int64_t row) const {
-    if (row < decode_rows) return row / width;
-    int64_t prefill = 0;
-    while (prefill + 1 < prefills && decode_rows + cu_seqlens_q[prefill + 1] <= row) ++prefill;
-    return decode_rows / width + prefill;
-  }
-};
-
 class AttentionPass {
  public:
   AttentionPass(const Attention& layer, const KvCache& cache, const Batch& batch)
@@ -55,7 +42,7 @@ class AttentionPass {
         group_(layer.heads / layer.kv_heads),
         dim_(layer.head_dim),
         padded_(round_up(dim_, 2 * kLanes)),
-        item_bytes_(cache.format == &kFloatFormat<F32> ? 4 : 2),
+        item_bytes_(dense_bytes(cache.format)),
         queries_(batch.tokens * layer.heads * padded_) {}
 
   // qkv [tokens, layer.columns()] -> y [tokens, heads * head_dim].
@@ -157,8 +144,8 @@ class AttentionPass {
     for (int64_t head = 0; head < kv_heads; ++head) {
       const int64_t slot = position(row) % kPageTokens * dim_ * item_bytes_;
       const int64_t offset = page_offset(row, position(row) / kPageTokens, head) + slot;
-      encode(keys + head * dim_, cache_.keys + offset);
-      encode(values + head * dim_, cache_.values + offset);
+      encode_dense(cache_.format, keys + head * dim_, dim_, cache_.keys + offset);
+      encode_dense(cache_.format, values + head * dim_, dim_, cache_.values + offset);
     }
   }
 
@@ -172,19 +159,6 @@ class AttentionPass {
       const float cos = angles[2 * i], sin = angles[2 * i + 1], first = head[i * step], second = head[i * step + gap];
       head[i * step] = first * cos - second * sin;
       head[i * step + gap] = first * sin + second * cos;
-    }
-  }
-
-  void encode(const float* head, uint8_t* slot) const {
-    if (item_bytes_ == 4) return void(memcpy(slot, head, dim_ * sizeof(float)));
-    const int64_t dim = dim_;
-    if (cache_.format == &kFloatFormat<F16>) {
-      for (int64_t i = 0; i < dim; ++i) store(slot + 2 * i, float_to_half(head[i]));
-    } else {
-      for (int64_t i = 0; i < dim; ++i) {
-        const uint32_t bits = bit_cast<uint32_t>(head[i]);
-        store<uint16_t>(slot + 2 * i, head[i] != head[i] ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-      }
     }
   }
 

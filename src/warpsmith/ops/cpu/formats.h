@@ -292,4 +292,21 @@ void float_decode(Row row, int64_t first, int64_t count, float* values) {
 template <class Reader>
 constexpr Format kFloatFormat = {float_decode<Reader>, float_gemv<Reader>, 2, nullptr};
 
+// ---- Caches, which are F32, F16 or BF16
+
+inline int64_t dense_bytes(const Format* format) { return format == &kFloatFormat<F32> ? 4 : 2; }
+
+inline void encode_dense(const Format* format, const float* values, int64_t count, uint8_t* out) {
+  if (format == &kFloatFormat<F32>) {
+    memcpy(out, values, count * sizeof(float));
+  } else if (format == &kFloatFormat<F16>) {
+    for (int64_t i = 0; i < count; ++i) store(out + 2 * i, float_to_half(values[i]));
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t bits = bit_cast<uint32_t>(values[i]);
+      store<uint16_t>(out + 2 * i, values[i] != values[i] ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    }
+  }
+}
+
 }  // namespace ws::cpu

@@ -1,5 +1,6 @@
 // The CPU back end's library: what `kernels.py` calls. Each function returns whether it found the memory that it needs.
 #include "attention.h"
+#include "delta.h"
 #include "moe.h"
 
 using namespace ws::cpu;
@@ -76,6 +77,11 @@ bool run_feed_forward(const Threads* threads, const Moe* routed, const Moe* shar
 bool run_attend(const Threads* threads, const Attention* layer, const KvCache* cache, const Batch* batch,
                 const float* qkv, float* y) {
   return Team::run(*threads, [&](Team& team) { AttentionPass(*layer, *cache, *batch).run(team, qkv, y); });
+}
+
+bool run_delta(const Threads* threads, const GatedDelta* layer, const DeltaState* state, const Batch* batch,
+               const float* projected, float* y) {
+  return Team::run(*threads, [&](Team& team) { DeltaPass(*layer, *state, *batch, projected).run(team, y); });
 }
 
 // Passes the residual stream through so many layers, from x to y.

@@ -21,12 +21,14 @@ from warpsmith.ops.norm import Norm
 
 if TYPE_CHECKING:
     from warpsmith.ops.attention import SelfAttention
+    from warpsmith.ops.delta import DeltaHeads, DeltaState, GatedDelta
     from warpsmith.ops.linear import Stack
     from warpsmith.ops.moe import MoeLayer
 
 DENSE = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")  # of moe.h
 MAX_HEAD_DIM, MAX_GROUP = 512, 64  # of attention.h
+DELTA_HEAD_DIMS = range(16, 257, 16)  # of delta.h
 
 _FOLDER = Path(__file__).parent
 _SIGNATURES = {  # after the threads: p is a pointer, i an int64, d a double
@@ -34,6 +36,7 @@ _SIGNATURES = {  # after the threads: p is a pointer, i an int64, d a double
     "run_project": "pppipdp",
     "run_feed_forward": "ppppipdp",
     "run_attend": "ppppp",
+    "run_delta": "ppppp",
     "run_layers": "ppippp",
 }
 
@@ -87,6 +90,24 @@ class Cpu:
         described = describe_attention(attention), self._cache(*cache), _batch(batch)
         y = _floats(len(qkv), heads.query * heads.head_dim)
         return self._run("run_attend", *map(byref, described), qkv.data_ptr(), y=y)
+
+    @staticmethod
+    def can_scan(heads: "DeltaHeads") -> bool:
+        return heads.head_dim_k in DELTA_HEAD_DIMS and heads.head_dim_v in DELTA_HEAD_DIMS
+
+    def gated_delta_rule(
+        self, projected: Tensor, layer: "GatedDelta", state: "DeltaState", batch: ForwardBatch, l2_epsilon: float
+    ) -> Tensor:
+        heads, projected = layer.heads, _dense(projected)
+        sizes = heads.key, heads.value, heads.head_dim_k, heads.head_dim_v, heads.conv_kernel
+        tables = map(_address, (layer.convolution, layer.decay_rate, layer.decay_bias))
+        described = (
+            structs.GatedDelta(*sizes, heads.tiled, heads.sigmoid_gate, *tables, describe_norm(layer.norm), l2_epsilon),
+            structs.DeltaState(self._format(DENSE[state.conv_state.dtype]), *(each.data_ptr() for each in state)),
+            _batch(batch),
+        )
+        y = _floats(len(projected), heads.values)
+        return self._run("run_delta", *map(byref, described), projected.data_ptr(), y=y)
 
     def run_layers(
         self, x: Tensor, layers: "ctypes.Array[structs.Layer]", batch: ForwardBatch, cache: Sequence[Sequence[Tensor]]
@@ -186,13 +207,14 @@ def describe_attention(layer: "SelfAttention") -> structs.Attention:
 def _batch(batch: ForwardBatch) -> structs.Batch:
     tables = batch.page_table, batch.windowed.page_table
     addresses = _address(batch.positions, torch.int32), _address(batch.cu_seqlens_q, torch.int32)
-    assert all(table.dtype == torch.int32 and table[:1].is_contiguous() for table in tables)
+    assert all(table.dtype == torch.int32 and (table.stride(1) == 1 or table.shape[1] == 1) for table in tables)
     return structs.Batch(
         *(len(batch.positions), batch.num_decode * batch.width, batch.width, batch.first_key),
         *(*addresses, *(table.data_ptr() for table in tables)),
         len(tables[0]) - batch.num_decode,
         tables[0].shape[1],
         *(table.stride(0) for table in tables),
+        *(_address(each, torch.int32) for each in (batch.state_slots, batch.snapshots)),
     )
 
 

@@ -68,11 +68,25 @@ class KvCache(Structure):
     _fields_ = _each(c_void_p, "format keys values")
 
 
+class GatedDelta(Structure):
+    _fields_ = (
+        *_each(c_int64, "key_heads value_heads head_dim_k head_dim_v taps tiled sigmoid_gate"),
+        *_each(c_void_p, "convolution decay_rate decay_bias"),
+        ("norm", Norm),
+        ("l2_epsilon", c_double),
+    )
+
+
+class DeltaState(Structure):
+    _fields_ = _each(c_void_p, "format conv_state ssm_state log lengths")
+
+
 class Batch(Structure):
     _fields_ = (
         *_each(c_int64, "tokens decode_rows width first_key"),
         *_each(c_void_p, "positions cu_seqlens_q page_table window_page_table"),
         *_each(c_int64, "prefills pages page_table_stride window_page_table_stride"),
+        *_each(c_void_p, "state_slots snapshots"),
     )
 
 

@@ -8,9 +8,10 @@ from warpsmith.errors import ArgumentError
 from warpsmith.formats import MAX_LOAD_BYTES
 from warpsmith.ops.batch import ForwardBatch
 from warpsmith.ops.checks import check_activations, check_tensor, kernels_for, packed
+from warpsmith.ops.cpu import cpu_for
 from warpsmith.ops.delta import launch, reference, trial
 from warpsmith.ops.delta.launch import check_for_kernels
-from warpsmith.ops.delta.layer import DeltaHeads, DeltaState, GatedDelta
+from warpsmith.ops.delta.layer import L2_NORM_EPSILON, DeltaHeads, DeltaState, GatedDelta
 
 __all__ = ["DeltaHeads", "DeltaState", "GatedDelta", "check_for_kernels", "gated_delta_rule"]
 
@@ -25,6 +26,8 @@ def gated_delta_rule(projected: Tensor, layer: GatedDelta, state: DeltaState, ba
     `projected`, but neither of those.
     """
     _check(projected, layer, state, batch)
+    if (cpu := cpu_for(projected.device, projected.dtype)) and cpu.can_scan(layer.heads):
+        return cpu.gated_delta_rule(projected, layer, state, batch, L2_NORM_EPSILON).to(projected.dtype)
     gpu = kernels_for(projected, projected.dtype)
     if gpu is None:
         return batch.map(lambda rows, part: reference.gated_delta_rule(rows, layer, state, part), projected)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet in plain PyTorch and FP32: the specification, and the CPU's back end."""
+"""Gated DeltaNet in plain PyTorch and FP32: the specification."""
 
 import itertools
 
