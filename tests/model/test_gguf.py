@@ -148,7 +148,8 @@ def test_mixed_formats_run_through_the_kernels(mixed, device, launches):
     assert row_errors(actual, in_fp32(mixed[1], tokens)).max() < 2 * torch.finfo(torch.bfloat16).eps
 
 
-def test_the_cpu_keeps_packed_what_would_not_fit_and_counts_it_so(mixed, monkeypatch, caplog):
+def test_the_references_keep_packed_what_would_not_fit_and_count_it_so(mixed, monkeypatch, caplog):
+    monkeypatch.setenv("WARPSMITH_CPU", "reference")
     checkpoint, tokens, seen = open_checkpoint(mixed[0]), random_tokens(9), {}
     expected = in_fp32(mixed[1], tokens)
     room = quant_plan.weight_bytes(checkpoint.spec, torch.bfloat16) - 1
