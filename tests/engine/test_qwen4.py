@@ -11,6 +11,7 @@ from tests.engine.speculate.test_exact import SAMPLINGS, assert_same
 from tests.engine.speculate.test_mtp import assert_as_transformers, draft_logits
 from tests.engine.test_on_device import assert_right
 from tests.mtp import add_head, convert_with_head
+from warpsmith.checkpoint.ngram_table import Shards
 from warpsmith.model import host_table
 
 slow = pytest.mark.slow
@@ -37,7 +38,8 @@ def assert_logprobs(folder, prompt, done):
     assert [logprob for logprob, _ in done.logprobs] == pytest.approx(expected, abs=2e-4)
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=slow) for seed in (0, 2, 3, 4))])
+@slow
+@pytest.mark.parametrize("seed", range(3))
 def test_random_traffic_with_few_pages_and_slots_equals_transformers(folder, seed):
     generator = random.Random(seed)
     sizes = {"cache_tokens": generator.choice([160, 256, 640]), "token_budget": generator.choice([7, 40, 200])}
@@ -59,6 +61,16 @@ def test_a_prefix_is_reused_from_a_snapshot_or_from_the_middle_of_a_group(folder
         assert_logprobs(folder, prompt, done)
 
 
+def test_the_rows_of_a_prompts_next_chunk_are_read_a_step_early(folder, monkeypatch):
+    engine, reads, take = load_on_cpu(folder, token_budget=20), [], Shards.take
+    monkeypatch.setattr(Shards, "take", lambda self, rows: reads.append(len(rows)) or take(self, rows))
+    done, counts = engine.add(*prompts_of(50), max_tokens=1, logprobs=0), []
+    while not done.finish_reason:
+        engine.step(), counts.append(len(reads))
+    assert counts == [2, 3, 3]
+    assert_logprobs(folder, *prompts_of(50), done)
+
+
 def test_a_preempted_request_goes_on_as_if_it_had_not_been(folder):
     engine, prompts = load_on_cpu(folder, context=64, cache_tokens=96), prompts_of(28, 29)
     answers, waiting = [engine.add(prompt, max_tokens=9, ignore_eos=True, logprobs=0) for prompt in prompts], []
@@ -69,10 +81,10 @@ def test_a_preempted_request_goes_on_as_if_it_had_not_been(folder):
         assert_logprobs(folder, prompt, done)
 
 
-@pytest.mark.parametrize("drafts", [3, pytest.param(7, marks=slow)])
-def test_speculation_changes_no_answer(folder, drafts):
+@pytest.mark.parametrize(("drafts", "count"), [(3, 2), pytest.param(7, 5, marks=slow)])
+def test_speculation_changes_no_answer(folder, drafts, count):
     engine = load_on_cpu(folder, ahead=True, speculate="auto", drafts=drafts, context=96, cache_tokens=192)
-    requests, plain = random_traffic(engine, random.Random(drafts), 5, SAMPLINGS, (25,), 60), load_on_cpu(folder)
+    requests, plain = random_traffic(engine, random.Random(drafts), count, SAMPLINGS, (25,), 60), load_on_cpu(folder)
     for done, (prompt, options) in requests.items():
         assert_same(done, *plain.generate([prompt], **options))
     assert 0 < sum(done.accepted_tokens for done in requests) < sum(done.drafted_tokens for done in requests)

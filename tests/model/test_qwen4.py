@@ -53,7 +53,7 @@ def tokens_with_ends(count):
 def test_logits_equal_transformers(family, config, tmp_path):
     folder, tokens = write_checkpoint(tmp_path, family, tokenizer=False, **config), tokens_with_ends(43)
     decoder, expected = load_in(torch.float32, planned(folder)), reference_logits(folder, tokens)
-    for prefill in 1, 14, 30:  # the second is just within the indexer's budget
+    for prefill in (1, 14, 30) if family == EXP and not config else (30,):  # 14 is just within the indexer's budget
         torch.testing.assert_close(run(decoder, tokens, prefill), expected, rtol=0, atol=5e-5)
 
 

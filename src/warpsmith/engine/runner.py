@@ -58,7 +58,7 @@ class Runner:
                     self.rounds.replay(shape, 1)
 
     def run(self, step: Step) -> PendingStep:
-        """Launches `step`. Nothing here waits for the device."""
+        """Launches `step`. Nothing here waits for the device, but an n-gram table that is read from its file."""
         table, decodes = self.table, len(step.decodes)
         for copy in step.copies:
             self._copy(copy)
@@ -75,6 +75,9 @@ class Runner:
             if sampled := riders + len(ended):
                 table.sample(self.decoder.logits(hidden[:sampled]), table.wants_logprobs, first_row=decodes - riders)
         pending = table.download(step.round)
+        for sequence, span in step.prefills[-1:]:  # only the last can have been cut short
+            if rest := len(sequence.tokens) - span.stop:
+                self.decoder.expect(sequence.tokens, Span(span.stop, min(rest, span.length)))
         if decodes and self.swapper is not None:
             self.swapper.after_step()
         return pending

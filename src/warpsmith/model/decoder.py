@@ -18,7 +18,7 @@ from warpsmith.model.blocks.ngrams import NgramEmbedding
 from warpsmith.model.cache import Cache, CacheSize, CacheSpec, LayerCache
 from warpsmith.model.cpu_fusion import FusedLayers, fuse_layers
 from warpsmith.offload import ExpertPool
-from warpsmith.ops.batch import ForwardBatch
+from warpsmith.ops.batch import ForwardBatch, Span
 from warpsmith.ops.embed import embed
 from warpsmith.ops.linear import project
 from warpsmith.ops.norm import Norm
@@ -61,6 +61,9 @@ class Decoder:
         if self.device.type == "cpu" and (fused := self._fused_layers):
             return fused.forward(self.embed(tokens), batch, cache)
         return run_layers(self.layers, self.embed(tokens), batch, cache)
+
+    def expect(self, tokens: Sequence[int], span: Span) -> None:
+        """Says that the next pass is likely to prefill this span of a sequence. It changes no result."""
 
     def trace(self, tokens: Tensor, batch: ForwardBatch, size: CacheSize) -> Iterator[tuple[Block[Body], Tensor]]:
         """Yields each block with the stream that it is about to read. Only one layer's cache exists at a time."""

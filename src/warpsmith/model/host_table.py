@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -31,6 +32,9 @@ class HostTable(ABC):
     @abstractmethod
     def look_up(self, ids: Tensor) -> Lookup:
         """Starts to fetch the rows that these int32 `ids`, which are on the device, will name."""
+
+    def expect(self, ids: Callable[[], np.ndarray]) -> None:  # noqa: B027
+        """Says which rows the next step is likely to read. The GPU is busy now, so the host may take its time."""
 
 
 class PinnedTable(HostTable):
@@ -66,6 +70,11 @@ class MappedTable(HostTable):
 
     def __init__(self, shards: Shards, dtype: torch.dtype) -> None:
         self._shards, self._dtype = shards, dtype
+        self._expected: tuple[np.ndarray, Tensor] | None = None  # ids in order, and their rows
+
+    def expect(self, ids: Callable[[], np.ndarray]) -> None:
+        distinct = np.unique(ids())
+        self._expected = distinct, self._shards.take(distinct).to(self._dtype)
 
     def look_up(self, ids: Tensor) -> Lookup:
         rows = ids.new_empty(len(ids), self._shards.shape[1], dtype=self._dtype)
@@ -80,7 +89,7 @@ class MappedTable(HostTable):
             host_ids, arrived = downloads.pop()
             if arrived is not None:
                 arrived.synchronize()
-            values = self._shards.take(host_ids.numpy()).to(self._dtype)
+            values = self._take(host_ids.numpy())
             rows.copy_(values.pin_memory() if rows.is_cuda else values, non_blocking=True)
 
         def finish() -> Tensor:
@@ -89,6 +98,16 @@ class MappedTable(HostTable):
 
         on_host(download)
         return finish
+
+    def _take(self, ids: np.ndarray) -> Tensor:
+        if self._expected is None:
+            return self._shards.take(ids).to(self._dtype)
+        (known, rows), self._expected = self._expected, None
+        places = np.searchsorted(known, ids).clip(max=len(known) - 1)
+        values, missing = rows[torch.from_numpy(places)], np.flatnonzero(known[places] != ids)
+        if len(missing):
+            values[torch.from_numpy(missing)] = self._shards.take(ids[missing]).to(self._dtype)
+        return values
 
 
 def open_table(shards: Shards, dtype: torch.dtype, device: torch.device) -> HostTable:

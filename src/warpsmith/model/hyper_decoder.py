@@ -1,6 +1,6 @@
 """The decoder of a model with several residual streams. Its hidden state is all of them: [tokens, state_width]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
@@ -11,7 +11,7 @@ from warpsmith.model.blocks.hyper import HyperBlock, load_connection, mix_state,
 from warpsmith.model.blocks.ngrams import NgramEmbedding
 from warpsmith.model.cache import Cache, LayerCache
 from warpsmith.model.decoder import Decoder
-from warpsmith.ops.batch import ForwardBatch
+from warpsmith.ops.batch import ForwardBatch, Span
 from warpsmith.ops.hyper import HyperConnection, Streams
 
 if TYPE_CHECKING:
@@ -56,6 +56,10 @@ class HyperDecoder(Decoder):
             for block in layer.mixer, layer.ffn:
                 streams = cast("HyperBlock[Body]", block).advance(streams, batch, cache[index])
         return streams.summed().flatten(1)
+
+    def expect(self, tokens: Sequence[int], span: Span) -> None:
+        for ngrams in self.ngrams:
+            ngrams.embedding.expect(tokens, span)
 
     def head_input(self, hidden: Tensor) -> tuple[Tensor, None]:
         return mix_state(hidden, self.final_connection, self.dtype), None

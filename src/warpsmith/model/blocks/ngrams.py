@@ -1,5 +1,6 @@
 """Embeddings of the n-grams that end at each token, which are gated into the residual streams before a layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -12,9 +13,10 @@ from warpsmith.checkpoint.ngram_table import shards_of
 from warpsmith.model.blocks.block import Declarations, norm_weight, projection
 from warpsmith.model.cache import CacheKind, CacheSpec, LayerCache
 from warpsmith.model.host_table import HostTable, Lookup, open_table
-from warpsmith.ops.batch import ForwardBatch
+from warpsmith.ops.batch import ForwardBatch, Span
 from warpsmith.ops.linear import Stack, project
 from warpsmith.ops.ngram import Ngrams, NgramShape, NgramState, add_ngrams, hash_ngrams
+from warpsmith.ops.ngram.reference import hash_text
 
 if TYPE_CHECKING:
     from warpsmith.model.load import Loader
@@ -30,10 +32,17 @@ class NgramEmbedding:
     table: HostTable
     key_value: Stack
     ngrams: Ngrams
+    constants: list[int]  # the host's copy of `ngrams.hash`
 
     def look_up(self, tokens: Tensor, batch: ForwardBatch, cache: LayerCache) -> Lookup:
         """Starts to fetch the tokens' rows of the table. It needs no stream, so it can come before the first layer."""
         return self.table.look_up(hash_ngrams(tokens, self.ngrams, NgramState(*cache), batch).flatten())
+
+    def expect(self, tokens: Sequence[int], span: Span) -> None:
+        """As `Decoder.expect`."""
+        shape = self.ngrams.shape
+        if span.start >= (earlier := shape.ngram_size - 1):
+            self.table.expect(lambda: hash_text(tokens[span.start - earlier : span.stop], shape, self.constants))
 
     def forward(self, streams: Tensor, rows: Lookup, tokens: Tensor, batch: ForwardBatch, cache: LayerCache) -> Tensor:
         """The streams are float32 [tokens, streams, hidden]."""
@@ -62,13 +71,15 @@ class NgramEmbedding:
         """It should come after any offloaded experts, which need the host's memory more."""
         assert layer.ngrams is not None
         spec, convolution = layer.ngrams, load.tensor("ngrams.convolution")
-        constants = torch.tensor([*spec.multipliers, *spec.head_sizes, *spec.head_offsets], device=convolution.device)
+        constants = [*spec.multipliers, *spec.head_sizes, *spec.head_offsets]
         query, key, conv = map(load.tensor, _NORMS)
         shape, epsilon = _shape(layer, load.model.hidden), load.model.norm_epsilon
         shards = shards_of(load.plan.sources[WeightName("ngrams.table", load.layer)], spec)
         table = open_table(shards, load.dtype, convolution.device)
-        ngrams = Ngrams(shape, constants, query, key, conv, convolution, epsilon)
-        return cls(load.dtype, table, load.stack("ngrams.key_value"), ngrams)
+        ngrams = Ngrams(
+            shape, torch.tensor(constants, device=convolution.device), query, key, conv, convolution, epsilon
+        )
+        return cls(load.dtype, table, load.stack("ngrams.key_value"), ngrams, constants)
 
 
 def _shape(layer: LayerSpec, hidden: int) -> NgramShape:

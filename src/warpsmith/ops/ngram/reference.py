@@ -1,6 +1,6 @@
 """N-gram embeddings in plain PyTorch: the specification, and the CPU's back end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,28 +8,32 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpsmith.ops.batch import ForwardBatch
-from warpsmith.ops.ngram.layer import Ngrams, NgramState
+from warpsmith.ops.ngram.layer import Ngrams, NgramShape, NgramState
 
 MIN_SCORE = 1e-6
 
 
 def hash_ngrams(tokens: Tensor, layer: Ngrams, state: NgramState, batch: ForwardBatch) -> Tensor:
     shape = layer.shape
-    constants = layer.hash.numpy().astype(np.uint64)
-    multipliers, sizes, offsets = np.split(constants, [shape.ngram_size, shape.ngram_size + shape.heads])
     ids = tokens.new_zeros(len(tokens), shape.heads)
     for rows, slot, position in _sequences(batch):
-        earlier = _earlier(state.tokens[slot], position, shape.history, shape.boundary)
-        known = torch.cat([earlier, tokens[rows]]).numpy().astype(np.uint64)
-        mixed, ended, orders = known[shape.history :] * multipliers[0], np.False_, []
-        for distance in range(1, shape.ngram_size):
-            before = known[shape.history - distance : -distance]
-            ended = ended | (before == shape.boundary)
-            mixed = mixed ^ np.where(ended, np.uint64(shape.boundary), before) * multipliers[distance]
-            orders.append(mixed)
-        each_head = np.stack(orders, 1).repeat(shape.heads // len(orders), 1)
-        ids[rows] = torch.from_numpy((each_head % sizes + offsets).astype(np.int32))
+        earlier = _earlier(state.tokens[slot], position, shape.ngram_size - 1, shape.boundary)
+        ids[rows] = torch.from_numpy(hash_text(torch.cat([earlier, tokens[rows]]).tolist(), shape, layer.hash.tolist()))
     return ids
+
+
+def hash_text(tokens: Sequence[int], shape: NgramShape, constants: Sequence[int]) -> np.ndarray:
+    """int32 [tokens, heads], for all but the first tokens, whose longest n-gram would start before them."""
+    multipliers, sizes, offsets = np.split(np.array(constants, np.uint64), [shape.ngram_size, -shape.heads])
+    text, first = np.array(tokens, np.int64).astype(np.uint64), shape.ngram_size - 1
+    mixed, ended, orders = text[first:] * multipliers[0], np.False_, []
+    for age in range(1, shape.ngram_size):
+        before = text[first - age : -age]
+        ended = ended | (before == shape.boundary)
+        mixed = mixed ^ np.where(ended, np.uint64(shape.boundary), before) * multipliers[age]
+        orders.append(mixed)
+    ids: np.ndarray = np.stack(orders, 1).repeat(shape.heads // first, 1) % sizes + offsets
+    return ids.astype(np.int32)
 
 
 def add_ngrams(
