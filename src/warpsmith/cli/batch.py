@@ -25,6 +25,7 @@ from warpsmith.errors import WarpsmithError
 
 
 def batch(
+    command: typer.Context,
     model: Model,
     rows: Annotated[
         Path,
@@ -45,6 +46,7 @@ def batch(
     top_p: sampling.TopP = None,
     min_p: sampling.MinP = None,
     repetition_penalty: sampling.RepetitionPenalty = None,
+    presence_penalty: sampling.PresencePenalty = None,
     seed: sampling.Seed = None,
 ) -> None:
     """Answer every row of a JSON Lines file. Run it again to go on after an interruption."""
@@ -53,15 +55,7 @@ def batch(
     from warpsmith.chat.engine import load_engine
     from warpsmith.engine.speculate.options import check_speculation
 
-    given = sampling.checked(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-    )
+    given = sampling.given_to(command)
     speculation = check_speculation(speculate, drafts, draft_model)
     results = Results(out, rows, public_name(model))
     with results.opened():

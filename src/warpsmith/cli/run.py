@@ -14,6 +14,7 @@ from warpsmith.errors import ArgumentError
 
 
 def run(
+    command: typer.Context,
     model: Model,
     prompt: Annotated[str | None, typer.Argument(help="It follows any text on stdin. With neither: a chat.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
@@ -31,6 +32,7 @@ def run(
     top_p: sampling.TopP = None,
     min_p: sampling.MinP = None,
     repetition_penalty: sampling.RepetitionPenalty = None,
+    presence_penalty: sampling.PresencePenalty = None,
     seed: sampling.Seed = None,
 ) -> None:
     """Answer a prompt, or chat. A model without a chat template continues the text."""
@@ -45,15 +47,7 @@ def run(
     from warpsmith.cli.session import Session
     from warpsmith.engine.speculate.options import check_speculation
 
-    given = sampling.checked(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-    )
+    given = sampling.given_to(command)
     speculation = check_speculation(speculate, drafts, draft_model)
     engine = load_engine(model, device, context, None, quantize, kv_cache, gpu_memory, speculation, in_command=True)
     session = Session(engine, given, system)

@@ -26,11 +26,13 @@ PresencePenalty = Annotated[float | None, _flag("Above 0, discourages the tokens
 Seed = Annotated[int | None, _flag("Makes sampling repeatable.")]
 
 
-def checked(**flags: float | None) -> dict[str, Any]:
-    """The flags that were given, as options of the engine."""
+def given_to(command: typer.Context) -> dict[str, Any]:
+    """The command's flags that are options of a request and were given, checked."""
     from warpsmith.engine.request import Options, check_options
 
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {
+        name: value for name, value in command.params.items() if name in Options.__annotations__ and value is not None
+    }
     check_options(cast(Options, given))
     return given
 

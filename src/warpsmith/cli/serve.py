@@ -25,6 +25,7 @@ from warpsmith.errors import ArgumentError, shown
 
 
 def serve(
+    command: typer.Context,
     model: Model,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
@@ -67,15 +68,7 @@ def serve(
 
     templates = {"default": read_template(chat_template)} if chat_template else None
     variables = _variables(chat_template_kwargs)
-    given = sampling.checked(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-    )
+    given = sampling.given_to(command)
 
     speculation = check_speculation(speculate, drafts, draft_model)
     with bind(host, port) as listener:

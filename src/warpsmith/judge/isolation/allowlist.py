@@ -7,8 +7,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import warpsmith
-
 # Variables are listed in full, because the names of secrets may also start with CUDA_ or TORCH_.
 _VARIABLES = (
     *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "LANG", "LC_ALL", "CC", "CXX", "MAX_JOBS"),
@@ -34,7 +32,7 @@ _ETC = (
 
 def environment() -> dict[str, str]:
     """The fork server's whole environment. A job can find no other variable in its memory."""
-    package = Path(warpsmith.__file__).parents[1]
+    package = Path(__file__).parents[3]  # the folder that holds warpsmith
     modules = [] if str(package) in site.getsitepackages() else [package]
     modules += [Path(entry).absolute() for entry in _listed("PYTHONPATH")]
     kept = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
