@@ -92,6 +92,14 @@ def test_another_kernel_is_the_parent_once_work_on_the_leader_keeps_failing():
     assert (parents[:5], set(parents)) == (["a"] * 5, {"a", "b"})
 
 
+def test_a_duel_that_is_reported_late_does_not_unseat_a_newer_leader():
+    planner = Planner()
+    for number, lead in ((1, 2), (2, 1)):
+        figures = "PASSED", 1.0, 1.0, 0.1, "memory", False
+        planner.observe(Score(number, 1, "w", "tune", "", "{}", 0, *figures, kernel=f"kernel {number}", lead=lead))
+    assert [kernel.best.number for kernel in planner.states[1].archive()] == [1, 2]
+
+
 def test_directions_suit_the_unit_and_the_language_and_wear_out():
     def directions(language, can_combine):
         planner, given = Planner(), []

@@ -218,7 +218,7 @@ class Coordinator:
 
     def _count(self, score: Score) -> None:
         state, key = self.planner.states[score.problem], (score.problem, score.kernel)
-        is_new = score.kernel not in state.kernels
+        is_new = score.kernel not in state.kernels or state.kernels[score.kernel].best.number == score.number
         self.spent += score.worker not in FREE_WORKERS
         self._tokens[score.worker] += score.tokens
         self.planner.observe(score)

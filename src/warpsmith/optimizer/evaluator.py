@@ -89,7 +89,8 @@ class Evaluator:
             outcome = outcome_of([profile.verdict for profile in profiles])
             return replace(outcome, log=_clipped("\n\n".join(map(str, profiles)))) if outcome.passed else outcome
         outcome = outcome_of(judge.judge(problem, built, baseline))
-        if mode == "confirm" and outcome.passed and (sanitized := judge.sanitize(problem, built)):
+        is_foreign_leader = mode == "confirm" and outcome.passed and not problem.trusts_solutions
+        if is_foreign_leader and (sanitized := judge.sanitize(problem, built)):
             return outcome if sanitized.passed else outcome_of([sanitized])
         return outcome
 

@@ -120,7 +120,7 @@ class Planner:
             kernel = state.kernels.setdefault(score.kernel, Kernel(score))
             if not kernel.best.lead and not score.same_as and score.speedup > (kernel.best.speedup or 0):
                 kernel.best = score
-        if score.lead:
+        if score.lead and score.lead > ((state.best and state.best.lead) or 0):  # duels need not end in order
             self.follow(score.problem, score)
 
     def follow(self, problem: int, leader: Score | None) -> None:

@@ -102,6 +102,11 @@ def test_a_module_that_is_no_pure_function_gives_way_to_those_inside_it(tmp_path
     assert torch.equal(x, before)
 
 
+def test_a_model_with_no_part_says_why(tmp_path):
+    with pytest.raises(ws.WarpsmithError, match=r"no part of the model can be captured\. Dropout: it computes nothing"):
+        ws.capture(nn.Dropout(), tokens(1), out=tmp_path)
+
+
 def test_a_random_module_is_refused_by_name(tmp_path):
     with pytest.raises(ws.WarpsmithError, match="awkward cannot be captured: it draws random numbers"):
         ws.capture(Awkward(lambda self, y, x: y + torch.randn_like(y)), torch.randn(3, 4), out=tmp_path)

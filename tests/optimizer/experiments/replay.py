@@ -26,7 +26,7 @@ from warpsmith.optimizer.knobs import Knob
 from warpsmith.optimizer.ledger import Score
 from warpsmith.optimizer.planner import Planner
 from warpsmith.optimizer.task import Lesson, Outcome
-from warpsmith.optimizer.workers.search import Space
+from warpsmith.optimizer.workers.search import _HINTS, Space
 
 PROBLEMS = Path(__file__).parents[3] / "problems"
 ROUNDS = 12
@@ -126,7 +126,8 @@ def planned(searches, attempts, planner=Planner, lessons=True, duels=True):
         if not (ranked := planner.rank(unfinished, "search")):
             break
         search = searches[ranked[0]]
-        others = [one.lesson for one in searches if lessons and one.lesson and one is not search]
+        takes_hints = lessons and len(search.speedups) <= _HINTS
+        others = [one.lesson for one in searches if takes_hints and one.lesson and one is not search]
         hints = [one.knobs for one in most_similar(others, search.timed.reference, search.timed.unit)]
         speedup, gain = search.attempt(hints, duels)
         figures = 1.0, speedup, search.timed.limit * speedup / search.timed.baseline, search.timed.unit, False

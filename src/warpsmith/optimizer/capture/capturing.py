@@ -32,6 +32,7 @@ from warpsmith.optimizer.scaffold import plan_text, write_all
 _RUNS = 5
 _MAX_WORKLOADS = 8  # of one problem; the judge times each for every attempt
 _REASONS = 3
+_WORD_BREAK = r"(?<=\w)(?=[A-Z][a-z])|(?<=[a-z]{2})(?=[A-Z])|\W"  # in LlamaRMSNorm, but not in ReLU
 
 
 @dataclass(frozen=True)
@@ -181,9 +182,7 @@ def _distributions(model: nn.Module, examples: Examples, parts: Mapping[Site, Tr
 def _names(groups: Sequence[_Group], model: nn.Module) -> Iterator[str]:
     """Each problem is named for its class, and where that is not enough, for its first weight's shape too."""
     classes = (type(model.get_submodule(group.sites[0].module)).__name__ for group in groups)
-    words = (
-        re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|\W", "_", name, flags=re.ASCII) for name in classes
-    )
+    words = (re.sub(_WORD_BREAK, "_", name, flags=re.ASCII) for name in classes)
     stems = [name.lower().strip("_") or "module" for name in words]
     seen: Counter[str] = Counter()
     for stem, group in zip(stems, groups, strict=True):

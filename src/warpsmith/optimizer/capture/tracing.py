@@ -163,9 +163,11 @@ def _check(nodes: Sequence[fx.Node], specs: Sequence[TensorSpec], limited: bool)
     operators: list[Any] = [node.target for node in nodes if node.target is not operator.getitem]
     if foreign := [target for target in operators if getattr(target, "namespace", None) != "aten"]:
         raise Untraceable(f"it calls {foreign[0].__name__}, which is not an ATen operator")
+    if all(target.is_view or target is torch.ops.aten.dropout.default for target in operators):
+        raise Untraceable("it computes nothing")
     products = sum(bool(_PRODUCT.fullmatch(target.overloadpacket.__name__)) for target in operators)
     if limited and (products > _MAX_PRODUCTS or sum(not target.is_view for target in operators) > _MAX_OPERATORS):
-        raise Untraceable("it is too large for one kernel")
+        raise Untraceable("it is too large for one kernel, unless `modules` names it")
     if any(spec.dtype not in DTYPES.values() or 0 in spec.shape for spec in specs):
         raise Untraceable("it has an empty tensor, or one of a type that a problem cannot declare")
     if len({spec.device for spec in specs}) > 1:

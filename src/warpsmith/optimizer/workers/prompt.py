@@ -152,7 +152,9 @@ def _describe(problem: Problem) -> str:
     for workload in problem.workloads[:_WORKLOADS_LISTED]:
         axes = problem.resolved[workload.uuid].axes if isinstance(problem, ExecBenchProblem) else workload.axes
         bound = workload.tolerance
-        lines.append(f"- {_settings(axes)}; error within {bound.max_atol:g} + {bound.max_rtol:g} × |expected|")
+        lines.append(
+            f"- {_settings(axes) or workload.uuid}; error within {bound.max_atol:g} + {bound.max_rtol:g} × |expected|"
+        )
     return "\n".join(lines)
 
 
