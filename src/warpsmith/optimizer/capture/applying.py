@@ -5,7 +5,7 @@ import math
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,12 +26,13 @@ from warpsmith.optimizer.capture.ops import register
 from warpsmith.optimizer.capture.problems import tolerance_of, workload_for
 from warpsmith.optimizer.capture.profiling import Clock, PartFinder, Profile, Site, intercepted, working_copy
 from warpsmith.optimizer.capture.tracing import ModuleT, Trace, shared_copy
+from warpsmith.optimizer.report import counted
 
 _logger = logging.getLogger(__name__)
 
-_PROFILE_RUNS = 7
+_PROFILE_RUNS = 5
 _MIN_GAIN = 1.02
-_ROUNDS, _OUTLIERS = 12, 2  # less two at each end, twelve ratios span their median with a chance of 96%
+_ROUNDS, _OUTLIERS = 9, 1  # less one at each end, nine ratios span their median with a chance of 96%
 _GROWTH = 4  # how many times a part's tolerance the model's outputs may be off by default
 
 
@@ -61,7 +62,8 @@ class Applied:
             f"The model is {self.speedup:.2f}× as fast ({low:.2f} to {high:.2f}); outputs differ by {self.error:.1g}"
         ]
         for one in self.winners:
-            fate = f"left out: {one.left_out}" if one.left_out else f"{one.speedup:.2f}× in {len(one.modules)} modules"
+            modules = counted(len(one.modules), "module")
+            fate = f"left out: {one.left_out}" if one.left_out else f"{one.speedup:.2f}× in {modules}"
             lines.append(f"  {one.workload}: {fate}")
         return "\n".join(lines)
 
@@ -223,9 +225,14 @@ class _Trial:
             return []
         models = self._model, _with_winners(self._model, candidates)
         clock = Clock(case.trace for candidate in candidates for case in candidate.cases.values())
-        ratios = []
+        ratios, seconds, last = [], {}, None
         for order in alternating(models, _ROUNDS):
-            seconds = {model: _timed(clock, self._examples.run, model) for model in order}
+            for model in order:
+                if model is not last:  # in use, the caches hold this model's weights and not the other's
+                    self._examples.run(last := model)
+                start = clock.mark()
+                self._examples.run(model)
+                seconds[model] = clock.between(start, clock.mark())
             ratios.append(seconds[models[0]] / seconds[models[1]])
         low, *_, high = sorted(ratios)[_OUTLIERS:-_OUTLIERS]
         if statistics.median(ratios) <= 1:
@@ -235,14 +242,6 @@ class _Trial:
             return []
         self.report.speedup, self.report.interval = statistics.median(ratios), (low, high)
         return list(candidates)
-
-
-def _timed(clock: Clock, run: Callable[[nn.Module], object], model: nn.Module) -> float:
-    """The time of a run that follows another, as in use. One that follows the other model finds its weights cold."""
-    run(model)
-    start = clock.mark()
-    run(model)
-    return clock.between(start, clock.mark())
 
 
 def _remaining(candidates: Iterable[_Candidate]) -> list[_Candidate]:
