@@ -181,6 +181,9 @@ def test_reasoning_is_closed_at_its_budget_and_between_characters(model, budget,
         ({"output": Output({"$ref": "other.json"})}, "the schema cannot be enforced"),
         ({"output": Output(regex="(?=a)b")}, "the regex cannot be enforced: .*look-around"),
         ({"output": Output(regex="a)|(b")}, "the regex cannot be enforced"),
+        ({"output": Output(regex="a?" * 9000)}, "at most 16384 characters"),
+        ({"output": Output({"enum": {1, 2}})}, "only what JSON can"),
+        ({"output": Output({"required": [*map(str, range(1001))]})}, "over 1000 properties"),
         ({"output": Output(CITY, "a")}, "not both"),
         ({"output": Output(CITY), "begun": "{"}, "has begun"),
         ({"tools": [Tool("f", None, {"properties": {"a": {"format": "colour"}}}, True)]}, "the tool f .*colour"),
@@ -205,6 +208,19 @@ def test_a_grammar_that_leads_nowhere_fails_only_its_own_request(tmp_path):
     assert (bad.sequence.finish_reason, engine.tokenizer.decode(good.sequence.answer)) == ("error", "12")
     with pytest.raises(ArgumentError, match="cannot be enforced further"):
         list(map(bad.push, bad.sequence.answer))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4"])
+def test_a_long_chain_of_references_does_not_overflow_the_stack(tmp_path, family):
+    def forced(length):
+        links = {f"{at}": {"properties": {"a": {"$ref": f"#/$defs/{at + 1}"}}} for at in range(length)}
+        schema = {"$ref": "#/$defs/0", "$defs": links | {f"{length}": {}}}
+        return Chat(HI, [Tool("f", None, schema, strict=True)], must_call=True)
+
+    model = model_of(tmp_path, FAMILIES[family])
+    assert model.prepare_chat(forced(1600), {}).sequence.constraints
+    with pytest.raises(ArgumentError, match="over 5000 objects"):
+        model.prepare_chat(forced(1700), {})
 
 
 def test_a_rejected_draft_leaves_no_trace_in_the_mask(tmp_path):

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 import numpy as np
@@ -15,8 +16,11 @@ from warpsmith.engine.constraint import Constraint
 from warpsmith.errors import ArgumentError
 
 _CACHED_GRAMMARS = 32
+_STACK_BYTES = 2**27  # llguidance takes about 6 KB for each object of a schema, and an overflow would end the process
 # Sets of tokens that a mask can allow at once: llguidance's own for JSON, less the character that begins a tag.
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^<"\\\x00-\x1F\x7F]{count}' for count in ("{1,10}", "{1,30}", "+"))]
+
+_stack_size_lock = threading.Lock()  # the size of new threads' stacks is a setting of the whole process
 
 
 class Grammar(Constraint):
@@ -72,16 +76,31 @@ class Grammars:
         with self._lock:
             matcher = self._known.get(digest)
         if matcher is None:
-            matcher = LLMatcher(self.vocabulary(), source(), log_level=0, limits=LIMITS)
-            matcher.compute_bitmask()  # which finds a grammar that nothing fits
-            if matcher.is_error():
-                raise ArgumentError(f"the schema or regex cannot be enforced: {reason_in(matcher.get_error())}")
+            matcher = _on_a_deep_stack(lambda: self._matcher(source()))
         with self._lock:
             self._known[digest] = matcher
             self._known.move_to_end(digest)
             if len(self._known) > _CACHED_GRAMMARS:
                 self._known.popitem(last=False)
             return Grammar(matcher.deep_copy())
+
+    def _matcher(self, source: str) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary(), source, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # a grammar that cannot even begin is refused before it runs
+        if matcher.is_error():
+            raise ArgumentError(f"the schema or regex cannot be enforced: {reason_in(matcher.get_error())}")
+        return matcher
+
+
+def _on_a_deep_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
+    with ThreadPoolExecutor(1, "grammar") as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 class _Vocabulary:

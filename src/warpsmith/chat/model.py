@@ -1,6 +1,7 @@
 """From a request to its prompt's tokens, and to the `Answer` that will read the model's."""
 
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -196,6 +197,10 @@ def _check_output(output: Output) -> None:
     if (output.schema is None) == (output.regex is None):
         raise ArgumentError("an answer should have either a schema or a regex, and not both")
     check_nesting("schema", output.schema)
+    try:
+        json.dumps(vars(output), ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"the schema or regex should hold only what JSON can: {error}") from error
 
 
 def split_reasoning(answer: str) -> tuple[str, str]:

@@ -54,7 +54,7 @@ class Preparer:
         return replace(chat, variables=variables | chat.variables)
 
     def _continuations(self, texts: Texts, request: Request, options: Options) -> Iterator[Answer]:
-        if not options.get("ignore_eos"):
+        if not (options.get("ignore_eos") or texts.output):
             options["stop_token_ids"] = [
                 *(options.get("stop_token_ids") or ()),
                 *self._infill.end_tokens(request.stops),

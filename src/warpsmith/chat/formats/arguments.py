@@ -23,7 +23,7 @@ _KEY = re.compile(r"[\w.$@-]+")
 _LOCAL_REFERENCE = re.compile(r'"\$ref": "#(?=["/])')
 _OBJECT: Json = {"type": "object"}
 _NULL: Json = {"const": None}
-_MAX_BRANCHES = 256
+_MAX_MEMBERS = _MAX_BRANCHES = 256
 _MAX_DEPTH = 16
 
 
@@ -73,6 +73,7 @@ class Parameters(Schema):
             _keywords(part) <= {"type", "properties", "required", "additionalProperties"}
             and (is_root or part.get("type") == "object")
             and isinstance(properties, dict)
+            and len(properties) <= _MAX_MEMBERS
             and (properties or not part.get("additionalProperties"))
             and all(_KEY.fullmatch(key) and isinstance(each, dict) for key, each in properties.items())
             and isinstance(required, list)

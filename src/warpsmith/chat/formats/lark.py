@@ -16,6 +16,9 @@ SPACE = r"/[ \n]{0,4}/"
 LIMITS = LLParserLimits(verbose_errors=False)
 
 MAX_GRAMMAR_CHARACTERS = 2**21
+MAX_REGEX_CHARACTERS = 2**14
+MAX_SCHEMA_OBJECTS = 5_000  # llguidance recurses through them all if each refers to the next
+MAX_PROPERTIES = 1_000  # of one object. It takes time that grows with their square
 
 # The lexer sees at once that the complement of this is empty. For any text, it would search until it gave up.
 _ANY_BYTES = r"(~/[^\s\S]/)"
@@ -73,6 +76,8 @@ class Lark:
     def output(self, output: Output) -> str:
         if output.schema is not None:
             return self.json(output.schema, "the schema")
+        if len(output.regex or "") > MAX_REGEX_CHARACTERS:
+            raise ArgumentError(f"the regex should have at most {MAX_REGEX_CHARACTERS} characters")
         body = f"/{regex_to_lark(f'(?:{output.regex})', 'dw')}/"
         if error := _error_in(f"/{regex_to_lark(output.regex or '', 'dw')}/") or _error_in(body):
             raise ArgumentError(f"the regex cannot be enforced: {error}")
@@ -82,7 +87,7 @@ class Lark:
         """JSON that fits `schema`. If that cannot be enforced, it fits as much of it as can be, or `otherwise`."""
         options = {"whitespace_pattern": _JSON_SPACE, "lenient": otherwise is not None}
         name = self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
-        if not (error := _error_in(self._rules[name])):
+        if not (error := _excess_in(schema) or _error_in(self._rules[name])):
             return name
         if otherwise is None:
             raise ArgumentError(f"{subject} cannot be enforced: {error}", param)
@@ -96,6 +101,24 @@ def quoted(text: str) -> str:
 
 def one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
+
+
+def _excess_in(schema: Json) -> str:
+    parts: list[object] = [schema]
+    objects = 0
+    while parts:
+        if isinstance(part := parts.pop(), list):
+            parts += part
+        elif isinstance(part, dict):
+            parts += part.values()
+            objects += 1
+            if any(
+                len(names) > MAX_PROPERTIES
+                for key in ("properties", "required")
+                if isinstance(names := part.get(key), dict | list)
+            ):
+                return f"one of its objects has over {MAX_PROPERTIES} properties"
+    return f"it has over {MAX_SCHEMA_OBJECTS} objects" if objects > MAX_SCHEMA_OBJECTS else ""
 
 
 def _error_in(expression: str) -> str:
