@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 import torch
@@ -142,7 +142,7 @@ def _check_logit_bias(bias: object, vocabulary: int) -> LogitBias | None:
         if not _is_token(token, vocabulary):
             message = f"logit_bias has the key {shown(token)}; it should be a token id from 0 to {vocabulary - 1}"
             raise ArgumentError(message, "logit_bias")
-        if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= _MAX_BIAS:
+        if isinstance(value, bool) or not isinstance(value, Real) or not -_MAX_BIAS <= cast(float, value) <= _MAX_BIAS:
             wanted = f"a number from -{_MAX_BIAS} to {_MAX_BIAS}"
             raise ArgumentError(f"logit_bias[{token}] is {shown(value)}; it should be {wanted}", "logit_bias")
     return LogitBias(np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)) if bias else None

@@ -17,7 +17,7 @@ class ResponseFormat(_Named):
     """The chat API has the schema one level down, and the other two APIs have it beside the type."""
 
     type: Literal["text", "json_object", "json_schema"]
-    nested: _Named = Field(_Named(), validation_alias="json_schema")
+    nested: _Named = Field(_Named(json_schema=None), validation_alias="json_schema")
 
     def output(self) -> Output | None:
         schema = self.json_schema if self.nested.json_schema is None else self.nested.json_schema
