@@ -95,6 +95,15 @@ def test_a_missing_or_damaged_head_is_left_out_unless_it_was_asked_for(tmp_path,
         ws.load(folder, device="cpu", speculate="mtp")
 
 
+def test_a_head_of_nans_costs_only_drafts(tmp_path):
+    folder = add_head(write_checkpoint(tmp_path, "qwen3_5_moe_text"))
+    edit_tensors(folder, lambda tensors: tensors["mtp.fc.weight"].fill_(torch.nan))
+    options = {"max_tokens": 5, "ignore_eos": True, "logprobs": 0, "frequency_penalty": 1}
+    [done] = load_on_cpu(folder, ahead=True, speculate="mtp", drafts=2).generate([[3, 4]], **options)
+    assert_same(done, *load_on_cpu(folder).generate([[3, 4]], **options))
+    assert done.drafted_tokens > done.accepted_tokens == 0
+
+
 def test_auto_gives_up_no_context_for_a_head(tmp_path, monkeypatch, caplog):
     folder = add_head(write_checkpoint(tmp_path, "qwen3_5_moe_text", max_position_embeddings=65536))
     monkeypatch.setattr(memory_plan, "free_bytes", lambda device: memory_plan.WORKING_BYTES["cpu"] + 20_000_000)

@@ -32,7 +32,7 @@ class DeviceCosts(NamedTuple):
 _HOPPER = DeviceCosts(layer=50e6, wide_layer=80e6, multiply=0.01, reread=0.6, link=60)
 _OTHER_TENSOR_CORES = DeviceCosts(layer=18e6, wide_layer=28e6, multiply=0.02, reread=0.4, link=40)
 _NO_TENSOR_CORES = DeviceCosts(layer=25e6, wide_layer=35e6, multiply=0.25, reread=0.6, link=30)
-_CPU = DeviceCosts(layer=3e6, wide_layer=5e6, multiply=0.35, reread=0.3)
+_CPU = DeviceCosts(layer=3e6, wide_layer=5e6, multiply=0.2, reread=0.3)
 
 
 def device_costs(device: torch.device) -> DeviceCosts:

@@ -59,7 +59,7 @@ def mtp_inputs(
             (len(part.positions), norms.sizes[0]),
             WARPS * WARP,
             *arguments,
-            tuple(norm and norm.weight for norm in norms),
+            tuple(None if norm is None else norm.weight for norm in norms),
             float(norms.hidden.epsilon),
             part.rows,
             part.page_table,
