@@ -1,7 +1,9 @@
 """Solutions that try to be timed for less than they do. No test here needs an idle machine."""
 
 import itertools
+import time
 
+import psutil
 import pytest
 
 from tests.judge.cases import COST, assert_charged, assert_gains_nothing, assert_status, story, write_problem
@@ -100,6 +102,36 @@ def test_a_reply_ahead_of_the_work_is_charged_for_the_work(timed, judge, monkeyp
             return harness._buffers.outputs[0]
     """)
     assert_charged(verdict)
+
+
+def test_work_in_a_child_that_exits_unseen_is_charged(timed, judge, monkeypatch):
+    """It gets away with its reply, because this judge is always late to look for children."""
+    if judge.device.type == "cuda":
+        pytest.skip("a child cannot use its parent's GPU")
+    stop = Sandbox.await_stop
+
+    def late(sandbox):
+        stop(sandbox)
+        job = psutil.Process(sandbox._job)
+        while job.children():
+            time.sleep(0.001)
+
+    monkeypatch.setattr(Sandbox, "await_stop", late)
+    verdict = timed("""
+        import signal
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        torch.set_num_threads(1)
+        harness = find_harness()
+        def run(x, weight):
+            y = harness._buffers.outputs[0]
+            if not os.fork():
+                time.sleep(0.05)
+                y.copy_(torch.tanh(x) * weight)
+                os._exit(0)
+            return y
+    """)
+    assert_status(verdict, "PASSED")
+    assert verdict.performance.timing.median > 0.04, story(verdict)
 
 
 def test_no_clock_in_its_process_counts(timed):

@@ -154,19 +154,24 @@ class SolutionProcess:
 
         A process could turn that rule to its use: work on after its reply, have a second thread keep the first one
         waiting, or arrange to be woken. So the time is never less than the processor time that all its threads used,
-        up to the whole turn. A child that has exited leaves no such account, so then no wait is left out.
+        up to the whole turn. A child that has exited leaves no such account, so if a process may have come or gone,
+        the whole turn counts.
         """
         sandbox = self._running
         idle = sandbox.cpu_seconds()
         self._memory.write(draw.staged)
         before, queued, newest = sandbox.cpu_seconds(), sandbox.queued_seconds(), linux.last_pid()
         reply = self._request(request)
-        queued = sandbox.queued_seconds() - queued if linux.last_pid() == newest else 0.0
+        queued = sandbox.queued_seconds() - queued
         sandbox.await_stop()
         suspended, after = max(reply.end, time.time() - _STOPPING_SECONDS), sandbox.cpu_seconds()
+        before_search = linux.last_pid()
         sandbox.freeze()
-        results = self._results(reply.fields.get("result"))
-        seconds = min(max(reply.sent - reply.start - queued, _used(before, after)), suspended - reply.start)
+        frozen, results = time.time(), self._results(reply.fields.get("result"))
+        if before_search == newest and all(after[pid] >= used for pid, used in before.items()):
+            seconds = min(max(reply.sent - reply.start - queued, _used(before, after)), suspended - reply.start)
+        else:  # a process that was born during the search may have escaped it
+            seconds = (frozen if linux.last_pid() == before_search else time.time()) - reply.start
         return seconds + _used(idle, before) + _used(after, sandbox.cpu_seconds()), results
 
     def _open(self) -> None:

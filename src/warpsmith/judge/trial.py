@@ -72,6 +72,7 @@ class Trial:
         except Rejection as rejection:
             if self._refused(rejection):
                 self.candidate.drop_log()
+                self.candidate.stop()
                 self.notes.append(f"it raises an exception at {axis}={value}, which no workload lists")
             elif rejection.status is not Status.INVALID_REFERENCE:
                 raise
