@@ -32,13 +32,14 @@ def exact(x, layer):
     return Layer(x, torch.cat([gate, up], 1), down, ids, weights).exact()
 
 
-def check(device, tokens, width, gated=True, kinds=(PLAIN, PLAIN)):
+def check(device, tokens, width, gated=True, kinds=(PLAIN, PLAIN), normed=False):
     routed = mixture(device, EXPERTS, INNER, Routing(TOP_K, renormalize=False), kinds[0], 0)
     shared = mixture(device, 1, width, SHARED_GATE if gated else None, kinds[1], 1)
     x = normal(tokens, HIDDEN, deviation=3, dtype=torch.float32, device=device, seed=2)
     norm = Norm(1 + normal(HIDDEN, deviation=0.2, dtype=torch.float32, device=device), 0.1)
-    y = feed_forward(x, routed, shared=shared, norm=norm, residual=x, scale=0.5, dtype=DTYPE)
-    expected = sum(exact(exact_norm(x, norm), layer) for layer in (routed, shared))
+    rows = exact_norm(x, norm).to(DTYPE) if normed else x
+    y = feed_forward(rows, routed, shared=shared, norm=None if normed else norm, residual=x, scale=0.5, dtype=DTYPE)
+    expected = sum(exact(rows.double() if normed else exact_norm(x, norm), layer) for layer in (routed, shared))
     assert_rows_close((y - x) / 0.5, expected, roundings=3, dtype=DTYPE if tokens > 1 else torch.float32)
 
 
@@ -50,6 +51,12 @@ def test_one_token(device, slots, gated):
 @pytest.mark.parametrize("slots", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_in_formats_of_its_own(device, slots):
     check(device, 1, slots * INNER, kinds=(("MXFP4", "Q8_0", "MXFP4"), ("Q8_0", "MXFP4", "Q8_0")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_rows_that_are_normed_already(device, tokens):
+    check(device, tokens, INNER, kinds=(("MXFP4",) * 3, ("Q8_0",) * 3), normed=True)
 
 
 def test_a_few_tokens_take_a_small_one(device):
