@@ -1,6 +1,9 @@
 import itertools
+import json
 from collections import Counter
+from pathlib import Path
 
+from tests.optimizer.experiments import replay
 from warpsmith.optimizer.ledger import Score
 from warpsmith.optimizer.planner import Planner
 
@@ -120,3 +123,11 @@ def test_a_direction_that_paid_on_one_problem_is_given_on_another():
     show(planner, 1, [1, 2], direction="fuse")
     show(planner, 2, [1])
     assert planner.direct(2, "cuda", can_combine=False).name == "fuse"
+
+
+def test_on_real_timings_with_nothing_to_gain_duels_crown_almost_nobody():
+    table = json.loads(Path(replay.__file__).with_name("timings.json").read_text())
+    policies = {name: replay.POLICIES[name] for name in ("the planner", "  less duels")}
+    results = replay.replay(table, attempts=132, seeds=range(2), flat=True, policies=policies)
+    with_duels, without = (sum(leads for _, leads in runs) for runs in results.values())
+    assert with_duels <= 3 < 20 < without

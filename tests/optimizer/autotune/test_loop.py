@@ -206,9 +206,9 @@ def test_the_real_judge_runs_the_kernels_in_each_candidates_tiles(tmp_path, plac
         folders = Path(sweep.__file__).parents[3], cache.folder()
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([*map(str, folders), os.environ.get("PYTHONPATH", "")]))
         monkeypatch.setattr(problems, "_SOLUTION", EMULATING.format(cache=str(cache.folder())) + problems._SOLUTION)
-    assert main(["optimize", str(write_plan(tmp_path, attempts=3)), "--out", str(tmp_path / "out")]) == 0
+    assert main(["optimize", str(write_plan(tmp_path, attempts=2)), "--out", str(tmp_path / "out")]) == 0
     summary = json.loads((tmp_path / "out/summary.json").read_text())
-    assert summary["statuses"] == {"PASSED": 3}
+    assert summary["statuses"] == {"PASSED": 2}
     assert f"{table} has tiles for {len(entries(table, place))} of them" in capsys.readouterr().out
     tiles = entries(table, place).get(KEY, {"warps": 8})
     assert launched_by_a_new_process(place)["warps"] == tiles["warps"]

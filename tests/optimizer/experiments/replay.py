@@ -2,10 +2,11 @@
 
     python -m tests.optimizer.experiments.replay TABLE.json --attempts 88 132 --seeds 300
 
-timings.py writes the table. Half of each setting's samples are all that a policy sees: an attempt draws a few, and a
-duel draws more. The other half score the leaders at the end, as the geometric mean of their gains over the default
-settings. Every policy gets the same settings in the same order, from the search worker's own `Space`, except that
-random points stand in for Optuna's, and that only the planner passes winning settings from one problem to another.
+timings.py writes the table, and timings.json is one. Half of each setting's samples are all that a policy sees: an
+attempt draws a few, and a duel draws more. The other half score the leaders at the end, as the geometric mean of their
+gains over the default settings. Every policy gets the same settings in the same order, from the search worker's own
+`Space`, except that random points stand in for Optuna's, and that only the planner passes winning settings from one
+problem to another.
 
 The oracle knows what each problem's coming attempts will gain, and takes the problem with the most gain per attempt.
 With `--flat`, every setting has the default's samples, so there is nothing to gain and every new leader is an error.
