@@ -54,7 +54,7 @@ const Format* format_named(const char* name) {
 
 bool run_embed(const Threads* threads, const Matrix* table, const int32_t* tokens, int64_t count, double scale,
                float* y) {
-  return Team::run(*threads, [&](Team& team) {
+  return Team::run(count > 1 ? *threads : Threads{nullptr, 1}, [&](Team& team) {
     const Activations rows(count, table->width);
     team.for_each(count, [&](int64_t t) {
       table->format->decode(table->row(0, max(tokens[t], 0)), 0, table->width, rows[t]);

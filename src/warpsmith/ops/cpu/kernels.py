@@ -29,6 +29,7 @@ DENSE = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")  # of moe.h
 MAX_HEAD_DIM, MAX_GROUP = 512, 64  # of attention.h
 DELTA_HEAD_DIMS = range(16, 257, 16)  # of delta.h
+MAX_FUSED_TOKENS = 16  # more take a call for each layer, so that Ctrl-C need not wait for all of them
 
 _FOLDER = Path(__file__).parent
 _SIGNATURES = {  # after the threads: p is a pointer, i an int64, d a double
@@ -112,10 +113,13 @@ class Cpu:
     def run_layers(
         self, x: Tensor, layers: "ctypes.Array[structs.Layer]", batch: ForwardBatch, cache: Sequence[Sequence[Tensor]]
     ) -> Tensor:
-        """Whole layers in one call. Each has its keys and values in `cache`."""
+        """Whole layers, each with its keys and values in `cache`."""
         x, caches = _dense(x), (structs.KvCache * len(layers))(*itertools.starmap(self._cache, cache))
-        arguments = layers, caches, len(layers), byref(_batch(batch)), x.data_ptr()
-        return self._run("run_layers", *arguments, y=_floats(*x.shape))
+        described, count = _batch(batch), len(layers) if len(x) <= MAX_FUSED_TOKENS else 1
+        for first in range(0, len(layers), count):
+            arguments = byref(layers[first]), byref(caches[first]), count, byref(described), x.data_ptr()
+            x = self._run("run_layers", *arguments, y=_floats(*x.shape))
+        return x
 
     def _run(self, name: str, *arguments: Any, y: Tensor) -> Tensor:
         threads = structs.Threads(self._parallel, torch.get_num_threads() if self._parallel else 1)
