@@ -91,6 +91,34 @@ void layers(const char* cache_format, Activation activation) {
   }
 }
 
+void delta() {
+  constexpr int kDim = 32, kChannels = 4 * kDim, kColumns = 6 * kDim + 4, kTokens = 5;
+  constexpr float kDecayRates[] = {-0.1f, -2};
+  const GatedDelta layer = {1,
+                            2,
+                            kDim,
+                            kDim,
+                            4,
+                            false,
+                            false,
+                            floats(4 * kChannels, 1),
+                            kDecayRates,
+                            floats(2, 1),
+                            {floats(kDim, 1), kDim, 1e-3},
+                            1e-6};
+  int32_t lengths[2], positions[] = {0, 1, 2, 3, 4, 3, 4, 5, 6, 7}, slot = 0;
+  auto* ring = reinterpret_cast<uint8_t*>(floats((4 + kMaxDrafts) * kChannels, 0));
+  const DeltaState state = {format_named("F32"), ring, floats(2 * kDim * kDim, 0),
+                            floats(2 * kMaxDrafts * (2 * kDim + 4), 0), lengths};
+  for (const int first : {0, kTokens}) {  // four drafts, of which two are accepted
+    Batch batch = {kTokens, kTokens, kTokens, 0, positions + first};
+    batch.state_slots = &slot;
+    float* y = floats(kTokens * 2 * kDim, 0);
+    run_delta(&kThreads, &layer, &state, &batch, floats(kTokens * kColumns, 1), y);
+    print(y, kTokens * 2 * kDim);
+  }
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -98,5 +126,5 @@ int main(int count, char** arguments) {
   for (char** each = arguments + 1; each < arguments + count; each += 4) {
     if (const Format* format = format_named(*each)) products({format, atoi(each[1]), atoi(each[2]), atoi(each[3])});
   }
-  layers("F32", kSilu), layers("F16", kGeluTanh), layers("BF16", kSwigluOai);
+  delta(), layers("F32", kSilu), layers("F16", kGeluTanh), layers("BF16", kSwigluOai);
 }

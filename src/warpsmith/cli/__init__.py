@@ -1,5 +1,6 @@
 """Arguments and printing only. Each command imports PyTorch for itself, so that `--help` is instant."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -37,12 +38,17 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
     """Mixture-of-experts language models on one GPU, at the limit of its memory system."""
+    # OpenMP reads this as PyTorch loads. Its default is to spin for milliseconds, which halves a busy CPU's speed.
+    runs_a_model = context.invoked_subcommand in ("run", "serve", "batch", "perplexity")
+    if runs_a_model and "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

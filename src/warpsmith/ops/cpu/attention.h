@@ -213,6 +213,9 @@ class AttentionPass {
       }
       widen(cache_.values + offset, cache_.values + next, first, end, page);
       int64_t q = 0;  // O = O * correction + P @ V
+      for (; kRegisters > 16 && q + 8 <= count; q += 8) {
+        mix<8>(page, first, end, scores + q, corrections + q, outputs + q * padded_);
+      }
       for (; q + 4 <= count; q += 4) mix<4>(page, first, end, scores + q, corrections + q, outputs + q * padded_);
       for (; q + 2 <= count; q += 2) mix<2>(page, first, end, scores + q, corrections + q, outputs + q * padded_);
       if (q < count) mix<1>(page, first, end, scores + q, corrections + q, outputs + q * padded_);

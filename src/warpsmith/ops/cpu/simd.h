@@ -326,8 +326,8 @@ WS_INLINE Floats exp(Floats x) {
   const Ints power = nearest_integers(bounded * 1.44269504f);
   const Floats n = to_floats(Words(power)), rest = bounded - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two
   Floats series = broadcast(1.0f / 5040);
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
-    series = series * rest + term;
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  WS_UNROLL for (const float term : kTerms) series = series * rest + term;
   return x < -87.0f ? Floats{} : series * Floats(Words(power + 127) << 23);
 }
 
