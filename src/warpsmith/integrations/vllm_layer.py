@@ -36,6 +36,8 @@ def install() -> None:
 
 
 class WarpsmithMethod(UnquantizedFusedMoEMethod):  # type: ignore[misc]
+    unquantized_backend: Any
+
     def __init__(self, moe: Any) -> None:
         super().__init__(moe)
         if self.unquantized_backend is UnquantizedMoeBackend.NONE:  # vLLM is about to quantise the layer

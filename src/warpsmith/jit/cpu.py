@@ -48,7 +48,7 @@ def load_library(source: Path, options: Sequence[str] = NATIVE) -> ctypes.CDLL:
                     _run([*command, *_LIBRARY, *(f"-I{each}" for each in folders), str(source), "-o", str(path)])
                 return path.read_bytes()
 
-            inputs = *OPTIONS, *options, *target, *read_with_headers([source], folders)
+            inputs: list[str | bytes] = [*OPTIONS, *options, *target, *read_with_headers([source], folders)]
             path.write_bytes(cache.fetch(f"cpu_{source.stem}", inputs, build))
             return ctypes.CDLL(str(path))
     except OSError as error:

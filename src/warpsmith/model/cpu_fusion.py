@@ -30,8 +30,10 @@ class FusedLayers(NamedTuple):
 def fuse_layers(decoder: "Decoder") -> FusedLayers | None:
     if (cpu := cpu_for(decoder.device, decoder.dtype)) is None:
         return None
-    described = [_describe(cpu, layer, decoder.cache_dtype) for layer in decoder.layers]
-    return None if None in described else FusedLayers(cpu, (structs.Layer * len(described))(*described))
+    described = [each for layer in decoder.layers if (each := _describe(cpu, layer, decoder.cache_dtype))]
+    if len(described) < len(decoder.layers):
+        return None
+    return FusedLayers(cpu, (structs.Layer * len(described))(*described))
 
 
 def _describe(cpu: Cpu, layer: "Layer", cache_dtype: torch.dtype) -> structs.Layer | None:

@@ -250,24 +250,37 @@ constexpr Format kIntegerFormat = {integer_decode<R>, integer_gemv<R>, kMaxGemvT
 
 // ---- Formats of floats
 
+// The last `count` weights of a row, which are fewer than kLanes, then zeros. Only dense rows end so.
+template <class Reader>
+Floats last_floats(Plane codes, int64_t first, int64_t count) {
+  constexpr int kBytes = Reader::kCodeBytes / kChunk;
+  uint8_t rest[kLanes * kBytes] = {};
+  memcpy(rest, codes + first * kBytes, count * kBytes);
+  return Reader::floats(rest, rest, 0);
+}
+
 template <class Reader>
 void float_gemv(const Gemv& gemv) {
+  constexpr int kBytes = Reader::kCodeBytes / kChunk;
   const auto [first, stride, rows, width, tokens, inputs, y, y_stride] = gemv;
-  Chunks<Reader> chunks(width);
   for (int64_t t = 0; t < tokens; ++t) {
+    const float* x = static_cast<const float*>(inputs[t]);
     Floats totals[kGemvRows] = {};
     for (int64_t r = 0; r < rows; ++r) {
+      const Row row = advance(first, stride, r);
+      const auto product = [&](int64_t i) { return Reader::floats(row.codes, row.headers, i) * load<Floats>(x + i); };
       Floats total[4] = {};
-      for (int64_t index = 0; index < chunks.count(); ++index) {
-        const auto [codes, headers] = chunks.at(advance(first, stride, r), index);
-        const float* x = static_cast<const float*>(inputs[t]) + index * kChunk;
-        for (int column = 0; column < kChunk; column += 4 * kLanes) {
-          WS_UNROLL for (int j = 0, i = column; j < 4; ++j, i += kLanes) {
-            total[j] += Reader::floats(codes, headers, i) * load<Floats>(x + i);
-          }
+      int64_t i = 0;
+      for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+        WS_UNROLL for (int line = 0; line < 4 * kLanes * kBytes; line += kCacheLine) {
+          __builtin_prefetch(row.codes + i * kBytes + line + kPrefetchBytes, 0, 2);
         }
+        total[0] += product(i), total[1] += product(i + kLanes);
+        total[2] += product(i + 2 * kLanes), total[3] += product(i + 3 * kLanes);
       }
       totals[r] = total[0] + total[1] + (total[2] + total[3]);
+      for (; i + kLanes <= width; i += kLanes) totals[r] += product(i);
+      if (i < width) totals[r] += last_floats<Reader>(row.codes, i, width - i) * load<Floats>(x + i);
     }
     store_sums(totals, rows, y + t * y_stride);
   }
@@ -275,18 +288,13 @@ void float_gemv(const Gemv& gemv) {
 
 template <class Reader>
 void float_decode(Row row, int64_t first, int64_t count, float* values) {
-  constexpr int kBytes = Reader::kCodeBytes / kChunk;
   const auto [codes, headers] = from_weight<Reader>(row, first);
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    __builtin_prefetch(codes + i * kBytes + kPrefetchBytes, 0, 2);
+    __builtin_prefetch(codes + i * (Reader::kCodeBytes / kChunk) + kPrefetchBytes, 0, 2);
     store(values + i, Reader::floats(codes, headers, i));
   }
-  if (i < count) {  // only in dense formats, which have no headers
-    uint8_t rest[kLanes * kBytes] = {};
-    memcpy(rest, codes + i * kBytes, (count - i) * kBytes);
-    store(values + i, Reader::floats(rest, headers, 0));
-  }
+  if (i < count) store(values + i, last_floats<Reader>(codes, i, count - i));
 }
 
 template <class Reader>

@@ -171,8 +171,8 @@ class Cpu:
         assert strides[-1] == 1 or codes.shape[-1] == 1
         if headers is None:
             size = codes.itemsize
-            planes = self._format(DENSE[codes.dtype]), codes.data_ptr(), None
-            return structs.Matrix(*planes, strides[0] * size, 0, strides[-2] * size, 0, *shape[-2:])
+            plane = self._format(DENSE[codes.dtype]), codes.data_ptr(), None
+            return structs.Matrix(*plane, strides[0] * size, 0, strides[-2] * size, 0, *shape[-2:])
         planes, others = (self._format(format), codes.data_ptr(), headers.data_ptr()), headers.stride()
         return structs.Matrix(*planes, strides[0], others[0], strides[-3], others[-3], *shape[-2:])
 

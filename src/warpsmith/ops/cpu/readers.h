@@ -257,7 +257,7 @@ struct Q1_0 : Nibbles<128, 2, 2, 1> {
   WS_INLINE static Affine affine(Plane headers, int) { return {halves_at<2, 4>(headers)}; }
 };
 
-// ---- Formats of floats. `floats(codes, headers, i)` gives weights i to i + kLanes - 1 of a chunk.
+// ---- Formats of floats. `floats(codes, headers, i)` gives weights i to i + kLanes - 1 of a row.
 
 template <int kBytes>
 struct Dense {
@@ -265,15 +265,15 @@ struct Dense {
 };
 
 struct F32 : Dense<4> {
-  WS_INLINE static Floats floats(Plane codes, Plane, int i) { return load<Floats>(codes + 4 * i); }
+  WS_INLINE static Floats floats(Plane codes, Plane, size_t i) { return load<Floats>(codes + 4 * i); }
 };
 
 struct F16 : Dense<2> {
-  WS_INLINE static Floats floats(Plane codes, Plane, int i) { return load_halves(codes + 2 * i); }
+  WS_INLINE static Floats floats(Plane codes, Plane, size_t i) { return load_halves(codes + 2 * i); }
 };
 
 struct BF16 : Dense<2> {
-  WS_INLINE static Floats floats(Plane codes, Plane, int i) {
+  WS_INLINE static Floats floats(Plane codes, Plane, size_t i) {
     return Floats(Words(load_widened<uint16_t>(codes + 2 * i)) << 16);
   }
 };
@@ -281,7 +281,7 @@ struct BF16 : Dense<2> {
 struct FP8_BLOCK {
   static constexpr int kBlock = 128, kCodeBytes = kChunk, kHeaderBytes = 8;
 
-  WS_INLINE static Floats floats(Plane codes, Plane headers, int i) {
+  WS_INLINE static Floats floats(Plane codes, Plane headers, size_t i) {
     return load_e4m3<kLanes>(codes + i) * load<float>(headers + i / kBlock * 4);
   }
 };
