@@ -42,11 +42,15 @@ class Rounds:
         self.graphs.run((shape, rows, "draft"), partial(self._draft, buffers))
         drafts = Download(buffers.tokens, buffers.positions)
         hidden = self.graphs.run((shape.depth, rows, "verify"), partial(self._verify, buffers))
-        self._accept(buffers, hidden, drafts)
+        self.table.accept(self.decoder.logits(hidden), buffers, drafts)
+        if self.drafter is not None:  # the verifying graph is captured no later than this one, so `hidden` never moves
+            self.graphs.run((shape.depth, rows, "follow"), partial(self._follow, buffers, hidden))
 
     def _round(self, buffers: RoundBuffers) -> None:
         self._draft(buffers)
-        self._accept(buffers, self._verify(buffers), None)
+        hidden = self._verify(buffers)
+        self.table.accept(self.decoder.logits(hidden), buffers, None)
+        self._follow(buffers, hidden)
 
     def _draft(self, buffers: RoundBuffers) -> None:
         """The drafter draws with the request's own noise, so it picks the model's token wherever their logits agree."""
@@ -61,7 +65,6 @@ class Rounds:
     def _verify(self, buffers: RoundBuffers) -> Tensor:
         return self.decoder.forward(buffers.tokens.view(-1), self.table.batch(buffers.positions), self.cache)
 
-    def _accept(self, buffers: RoundBuffers, hidden: Tensor, drafts: Download | None) -> None:
-        self.table.accept(self.decoder.logits(hidden), buffers, drafts)
+    def _follow(self, buffers: RoundBuffers, hidden: Tensor) -> None:
         if self.drafter is not None:
             self.drafter.follow(buffers.tokens.view(-1), hidden, self.table.batch(buffers.positions))
