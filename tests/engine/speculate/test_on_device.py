@@ -28,16 +28,15 @@ def write_smooth(folder, family):
     return folder if family == "gpt_oss" else add_head(folder)
 
 
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
-    ("family", "speculate", "requests"),
-    [("qwen3_5_moe_text", "auto", 2), slow("deepseek_v3", "mtp", 2), slow("gpt_oss", "model", 2)],
+    ("family", "speculate"),
+    [
+        pytest.param("qwen3_5_moe_text", "auto", marks=pytest.mark.slow),
+        *(pytest.param(*case, marks=pytest.mark.gpu) for case in [("deepseek_v3", "mtp"), ("gpt_oss", "model")]),
+    ],
 )
-def test_random_traffic_stays_greedy(tmp_path, device, launches, family, speculate, requests):
-    folder, requests = write_smooth(tmp_path, family), requests * (10 if device.type == "cuda" else 1)
+def test_random_traffic_stays_greedy(tmp_path, device, launches, family, speculate):
+    folder, requests = write_smooth(tmp_path, family), 20 if device.type == "cuda" else 2
     options = {"speculate": speculate, "drafts": 3, "draft_model": folder if speculate == "model" else None}
     engine = load_engine(folder, device, context=64, cache_tokens=256, token_budget=40, **options)
     answers = random_traffic(engine, random.Random(1), requests, SAMPLINGS, lengths=(14,), longest_prompt=28)
