@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch: the specification, the CPU's back end, and the prefill of a GPU without tensor cores.
+"""Attention in plain PyTorch: the specification, the public op on the CPU, and prefill without tensor cores.
 
 Arithmetic is at least FP32. Queries, keys and values are rounded once, after RoPE: the last two to the cache's type.
 """
