@@ -137,9 +137,10 @@ def _check(text: str, context: int | None, encode: Encoder) -> None:
         raise ArgumentError(
             f"text has {text[error.start]!r} at index {error.start}, but should be valid Unicode"
         ) from error
-    if context is not None and len(text) > _STRETCH and size >= context:
-        if (count := _count_in_stretches(text, context, encode)) >= context:
-            raise PromptTooLongError(f"{count} tokens or more", context)
+    if context is None or len(text) <= _STRETCH or size < context:
+        return
+    if (count := _count_in_stretches(text, context, encode)) >= context:
+        raise PromptTooLongError(f"{count} tokens or more", context)
 
 
 def _count_in_stretches(text: str, limit: int, encode: Encoder) -> int:
