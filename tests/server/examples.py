@@ -35,7 +35,7 @@ def get_weather(city: str) -> str:
 
 def check(*events):
     assert set(cities) == {"Oslo"}, cities
-    assert all("Alice" in event.participants for event in events), events
+    assert all("Bob" in event.participants for event in events), events
 
 
 def with_openai():

@@ -34,7 +34,8 @@ def main():
         raw = await read_body(http)
         body = json.loads(raw)
         shape = name, http.url.path, *body, len(body.get("messages") or body.get("input") or ())
-        sent.setdefault(shape, {"client": name, "route": http.url.path, "body": body})
+        if body.get("thread", {}).get("type") != "continue":  # which gets a 404, and is sent again whole
+            sent.setdefault(shape, {"client": name, "route": http.url.path, "body": body})
         return raw
 
     defaults = Defaults({"temperature": 0, "max_tokens": 200})

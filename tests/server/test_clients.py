@@ -179,6 +179,34 @@ def test_what_cannot_be_seen_becomes_a_note(reciting, route, part, shown):
     assert "JVBER" not in prompt
 
 
+def test_anthropics_thread_falls_back_to_the_whole_conversation(reciting):
+    thread = reciting.anthropic.beta.messages.thread(model="any", max_tokens=9)
+    for text in "First", "Second":
+        thread.send({"role": "user", "content": text})
+    assert "First" in reciting.engine.core.prompts[-1].partition("Second")[0]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "kept"),
+    [
+        (RESPONSES, {}, False),
+        (RESPONSES, {"tools": RESPONSES_TOOLS}, True),
+        (RESPONSES, {"tools": RESPONSES_TOOLS, "reasoning": {"context": "current_turn"}}, False),
+        (MESSAGES, {"tools": ANTHROPIC_TOOLS}, True),
+        (CHAT, {"tools": CHAT_TOOLS}, False),
+        (CHAT, {"chat_template_kwargs": {"preserve_thinking": True}}, True),
+    ],
+)
+def test_old_reasoning_is_kept_for_agents_and_on_request(reciting, route, fields, kept):
+    thought = {
+        RESPONSES: {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Pondering."}]},
+        MESSAGES: {"role": "assistant", "content": [{"type": "thinking", "thinking": "Pondering."}]},
+        CHAT: {"role": "assistant", "reasoning_content": "Pondering."},
+    }[route]
+    body = BODIES[route] | fields | {"input" if route == RESPONSES else "messages": [*HELLO, thought, *HELLO]}
+    assert ("<think>\nPondering.\n</think>" in recite(reciting, "", route, **body)[1]) == kept
+
+
 def test_tools_that_are_not_allowed_stay_in_the_prompt_and_cannot_be_called(reciting):
     other = {"type": "function", "function": {"name": "other"}}
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}

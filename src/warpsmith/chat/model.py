@@ -105,7 +105,7 @@ class ChatModel:
     def _written(self, chat: Chat, limit: int | None = None) -> list[Message]:
         self._check(chat, limit)
         turns = _with_results_in_order(_with_one_opening_system_turn(chat.turns))
-        if chat.keeps_reasoning:
+        if chat.variables.get("preserve_thinking", chat.keeps_reasoning):
             turns = self._quirks.with_old_reasoning(turns)
         return self._writer.messages(replace(chat, turns=turns))
 

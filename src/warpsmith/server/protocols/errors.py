@@ -3,6 +3,8 @@
 from warpsmith.chat.formats import Json
 from warpsmith.server.request import HttpError
 
+THREAD_NOT_FOUND = "thread_not_found"  # on which Anthropic's client sends the whole conversation instead
+
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -21,4 +23,5 @@ def openai_error(error: HttpError) -> Json:
 
 def anthropic_error(error: HttpError) -> Json:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    details = {"details": {"error_code": error.code}} if error.code == THREAD_NOT_FOUND else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error), **details}}

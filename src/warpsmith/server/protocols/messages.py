@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from warpsmith.chat.answer import Answer, TokenLogprob
 from warpsmith.chat.formats import Call, Chat, Json, Tool, Turn
 from warpsmith.server.protocols.content import Content, Readable, as_parts, system_text
-from warpsmith.server.protocols.errors import anthropic_error
+from warpsmith.server.protocols.errors import THREAD_NOT_FOUND, anthropic_error
 from warpsmith.server.protocols.fields import Count, Effort, Items, Part, Settings, Skipped, Stops, skipping
 from warpsmith.server.protocols.output import ResponseFormat
 from warpsmith.server.protocols.parser import arguments_of
@@ -180,15 +180,13 @@ class _Edit(Part):
 
 
 class _ContextManagement(Part):
-    """Edits that would save the client tokens. None is made, but one of them says to keep all reasoning."""
+    """Edits that would save the client tokens. None is made, but one says whether to keep old reasoning."""
 
     edits: Items[_Edit] = Field(default=[])
 
-    @property
-    def keeps_reasoning(self) -> bool:
-        return any(
-            edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"}) for edit in self.edits
-        )
+    def keeps_reasoning(self, *, by_default: bool) -> bool:
+        kept = (edit.keep in ("all", {"type": "all"}) for edit in self.edits if edit.type.startswith("clear_thinking"))
+        return next(kept, by_default)
 
 
 class MessagesBody(ConversationBody):
@@ -210,6 +208,14 @@ class MessagesBody(ConversationBody):
     output_format: ResponseFormat | None = None  # where the format stood while it was in beta
     context_management: _ContextManagement = _ContextManagement()
 
+    @classmethod
+    def _to_check(cls, fields: Json) -> Json:
+        """A thread is created as asked and is forgotten at once, since nothing is stored."""
+        if isinstance(thread := fields.get("thread"), dict) and thread.get("type") == "continue":
+            message = "this server stores no threads; send the whole conversation"
+            raise HttpError(404, message, param="thread", code=THREAD_NOT_FOUND)
+        return super()._to_check({key: value for key, value in fields.items() if key != "thread"})
+
     def request(self) -> Request:
         choice, toolbox = self.tool_choice, _Toolbox(self.tools)
         if choice.type == "tool" and not choice.name:
@@ -222,7 +228,7 @@ class MessagesBody(ConversationBody):
             one_call=choice.disable_parallel_tool_use,
             effort=self._effort(),
             thinking_budget=self.thinking.budget_tokens if self.thinking else None,
-            keeps_reasoning=self.context_management.keeps_reasoning,
+            keeps_reasoning=self.context_management.keeps_reasoning(by_default=bool(toolbox.tools)),
         )
         if turns and turns[-1].role == "assistant" and not turns[-1].calls:
             chat = replace(chat, turns=turns[:-1], begun=turns[-1].content)

@@ -137,7 +137,7 @@ class ResponsesBody(ConversationBody):
 
     def request(self) -> Request:
         turns, toolbox = self._conversation
-        keeps = self.reasoning.context == "all_turns"
+        keeps = bool(toolbox.tools) if self.reasoning.context == "auto" else self.reasoning.context == "all_turns"
         chat = Chat(
             turns,
             toolbox.tools,
