@@ -37,7 +37,7 @@ def draw_models(axes):
 def draw_layer(axes):
     tokens = [f"{count:.0f}" for count in row("Tokens")]
     ours = [floor / time for floor, time in zip(row("Qwen3-30B | Floor"), row("| Warpsmith"), strict=True)]
-    theirs = [share / ratio for share, ratio in zip(ours, row("vLLM's time over ours"), strict=True)]
+    theirs = [share / ratio for share, ratio in zip(ours, row("vLLM's time ÷ ours"), strict=True)]
     peer = re.search(r"in the same run, is (vLLM [\d.]+)'s Triton", PAGE)[1]
     axes.axhline(1, color=LIMIT, linewidth=2)
     axes.plot(tokens, ours, "o-", color=OURS, markersize=4, label="Warpsmith")

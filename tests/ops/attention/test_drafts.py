@@ -28,7 +28,7 @@ def test_the_reference():
 def test_layers(device, launches, name):
     attention = layer(device, **(LAYERS | LATER_LAYERS)[name])
     Scene.verify(attention, SPANS, 8).check()
-    assert launches == ["decode_attention"]
+    assert launches in (["decode_attention"], ["decode_attention", "merge_splits"])  # wide heads, where SMs are many
     if device.type == "cuda" or name == "qwen3-next":
         Scene.verify(attention, [(398, 3)], 4).in_fp8().check()
 

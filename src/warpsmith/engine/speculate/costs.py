@@ -29,7 +29,7 @@ class DeviceCosts(NamedTuple):
     link: float = 0.0  # a byte of an offloaded expert
 
 
-_HOPPER = DeviceCosts(layer=50e6, wide_layer=80e6, multiply=0.01, reread=0.6, link=60)
+_HOPPER = DeviceCosts(layer=30e6, wide_layer=40e6, multiply=0.06, reread=0.6, link=60)
 _OTHER_TENSOR_CORES = DeviceCosts(layer=18e6, wide_layer=28e6, multiply=0.02, reread=0.4, link=40)
 _NO_TENSOR_CORES = DeviceCosts(layer=25e6, wide_layer=35e6, multiply=0.25, reread=0.6, link=30)
 _CPU = DeviceCosts(layer=3e6, wide_layer=5e6, multiply=0.2, reread=0.3)
