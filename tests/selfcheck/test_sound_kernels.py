@@ -84,7 +84,7 @@ def test_the_doctor_has_nothing_to_check_on_the_cpu():
 def test_the_doctor_reports_a_broken_kernel_and_passes_the_others(unverified, monkeypatch):
     for name, size in ("HIDDEN", 256), ("FORMATS", ["BF16"]), ("TOKENS", [1]):
         monkeypatch.setattr(ops_doctor, name, size)
-    with unverified(Fault("pick_token", "if (settings.filtered())", "if (false)")):
+    with unverified(Fault("pick_token", "kNoToken && settings.filtered()", "kNoToken && false")):
         code, findings = run_doctor("--device", "cpu")
     assert code == 1
     others = [(verdict, text.split(":")[0]) for verdict, text in findings if verdict != "ok"]

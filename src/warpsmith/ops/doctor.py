@@ -34,7 +34,7 @@ from warpsmith.version import VERSION
 
 DTYPE = torch.bfloat16
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, VOCABULARY = 512, 256, 8, 2, 4000
-TOKENS = 1, 12, 160  # for the GEMV, the skinny GEMM and the GEMM
+TOKENS = 1, 2, 12, 160  # for the GEMV, IMMA, the skinny GEMM and the GEMM
 FORMATS = "BF16", "Q4_K"
 
 
