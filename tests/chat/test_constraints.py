@@ -233,6 +233,22 @@ def test_a_rejected_draft_leaves_no_trace_in_the_mask(tmp_path):
     assert (allowed_after(used, real) == allowed_after(fresh, real)).all()
 
 
+def test_a_draft_that_leads_nowhere_fails_only_an_answer_that_takes_it(tmp_path):
+    model = model_of(tmp_path, FAMILIES["qwen3"])
+    endless = {"$ref": "#/$defs/a"}
+    schema = {"type": "object", "properties": {"a": endless, "b": {"const": 1}}, "$defs": {"a": endless}}
+    used, fresh, taken = (model.prepare_text("A", {}, output=Output(schema)).sequence for _ in range(3))
+    draft, real = (model.tokenizer.encode(text, special=False) for text in ('{"a":', '{"b":1}'))
+    [end] = used.end_tokens
+    for sequence in used, taken:
+        assert allowed_after(sequence, draft).nonzero()[0].tolist() == [end]
+    for length in range(len(real) + 1):
+        assert (allowed_after(used, real[:length]) == allowed_after(fresh, real[:length])).all()
+    used.tokens += [*real, end]
+    taken.tokens += [*draft, end]
+    assert (used.finish_reason, taken.finish_reason) == ("stop", "error")
+
+
 def test_a_bare_string_may_have_a_great_length_limit(tmp_path):
     schema = {"properties": {"city": {"type": "string", "minLength": 1, "maxLength": 100_000}}}
     family, text = FAMILIES["qwen3.5"], "<b>Tromsø</b>\n</par"

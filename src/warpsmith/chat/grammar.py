@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -26,17 +27,26 @@ _stack_size_lock = threading.Lock()  # the size of new threads' stacks is a sett
 class Grammar(Constraint):
     """Holds one answer to a grammar. The matcher follows whatever answer it is asked about, backing up if it must."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, new_matcher: Callable[[], LLMatcher]) -> None:
+        self._new_matcher, self._matcher = new_matcher, new_matcher()
         self._consumed: list[int] = []
+        self._dead_end: tuple[list[int], str] | None = None  # the answer after which the matcher failed, and why
 
     def restrict(self, answer: list[int], allowed: np.ndarray) -> None:
+        if self._matcher.is_error() and not self.error_in(answer):  # it failed on a draft, and cannot back up from that
+            self._consumed, self._dead_end = [], None
+            self._matcher = self._new_matcher()
         if not self._seek(answer):
             return  # it follows a draft that is not allowed, so nobody reads what is drawn
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)[: len(allowed)]
         allowed[: len(mask)] &= mask
-        if self._matcher.is_error():
-            self.error = f"the schema or regex cannot be enforced further: {reason_in(self._matcher.get_error())}"
+        if self._matcher.is_error() and not self._dead_end:
+            self._dead_end = answer.copy(), reason_in(self._matcher.get_error())
+
+    def error_in(self, answer: list[int]) -> str | None:
+        if (dead_end := self._dead_end) is None or answer[: len(dead_end[0])] != dead_end[0]:
+            return None
+        return f"the schema or regex cannot be enforced further: {dead_end[1]}"
 
     def _seek(self, answer: list[int]) -> bool:
         matcher, consumed = self._matcher, self._consumed
@@ -82,7 +92,11 @@ class Grammars:
             self._known.move_to_end(digest)
             if len(self._known) > _CACHED_GRAMMARS:
                 self._known.popitem(last=False)
-            return Grammar(matcher.deep_copy())
+        return Grammar(partial(self._copy, matcher))
+
+    def _copy(self, matcher: LLMatcher) -> LLMatcher:
+        with self._lock:
+            return matcher.deep_copy()
 
     def _matcher(self, source: str) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary(), source, log_level=0, limits=LIMITS)

@@ -9,14 +9,16 @@ import numpy as np
 class Constraint(ABC):
     """Only the engine's thread calls it. Grammars and the thinking budget, which know about text, are in `chat/`."""
 
-    error: str | None = None  # why it can be enforced no further; it then allows only end tokens
-
     @abstractmethod
     def restrict(self, answer: list[int], allowed: np.ndarray) -> None:
         """Clears the bits of the tokens that may not follow `answer`, in uint8 `allowed`. It never clears them all.
 
         `answer` need not continue the previous call's, and may end with drafts that are not allowed.
         """
+
+    def error_in(self, answer: list[int]) -> str | None:
+        """Why `restrict` could go no further in `answer`, and so allowed only end tokens. Any thread may ask."""
+        return None
 
 
 class MinTokens(Constraint):

@@ -96,7 +96,7 @@ class Sequence:
     @property
     def finish_reason(self) -> FinishReason | None:
         if len(self.tokens) > self.prompt_length and self.tokens[-1] in self.end_tokens:
-            return "error" if any(constraint.error for constraint in self.constraints) else "stop"
+            return "error" if self._constraint_error else "stop"
         if len(self.tokens) >= self.limit:
             return "length"
         return "error" if self.failed else "abort" if self.aborted else None
@@ -125,7 +125,11 @@ class Sequence:
                 "in FP16 (use a BF16 checkpoint)"
             )
         if self.finish_reason == "error":
-            raise ArgumentError(next(constraint.error for constraint in self.constraints if constraint.error))
+            raise ArgumentError(self._constraint_error)
+
+    @property
+    def _constraint_error(self) -> str:
+        return next(filter(None, (constraint.error_in(self.answer) for constraint in self.constraints)), "")
 
 
 Chunk = tuple[Sequence, Span]  # the tokens that a sequence prefills in one step
