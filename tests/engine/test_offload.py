@@ -18,7 +18,8 @@ from tests.loading import planned
 from warpsmith.bench.shapes import MODELS
 from warpsmith.checkpoint import open_checkpoint
 from warpsmith.engine import memory_plan, swapper
-from warpsmith.engine.config import EngineConfig
+from warpsmith.engine.config import DECODE_BUCKETS, EngineConfig
+from warpsmith.engine.speculate.options import Speculation
 from warpsmith.errors import ArgumentError, CapacityError
 from warpsmith.jit.devices import standing_in
 from warpsmith.model import CacheSize, OffloadPlan, cache_specs, folded_bytes, load_decoder, plan_load
@@ -108,10 +109,10 @@ def test_loading_allocates_what_was_planned(tmp_path, monkeypatch, family, quant
 def plan(tmp_path, monkeypatch):
     """By default for Qwen3-30B in IQ4_XS on a GPU, with the bytes that the result takes there."""
     monkeypatch.setattr(memory_plan, "fits_on_host", lambda size: size < 15e9)
-    for table in memory_plan.WORKING_BYTES, memory_plan.DRIVER_BYTES:
+    for table in memory_plan.WORKING_BYTES, memory_plan.DRIVER_BYTES, memory_plan.GRAPH_LAYER_BYTES:
         monkeypatch.setitem(table, "cpu", table["cuda"])
 
-    def plan(cap=None, context=None, cache_tokens=None, free=80e9, model="qwen3-30b", quantize="IQ4_XS"):
+    def plan(cap=None, context=None, cache_tokens=None, free=80e9, model="qwen3-30b", quantize="IQ4_XS", mode="off"):
         longest = {} if model == "qwen3-30b" else {"max_position_embeddings": 262144}
         (tmp_path / "config.json").write_text(json.dumps(MODELS[model] | longest))
         checkpoint = open_checkpoint(tmp_path, random_weights=True)
@@ -120,11 +121,12 @@ def plan(tmp_path, monkeypatch):
         made = memory_plan.plan_memory(
             load,
             CPU,
-            EngineConfig(),
+            EngineConfig(decode_buckets=DECODE_BUCKETS),
             context=context,
             cache_tokens=cache_tokens,
             cache_dtype=load.dtype,
             cap=cap and int(cap),
+            speculation=Speculation(mode),
         )
         taken = load.nbytes + rope_bytes(spec, made.context)
         taken += folded_bytes(load)
@@ -152,6 +154,13 @@ def test_a_small_card_needs_no_cap_and_is_told_what_went_where(plan, caplog):
     absent = 48 * 128 - made.offload.resident.total()
     assert f"{absent:,} of its 6,144 experts ({made.offload.host_bytes / 1e9:.2f} GB) are in host memory" in caplog.text
     assert f"a cache of {made.context:,} tokens" in caplog.text
+
+
+@pytest.mark.parametrize("memory", [{"free": 11e9}, {"cap": 12e9}, {"cap": 22e9}])
+def test_room_is_left_for_the_graphs_of_rounds(plan, memory):
+    """Lookup has 72 graphs of the whole model, each with about 500 kernels of 10 KB."""
+    (_, without), (_, taken) = plan(**memory), plan(**memory, mode="auto")
+    assert 0.36e9 < without - taken < 0.5e9
 
 
 def test_a_model_that_fits_keeps_its_experts(plan, caplog):

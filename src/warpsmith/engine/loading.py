@@ -71,6 +71,7 @@ def assemble(
         cache_tokens=cache_tokens,
         cache_dtype=cache_dtype,
         cap=gpu_memory,
+        speculation=speculation,
     )
     drafter: Drafter | None = None
     if draft is not None:

@@ -12,10 +12,13 @@ import psutil
 import torch
 
 from warpsmith import jit
-from warpsmith.checkpoint import LoadPlan
+from warpsmith.checkpoint import LoadPlan, ModelSpec
 from warpsmith.engine.cache import max_window_pages
 from warpsmith.engine.config import EngineConfig
+from warpsmith.engine.speculate.costs import layers_launched
 from warpsmith.engine.speculate.drafter import Drafter
+from warpsmith.engine.speculate.options import OFF, Speculation
+from warpsmith.engine.speculate.policy import round_shapes
 from warpsmith.errors import ArgumentError, CapacityError, shown
 from warpsmith.model import CacheKind, CacheSize, CacheSpec, OffloadPlan, cache_specs, folded_bytes
 from warpsmith.model.memory import fits_on_host, rope_bytes
@@ -23,6 +26,10 @@ from warpsmith.ops.batch import PAGE_TOKENS, pages_for
 
 # Set aside for a prefill step's activations, and on a GPU for the graphs' scratch and the libraries' workspaces.
 WORKING_BYTES = {"cuda": 1_250_000_000, "cpu": 300_000_000}
+
+# For each layer in each graph of a round of speculation. The driver keeps about 10 KB for each of some ten kernels, by
+# the estimate in NVIDIA's CCCL. The rest is for the hidden states that a graph returns.
+GRAPH_LAYER_BYTES = {"cuda": 120_000, "cpu": 0}
 
 # What a process holds before its first tensor, which a cap includes: the driver's context and the libraries' code.
 DRIVER_BYTES = {"cuda": 700_000_000, "cpu": 0}
@@ -177,6 +184,7 @@ def plan_memory(
     cache_tokens: int | None,
     cache_dtype: torch.dtype,
     cap: int | None,
+    speculation: Speculation = OFF,
     drafter: Drafter | None = None,
     only_if_roomy: bool = False,
 ) -> MemoryPlan:
@@ -200,7 +208,8 @@ def plan_memory(
             free = max(0, cap - driver)
             conditions.append(f"with a gpu_memory of {gigabytes(cap)}, of which the driver takes {gigabytes(driver)}, ")
     weights = load.nbytes + (folded_bytes(load) if has_kernels else 0) + (drafter.nbytes if drafter else 0)
-    needs = Needs(context, cache_tokens, spec.context, weights, WORKING_BYTES[device.type], free, costs)
+    graphs = int(GRAPH_LAYER_BYTES[device.type] * _layers_in_rounds(spec, config, speculation, drafter))
+    needs = Needs(context, cache_tokens, spec.context, weights, WORKING_BYTES[device.type] + graphs, free, costs)
     if _shares_host_memory(device):
         needs = needs.sparing_the_host()
     if only_if_roomy and needs.fit().context < (context or min(spec.context, cache_tokens or spec.context)):
@@ -259,6 +268,16 @@ def free_bytes(device: torch.device) -> int:
 
 def gigabytes(count: int) -> str:
     return f"{count / 1e9:.2f} GB"
+
+
+def _layers_in_rounds(spec: ModelSpec, config: EngineConfig, options: Speculation, drafter: Drafter | None) -> float:
+    """Over all graphs of rounds. Each is captured twice: whole, and in parts for sampling that needs the host."""
+    model, draft = layers_launched(spec) + 1, drafter.costs.layers + 1 if drafter else 0  # a head and sampler are one
+    return 2 * sum(
+        model + (shape.model_steps + 1) * draft
+        for rows in config.decode_buckets
+        for shape in round_shapes(options, config, drafter is not None, rows)
+    )
 
 
 def _offloaded(needs: Needs, offload: OffloadPlan) -> MemoryPlan:

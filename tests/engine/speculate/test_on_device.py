@@ -12,6 +12,7 @@ from tests.engine.test_offload import SIZES, cap_for
 from tests.engine.test_on_device import MARGIN, assert_right
 from tests.mtp import add_head
 from warpsmith import jit
+from warpsmith.engine import memory_plan
 
 # Every expert is routed to, so that no rounding can change the choice.
 SMOOTH = {
@@ -57,7 +58,8 @@ def test_the_heads_logits(tmp_path, device, monkeypatch, family):
 
 
 @pytest.mark.slow
-def test_offloaded_experts_change_no_bit_and_leave_out_a_head_that_nobody_asked_for(tmp_path, device):
+def test_offloaded_experts_change_no_bit_and_leave_out_a_head_that_nobody_asked_for(tmp_path, device, monkeypatch):
+    monkeypatch.setitem(memory_plan.GRAPH_LAYER_BYTES, "cuda", 0)  # they would outweigh this model's experts
     folder, results = (
         add_head(write_checkpoint(tmp_path, "qwen3_5_moe_text", dtype=torch.bfloat16, num_hidden_layers=4)),
         [],

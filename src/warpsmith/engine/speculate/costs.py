@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from warpsmith import jit
-from warpsmith.checkpoint import LoadPlan, MoeSpec, SparseAttentionSpec, WeightName
+from warpsmith.checkpoint import LoadPlan, ModelSpec, MoeSpec, SparseAttentionSpec, WeightName
 from warpsmith.model import CacheKind, CacheSpec, OffloadPlan
 from warpsmith.model.offload import ROLES
 from warpsmith.ops.batch import PAGE_TOKENS
@@ -39,6 +39,11 @@ def device_costs(device: torch.device) -> DeviceCosts:
     if (gpu := jit.gpu_for(device)) is None:
         return _CPU
     return _HOPPER if gpu.hopper else _OTHER_TENSOR_CORES if gpu.has_tensor_cores else _NO_TENSOR_CORES
+
+
+def layers_launched(spec: ModelSpec) -> float:
+    """The launches of a pass, in those of an ordinary layer."""
+    return len(spec.layers) * (_HYPER_LAUNCHES if spec.layers[0].hyper else 1)
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ class PassCosts:
         )
         return PassCosts(
             costs,
-            len(layers) * (_HYPER_LAUNCHES if layers[0].hyper else 1),
+            layers_launched(plan.spec),
             dense_bytes,
             costs.multiply * (dense_values + share * routed_values),
             routed_bytes * (1 + misses * costs.link),

@@ -64,27 +64,30 @@ class _History:
     idle_steps: int = 0  # since the model last drafted
 
 
+def round_shapes(options: Speculation, config: EngineConfig, has_model: bool, sequences: int) -> list[Shape]:
+    """The rounds that a batch of this size may run. They are few where each has a graph."""
+    deepest = min(config.round_rows // config.decode_rows(sequences) - 1, MAX_DRAFTS)
+    if options.mode == "off":
+        depths = []
+    elif pinned := options.drafts:
+        depths = [(min(pinned, deepest), min(pinned, deepest) * has_model)]
+    elif not config.decode_buckets:
+        steps = [0] * options.uses_lookup + [3, MAX_DRAFTS] * has_model
+        depths = [(depth, min(step, depth)) for depth in range(1, 1 + MAX_DRAFTS) for step in steps]
+    elif not has_model:
+        depths = [(1, 0), (3, 0), (7, 0)]
+    else:
+        depths = [(1, 1), (2, 2), (3, 3), *([(7, 0), (7, 3)] if options.uses_lookup else [(5, 5)])]
+    return [Shape(*each) for each in dict.fromkeys(depths) if 1 <= each[0] <= deepest]
+
+
 class Policy:
     def __init__(self, options: Speculation, costs: PassCosts, drafter: Drafter | None, config: EngineConfig) -> None:
         self._options, self._costs, self._drafter, self._config = options, costs, drafter, config
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
 
     def shapes(self, sequences: int) -> list[Shape]:
-        """The rounds that a batch of this size may run. They are few where each has a graph."""
-        config, has_model, pinned = self._config, self._drafter is not None, self._options.drafts
-        deepest = min(config.round_rows // config.decode_rows(sequences) - 1, MAX_DRAFTS)
-        if self._options.mode == "off":
-            depths = []
-        elif pinned:
-            depths = [(min(pinned, deepest), min(pinned, deepest) * has_model)]
-        elif not config.decode_buckets:
-            steps = [0] * self._options.uses_lookup + [3, MAX_DRAFTS] * has_model
-            depths = [(depth, min(step, depth)) for depth in range(1, 1 + MAX_DRAFTS) for step in steps]
-        elif not has_model:
-            depths = [(1, 0), (3, 0), (7, 0)]
-        else:
-            depths = [(1, 1), (2, 2), (3, 3), *([(7, 0), (7, 3)] if self._options.uses_lookup else [(5, 5)])]
-        return [Shape(*each) for each in dict.fromkeys(depths) if 1 <= each[0] <= deepest]
+        return round_shapes(self._options, self._config, self._drafter is not None, sequences)
 
     def plan(self, sequences: list[Sequence]) -> Round | None:
         """The round for sequences whose next token is allocated, or None for a plain step."""
