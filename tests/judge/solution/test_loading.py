@@ -176,3 +176,6 @@ def test_each_set_of_constants_is_prepared_once_and_again_when_it_changes(tmp_pa
     layers[1] += 5
     assert run(x, layers[1])[0, 0] == 12
     assert [run(x, torch.full((1024,), float(number)))[0, 0] for number in range(7, 10)] == [14, 16, 18]
+    with torch.inference_mode():
+        weight = torch.ones(1024)
+        assert [run(x, weight.add_(1))[0, 0] for _ in range(2)] == [4, 6]

@@ -46,8 +46,9 @@ class PreparedInstances:
         if instance is None or instance.is_free:
             storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
             instance = self._instances[key] = _Instance(self._spare(), storages)
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-        if instance.versions != versions:
+        # A tensor that was made in inference mode does not count its writes, so it may always have changed.
+        versions = None if any(tensor.is_inference() for tensor in tensors) else [x._version for x in tensors]
+        if versions is None or instance.versions != versions:
             dense = [x.detach().contiguous() if isinstance(x, torch.Tensor) else x for x in inputs]
             instance.bound.prepare(dense)
             copied = (place for place in self._problem.constant_inputs if not _is_contiguous(inputs[place]))
