@@ -126,6 +126,8 @@ def test_a_pydantic_model_gives_an_instance_unless_the_answer_is_cut(folder):
         assert done.parsed == model.model_validate_json(done.text)
     assert engine.chat(HELLO, schema=Forecast, max_tokens=9).parsed is None
     assert engine.chat(HELLO, schema={"const": 123}, stop="3").parsed is None
+    for schema in {"const": 123}, {"const": [1, 3]}:
+        assert engine.chat(HELLO, schema=schema, stop_token_ids=engine.tokenize("3")[-1:]).parsed is None
 
 
 def test_a_dict_gives_json_and_a_regex_only_text(engine):
@@ -178,6 +180,12 @@ def test_results_without_ids_answer_the_calls_in_order(echo_folder):
     _, assistant, *results = given(engine)["messages"]
     asked = {call["id"]: call["function"]["arguments"]["city"] for call in assistant["tool_calls"]}
     assert asked == {result["tool_call_id"]: result["content"] for result in results}
+
+
+@pytest.mark.parametrize("value", ["[" * 300 + "]" * 300, "7" * 5000], ids=["deep", "long"])
+def test_a_call_that_python_cannot_parse_is_kept_as_text(echo_folder, value):
+    engine = scripted(echo_folder, CALL.format("?").replace('"?"', value), context=8192)
+    assert [call.arguments for call in engine.chat(HELLO, tools=CHAT_TOOLS).tool_calls] == [f'{{"city": {value}}}']
 
 
 def test_a_call_that_is_cut_or_not_offered_is_no_call(echo_folder):

@@ -3,6 +3,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import subprocess
 import sys
 
@@ -177,6 +178,18 @@ def test_another_file_is_left_as_it_is(job, core, capsys, content):
     job.out.write_bytes(content)
     assert (job.run(), job.out.read_bytes()) == (2, content)
     assert "was not written by" in capsys.readouterr().err
+
+
+def test_a_model_is_known_by_its_weights_and_not_by_its_place(folder, job, core, tmp_path, capsys):
+    job.write(*prompts("a"))
+    job.run()
+    moved = shutil.copytree(folder, tmp_path / "later" / folder.name)
+    assert Job(moved, tmp_path).run() == 0
+    weights = next(moved.glob("*.safetensors"))
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[: len(whole) * 9 // 10].ljust(len(whole), b"\1"))
+    assert Job(moved, tmp_path).run() == 2
+    assert "whose weights differ" in capsys.readouterr().err
 
 
 def test_the_answers_of_another_job_are_left_as_they_are(job, core, capsys):

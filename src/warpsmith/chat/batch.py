@@ -1,10 +1,11 @@
 """Requests under way. Nothing here steps the engine or waits, so a thread and a coroutine run them alike."""
 
-import json
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
+
+from pydantic_core import from_json
 
 from warpsmith.chat.answer import Answer, Ending
 from warpsmith.chat.completion import Completion, Outcome, Reason, ThinkTags
@@ -19,9 +20,10 @@ _REASONS: dict[Ending, Reason] = {"end": "stop", "stop_string": "stop", "calls":
 class Request:
     """A completion in the making. With an `answer`, each token is parsed and checked for stop strings as it comes."""
 
-    def __init__(self, completion: Completion, answer: Answer | None = None) -> None:
+    def __init__(self, completion: Completion, answer: Answer | None = None, own_ends: Collection[int] = ()) -> None:
+        """`own_ends` are the model's end tokens. Any other may end an answer before it fits its schema."""
         self.completion, self.answer, self.sequence = completion, answer, completion.sequence
-        self.has_ended = False
+        self.has_ended, self._own_ends = False, own_ends
         self._pieces: list[Piece] = []
 
     @contextmanager
@@ -51,8 +53,9 @@ class Request:
                 break
             self._pieces += answer.push(token)
             if answer.ending:
-                text, calls = "".join(map(ThinkTags().write, self._pieces)), list(_calls_in(self._pieces))
-                whole = self.text_of("text") if answer.ending == "end" else None
+                text = "".join(map(ThinkTags().write, self._pieces))
+                calls = list(_calls_in(self._pieces, is_cut=answer.ending == "length"))
+                whole = self.text_of("text") if answer.ending == "end" and token in self._own_ends else None
                 self.completion.settle(Outcome(text, calls, answer.tokens, _REASONS[answer.ending], whole))
                 self.has_ended = True
                 break
@@ -94,13 +97,18 @@ class Batch:
         self._core.abandon(*(request.sequence for request in self._open))
 
 
-def _calls_in(pieces: list[Piece]) -> Iterator[Call]:
+def _calls_in(pieces: list[Piece], *, is_cut: bool) -> Iterator[Call]:
     calls: list[list[str]] = []
     for kind, text in pieces:
         if kind == "call":
             calls.append([text])
         elif kind == "arguments":
             calls[-1].append(text)
-    for name, *arguments in calls:
-        with suppress(json.JSONDecodeError):  # the token limit cut it
-            yield Call(f"call_{secrets.token_hex(12)}", name, json.loads("".join(arguments)))
+    for number, (name, *parts) in enumerate(calls, 1):
+        try:
+            arguments = from_json("".join(parts))
+        except ValueError:
+            if is_cut and number == len(calls):
+                return
+            arguments = "".join(parts)  # valid, but too deep or with too long a number to parse
+        yield Call(f"call_{secrets.token_hex(12)}", name, arguments)

@@ -16,6 +16,7 @@ from pydantic_core import from_json, to_json
 from warpsmith.chat.formats import Json
 from warpsmith.errors import FileError
 
+_SAMPLES, _SAMPLE_BYTES = 64, 2**12  # of each file of weights
 _RECORD_START = b'{"line":'
 # JSON may hold these as they are, but some readers would end a line there.
 _LINE_BREAKS = {character.encode(): f"\\u{ord(character):04x}".encode() for character in "\x85\u2028\u2029"}
@@ -33,11 +34,25 @@ def read_rows(path: Path) -> Iterator[tuple[int, bytes]]:
                 yield line, row
 
 
+def weights_hash(model: str) -> str:
+    """Tells apart checkpoints of one name, wherever they are moved. A hub id has no files here, and is its own name."""
+    path, digest = Path(model).expanduser(), hashlib.sha256()
+    with _blaming(path):
+        files = sorted([*path.glob("*.safetensors"), *path.glob("*.gguf")]) if path.is_dir() else [path]
+        for weights in filter(Path.is_file, files):
+            with weights.open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                for sample in range(_SAMPLES):
+                    file.seek(size * sample // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
+
+
 class Results:
     """The output. A record is appended whole as its row ends, and knows that row by a hash, so rows may be moved."""
 
-    def __init__(self, path: Path, rows: Path, model: str) -> None:
-        self.path, self._rows, self._model = path, rows, model
+    def __init__(self, path: Path, rows: Path, model: str, model_hash: str) -> None:
+        self.path, self._rows, self._model, self._model_hash = path, rows, model, model_hash
         self._hashes = {line: _hash(row) for line, row in read_rows(rows)}
         self._offsets: dict[int, int] = {}  # of each line's record
         self._files = ExitStack()  # all that `path` has named stay open, and so locked
@@ -74,9 +89,10 @@ class Results:
                 yield line, row
 
     def add(self, line: int, fields: Json) -> None:
+        origin = {"model": self._model, "model_hash": self._model_hash, "row_hash": self._hashes[line]}
         with _blaming(self.path):
             self._offsets[line] = self._file.seek(0, os.SEEK_END)
-            self._file.write(_encoded({"line": line, **fields, "model": self._model, "row_hash": self._hashes[line]}))
+            self._file.write(_encoded({"line": line, **fields, **origin}))
             self._file.flush()
 
     def _locked(self, path: Path) -> BinaryIO:
@@ -99,6 +115,8 @@ class Results:
                 continue
             if record.get("model") != self._model:
                 raise self._foreign(number, f"is an answer of {record.get('model')}, and not of {self._model}")
+            if record.get("model_hash") != self._model_hash:
+                raise self._foreign(number, f"is an answer of another {self._model}, whose weights differ")
             if not lines[record["row_hash"]]:
                 raise self._foreign(number, f"answers a row that {self._rows} does not have")
             self._offsets[lines[record["row_hash"]].popleft()] = start

@@ -175,7 +175,8 @@ class Engine:
             raise ArgumentError("stop, schema and regex work on text, and the checkpoint has no tokenizer")
         if output:
             self.chat_model.constrain(sequence, output)
-        return Request(completion, Answer(sequence, self.tokenizer, continues=bool(output), stops=stops))
+        answer = Answer(sequence, self.tokenizer, continues=bool(output), stops=stops)
+        return Request(completion, answer, self.core.spec.end_tokens)
 
     def chat_request(self, messages: list[Message], options: ChatOptions) -> Request:
         chat, stops = chat_of(messages, options), check_stop(options.get("stop"))
@@ -184,7 +185,7 @@ class Engine:
             answer = model.prepare_chat(chat, for_the_core, stops)
         else:
             answer = model.prepare_messages(with_plain_contents(messages), for_the_core, stops, chat)
-        return Request(Completion(answer.sequence, schema=options.get("schema")), answer)
+        return Request(Completion(answer.sequence, schema=options.get("schema")), answer, self.core.spec.end_tokens)
 
     def run(self, requests: Iterable[Request]) -> Generator[Request, None, None]:
         """Yields each request when it ends. It takes them from `requests` only as the engine has room."""

@@ -50,14 +50,14 @@ def batch(
     seed: sampling.Seed = None,
 ) -> None:
     """Answer every row of a JSON Lines file. Run it again to go on after an interruption."""
-    from warpsmith.chat.batch_files import Results
+    from warpsmith.chat.batch_files import Results, weights_hash
     from warpsmith.chat.batch_rows import answer_rows
     from warpsmith.chat.engine import load_engine
     from warpsmith.engine.speculate.options import check_speculation
 
     given = sampling.given_to(command)
     speculation = check_speculation(speculate, drafts, draft_model)
-    results = Results(out, rows, public_name(model))
+    results = Results(out, rows, public_name(model), weights_hash(model))
     with results.opened():
         if not (left := results.total - results.done):
             typer.echo(f"Every row has its answer in {out} already.", err=True)
