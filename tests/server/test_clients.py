@@ -1,9 +1,11 @@
 """What agents and frameworks send. `agents.py` and `frameworks.py` run the real ones."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 from tests.chat.helpers import scripted
 from tests.checkpoints import VOCABULARY, write_checkpoint
@@ -159,6 +161,15 @@ def test_claude_code_loads_a_deferred_tool_where_it_asked_for_it(reciting):
     assert '"tide"' in recite(reciting, "", MESSAGES, messages=HELLO, **asked)[1]
 
 
+def test_a_tool_that_comes_and_goes_is_defined_once(reciting):
+    """Or a body of 1 MB could ask for gigabytes of text."""
+    tools = [*ANTHROPIC_TOOLS, {"name": "tide", "description": "Ebb.", "input_schema": CITY, "defer_loading": True}]
+    changes = [{"type": kind, "tool": {"name": "tide"}} for kind in ("tool_removal", "tool_addition")] * 3
+    messages = [*HELLO, {"role": "user", "content": changes}]
+    reply, prompt = recite(reciting, xml("tide"), MESSAGES, messages=messages, tools=tools, max_tokens=99)
+    assert (prompt.count("Ebb."), reply["stop_reason"]) == (1, "tool_use")
+
+
 @pytest.mark.parametrize(
     ("route", "part", "shown"),
     [
@@ -205,6 +216,19 @@ def test_old_reasoning_is_kept_for_agents_and_on_request(reciting, route, fields
     }[route]
     body = BODIES[route] | fields | {"input" if route == RESPONSES else "messages": [*HELLO, thought, *HELLO]}
     assert ("<think>\nPondering.\n</think>" in recite(reciting, "", route, **body)[1]) == kept
+
+
+def test_old_reasoning_that_spells_its_closing_tag_stays_reasoning(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    backend = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
+    backend.add_tokens(["<think>", "</think>"])
+    backend.save(str(copy / "tokenizer.json"))
+    messages = [*HELLO, {"role": "assistant", "reasoning_content": "It has </think> in it.", "content": "No."}, *HELLO]
+    with serving(scripted(copy)) as server:
+        reply = post(server, "/tokenize", messages=messages, chat_template_kwargs={"preserve_thinking": True})
+    tokens = reply.json()["tokens"]
+    start, end = (tokens.index(backend.token_to_id(tag)) for tag in ("<think>", "</think>"))
+    assert backend.decode(tokens[start + 1 : end]) == "\nIt has </think> in it.\n"
 
 
 def test_tools_that_are_not_allowed_stay_in_the_prompt_and_cannot_be_called(reciting):

@@ -16,6 +16,7 @@ from tests.checkpoints import reference_logits
 from tests.server.helpers import BODIES, HELLO, command, serving, wait_for
 from warpsmith.chat import grammar
 from warpsmith.cli import main
+from warpsmith.server.protocols.reply import json_parts, to_json
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = BODIES
 
@@ -133,6 +134,31 @@ def test_slow_grammars_delay_no_other_request(server, monkeypatch):
         assert complete(server, "A")["choices"]
         go_on.set()
     assert [future.result()["choices"][0]["text"] for future in held] == [f"slow{index}" for index in range(4)]
+
+
+def test_few_of_a_requests_grammars_run_at_once(server, monkeypatch):
+    core, counts = server.engine.core, []
+    step = core.step
+    monkeypatch.setattr(core, "step", lambda: counts.append(core.stats().running + core.stats().waiting) or step())
+    choices = complete(server, ["A", "B"], n=20, structured_outputs={"regex": "ok"})["choices"]
+    assert ([choice["text"] for choice in choices], max(counts)) == (["ok"] * 40, 16)
+    server.wait_until_idle()
+
+
+def test_what_a_body_multiplies_is_limited(server, monkeypatch):
+    biased = {"prompt": ["A"] * 4, "n": 128, "logit_bias": dict.fromkeys(range(513), 1)}
+    assert "times the number of choices" in server.http.post(COMPLETIONS, json=biased).json()["error"]["message"]
+    monkeypatch.setattr("warpsmith.server.protocols.tokens.MAX_CHARACTERS", 20)
+    start = server.tokenizer.encode("<|start|>")
+    assert [server.http.post("/detokenize", json={"tokens": start * n}).status_code for n in (2, 3)] == [200, 400]
+
+
+def test_many_log_probabilities_are_written_in_short_parts():
+    scores = [{"token": "é", "top_logprobs": [{"bytes": [1]}]}] * 3000
+    reply = {"choices": [{"logprobs": {"content": scores}}] * 2, "output": [{"content": [{"logprobs": scores}]}]}
+    parts = list(json_parts(reply := reply | {"none": [], "empty": {}}))
+    assert "".join(parts) == to_json(reply)
+    assert max(map(len, parts)) < len(to_json(scores)) / 10
 
 
 def test_the_fields_of_other_servers_mean_what_they_do_there(server):

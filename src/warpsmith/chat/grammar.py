@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -28,9 +28,14 @@ class Grammar(Constraint):
     """Holds one answer to a grammar. The matcher follows whatever answer it is asked about, backing up if it must."""
 
     def __init__(self, new_matcher: Callable[[], LLMatcher]) -> None:
-        self._new_matcher, self._matcher = new_matcher, new_matcher()
+        self._new_matcher = new_matcher
         self._consumed: list[int] = []
         self._dead_end: tuple[list[int], str] | None = None  # the answer after which the matcher failed, and why
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """A copy can take megabytes, so an answer that is still waiting has none."""
+        return self._new_matcher()
 
     def restrict(self, answer: list[int], allowed: np.ndarray) -> None:
         if self._matcher.is_error() and not self.error_in(answer):  # it failed on a draft, and cannot back up from that

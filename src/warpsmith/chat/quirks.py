@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from warpsmith.chat.formats import Call, Chat, Turn
+from warpsmith.checkpoint.tokenizer.markup import joined, with_markers
 from warpsmith.errors import ArgumentError
 
 # Python's callers get every family's reasoning between these, which are Qwen3's.
@@ -64,8 +65,9 @@ def _inlined(turns: list[Turn]) -> list[Turn]:
     """Reasoning before the last user's turn moves into the content. A space in its place stops templates from looking
     for it there."""
     last = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    opening, closing = (with_markers(tag, [tag.strip()]) for tag in (THINK_OPEN, THINK_CLOSE))
     return [
-        replace(turn, content=THINK_OPEN + turn.reasoning.strip() + THINK_CLOSE + turn.content.strip(), reasoning=" ")
+        replace(turn, content=joined([opening, turn.reasoning.strip(), closing, turn.content.strip()]), reasoning=" ")
         if turn.role == "assistant" and index < last
         else turn
         for index, turn in enumerate(turns)

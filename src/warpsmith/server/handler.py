@@ -5,8 +5,9 @@ import logging
 import re
 import time
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
 from fastapi import Request, Response
@@ -21,7 +22,7 @@ from warpsmith.server.log import NOTE
 from warpsmith.server.metrics import DISCONNECTED, Metrics
 from warpsmith.server.prepare import Preparer, compiles
 from warpsmith.server.protocols.errors import anthropic_error, openai_error
-from warpsmith.server.protocols.reply import Body, Reply, to_json, total
+from warpsmith.server.protocols.reply import Body, Reply, json_parts, to_json, total
 from warpsmith.server.protocols.tokens import Query
 from warpsmith.server.request import HttpError
 from warpsmith.server.worker import Job, Worker
@@ -35,6 +36,7 @@ _END = {"type": "http.response.body"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 _PREPARERS = 2  # each may take 100 MB, and competes with the streams for the interpreter's lock
 _COMPILERS = 2  # apart from those, so that a slow grammar delays no request that has none
+_GRAMMARS_AT_ONCE = 16  # of one request's choices. Every step waits for their masks, and one can take 20 ms
 _QUOTATION = re.compile(r"""(: |(?<!\w)['"{[]).*""", re.DOTALL)  # the part of a message that may be the client's text
 _WRITE_BYTES = 2**16  # at a time, so that a client which reads slowly is seen to read
 
@@ -75,6 +77,7 @@ class RequestHandler(Response):
         self._start = time.perf_counter()
         self._replies: dict[Sequence, Reply] = {}  # of the choices that are still open
         self._clocks: dict[Sequence, float] = {}  # when the latest token of each came
+        self._unstarted: Iterator[Sequence] = iter(())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -102,15 +105,17 @@ class RequestHandler(Response):
         state = self._state
         prepared = await asyncio.wrap_future(state.preparers.submit(self._parse, raw, caller))
         del raw
+        at_once = _GRAMMARS_AT_ONCE if callable(prepared) else None
         if callable(prepared):
             prepared = await asyncio.wrap_future(state.compilers.submit(prepared))
         if isinstance(prepared, dict):
             self._status = 200
-            return await _respond(prepared, send)
+            return await _respond(to_json(prepared).encode(), send)
         replies, stream = prepared
         self._replies = {reply.answer.sequence: reply for reply in replies}
         job, answers = Job(list(self._replies)), [reply.answer for reply in replies]
-        state.worker.submit(job)
+        self._unstarted = iter(job.sequences)
+        state.worker.submit(job, *islice(self._unstarted, at_once))
         try:
             await (self._stream if stream else self._whole)(replies, job, send)
         finally:
@@ -135,7 +140,12 @@ class RequestHandler(Response):
     async def _whole(self, replies: list[Reply], job: Job, send: Send) -> None:
         while self._replies:
             await self._advance(job, stream=False)
-        await _respond(replies[0].whole(), send)
+        first = replies[0]
+        if first.answer.scores is None:
+            text = to_json(first.whole())
+        else:  # log-probabilities can take seconds to write
+            text = await asyncio.to_thread(lambda: "".join(json_parts(first.whole())))
+        await _respond(text.encode(), send)
 
     async def _stream(self, replies: list[Reply], job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -164,6 +174,8 @@ class RequestHandler(Response):
             if reply.answer.ending:
                 self._state.worker.cancel(sequence)
                 del self._replies[sequence]
+                if following := next(self._unstarted, None):
+                    self._state.worker.submit(job, following)
         if not self._replies:
             self._status = 200
         return frames
@@ -187,10 +199,10 @@ def _summary(answers: list[Answer]) -> str:
     return f"{prompt} prompt tokens ({cached} cached), {written} generated, {', '.join(endings)}"
 
 
-async def _respond(content: Json, send: Send) -> None:
-    response = json_response(content)
-    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-    await _write(send, bytes(response.body))
+async def _respond(body: bytes, send: Send) -> None:
+    headers = Response(body, media_type="application/json").raw_headers
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await _write(send, body)
     await send(_END)
 
 

@@ -12,6 +12,7 @@ from warpsmith.engine.request import Options, check_options
 from warpsmith.server.request import THINKING_SWITCHES, HttpError, Request, Texts
 
 MAX_PROMPT_TOKENS = 2**20  # in all the choices of one request
+MAX_TOTAL_BIASES = 2**18  # the same. Every step uploads them
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Preparer:
         """`request.n` for each prompt in turn."""
         options = cast(Options, self._options | request.options | {"cache_salt": salt})
         check_options(options)
+        choices = request.n * (1 if isinstance(request.prompt, Chat) else len(request.prompt.prompts))
+        if choices * len(options.get("logit_bias") or ()) > MAX_TOTAL_BIASES:
+            message = f"logit_bias's entries times the number of choices should be at most {MAX_TOTAL_BIASES:,}"
+            raise HttpError(400, message, param="logit_bias")
         if isinstance(request.prompt, Chat):
             chat = self.with_defaults(request.prompt)
             made = self.model.prepare_choices(chat, _reseeded(options, request.n), request.stops)

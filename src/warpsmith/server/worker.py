@@ -66,12 +66,13 @@ class Worker:
         self._jobs: dict[Sequence, Job] = {}  # oldest first
         self._broken = False
 
-    def submit(self, job: Job) -> None:
-        self._inbox.put(lambda: self._add(job))
+    def submit(self, job: Job, *sequences: Sequence) -> None:
+        """Starts these of the job's sequences."""
+        self._inbox.put(lambda: self._add(job, *sequences))
 
     def cancel(self, *sequences: Sequence) -> None:
-        """Frees their pages before the next step. One that has ended is left as it is."""
-        self._inbox.put(lambda: self._remove(*sequences))
+        """Frees their pages and grammars before the next step. Their tokens must no longer be wanted."""
+        self._inbox.put(lambda: self._release(*sequences))
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -99,12 +100,17 @@ class Worker:
         self.usage = self._core.stats()
         return True
 
-    def _add(self, job: Job) -> None:
-        self._jobs |= dict.fromkeys(job.sequences, job)
-        self._core.add(*job.sequences)
+    def _add(self, job: Job, *sequences: Sequence) -> None:
+        self._jobs |= dict.fromkeys(sequences, job)
+        self._core.add(*sequences)
 
     def _remove(self, *sequences: Sequence) -> None:
         self._core.abandon(*(sequence for sequence in sequences if self._jobs.pop(sequence, None)))
+
+    def _release(self, *sequences: Sequence) -> None:
+        self._remove(*sequences)
+        for sequence in sequences:
+            sequence.constraints = []
 
     def _step(self) -> None:
         batch = []

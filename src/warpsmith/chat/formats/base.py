@@ -11,6 +11,7 @@ from warpsmith.chat.formats.lark import SPACE, Lark, one_of
 from warpsmith.chat.formats.prose import Offered
 from warpsmith.chat.formats.reader import Reader
 from warpsmith.chat.formats.schema import Schema
+from warpsmith.checkpoint.tokenizer.markup import joined
 
 
 class Start(NamedTuple):
@@ -129,7 +130,7 @@ def without_late_system(turns: Sequence[Turn]) -> list[Turn]:
             kept[-1][1].extend(notes)
             notes = []
     kept += [(Turn("user"), notes)] if notes else []
-    return [replace(turn, content="\n\n".join(parts)) for turn, parts in kept]
+    return [replace(turn, content=joined(parts, "\n\n")) for turn, parts in kept]
 
 
 def with_object_arguments(turn: Turn) -> Turn:

@@ -92,6 +92,8 @@ def with_leading_reasoning(answer: str) -> str:
     for opening, closing in (("<think>", "</think>"), ("<|channel>", "<channel|>")):
         if answer.lstrip().startswith(opening):
             start = answer.index(opening)
+            if is_markup(answer, opening, start):  # whoever wrote it knew where the reasoning ends
+                return answer
             end = answer.find(closing)
             end, closing = (len(answer), "") if end < 0 else (end, closing)
             space, thought = answer[:start], answer[start + len(opening) : end]

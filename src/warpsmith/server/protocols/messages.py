@@ -87,6 +87,7 @@ class _Toolbox:
         defers = len(self._known) == len(tools)
         self.tools = [tool.tool(listed=True) for tool in self._known.values() if not (defers and tool.defer_loading)]
         self.allowed = {tool.name for tool in self.tools}
+        self._shown = set(self.allowed)  # each definition is written once, however often its tool comes back
 
     def text_of(self, block: "Readable | _ToolReference | _ToolChange") -> str:
         """What the model reads in place of `block`. A tool that it refers to is loaded or removed."""
@@ -99,16 +100,17 @@ class _Toolbox:
             return f"The tool {block.tool.name} can no longer be called."
         if isinstance(tool := block.tool.definition, _Tool):
             self._known[tool.name] = tool
-            self.allowed.discard(tool.name)
+            self._shown.discard(tool.name)
         return self._load(tool.name if isinstance(tool, _Tool) else block.tool.name)
 
     def _load(self, name: str) -> str:
         if name not in self._known:
             return f"The tool {name} is not available."
-        if name in self.allowed:
+        self.allowed.add(name)
+        if name in self._shown:
             return f"The tool {name} can be called."
         self.tools.append(self._known[name].tool(listed=False))
-        self.allowed.add(name)
+        self._shown.add(name)
         return announcement(self.tools[-1])
 
 

@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, Literal
 
@@ -21,9 +21,29 @@ from warpsmith.server.request import THINKING_SWITCHES, HttpError, Request
 
 MAX_BIASES = 2**14
 
+_ITEMS_AT_ONCE = 256
+_NESTING_LISTS = ("choices", "output")  # whose items hold long lists themselves
+
 Frames = Iterable[str]  # server-sent events
 
 to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def json_parts(value: object, key: str = "") -> Iterator[str]:
+    """`to_json` in parts, between which other threads can take the interpreter's lock. `key` is the value's own."""
+    if isinstance(value, dict) and value:
+        for index, (name, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{to_json(name)}:"
+            yield from json_parts(item, name)
+        yield "}"
+    elif isinstance(value, list) and value:
+        nests = key in _NESTING_LISTS or (key == "content" and len(value) == 1)
+        for at in range(0, len(value), 1 if nests else _ITEMS_AT_ONCE):
+            yield "," if at else "["
+            yield from json_parts(value[at]) if nests else [to_json(value[at : at + _ITEMS_AT_ONCE])[1:-1]]
+        yield "]"
+    else:
+        yield to_json(value)
 
 
 def frame(data: Json, name: str | None = None) -> str:

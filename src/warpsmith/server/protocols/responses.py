@@ -1,6 +1,7 @@
 """POST /v1/responses. Nothing is stored, so each request brings its whole conversation."""
 
 import re
+from collections import defaultdict
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
@@ -172,20 +173,21 @@ class ResponsesBody(ConversationBody):
         turns, toolbox = [Turn("system", self.instructions)] if self.instructions else [], Toolbox()
         toolbox.add(self.tools)
         has_answered = False
+        thoughts, texts = defaultdict[int, list[str]](list), defaultdict[int, list[str]](list)  # by their turn's index
 
-        def assistant() -> Turn:
+        def assistant() -> int:
             nonlocal has_answered
             if not turns or turns[-1].role != "assistant":
                 turns.append(Turn("assistant"))
                 has_answered = True
-            return turns[-1]
+            return len(turns) - 1
 
         for item in self.input:
             match item:
                 case _Reasoning():
-                    assistant().reasoning += joined(item.content)
+                    thoughts[assistant()].append(joined(item.content))
                 case _Call() | _CustomCall():
-                    assistant().calls.append(
+                    turns[assistant()].calls.append(
                         Call(item.call_id, toolbox.name_of(item.namespace, item.name), item.arguments)
                     )
                 case _Result():
@@ -194,10 +196,12 @@ class ResponsesBody(ConversationBody):
                     if (added := toolbox.add(item.tools, listed=not has_answered)) and has_answered:
                         turns.append(Turn("system", "\n".join(map(announcement, added))))
                 case _Message(role="assistant"):
-                    turn = assistant()
-                    turn.content = "\n".join(filter(None, (turn.content, joined(item.content))))
+                    texts[assistant()].append(joined(item.content))
                 case _Message():
                     turns.append(Turn("user" if item.role == "user" else "system", joined(item.content)))
+        for index in thoughts.keys() | texts.keys():
+            turns[index].reasoning = "".join(thoughts[index])
+            turns[index].content = "\n".join(filter(None, texts[index]))
         return turns, toolbox
 
 

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from warpsmith.chat.formats import Chat, Json
+from warpsmith.chat.limits import MAX_CHARACTERS
 from warpsmith.chat.model import ChatModel
 from warpsmith.engine.request import check_tokens
 from warpsmith.server.prepare import Preparer
@@ -67,7 +68,10 @@ class Detokenize(Query):
         model = preparer.model
         if len(self.tokens) > _limit(model):
             raise HttpError(400, f"tokens should have at most {_limit(model)} ids", param="tokens")
-        text = model.tokenizer.spell(check_tokens("tokens", self.tokens, model.spec.vocabulary, may_be_empty=True))
+        tokens = check_tokens("tokens", self.tokens, model.spec.vocabulary, may_be_empty=True)
+        if sum(len(model.tokenizer.token_bytes(token, True)) for token in tokens) > MAX_CHARACTERS:
+            raise HttpError(400, f"tokens should spell at most {MAX_CHARACTERS:,} bytes", param="tokens")
+        text = model.tokenizer.spell(tokens)
         return {"prompt": text, "content": text}
 
 
