@@ -182,6 +182,7 @@ def test_reasoning_is_closed_at_its_budget_and_between_characters(model, budget,
         ({"output": Output(regex="(?=a)b")}, "the regex cannot be enforced: .*look-around"),
         ({"output": Output(regex="a)|(b")}, "the regex cannot be enforced"),
         ({"output": Output(regex="a?" * 9000)}, "at most 16384 characters"),
+        ({"output": Output({"enum": [f"{pow(3, at, 2**127 - 1):x}" for at in range(40_000)]})}, "too big"),
         ({"output": Output({"enum": {1, 2}})}, "only what JSON can"),
         ({"output": Output({"required": [*map(str, range(1001))]})}, "over 1000 properties"),
         ({"output": Output(CITY, "a")}, "not both"),
@@ -192,6 +193,15 @@ def test_reasoning_is_closed_at_its_budget_and_between_characters(model, budget,
 def test_what_cannot_be_enforced_is_refused_with_the_reason(tmp_path, asked, why):
     with pytest.raises(ArgumentError, match=why):
         model_of(tmp_path, FAMILIES["qwen3.5"]).prepare_chat(Chat(HI, **asked), {})
+
+
+def test_200_strict_tools_are_within_the_limits(tmp_path):
+    def tool(at):
+        properties = {f"argument_{at}_{place}": {"type": "string"} for place in range(12)}
+        return Tool(f"tool_{at}", None, {"properties": properties, "required": list(properties)}, strict=True)
+
+    chat = Chat(HI, list(map(tool, range(200))), must_call=True)
+    assert model_of(tmp_path, FAMILIES["qwen3.5"]).prepare_chat(chat, {}).sequence.constraints
 
 
 def test_a_grammar_that_leads_nowhere_fails_only_its_own_request(tmp_path):

@@ -13,7 +13,8 @@ from warpsmith.errors import ArgumentError
 CHARACTER = "\0"  # stands for any one in the pattern of a text
 ANY_TEXT = f"/{CHARACTER}*/"
 SPACE = r"/[ \n]{0,4}/"
-LIMITS = LLParserLimits(verbose_errors=False)
+# With the default fuel, a short regex of nested repeats takes 180 MB to compile.
+LIMITS = LLParserLimits(initial_lexer_fuel=400_000, verbose_errors=False)
 
 MAX_GRAMMAR_CHARACTERS = 2**21
 MAX_REGEX_CHARACTERS = 2**14
