@@ -33,7 +33,7 @@ from warpsmith.ops.route import Routing
 pytestmark = pytest.mark.targets
 
 ARCHES = ["gfx1030", "gfx1100"]
-FOR_TENSOR_CORES = {"skinny_gate_up", "skinny_down", "skinny_linear"}
+FOR_TENSOR_CORES = {f"{kind}_{half}" for kind in ("skinny", "imma") for half in ("gate_up", "down", "linear")}
 PORTABLE = [source for source in KERNELS if source.stem not in FOR_TENSOR_CORES and not includes(source, "matrix.cuh")]
 BF16 = torch.bfloat16
 

@@ -37,7 +37,10 @@ def old_table(table):
     return Path(shutil.copy(OLD / "tuning.json", table))
 
 
-def test_every_entry_reaches_its_kernel(old_table, caplog):
+def test_every_entry_reaches_its_kernel(old_table, caplog, monkeypatch):
+    """Other kernels have taken over a few of these cases. They are turned off here, so that every entry is checked."""
+    for limit in "linear.select.MAX_IMMA_BITS", "linear.select.MAX_SKINNY_TOKENS", "moe.select.MAX_IMMA_REPEATS":
+        monkeypatch.setattr(f"warpsmith.ops.{limit}", 0)
     entries, gpu = tables.read(old_table)[tuning.chip(h100())], DryRunGpu.like(h100())
     choices = tuning.on_trial(gpu, entries)
     with standing_in(gpu, META):
