@@ -1,5 +1,6 @@
 """Every kernel compiles for every supported GPU, in variants that the other tests have launched."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,9 +33,14 @@ def as_number(spelling):
         return None
 
 
+def settings_of(variant):
+    """Its macros, less the sizes of a stack's parts, which would make nearly every variant a type of its own."""
+    return {(name, re.sub(r", \d+, \d+>", ">", value) if name == "PARTS" else value) for name, value in variant.macros}
+
+
 def selection(variants):
     """A few that hold every value of each type and switch, then what they can of each number's extremes."""
-    settings = {setting for variant in variants for setting in variant.macros}
+    settings = {setting for variant in variants for setting in settings_of(variant)}
     required = {setting for setting in settings if as_number(setting[1]) is None}
     wanted = set()
     for macro in {name for name, _ in settings - required}:
@@ -42,10 +48,10 @@ def selection(variants):
         wanted |= {(macro, values[0][1]), (macro, values[-1][1])}
     chosen = []
     while required or not chosen or (wanted and len(chosen) < ENOUGH_VARIANTS):
-        best = max(variants, key=lambda one: (len(required & set(one.macros)), len(wanted & set(one.macros))))
+        best = max(variants, key=lambda one: (len(required & settings_of(one)), len(wanted & settings_of(one))))
         chosen.append(best)
-        required -= set(best.macros)
-        wanted -= set(best.macros)
+        required -= settings_of(best)
+        wanted -= settings_of(best)
     return chosen
 
 
@@ -70,7 +76,7 @@ def test_selection_holds_every_type_and_switch_and_is_small():
         for hidden in (64, 8, 2048, 512)
     ]
     chosen = selection(variants)
-    settings = {setting for variant in chosen for setting in variant.macros}
+    settings = {setting for variant in chosen for setting in settings_of(variant)}
     assert len(chosen) == 6
     assert settings >= {("READER", f"Reader{reader}") for reader in range(6)}
     assert settings >= {("BIAS", "true"), ("BIAS", "false"), ("HIDDEN", "8"), ("HIDDEN", "2048")}
