@@ -23,6 +23,7 @@ class ThinkingBudget(Constraint):
         self._opener = "" if is_open else self._marked(reasoning.opener)
         self._closer = self._marked(reasoning.closer)
         self._endings = [tokenizer.encode_rendered(with_markers(end, controls.values())) for end in reasoning.endings]
+        self._spent: tuple[list[int], bytes] = [], b""  # the budget's tokens, and their bytes
 
     def restrict(self, answer: list[int], allowed: np.ndarray) -> None:
         if not self._budget <= len(answer) < self._budget + _GRACE_TOKENS or (start := self._cut(answer)) is None:
@@ -34,7 +35,9 @@ class ThinkingBudget(Constraint):
     def _cut(self, answer: list[int]) -> int | None:
         """The first length from the budget on at which the answer is in its reasoning, and between characters."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        text = decoder.decode(b"".join(map(self._bytes, answer[: self._budget])))
+        if (spent := answer[: self._budget]) != self._spent[0]:
+            self._spent = spent, b"".join(map(self._bytes, spent))
+        text = decoder.decode(self._spent[1])
         for length in range(self._budget, len(answer) + 1):
             if self._closer in text:
                 break

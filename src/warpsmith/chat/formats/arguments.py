@@ -7,6 +7,7 @@ the schema and which these families' readers also take.
 import json
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -40,9 +41,13 @@ class Parameters(Schema):
         super().__init__(tool.parameters)
         self.tool = tool
 
+    @cached_property
+    def _member_parts(self) -> dict[str, Json]:
+        return {member.key: member.part for member in self.members(self.root) or ()}
+
     def types(self, parameter: str) -> Types:
         """The types that a value's bare text may stand for, if it is bare."""
-        part = {member.key: member.part for member in self.members(self.root) or ()}.get(parameter, {})
+        part = self._member_parts.get(parameter, {})
         if not _keywords(self.resolved(part)):
             return ANY
         if self.bare(part) is None:
