@@ -48,13 +48,13 @@ class Codec(ABC):
 
     def view(self, index: tuple[slice | Tensor | None, ...]) -> Self | None:
         """Index the leading dimensions without reading anything, if the encoding allows that."""
-        return replace(self, **{name: part[index] for name, part in self._tensors.items()})
+        return replace(self, **{name: part[index] for name, part in self.tensors.items()})
 
     def stacked(self, others: Sequence["Codec"]) -> Self | None:
         """A copy of this and the others along a new first dimension, if they differ only in their values."""
         if any(other._layout != self._layout for other in others):
             return None
-        parts = [self._tensors, *(other._tensors for other in others)]
+        parts = [self.tensors, *(other.tensors for other in others)]
         return replace(self, **{name: torch.stack([each[name] for each in parts]) for name in parts[0]})
 
     def read_into(self, destination: Weight, first_row: int = 0) -> None:
@@ -68,7 +68,7 @@ class Codec(ABC):
             put(part, self.read((*experts, slice(first_row + rows.start, first_row + rows.stop)), part))
 
     @property
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         return {name: field for name, field in vars(self).items() if isinstance(field, Tensor)}
 
     @property
@@ -78,7 +78,7 @@ class Codec(ABC):
 
     def _uploaded(self, index: Index, device: torch.device) -> list[Tensor]:
         """A band of each of its tensors, where all have a row for each row of the weight."""
-        return [upload(part[index], device) for part in self._tensors.values()]
+        return [upload(part[index], device) for part in self.tensors.values()]
 
 
 @dataclass(frozen=True)

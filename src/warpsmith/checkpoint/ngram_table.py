@@ -5,7 +5,7 @@ import itertools
 import mmap
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -85,7 +85,7 @@ class Shards(Codec):
                 _read_ahead(plane, local)
         gathered = {
             name: torch.from_numpy(np.concatenate([planes[name][local] for planes, local in wanted])).view(like.dtype)
-            for name, like in _planes_of(self.parts[0])
+            for name, like in self.parts[0].tensors.items()
         }
         values = torch.empty(len(distinct), self.shape[1], dtype=torch.float32, device="cpu")
         replace(self.parts[0], **gathered).read_into(values)
@@ -94,7 +94,7 @@ class Shards(Codec):
     @cached_property
     def _planes(self) -> list[dict[str, np.ndarray]]:
         """As bytes for NumPy, which takes a tenth of PyTorch's time to pick a few rows."""
-        return [{name: _as_bytes(plane) for name, plane in _planes_of(part)} for part in self.parts]
+        return [{name: _as_bytes(plane) for name, plane in part.tensors.items()} for part in self.parts]
 
 
 def shards_of(source: Source, spec: NgramSpec) -> Shards:
@@ -173,14 +173,9 @@ def join_shards(folder: Path, codecs: Mapping[str, Codec]) -> dict[str, Codec]:
 # ---- A codec's rows
 
 
-def _planes_of(codec: Codec) -> Iterator[tuple[str, Tensor]]:
-    """Its tensors. In a codec that has a `view`, each has something for every row."""
-    return ((name, plane) for name, plane in vars(codec).items() if isinstance(plane, Tensor))
-
-
 def _layout(codec: Codec) -> object:
     """All of a matrix but its height and its values."""
-    return type(codec), codec.format, [(plane.dtype, plane.shape[1:]) for _, plane in _planes_of(codec)]
+    return type(codec), codec.format, [(plane.dtype, plane.shape[1:]) for _, plane in codec.tensors.items()]
 
 
 def _as_bytes(plane: Tensor) -> np.ndarray:

@@ -1,11 +1,10 @@
 """Logit biases and token masks, which the host works out while the device runs the forward pass."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from warpsmith.engine.sequence import Sequence
-from warpsmith.engine.transfer import upload
+from warpsmith.engine.transfer import to_device
 from warpsmith.ops.sample import NO_TOKEN, mask_bytes
 
 # The sequence of a row of logits, and its tokens before that row which `Sequence.tokens` lacks.
@@ -21,9 +20,10 @@ def _biased(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     biases = [(row, sequence.logit_bias) for row, sequence in enumerate(sequences) if sequence.logit_bias]
     if not biases:
         return logits
-    rows = _beside(logits, np.concatenate([np.full(len(bias.tokens), row) for row, bias in biases]))
-    tokens = _beside(logits, np.concatenate([bias.tokens for _, bias in biases]))
-    values = _beside(logits, np.concatenate([bias.values for _, bias in biases]))
+    device = logits.device
+    rows = to_device(np.concatenate([np.full(len(bias.tokens), row) for row, bias in biases]), device, np.int64)
+    tokens = to_device(np.concatenate([bias.tokens for _, bias in biases]), device, np.int64)
+    values = to_device(np.concatenate([bias.values for _, bias in biases]), device, np.float32)
     values *= logits.any(1)[rows]  # a row of zeros stays one, so that the sampler sees the fault
     return logits.index_put((rows, tokens), logits[rows, tokens] + values)
 
@@ -40,9 +40,4 @@ def _allowed(logits: Tensor, rows: list[Row]) -> Tensor | None:
             answer = sequence.answer + unseen
             for constraint in sequence.constraints:
                 constraint.restrict(answer, mask)
-    return _beside(logits, allowed)
-
-
-def _beside(logits: Tensor, values: np.ndarray) -> Tensor:
-    source = torch.from_numpy(values)
-    return upload(source, torch.empty_like(source, device=logits.device))
+    return to_device(allowed, logits.device, np.uint8)

@@ -12,9 +12,8 @@ def upload(source: torch.Tensor | np.ndarray, target: torch.Tensor) -> torch.Ten
     return target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
-def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """As int32."""
-    source = torch.from_numpy(values.astype(np.int32, copy=False))
+def to_device(values: np.ndarray, device: torch.device, dtype: type[np.generic] = np.int32) -> torch.Tensor:
+    source = torch.from_numpy(values.astype(dtype, copy=False))
     return upload(source, torch.empty_like(source, device=device))
 
 

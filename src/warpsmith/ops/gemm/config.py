@@ -12,7 +12,7 @@ MAX_SMEM_FLOATS = 11520  # what fits, beside a kernel's other needs, in the 48 K
 _WARPS = (4, 8, 12, 16)
 
 
-def macros(config: "GemvConfig | SkinnyConfig") -> dict[str, int]:
+def macros(config: NamedTuple) -> dict[str, int]:
     return {name.upper(): value for name, value in config._asdict().items()}
 
 
@@ -160,7 +160,7 @@ _MAX_SKINNY_WEIGHTS = 64  # of one row that a lane dequantises at once; more wou
 
 
 def lines_of(k: int, reader: Reader) -> int:
-    """How many steps of the skinny GEMM a row takes, at a cache line each."""
+    """How many steps of the skinny GEMM or IMMA a row takes, at a cache line each."""
     return ceil_div(k // reader.vec, LINE_VECS)
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from warpsmith import jit
 from warpsmith.formats import Reader
 from warpsmith.jit.sizes import WARP, ceil_div
+from warpsmith.ops.gemm.config import lines_of, macros
 
-# These four mirror imma.cuh and planes.cuh.
+# These three mirror imma.cuh and planes.cuh.
 TILE_ROWS = 16
-LINE_VECS = 8
 PLANES = 3
 STEP_VALUES = 32
 
@@ -40,8 +40,7 @@ class ImmaConfig(NamedTuple):
         return _plane_bytes(tokens, k) + 16 * ceil_div(floats, 4)
 
     def macros(self, tokens: int, k: int) -> dict[str, int]:
-        knobs = {name.upper(): value for name, value in self._asdict().items()}
-        return {"SHARED_BYTES": self.shared_bytes(tokens, k), **knobs}
+        return {"SHARED_BYTES": self.shared_bytes(tokens, k), **macros(self)}
 
 
 _KNOBS = {
@@ -70,7 +69,7 @@ def imma_heuristic(gpu: jit.Gpu, n: int, k: int, reader: Reader, jobs: int = 1) 
 
     A grid that is a little over a whole number of waves takes nearly a wave longer, so that decides a block's rows.
     """
-    warps, lines = 8, ceil_div(k, LINE_VECS * reader.vec)
+    warps, lines = 8, lines_of(k, reader)
 
     def with_tiles(tiles: int) -> ImmaConfig:
         side_by_side = math.gcd(tiles, warps)

@@ -12,7 +12,7 @@ from warpsmith.jit import selfcheck
 from warpsmith.jit.sizes import ceil_div
 from warpsmith.ops.gemm.config import GemvConfig, gemv_heuristic, macros
 
-MAX_TOKENS = 8  # each reads the weights, from L2. Up to here that beats cuBLAS, whose launch overlaps no other.
+MAX_TOKENS = 8  # each reads the weights again, from L2. cuBLAS reads them once, but its launch overlaps no other.
 
 
 def project_heads(gpu: jit.Gpu | None, x: Tensor, weights: Tensor, y: Tensor) -> None:

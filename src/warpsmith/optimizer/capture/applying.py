@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from warpsmith.errors import ArgumentError, FileError, WarpsmithError, shown
 from warpsmith.judge.problem import ExecBenchProblem, load_problem
 from warpsmith.judge.problem.documents import read_document
 from warpsmith.judge.problem.execbench import DEFINITION
+from warpsmith.judge.ratio import Ratio
 from warpsmith.measure.timer import alternating
 from warpsmith.optimizer.capture import INPUTS_FILE
 from warpsmith.optimizer.capture.examples import Examples
@@ -32,7 +32,7 @@ _logger = logging.getLogger(__name__)
 
 _PROFILE_RUNS = 5
 _MIN_GAIN = 1.02
-_ROUNDS, _OUTLIERS = 9, 1  # less one at each end, nine ratios span their median with a chance of 96%
+_ROUNDS = 9
 _GROWTH = 4  # how many times a part's tolerance the model's outputs may be off by default
 
 
@@ -225,22 +225,22 @@ class _Trial:
             return []
         models = self._model, _with_winners(self._model, candidates)
         clock = Clock(case.trace for candidate in candidates for case in candidate.cases.values())
-        ratios, seconds, last = [], {}, None
+        seconds: dict[nn.Module, list[float]] = {model: [] for model in models}
+        last = None
         for order in alternating(models, _ROUNDS):
             for model in order:
                 if model is not last:  # in use, the caches hold this model's weights and not the other's
                     self._examples.run(last := model)
                 start = clock.mark()
                 self._examples.run(model)
-                seconds[model] = clock.between(start, clock.mark())
-            ratios.append(seconds[models[0]] / seconds[models[1]])
-        low, *_, high = sorted(ratios)[_OUTLIERS:-_OUTLIERS]
-        if statistics.median(ratios) <= 1:
+                seconds[model].append(clock.between(start, clock.mark()))
+        ratio = Ratio.of(seconds[models[1]], seconds[models[0]], overhead=0, bias=0)
+        if ratio.value <= 1:
             for candidate in candidates:
-                candidate.report.left_out = f"with the winners, the model is {statistics.median(ratios):.2f}× as fast"
+                candidate.report.left_out = f"with the winners, the model is {ratio.value:.2f}× as fast"
             self.report.error = 0.0
             return []
-        self.report.speedup, self.report.interval = statistics.median(ratios), (low, high)
+        self.report.speedup, self.report.interval = ratio.value, (ratio.low, ratio.high)
         return list(candidates)
 
 
